@@ -1,0 +1,36 @@
+"""The benchmarks, by name."""
+
+from dllm_fast.evaluation.tasks.base import Row, Task
+from dllm_fast.evaluation.tasks.countdown import COUNTDOWN
+from dllm_fast.evaluation.tasks.custom import CUSTOM
+from dllm_fast.evaluation.tasks.gsm8k import GSM8K
+from dllm_fast.evaluation.tasks.math import MATH, MATH500
+from dllm_fast.evaluation.tasks.mbpp import MBPP
+from dllm_fast.evaluation.tasks.sudoku import SUDOKU
+
+__all__ = ["TASKS", "Task", "get_task", "grade"]
+
+TASKS: dict[str, Task] = {
+    task.name: task for task in (GSM8K, MATH, MATH500, MBPP, SUDOKU, COUNTDOWN, CUSTOM)
+}
+
+
+def get_task(name: str) -> Task:
+    """The task of that name."""
+    if name not in TASKS:
+        raise ValueError(f"unknown task {name!r}; choose one of {', '.join(TASKS)}")
+    return TASKS[name]
+
+
+def grade(task: str, text: str, row: Row) -> bool:
+    """Whether `text` answers `row`, which is in the data set's own columns.
+
+    No `text` makes this raise or hang; a row without a usable gold is a ValueError.
+    For "mbpp" it runs `text` as a program, under limits that are no security boundary.
+
+    >>> grade("gsm8k", "She makes $1,200.", {"answer": "12 * 100 = 1200 #### 1200"})
+    True
+    >>> grade("countdown", "44-15=29,79-29=50", {"input": "15,44,79,50"})
+    True
+    """
+    return get_task(task).grade(text, row)

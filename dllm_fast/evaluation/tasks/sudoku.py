@@ -1,0 +1,69 @@
+"""4x4 Sudoku in the format of Dream (Ye et al. 2025): four lines of digits, 0 for a blank."""
+
+import re
+from functools import cache
+from itertools import permutations
+
+from dllm_fast.evaluation.tasks.base import Row, Task, column
+from dllm_fast.evaluation.tasks.draws import choice, permutation
+from dllm_fast.evaluation.tasks.sources import Generated
+
+_CLUES = 10
+
+
+class Sudoku(Task):
+    def grade(self, text: str, row: Row) -> bool:
+        puzzle = _cells(column(row, "input"))
+        if puzzle is None:
+            raise ValueError("'input' must be a 4x4 grid of the digits 0 to 4")
+        grid = _cells(text)
+        return grid is not None and grid in _solved_grids() and _keeps_clues(grid, puzzle)
+
+    def extract(self, text: str) -> str | None:
+        grid = _cells(text)
+        return _lines(grid) if grid and "0" not in grid else None
+
+
+def _cells(text: str) -> str | None:
+    cells = "".join(text.split())
+    return cells if re.fullmatch("[0-4]{16}", cells) else None
+
+
+def _lines(cells: str) -> str:
+    return "\n".join(cells[start : start + 4] for start in range(0, 16, 4))
+
+
+def _keeps_clues(grid: str, puzzle: str) -> bool:
+    return all(clue in ("0", cell) for cell, clue in zip(grid, puzzle, strict=True))
+
+
+@cache
+def _solved_grids() -> list[str]:
+    """All 288, each as two bands: pairs of rows whose left box, and so whose right, is full."""
+    rows = ["".join(row) for row in permutations("1234")]
+    bands = [a + b for a in rows for b in rows if len(set(a[:2] + b[:2])) == 4]
+    grids = (top + bottom for top in bands for bottom in bands)
+    return [grid for grid in grids if all(len(set(grid[i::4])) == 4 for i in range(4))]
+
+
+def _attempt(seed: str) -> tuple[str, str] | None:
+    grid = choice(_solved_grids(), seed)
+    clues = permutation(16, seed)[:_CLUES]
+    puzzle = "".join(cell if i in clues else "0" for i, cell in enumerate(grid))
+    if sum(_keeps_clues(other, puzzle) for other in _solved_grids()) > 1:
+        return None
+    return _lines(puzzle), _lines(grid)
+
+
+SUDOKU = Sudoku(
+    name="sudoku",
+    template="Input:\n{input}\nOutput:\n{output}",
+    instruction=(
+        "Solve each 4x4 Sudoku. Replace every 0 so that each row, each column and each 2x2 box "
+        "holds the digits 1 to 4."
+    ),
+    stop=("\n\n",),
+    gen_length=24,
+    test=Generated("sudoku-generator", "test", 500, _attempt),
+    train=Generated("sudoku-generator", "train", 100, _attempt),
+)
