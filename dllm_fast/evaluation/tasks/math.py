@@ -1,4 +1,4 @@
-"""MATH (Hendrycks et al. 2021) and its subset MATH-500 (Lightman et al. 2023)."""
+"""MATH (Hendrycks et al. 2021) and its subset MATH-500."""
 
 from dataclasses import replace
 
