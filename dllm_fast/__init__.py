@@ -1,0 +1,66 @@
+"""Fast Auto-ICL routing for masked-diffusion language models."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from dllm_fast import evaluation, ops
+    from dllm_fast.calibration import calibrate
+    from dllm_fast.engine import Router
+    from dllm_fast.models.huggingface import adapt
+    from dllm_fast.models.loading import load
+    from dllm_fast.models.model import Forward, Model
+    from dllm_fast.prompt import Prompt
+    from dllm_fast.results import Placement, RouteResult
+    from dllm_fast.router import decode, route
+    from dllm_fast.sampler import Sampler
+    from dllm_fast.search import Beam, BestFirst, Calibration, Race
+
+__version__ = "0.1.0"
+__all__ = [
+    "Beam",
+    "BestFirst",
+    "Calibration",
+    "Forward",
+    "Model",
+    "Placement",
+    "Prompt",
+    "Race",
+    "RouteResult",
+    "Router",
+    "Sampler",
+    "adapt",
+    "calibrate",
+    "decode",
+    "evaluation",
+    "load",
+    "ops",
+    "route",
+]
+
+# Names load on first use: `--help` and reports need no torch, and `ops` no transformers.
+_HOMES = {
+    "calibration": ("calibrate",),
+    "engine": ("Router",),
+    "models.huggingface": ("adapt",),
+    "models.loading": ("load",),
+    "models.model": ("Forward", "Model"),
+    "prompt": ("Prompt",),
+    "results": ("Placement", "RouteResult"),
+    "router": ("decode", "route"),
+    "sampler": ("Sampler",),
+    "search": ("Beam", "BestFirst", "Calibration", "Race"),
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        for home, names in _HOMES.items():
+            if name in names:
+                return getattr(importlib.import_module(f"{__name__}.{home}"), name)
+        return importlib.import_module(f"{__name__}.{name}")
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

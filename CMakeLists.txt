@@ -1,0 +1,96 @@
+# Builds and installs the kernels as dllm_fast::cpu and dllm_fast::cuda.
+# setup.py sets DLLM_FAST_PYTHON, which builds the Python extensions on top of them.
+cmake_minimum_required(VERSION 3.24)
+project(dllm_fast VERSION 0.1.0 LANGUAGES CXX)
+
+set(DLLM_FAST_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO (if nvcc is found)")
+option(DLLM_FAST_PYTHON "Build the Python extensions" OFF)
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-unknown-pragmas>")
+include(GNUInstallDirs)
+include(CMakePackageConfigHelpers)
+
+function(add_kernels name source)
+  add_library(dllm_fast_${name} STATIC ${source})
+  add_library(dllm_fast::${name} ALIAS dllm_fast_${name})
+  set_target_properties(dllm_fast_${name} PROPERTIES EXPORT_NAME ${name})
+  target_compile_features(dllm_fast_${name} PUBLIC cxx_std_17)
+  target_include_directories(dllm_fast_${name} PRIVATE kernels PUBLIC
+    $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/kernels/include>
+    $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+  install(TARGETS dllm_fast_${name} EXPORT dllm_fast)
+  set(backends ${backends} ${name} PARENT_SCOPE)
+endfunction()
+
+# One source, compiled for each instruction set; ops.cpp picks among them at run time.
+function(add_cpu_path isa)
+  add_library(dllm_fast_${isa} OBJECT kernels/cpu/scan.cpp)
+  target_include_directories(dllm_fast_${isa} PRIVATE kernels kernels/include)
+  target_compile_definitions(dllm_fast_${isa} PRIVATE DLLM_ISA=${isa})
+  target_compile_options(dllm_fast_${isa} PRIVATE -ffp-contract=fast ${ARGN})
+  target_sources(dllm_fast_cpu PRIVATE $<TARGET_OBJECTS:dllm_fast_${isa}>)
+endfunction()
+
+add_kernels(cpu kernels/cpu/ops.cpp)
+add_cpu_path(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_cpu_path(avx2 -mavx2 -mfma -mf16c)
+  add_cpu_path(avx512 -mavx512f -mfma -mf16c)
+  target_compile_definitions(dllm_fast_cpu PRIVATE DLLM_X86)
+endif()
+
+# Linked dynamically, OpenMP resolves to the runtime that torch has loaded: one thread pool.
+find_package(OpenMP COMPONENTS CXX)
+if(OpenMP_CXX_FOUND)
+  target_link_libraries(dllm_fast_cpu PRIVATE OpenMP::OpenMP_CXX)
+else()
+  message(WARNING "OpenMP was not found: the CPU kernels will use one thread")
+endif()
+
+if(DLLM_FAST_CUDA STREQUAL "AUTO")
+  include(CheckLanguage)
+  check_language(CUDA)
+  set(DLLM_FAST_CUDA ${CMAKE_CUDA_COMPILER})
+endif()
+if(DLLM_FAST_CUDA)
+  if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
+    set(CMAKE_CUDA_ARCHITECTURES 80-real 90-real 90-virtual)
+  endif()
+  set(CMAKE_CUDA_STANDARD 17)
+  set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
+  set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+  enable_language(CUDA)
+  find_package(CUDAToolkit REQUIRED)
+  add_kernels(cuda kernels/cuda/ops.cu)
+  target_link_libraries(dllm_fast_cuda PRIVATE CUDA::cudart_static)
+endif()
+
+install(DIRECTORY kernels/include/ TYPE INCLUDE)
+set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/dllm_fast)
+install(EXPORT dllm_fast NAMESPACE dllm_fast:: FILE dllm_fast-targets.cmake
+  DESTINATION ${package_dir})
+configure_file(kernels/dllm_fast-config.cmake.in dllm_fast-config.cmake @ONLY)
+write_basic_package_version_file(dllm_fast-config-version.cmake COMPATIBILITY AnyNewerVersion)
+install(FILES ${PROJECT_BINARY_DIR}/dllm_fast-config.cmake
+  ${PROJECT_BINARY_DIR}/dllm_fast-config-version.cmake DESTINATION ${package_dir})
+
+if(DLLM_FAST_PYTHON)
+  find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(pybind11 CONFIG REQUIRED)
+  foreach(name IN LISTS backends)
+    pybind11_add_module(_${name} NO_EXTRAS csrc/${name}.cpp)
+    target_link_libraries(_${name} PRIVATE dllm_fast_${name})
+    install(TARGETS _${name} DESTINATION . COMPONENT python)
+  endforeach()
+  if(TARGET _cuda)
+    # Keep our static CUDA runtime's symbols apart from those of torch's shared one.
+    target_link_options(_cuda PRIVATE LINKER:--exclude-libs,ALL)
+  endif()
+endif()

@@ -1,0 +1,58 @@
+// Python tuples to the kernels' structs. Addresses are integers, so no torch header is needed;
+// dllm_fast/ops/native.py builds the tuples from tensors that have been checked.
+#pragma once
+
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <array>
+#include <tuple>
+
+#include "dllm_fast/kernels.h"
+
+namespace dllm_fast::python {
+
+using WithoutGil = pybind11::call_guard<pybind11::gil_scoped_release>;
+
+// Each tuple lists the fields of its struct, in order.
+using LogitsTuple = std::tuple<uintptr_t, int, int64_t, int64_t, int64_t, int64_t, int64_t>;
+using MatrixTuple = std::tuple<uintptr_t, int64_t, int64_t>;
+using PerRowTuple = std::tuple<int64_t, uintptr_t, int64_t>;
+using RuleTuple =
+    std::tuple<int, int32_t, float, int32_t, std::array<int32_t, kMaxSuppressed>, uint32_t>;
+using StepTuple =
+    std::tuple<MatrixTuple, MatrixTuple, MatrixTuple, PerRowTuple, PerRowTuple, RuleTuple>;
+
+template <class T>
+T* pointer(uintptr_t address) {
+  return reinterpret_cast<T*>(address);
+}
+
+inline Logits to_logits(const LogitsTuple& tuple) {
+  const auto& [data, dtype, batch, length, vocab, batch_stride, position_stride] = tuple;
+  return {pointer<void>(data), DType{dtype}, batch, length, vocab, batch_stride, position_stride};
+}
+
+template <class T>
+Matrix<T> to_matrix(const MatrixTuple& tuple) {
+  const auto& [data, batch_stride, position_stride] = tuple;
+  return {pointer<T>(data), batch_stride, position_stride};
+}
+
+inline PerRow to_per_row(const PerRowTuple& tuple) {
+  const auto& [value, data, stride] = tuple;
+  return {value, pointer<int64_t>(data), stride};
+}
+
+inline Step to_step(const StepTuple& tuple) {
+  const auto& [tokens, unmask_step, trace, k, step, rule] = tuple;
+  const auto& [order, block_length, threshold, mask_id, ids, deferred] = rule;
+  return {to_matrix<int64_t>(tokens),
+          to_matrix<int64_t>(unmask_step),
+          to_matrix<float>(trace),
+          to_per_row(k),
+          to_per_row(step),
+          {Order{order}, block_length, threshold, mask_id, {ids[0], ids[1], ids[2]}, deferred}};
+}
+
+}  // namespace dllm_fast::python

@@ -1,0 +1,31 @@
+#include <stdexcept>
+#include <string>
+
+#include "arguments.h"
+
+using namespace dllm_fast;
+using namespace dllm_fast::python;
+
+static void check(const char* error) {
+  if (error) throw std::runtime_error(std::string("backend 'cuda' could not launch: ") + error);
+}
+
+PYBIND11_MODULE(_cuda, module) {
+  module.def("workspace_bytes", cuda::workspace_bytes);
+  module.def(
+      "confidence",
+      [](const LogitsTuple& logits, uintptr_t confidence, uintptr_t token, uintptr_t workspace,
+         uintptr_t stream) {
+        check(cuda::confidence(to_logits(logits), pointer<float>(confidence),
+                               pointer<int64_t>(token), pointer<void>(workspace),
+                               pointer<CUstream_st>(stream)));
+      },
+      WithoutGil());
+  module.def(
+      "unmask_step",
+      [](const LogitsTuple& logits, const StepTuple& step, uintptr_t workspace, uintptr_t stream) {
+        check(cuda::unmask_step(to_logits(logits), to_step(step), pointer<void>(workspace),
+                                pointer<CUstream_st>(stream)));
+      },
+      WithoutGil());
+}

@@ -1,0 +1,31 @@
+"""Argument checks whose errors name the argument, what it got and what it takes."""
+
+from collections.abc import Collection
+from numbers import Integral, Real
+
+
+def check_int(name: str, value: object, low: int, high: int | None = None) -> None:
+    if isinstance(value, Integral) and not isinstance(value, bool):
+        if low <= int(value) and (high is None or int(value) <= high):
+            return
+    span = f"of at least {low}" if high is None else f"from {low} to {high:,}"
+    raise ValueError(f"{name} must be an integer {span}, got {value!r}")
+
+
+def check_real(
+    name: str, value: object, low: float, high: float = float("inf"), *, open_low: bool = False
+) -> None:
+    """A finite number in [low, high], or in (low, high] if `open_low`."""
+    if isinstance(value, Real) and not isinstance(value, bool):
+        number = float(value)
+        if (low < number if open_low else low <= number) and number <= min(high, 1e300):
+            return
+    span = f"{'above' if open_low else 'at least'} {low:g}"
+    if high < float("inf"):
+        span += f" and at most {high:g}"
+    raise ValueError(f"{name} must be a finite number {span}, got {value!r}")
+
+
+def check_choice(name: str, value: object, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"unknown {name} {value!r}; choose from {', '.join(choices)}")

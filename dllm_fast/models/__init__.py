@@ -1,0 +1,1 @@
+"""Models: what a decoder needs of one, and how LLaDA, Dream and masked LMs provide it."""

@@ -1,0 +1,65 @@
+"""What decoding needs to know about a model."""
+
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from dllm_fast.checks import check_choice, check_int
+
+
+class Forward(Protocol):
+    def __call__(self, input_ids: Tensor, positions: Tensor, /) -> Tensor:
+        """Token rows [B, L] and answer positions [B, G], both int64, to logits [B, G, V].
+
+        logits[b, g] predicts the token at input_ids[b, positions[b, g]]. No row is padded.
+        """
+
+
+@dataclass(frozen=True, kw_only=True)
+class Model:
+    """A forward pass and the facts around it. `load` and `adapt` build one; so can you.
+
+    Attributes:
+        mask_id: The mask token.
+        forward: Needed by `route` and `decode`. With a `Router` you run the forward yourself.
+        tokenizer: A Hugging Face tokenizer. Without one, prompts and answers are token ids.
+        device: Where token rows are kept, and logits are expected.
+        eos_ids: The end-of-text token, then any end-of-turn tokens. An answer ends at any of them.
+        opening_ids: Tokens that start every text prompt, such as BOS.
+        closing_ids: Tokens that end every text prompt, such as [SEP].
+        max_length: Longer rows are refused.
+        trained_length: Longer rows draw a warning.
+        family: Whose sampler to follow, "llada" or "dream". It sets the unmasking schedule, and
+            whether temperature changes the order of positions (only for "dream").
+        name: Recorded in runs and calibrations.
+        fingerprint: Identifies the weights in runs and calibrations, where names can't.
+
+    >>> uniform = Model(mask_id=0, forward=lambda ids, positions: torch.zeros(*positions.shape, 8))
+    """
+
+    mask_id: int
+    forward: Forward | None = field(default=None, repr=False)
+    tokenizer: Any = field(default=None, repr=False)
+    device: torch.device | str = "cpu"
+    eos_ids: tuple[int, ...] = ()
+    opening_ids: tuple[int, ...] = ()
+    closing_ids: tuple[int, ...] = ()
+    max_length: int | None = None
+    trained_length: int | None = None
+    family: str = "llada"
+    name: str = ""
+    fingerprint: str = ""
+
+    def __post_init__(self) -> None:
+        check_int("mask_id", self.mask_id, 0)
+        check_choice("family", self.family, ("llada", "dream"))
+
+
+def check_model(model: object) -> None:
+    if not isinstance(model, Model):
+        raise ValueError(
+            f"model must be a dllm_fast.Model, got {type(model).__name__}; get one from "
+            "load(hub id or folder), adapt(model, tokenizer) or Model(mask_id=..., forward=...)"
+        )

@@ -1,0 +1,39 @@
+"""A Hugging Face tokenizer, used so that users' text stays text."""
+
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+# A fast tokenizer keeps `split_special_tokens` as state, so two threads would race on it.
+_LOCK = threading.Lock()
+_END_OF_TURN = ("<|eot_id|>", "<|im_end|>")  # LLaDA's and Dream's
+
+
+def encode(tokenizer: Any, text: str, *, markup: bool = False) -> tuple[int, ...]:
+    """Token ids. Unless `text` is `markup`, a special token's spelling in it is plain text."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"the text is not valid Unicode: {error}") from error
+    with _LOCK:
+        options = {"add_special_tokens": False, "split_special_tokens": not markup}
+        return tuple(tokenizer(text, verbose=False, **options)["input_ids"])
+
+
+def decode(tokenizer: Any, ids: Sequence[int]) -> str:
+    with _LOCK:
+        return tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+
+def end_ids(tokenizer: Any, eos_id: int | Sequence[int] | None) -> tuple[int, ...]:
+    added = tokenizer.get_added_vocab()
+    ids = [eos_id] if isinstance(eos_id, int) else list(eos_id or ())
+    return tuple(dict.fromkeys(ids + [added[name] for name in _END_OF_TURN if name in added]))
+
+
+def enclosing_ids(tokenizer: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The tokens that the tokenizer puts before and after a text."""
+    with _LOCK:
+        encoding = tokenizer("a", return_special_tokens_mask=True)
+    ids, special = encoding["input_ids"], encoding["special_tokens_mask"]
+    return tuple(ids[: special.index(0)]), tuple(ids[len(ids) - special[::-1].index(0) :])

@@ -1,0 +1,59 @@
+"""Which implementation runs. A backend that can't is an error, never a silent fallback."""
+
+import functools
+import importlib
+from types import ModuleType
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from dllm_fast.checks import check_choice
+from dllm_fast.ops import native, reference
+from dllm_fast.ops.step import Step
+
+BACKENDS = ("torch", "cpu", "triton", "cuda")
+_DEFAULTS = {"cpu": "cpu", "cuda": "triton"}  # by device type; any other gets "torch"
+
+
+class Backend(Protocol):
+    """Logits are [B, G, V] with a contiguous vocabulary, and B and G are positive."""
+
+    def confidence(self, logits: Tensor, out: Tensor, token: Tensor) -> None: ...
+
+    def unmask_step(self, logits: Tensor, step: Step) -> None: ...
+
+
+def _import(backend: str, module: str, cause: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ValueError(f"backend {backend!r} can't run: {cause} ({error})") from error
+
+
+@functools.cache
+def _load(name: str) -> tuple[Backend, tuple[str, ...]]:
+    """A backend, and the device types that it reads."""
+    if name == "cpu":
+        extension = _import(name, "dllm_fast._cpu", "it was not built; install with pip")
+        return native.Cpu(extension, extension.best_isa()), ("cpu",)
+    if name == "cuda":
+        cause = "nvcc was not found when dllm-fast was built; reinstall with nvcc on PATH"
+        return native.Cuda(_import(name, "dllm_fast._cuda", cause)), ("cuda",)
+    cause = "it needs Triton, which runs on Linux only; choose backend 'cuda' or 'torch'"
+    module = _import(name, "dllm_fast.ops.triton_ops", cause)
+    return module, ("cpu", "cuda") if module.INTERPRETED else ("cuda",)
+
+
+def get_backend(name: str | None, device: torch.device) -> Backend:
+    if name is None:
+        name = _DEFAULTS.get(device.type, "torch")
+    check_choice("backend", name, BACKENDS)
+    if name == "torch":
+        return reference
+    backend, devices = _load(name)
+    if device.type not in devices:
+        raise ValueError(
+            f"backend {name!r} needs {devices[0].upper()} tensors, but these are on {device}"
+        )
+    return backend

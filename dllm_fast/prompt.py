@@ -1,0 +1,184 @@
+"""A query and its N examples as token ids, and their N+1 arrangements."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from decimal import Decimal
+from numbers import Real
+from typing import Any, NamedTuple, Self
+
+from dllm_fast.chat import read_chat_markup
+from dllm_fast.checks import check_int
+from dllm_fast.models.model import Model, check_model
+from dllm_fast.models.tokens import encode
+
+TEMPLATE = "Q: {input}\nA: {output}"
+SEPARATOR = "\n\n"
+_MAX_CHARACTERS_A_TOKEN = 100  # text past this times the context is refused untokenized
+
+Example = Sequence[Any] | Mapping[str, Any]
+
+
+class PromptTooLong(ValueError):
+    pass
+
+
+class Row(NamedTuple):
+    ids: list[int]
+    query: range
+    answer: range
+    examples: list[range]
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """A few-shot prompt in token ids. `from_text` builds one; with your own ids, build it directly.
+
+    A row is `opening`, then the examples and the query joined by `joint`, then `closing`. The
+    query is followed by the answer's masks and `after`. So all N+1 rows have one length.
+
+    Attributes:
+        stop: Strings at which the answer's text ends.
+        end_ids: Tokens at which the answer ends, besides the model's `eos_ids`.
+
+    >>> Prompt(query=[1], examples=[[2, 3], [4, 5]], after=[9]).row(1, 2, mask_id=0).ids
+    [2, 3, 1, 0, 0, 9, 4, 5]
+    """
+
+    query: Sequence[int]
+    examples: Sequence[Sequence[int]] = ()
+    after: Sequence[int] = ()
+    opening: Sequence[int] = ()
+    joint: Sequence[int] = ()
+    closing: Sequence[int] = ()
+    stop: Sequence[str] = ()
+    end_ids: Sequence[int] = ()
+
+    def __post_init__(self) -> None:
+        for piece in (self.query, *self.examples, self.after, self.opening, self.joint, self.closing):
+            if not isinstance(piece, Sequence):
+                raise ValueError(f"a Prompt holds lists of token ids, got {type(piece).__name__}")
+            for token in piece:
+                if type(token) is not int or token < 0:
+                    check_int("a token id of a Prompt", token, 0)
+        object.__setattr__(self, "stop", _stop_strings(self.stop))
+
+    @property
+    def length(self) -> int:
+        """Tokens in a row, without the answer."""
+        pieces = (self.opening, self.query, self.after, *self.examples, self.closing)
+        return sum(map(len, pieces)) + len(self.joint) * len(self.examples)
+
+    def row(self, position: int, gen_length: int, mask_id: int) -> Row:
+        """The row with the query after the first `position` examples, and where its parts lie."""
+        items = list(self.examples)
+        items.insert(position, [*self.query, *[mask_id] * gen_length, *self.after])
+        ids, spans = list(self.opening), []
+        for i, item in enumerate(items):
+            ids += self.joint if i else ()
+            spans.append(range(len(ids), len(ids) + len(item)))
+            ids += item
+        own, n = spans.pop(position), len(self.query)
+        return Row([*ids, *self.closing], own[:n], own[n : n + gen_length], spans)
+
+    @classmethod
+    def from_text(
+        cls,
+        model: Model,
+        query: str,
+        examples: Iterable[Example] = (),
+        *,
+        template: str = TEMPLATE,
+        separator: str = SEPARATOR,
+        instruction: str = "",
+        stop: str | Sequence[str] | None = None,
+        chat: bool = False,
+    ) -> Self:
+        """Tokenize each piece alone. The arguments are those of `route`."""
+        check_model(model)
+        tokenizer = model.tokenizer
+        if tokenizer is None:
+            raise ValueError("this model has no tokenizer; give the query as a Prompt of token ids")
+        query, pairs = _text("query", query), read_examples(examples)
+        instruction, separator = _text("instruction", instruction), _text("separator", separator)
+        _refuse_huge(model, [query, instruction, *(text for pair in pairs for text in pair)])
+
+        def plain(text: str) -> tuple[int, ...]:
+            return encode(tokenizer, text)
+
+        if chat:
+            markup = read_chat_markup(model, instruction, len(pairs))
+            return cls(
+                query=plain(query) + markup.reply,
+                examples=[plain(x) + markup.reply + plain(y) for x, y in pairs],
+                opening=markup.opening,
+                joint=markup.joint,
+                closing=markup.closing,
+                stop=markup.stop if stop is None else stop,
+                end_ids=markup.end_ids,
+            )
+
+        before, after = split_template(template)
+        if stop is None:
+            ending = after.split("{input}")[0] or separator + before.split("{input}")[0].rstrip(" ")
+            stop = [ending] if ending else []
+
+        def fill(part: str, text: str) -> str:
+            return part.replace("{input}", text)
+
+        return cls(
+            query=plain(fill(before.rstrip(" "), query)),
+            examples=[plain(fill(before, x) + y + fill(after, x) + separator) for x, y in pairs],
+            after=plain(fill(after, query) + separator),
+            opening=(*model.opening_ids, *plain(instruction + separator if instruction else "")),
+            closing=model.closing_ids,
+            stop=stop,
+        )
+
+
+def split_template(template: str) -> tuple[str, str]:
+    """What comes before and after {output}. No other braces but {input} mean anything."""
+    parts = _text("template", template).split("{output}")
+    if len(parts) != 2 or "{input}" not in template:
+        raise ValueError(f"template must hold {{input}}, and {{output}} once, got {template!r}")
+    return parts[0], parts[1]
+
+
+def read_examples(examples: Iterable[Example]) -> list[tuple[str, str]]:
+    if isinstance(examples, str | Mapping) or not isinstance(examples, Iterable):
+        raise ValueError(
+            f"examples must be a list of (input, output) pairs, got {type(examples).__name__}"
+        )
+    pairs = []
+    for i, example in enumerate(examples):
+        if isinstance(example, Mapping) and {"input", "output"} <= example.keys():
+            example = example["input"], example["output"]
+        if isinstance(example, str) or not isinstance(example, Sequence) or len(example) != 2:
+            raise ValueError(
+                f"example {i} must be an (input, output) pair or a mapping with those keys, "
+                f"got {example!r:.80}"
+            )
+        x, y = example
+        pairs.append((_text(f"example {i}'s input", x), _text(f"example {i}'s output", y)))
+    return pairs
+
+
+def _text(name: str, value: object) -> str:
+    if isinstance(value, bool) or not isinstance(value, str | Real | Decimal):
+        raise ValueError(f"{name} must be text or a number, got {value!r:.80}")
+    return str(value)
+
+
+def _stop_strings(stop: str | Sequence[str]) -> tuple[str, ...]:
+    strings = [stop] if isinstance(stop, str) else stop
+    if not isinstance(strings, Sequence) or not all(s and isinstance(s, str) for s in strings):
+        raise ValueError(f"stop must be a non-empty string or a list of them, got {stop!r}")
+    return tuple(strings)
+
+
+def _refuse_huge(model: Model, texts: list[str]) -> None:
+    characters, limit = sum(map(len, texts)), model.max_length
+    if limit and (characters > _MAX_CHARACTERS_A_TOKEN * limit or len(texts) > 2 * limit):
+        raise PromptTooLong(
+            f"a prompt of {characters:,} characters and {len(texts) // 2 - 1:,} examples exceeds "
+            f"the model's {limit:,} tokens; drop examples or shorten the query"
+        )

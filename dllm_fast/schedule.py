@@ -1,0 +1,71 @@
+"""Unmasking schedules: how many tokens each step commits, and which steps need a pass."""
+
+import warnings
+from dataclasses import dataclass
+
+import torch
+
+from dllm_fast.checks import check_int
+from dllm_fast.ops.step import MAX_LENGTH
+from dllm_fast.sampler import Sampler
+
+MAX_STEPS = 4 * MAX_LENGTH
+
+
+@dataclass(frozen=True)
+class Pass:
+    step: int
+    commits: int
+
+
+def _llada_counts(masks: int, steps: int) -> list[int]:
+    return [masks // steps + (step < masks % steps) for step in range(steps)]
+
+
+def _dream_counts(masks: int, steps: int) -> list[int]:
+    # In float32, as Dream computes it: the rounding decides which steps commit nothing.
+    time = torch.linspace(1, 1e-3, steps + 1, dtype=torch.float32, device="cpu")
+    counts = []
+    for share in (1 - time[1:-1] / time[:-2]).numpy():
+        counts.append(int(share.dtype.type(masks) * share))
+        masks -= counts[-1]
+    return [*counts, masks]
+
+
+def commit_counts(family: str, length: int, steps: int, block_length: int | None) -> list[int]:
+    """Tokens committed at each step. Blocks share the steps by length, at least one each."""
+    size = min(block_length or length, length)
+    blocks = [min(size, length - start) for start in range(0, length, size)]
+    if steps < len(blocks):
+        raise ValueError(
+            f"{steps} steps can't fill {len(blocks)} blocks (gen_length {length}, block_length "
+            f"{size}); raise steps to at least {len(blocks)} or lengthen the blocks"
+        )
+    shares = [max(1, steps * block // length) for block in blocks]
+    by_need = sorted(range(len(blocks)), key=lambda i: shares[i] * length - steps * blocks[i])
+    for i in by_need[: steps - sum(shares)]:
+        shares[i] += 1
+    within = _dream_counts if family == "dream" else _llada_counts
+    return [k for block, share in zip(blocks, shares, strict=True) for k in within(block, share)]
+
+
+def resolve_steps(gen_length: int, steps: int | None, sampler: Sampler) -> int:
+    check_int("gen_length", gen_length, 1, MAX_LENGTH)
+    if steps is None:
+        return gen_length
+    check_int("steps", steps, 1, MAX_STEPS)
+    if sampler.threshold is not None and steps != gen_length:
+        warnings.warn(f"steps={steps} has no effect under a threshold", stacklevel=2)
+        return gen_length
+    return steps
+
+
+def plan_passes(family: str, length: int, steps: int, sampler: Sampler) -> list[Pass]:
+    """The passes of a decode, the final scoring pass included; under a threshold, at most these.
+
+    A step that commits nothing has the same input as the next, so the next one's pass serves both.
+    """
+    counts = [1] * length
+    if sampler.threshold is None:
+        counts = commit_counts(family, length, steps, sampler.block_length)
+    return [Pass(step, k) for step, k in enumerate(counts) if k] + [Pass(len(counts), 0)]

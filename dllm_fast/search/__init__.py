@@ -1,0 +1,35 @@
+"""Searches: which placements get the next pass."""
+
+import os
+
+from dllm_fast.search.base import Conditions, Scoreboard, Search
+from dllm_fast.search.beam import Beam
+from dllm_fast.search.best_first import BestFirst
+from dllm_fast.search.calibrated import Calibration
+from dllm_fast.search.exhaustive import Exhaustive
+from dllm_fast.search.race import Race
+
+__all__ = ["Beam", "BestFirst", "Calibration", "Conditions", "Race", "Scoreboard", "Search"]
+
+SEARCHES: dict[str, type[Search]] = {
+    "exhaustive": Exhaustive,
+    "best_first": BestFirst,
+    "beam": Beam,
+    "race": Race,
+}
+
+SearchLike = str | os.PathLike[str] | Search
+
+
+def get_search(search: SearchLike) -> Search:
+    """A search from its name, its settings or the path of a calibration file."""
+    if isinstance(search, Search):
+        return search
+    if isinstance(search, str) and search in SEARCHES:
+        return SEARCHES[search]()
+    if isinstance(search, str | os.PathLike) and os.path.isfile(search):
+        return Calibration.load(search)
+    raise ValueError(
+        f"unknown search {search!r}; choose from {', '.join(SEARCHES)}, "
+        "or give the path of a calibration file"
+    )

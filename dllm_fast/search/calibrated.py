@@ -1,0 +1,97 @@
+"""A race whose margin was calibrated, and its file."""
+
+import dataclasses
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from dllm_fast.sampler import Sampler
+from dllm_fast.search.base import Conditions, Rounds, Scoreboard, Search
+from dllm_fast.search.race import Race
+
+FORMAT, VERSION = "dllm-fast calibration", 1
+
+
+@dataclass(frozen=True)
+class Tradeoff:
+    """A search's mean cost in decodes of T+1 passes, and how often it finds the exhaustive winner."""
+
+    search: str
+    decodes: float
+    agreement: float
+
+
+@dataclass(frozen=True)
+class Calibration(Search):
+    """What `calibrate` returns. Pass it, or the path that it was saved to, as `search=`.
+
+    Attributes:
+        margin: The race's margin.
+        checkpoints: The race's checkpoints.
+        coverage: How often the exhaustive winner survives, on average over like queries.
+        queries: How many queries it was calibrated on.
+        conditions: The model and settings that it holds for. Any others are refused.
+        tradeoffs: Each search's `decodes` and `agreement` on those queries.
+    """
+
+    margin: float
+    checkpoints: tuple[float, ...]
+    coverage: float
+    queries: int
+    conditions: Conditions
+    tradeoffs: tuple[Tradeoff, ...] = ()
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "checkpoints", Race(self.margin, self.checkpoints).checkpoints)
+
+    def rounds(self, board: Scoreboard) -> Rounds:
+        return Race(self.margin, self.checkpoints).rounds(board)
+
+    def check(self, conditions: Conditions) -> None:
+        by_weights = bool(conditions.fingerprint and self.conditions.fingerprint)
+        stored, given = (_comparable(c, by_weights) for c in (self.conditions, conditions))
+        for name, value in stored.items():
+            if given[name] == value:
+                continue
+            then, now = repr(value), repr(given[name])
+            if name == "model" and by_weights:
+                then, now = (f"{c.model} (weights {c.fingerprint})" for c in (self.conditions, conditions))
+            raise ValueError(
+                f"this calibration is for {name} {then}, not {now}; "
+                "use the same settings, or calibrate again"
+            )
+
+    def to_dict(self) -> dict[str, Any]:
+        """The file's content."""
+        return {"format": FORMAT, "version": VERSION, **dataclasses.asdict(self)}
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        scratch = Path(f"{os.fspath(path)}.partial")  # a failed write must not cost the old file
+        scratch.write_text(json.dumps(self.to_dict(), indent=1) + "\n", encoding="utf-8")
+        scratch.replace(path)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        try:
+            data = json.loads(Path(path).read_bytes())
+            if not isinstance(data, dict) or data.pop("format", None) != FORMAT:
+                raise ValueError("it was not written by dllm-fast calibrate")
+            if (version := data.pop("version")) != VERSION:
+                raise ValueError(f"it has version {version!r}, and this release reads {VERSION}")
+            held = data.pop("conditions")
+            held |= {"sampler": Sampler(**held["sampler"]), "positions": tuple(held["positions"])}
+            tradeoffs = tuple(Tradeoff(**row) for row in data.pop("tradeoffs"))
+            return cls(**data, conditions=Conditions(**held), tradeoffs=tradeoffs)
+        except (KeyError, TypeError, ValueError) as error:
+            cause = f"it has no {error}" if isinstance(error, KeyError) else error
+            raise ValueError(f"{os.fspath(path)} is no usable calibration: {cause}") from error
+
+
+def _comparable(conditions: Conditions, by_weights: bool) -> dict[str, object]:
+    flat = dataclasses.asdict(conditions)
+    fingerprint = flat.pop("fingerprint")
+    flat |= {f"sampler {name}": value for name, value in flat.pop("sampler").items()}
+    del flat["sampler seed"]  # another seed draws like queries
+    return flat | {"model": fingerprint} if by_weights else flat

@@ -1,0 +1,47 @@
+"""Run a search on finished decodes, with no model."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from dllm_fast.history import History
+from dllm_fast.results import best
+from dllm_fast.search.base import Search
+
+Histories = Mapping[int, History]  # one query's, by position
+
+
+class Outcome(NamedTuple):
+    position: int
+    passes: int
+
+
+class _Replay:
+    def __init__(self, histories: Histories, score: str) -> None:
+        self.histories, self.score = histories, score
+        self.positions: Sequence[int] = sorted(histories)
+        self.total = histories[self.positions[0]].total
+        self.ends = {p: [0, *history.pass_ends] for p, history in histories.items()}
+        self.passes = dict.fromkeys(histories, 0)
+
+    def progress(self, position: int) -> int:
+        return self.ends[position][self.passes[position]]
+
+    def finished(self, position: int) -> bool:
+        return self.progress(position) == self.total
+
+    def shortfall(self, position: int, upto: int | None = None) -> float:
+        upto = self.progress(position) if upto is None else upto
+        return self.histories[position].shortfall(self.score, upto)
+
+
+def winner(histories: Histories, score: str) -> int:
+    return best({p: history.shortfall(score) for p, history in histories.items()})
+
+
+def replay(search: Search, histories: Histories, score: str) -> Outcome:
+    board = _Replay(histories, score)
+    for positions in search.rounds(board):
+        for position in positions:
+            board.passes[position] += 1
+    finished = {p: history for p, history in histories.items() if board.finished(p)}
+    return Outcome(winner(finished, score), sum(board.passes.values()))

@@ -1,0 +1,99 @@
+// Fused confidence and unmasking for masked-diffusion decoders.
+//
+// The caller owns every buffer and checks every argument. Nothing here allocates or synchronises.
+// Strides count elements. `dllm_fast.ops` documents the same two operations for Python.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <limits>
+
+struct CUstream_st;  // cudaStream_t points to this; declared so that the header needs no CUDA
+
+namespace dllm_fast {
+
+enum class DType : int32_t { kFloat32, kBFloat16, kFloat16 };
+enum class Order : int32_t { kConfidence, kMargin, kEntropy };
+
+inline constexpr int kMaxLength = 4096;  // answer positions of one row in unmask_step
+inline constexpr int kMaxSuppressed = 3;
+
+// [batch, length, vocab]; the vocabulary is contiguous and has 1 to 2^30 entries.
+struct Logits {
+  const void* data;
+  DType dtype;
+  int64_t batch, length, vocab;
+  int64_t batch_stride, position_stride;
+};
+
+// [batch, length]
+template <class T>
+struct Matrix {
+  T* data;
+  int64_t batch_stride, position_stride;
+};
+
+// `value` for every row of the batch or, if `data` is set, data[row * stride].
+struct PerRow {
+  int64_t value;
+  const int64_t* data = nullptr;
+  int64_t stride = 1;
+};
+
+// Which positions go first, and with which tokens. Ids are distinct; -1 is "none".
+struct Rule {
+  Order order = Order::kConfidence;
+  // Only the first block that still holds a mask is unmasked.
+  int32_t block_length = kMaxLength;
+  // At most 1: also commit every position whose token is this likely, and at least one.
+  float threshold = std::numeric_limits<float>::infinity();
+  // Never committed, but part of the softmax.
+  int32_t mask_id = -1;
+  // Left out of the softmax that ranks positions. An id is never committed unless its bit is set
+  // in `deferred`; then a position that predicts it goes last.
+  int32_t suppressed[kMaxSuppressed] = {-1, -1, -1};
+  uint32_t deferred = 0;
+};
+
+struct Step {
+  Matrix<int64_t> tokens;       // written where a position is committed
+  Matrix<int64_t> unmask_step;  // -1 while masked; set to `step` on commit
+  Matrix<float> trace;          // the largest softmax probability, at every position
+  PerRow k;                     // positions to commit
+  PerRow step;
+  Rule rule;
+};
+
+// In both namespaces, `confidence` fills two contiguous [batch, length] arrays. A row with a NaN,
+// a +inf or nothing but -inf has confidence NaN and token 0. A workspace is 8-byte aligned scratch.
+
+namespace cpu {
+
+enum class Isa : int32_t { kPortable, kAvx2, kAvx512 };
+
+// The widest path that this CPU runs. It runs every narrower one too.
+Isa best_isa();
+
+size_t workspace_bytes(int64_t batch, int64_t length);
+
+void confidence(const Logits& logits, float* confidence, int64_t* token, int threads,
+                Isa isa = best_isa());
+
+void unmask_step(const Logits& logits, const Step& step, void* workspace, int threads,
+                 Isa isa = best_isa());
+
+}  // namespace cpu
+
+// Two launches each, on the current device. They return null, or the runtime's error message.
+namespace cuda {
+
+size_t workspace_bytes(int64_t batch, int64_t length);
+
+[[nodiscard]] const char* confidence(const Logits& logits, float* confidence, int64_t* token,
+                                     void* workspace, CUstream_st* stream);
+
+[[nodiscard]] const char* unmask_step(const Logits& logits, const Step& step, void* workspace,
+                                      CUstream_st* stream);
+
+}  // namespace cuda
+}  // namespace dllm_fast
