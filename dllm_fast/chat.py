@@ -26,7 +26,9 @@ class ChatMarkup(NamedTuple):
 def read_chat_markup(model: Model, instruction: str, shots: int) -> ChatMarkup:
     tokenizer, turns = model.tokenizer, max(2, shots + 1)
     if not tokenizer.chat_template:
-        raise ValueError(f"chat=True needs a chat template, and {model.name or 'this model'} has none")
+        raise ValueError(
+            f"chat=True needs a chat template, and {model.name or 'this model'} has none"
+        )
     turn = [{"role": "user", "content": _USER}, {"role": "assistant", "content": _ASSISTANT}]
     system = [{"role": "system", "content": _SYSTEM}] if instruction else []
     try:
@@ -37,7 +39,9 @@ def read_chat_markup(model: Model, instruction: str, shots: int) -> ChatMarkup:
     head, *between, tail = re.split(f"[{_USER}{_ASSISTANT}]", text)
     replies, joints = set(between[::2]), set(between[1::2])
     if len(between) != 2 * turns - 1 or len(replies) != 1 or len(joints) != 1:
-        raise ValueError("the chat template doesn't write every turn alike, so turns can't be moved")
+        raise ValueError(
+            "the chat template doesn't write every turn alike, so turns can't be moved"
+        )
     if instruction and head.count(_SYSTEM) != 1:
         raise ValueError("the chat template has no system turn; put the instruction in each input")
 

@@ -12,6 +12,10 @@ from dllm_fast.search.exhaustive import Exhaustive
 T = TypeVar("T")
 
 
+class RankFailed(RuntimeError):
+    pass
+
+
 def gather(group: dist.ProcessGroup | None, work: Callable[[], T]) -> list[T]:
     """Every rank's `work()`. If it raises on one rank, this raises on all, and none hangs."""
     outcomes: list = [None] * dist.get_world_size(group)
@@ -23,7 +27,7 @@ def gather(group: dist.ProcessGroup | None, work: Callable[[], T]) -> list[T]:
     dist.all_gather_object(outcomes, (None, mine), group)
     for rank, (failure, _) in enumerate(outcomes):
         if failure is not None:
-            raise RuntimeError(f"rank {rank} failed with {failure}")
+            raise RankFailed(f"rank {rank} failed with {failure}")
     return [value for _, value in outcomes]
 
 

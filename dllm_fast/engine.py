@@ -124,10 +124,14 @@ class Router:
             check_choice("score", score, SCORES)
         twins = 2 if sampler.guidance else 1
         if max_rows is not None:
-            check_int("with guidance, max_rows" if sampler.guidance else "max_rows", max_rows, twins)
+            check_int(
+                "with guidance, max_rows" if sampler.guidance else "max_rows", max_rows, twins
+            )
         strategy = get_search(search)
         if vote is not None and not (callable(vote) and isinstance(strategy, Exhaustive)):
-            raise ValueError("vote must be a function of an answer's text, with search='exhaustive'")
+            raise ValueError(
+                "vote must be a function of an answer's text, with search='exhaustive'"
+            )
         conditions = Conditions(
             model.name, model.fingerprint, shots, gen_length, steps, sampler, str(score), positions
         )
@@ -208,7 +212,9 @@ class Router:
 
         finished = row is not None and self._board.finished(position)
         scored = finished and self._board.score is not None
-        decode = None if model.tokenizer is None else functools.partial(text.decode, model.tokenizer)
+        decode = (
+            None if model.tokenizer is None else functools.partial(text.decode, model.tokenizer)
+        )
         answer = read_answer(tokens if finished else [], self._end_ids, prompt.stop, decode)
         return Placement(
             position=position,

@@ -54,7 +54,14 @@ class Prompt:
     end_ids: Sequence[int] = ()
 
     def __post_init__(self) -> None:
-        for piece in (self.query, *self.examples, self.after, self.opening, self.joint, self.closing):
+        for piece in (
+            self.query,
+            *self.examples,
+            self.after,
+            self.opening,
+            self.joint,
+            self.closing,
+        ):
             if not isinstance(piece, Sequence):
                 raise ValueError(f"a Prompt holds lists of token ids, got {type(piece).__name__}")
             for token in piece:

@@ -114,5 +114,7 @@ def read_answer(
     text = decode(tokens[:length])
     if cuts := [text.index(string) for string in stop if string in text]:
         text = text[: min(cuts)]
-        length = bisect.bisect(range(length), False, key=lambda n: decode(tokens[:n]).startswith(text))
+        length = bisect.bisect(
+            range(length), False, key=lambda n: decode(tokens[:n]).startswith(text)
+        )
     return text.strip(), length

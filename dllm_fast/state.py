@@ -54,7 +54,9 @@ class DecodeState:
         self.progress = [0] * len(rows)  # in the weight of `History`
         self.masks = [shape[2]] * len(rows)
         self.forward_passes = [0] * len(rows)
-        self._fetched: list[list[NDArray[np.float32]]] = [[] for _ in rows]  # trace rows on the host
+        self._fetched: list[list[NDArray[np.float32]]] = [
+            [] for _ in rows
+        ]  # trace rows on the host
         self._means: list[list[float]] = [[] for _ in rows]
 
     def guided(self, rows: Sequence[int]) -> list[int]:
@@ -65,7 +67,8 @@ class DecodeState:
         """Token rows and answer positions for the next pass of `rows`, then of their twins."""
         every = [*rows, *self.guided(rows)]
         input_ids, answer, tokens = (
-            torch.stack([x[row] for row in every]) for x in (self.input_ids, self.answer, self.tokens)
+            torch.stack([x[row] for row in every])
+            for x in (self.input_ids, self.answer, self.tokens)
         )
         input_ids[len(rows) :] = self.model.mask_id
         return input_ids.scatter_(1, answer, tokens), answer

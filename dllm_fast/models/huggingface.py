@@ -112,7 +112,8 @@ def adapt(net: Any, tokenizer: Any, *, mask_id: int | None = None) -> Model:
     context = getattr(config, layout.context_key if layout else "max_position_embeddings", None)
     limits = [n for n in (context, tokenizer.model_max_length) if n and n < 2**31]
 
-    device = next(net.parameters()).device
+    weight = next(net.parameters())
+    device = weight.device
     words = encode(tokenizer, "One, two, three, four.")
     row = torch.tensor([[*opening, *words, mask_id, *closing]], device=device)
     family = layout.family if layout else "llada"
@@ -128,4 +129,5 @@ def adapt(net: Any, tokenizer: Any, *, mask_id: int | None = None) -> Model:
         trained_length=layout.trained_length if layout else None,
         family=family,
         name=config.name_or_path,
+        dtype=str(weight.dtype).removeprefix("torch."),
     )

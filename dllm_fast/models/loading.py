@@ -12,6 +12,7 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from dllm_fast.checks import check_choice
+from dllm_fast.models import modernbert
 from dllm_fast.models.checkpoint import LAYOUTS, Config, Layout, read_shape, read_transformer
 from dllm_fast.models.huggingface import adapt
 from dllm_fast.models.model import Model
@@ -126,6 +127,7 @@ def _load_diffusion(
         max_length=context,
         trained_length=layout.trained_length,
         family=layout.family,
+        dtype=str(net.head.weight.dtype).removeprefix("torch."),
     )
 
 
@@ -144,7 +146,10 @@ def _load_masked_lm(name: str, device: torch.device, dtype: torch.dtype | None) 
     if missing := sorted(report["missing_keys"]):
         raise ValueError(f"{name} has no weights for {missing[0]}, so it is no whole masked LM")
     tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    return adapt(net.to(device).requires_grad_(False), tokenizer)
+    model = adapt(net.to(device).requires_grad_(False), tokenizer)
+    if modernbert.fits(net):
+        return dataclasses.replace(model, forward=modernbert.LeanModernBert(net))
+    return model
 
 
 def _fingerprint(folder: Path) -> str:

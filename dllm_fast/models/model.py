@@ -34,6 +34,7 @@ class Model:
         family: Whose sampler to follow, "llada" or "dream". It sets the unmasking schedule, and
             whether temperature changes the order of positions (only for "dream").
         name: Recorded in runs and calibrations.
+        dtype: The weights' type, recorded in runs.
         fingerprint: Identifies the weights in runs and calibrations, where names can't.
 
     >>> uniform = Model(mask_id=0, forward=lambda ids, positions: torch.zeros(*positions.shape, 8))
@@ -50,6 +51,7 @@ class Model:
     trained_length: int | None = None
     family: str = "llada"
     name: str = ""
+    dtype: str = ""
     fingerprint: str = ""
 
     def __post_init__(self) -> None:

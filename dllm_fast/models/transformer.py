@@ -81,7 +81,9 @@ class Block(nn.Module):
 
         q, k, v = (t.unflatten(-1, (-1, self.head_size)) for t in (q, *kv.chunk(2, -1)))
         q, k, v = (t.transpose(1, 2) for t in (rotate(q, query_rope), rotate(k, rope), v))
-        attended = F.scaled_dot_product_attention(q, k, v, enable_gqa=self.grouped)  # no mask: flash
+        attended = F.scaled_dot_product_attention(
+            q, k, v, enable_gqa=self.grouped
+        )  # no mask: flash
         x = x + self.out(attended.transpose(1, 2).flatten(2))
         gate, up = self.gate_up(self.mlp_norm(x)).chunk(2, -1)
         return x + self.down(F.silu(gate) * up)
@@ -121,7 +123,9 @@ class Transformer(nn.Module):
     def _embed(self, input_ids: Tensor) -> tuple[Tensor, Tensor]:
         x, (batch, length), size = self.embedding(input_ids), input_ids.shape, self.shape.head_size
         arange = functools.partial(torch.arange, device=x.device, dtype=torch.float32)
-        angles = arange(length)[:, None] * (1 / self.shape.rope_theta ** (arange(0, size, 2) / size))
+        angles = arange(length)[:, None] * (
+            1 / self.shape.rope_theta ** (arange(0, size, 2) / size)
+        )
         rope = torch.cat((angles.cos(), angles.sin()), -1)
         return x, (rope if self.shape.rope_float32 else rope.to(x.dtype)).repeat(batch, 1, 1)
 

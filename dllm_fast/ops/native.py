@@ -16,7 +16,9 @@ def _logits(logits: Tensor) -> tuple[int, ...]:
 
 
 def _per_row(values: int | Tensor) -> tuple[int, int, int]:
-    return (0, values.data_ptr(), values.stride(0)) if isinstance(values, Tensor) else (values, 0, 0)
+    return (
+        (0, values.data_ptr(), values.stride(0)) if isinstance(values, Tensor) else (values, 0, 0)
+    )
 
 
 def _step(step: Step) -> tuple[object, ...]:

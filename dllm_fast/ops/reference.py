@@ -30,7 +30,9 @@ class Summary(NamedTuple):
         if order == "entropy":
             return self.tail.log1p() - self.weighted / mass
         # 1 - margin. A token that trails the mask has a negative margin.
-        return torch.where(lead < 0, 1 - lead.expm1() / mass, (self.tail + self.second.exp()) / mass)
+        return torch.where(
+            lead < 0, 1 - lead.expm1() / mass, (self.tail + self.second.exp()) / mass
+        )
 
 
 def summarize(logits: Tensor) -> Summary:

@@ -170,7 +170,9 @@ def _run(
     if trace.numel():
         rule = Rule(order, block_length, threshold, mask_id, tuple(banned), tuple(deferred))
         per_row = (k if ks is None else ks), (step if steps is None else steps)
-        implementation.unmask_step(as_rows(logits), Step(tokens, unmask_step, trace, *per_row, rule))
+        implementation.unmask_step(
+            as_rows(logits), Step(tokens, unmask_step, trace, *per_row, rule)
+        )
 
 
 torch.library.define(

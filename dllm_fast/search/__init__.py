@@ -1,6 +1,8 @@
 """Searches: which placements get the next pass."""
 
+import dataclasses
 import os
+from typing import Any
 
 from dllm_fast.search.base import Conditions, Scoreboard, Search
 from dllm_fast.search.beam import Beam
@@ -33,3 +35,11 @@ def get_search(search: SearchLike) -> Search:
         f"unknown search {search!r}; choose from {', '.join(SEARCHES)}, "
         "or give the path of a calibration file"
     )
+
+
+def describe(search: Any) -> dict[str, Any]:
+    """A search's name and settings, as a run stores them."""
+    if isinstance(search, Calibration):
+        search = Race(search.margin, search.checkpoints)
+    name = next(name for name, kind in SEARCHES.items() if isinstance(search, kind))
+    return {"name": name, **dataclasses.asdict(search)}

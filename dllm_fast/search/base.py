@@ -56,5 +56,7 @@ def checkpoint(fraction: float, total: int) -> int:
 
 def advance_to(board: Scoreboard, positions: Sequence[int], progress: int) -> Rounds:
     """Advance `positions` together until each has reached `progress`."""
-    while behind := [p for p in positions if board.progress(p) < progress and not board.finished(p)]:
+    while behind := [
+        p for p in positions if board.progress(p) < progress and not board.finished(p)
+    ]:
         yield behind

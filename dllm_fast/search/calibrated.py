@@ -57,7 +57,9 @@ class Calibration(Search):
                 continue
             then, now = repr(value), repr(given[name])
             if name == "model" and by_weights:
-                then, now = (f"{c.model} (weights {c.fingerprint})" for c in (self.conditions, conditions))
+                then, now = (
+                    f"{c.model} (weights {c.fingerprint})" for c in (self.conditions, conditions)
+                )
             raise ValueError(
                 f"this calibration is for {name} {then}, not {now}; "
                 "use the same settings, or calibrate again"

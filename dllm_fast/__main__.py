@@ -1,0 +1,3 @@
+from dllm_fast.cli import main
+
+main()

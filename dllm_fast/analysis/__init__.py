@@ -1,0 +1,1 @@
+"""The paper's analyses of stored runs, as tables and figures."""

@@ -1,0 +1,49 @@
+"""The `dllm-fast` command. Commands import torch only once they run, so `--help` is quick."""
+
+import os
+import sys
+import warnings
+
+import typer
+
+from dllm_fast.cli import calibrate, doctor, evaluate, report, reproduce, route
+from dllm_fast.cli.options import with_groups
+from dllm_fast.tables import printable
+
+app = typer.Typer(
+    help="Auto-ICL for masked-diffusion language models: put the query where the model is surest.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for name, command in {
+    "route": route.command,
+    "calibrate": calibrate.command,
+    "eval": evaluate.command,
+    "report": report.command,
+    "reproduce": reproduce.command,
+    "doctor": doctor.command,
+}.items():
+    app.command(name)(with_groups(command))
+
+
+def _say(kind: str, message: object) -> None:
+    line = " ".join(part.strip() for part in str(message).splitlines())
+    print(f"{kind}: {printable(line)}", file=sys.stderr)
+
+
+def main() -> None:
+    warnings.showwarning = lambda message, *_, **__: _say("warning", message)
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    try:
+        app()
+    except (ValueError, OSError, ImportError) as error:
+        _say("error", error)
+        sys.exit(1)
+    except RuntimeError as error:
+        if type(error).__name__ not in ("OutOfMemoryError", "RankFailed"):
+            raise
+        _say("error", error)
+        sys.exit(1)

@@ -1,0 +1,44 @@
+"""Run evaluation jobs in this process, alone or as one rank of `torchrun`."""
+
+import dataclasses
+import datetime
+import os
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+
+from dllm_fast.analysis.attention import attention_record
+from dllm_fast.cli.options import ModelOptions
+from dllm_fast.cli.progress import progress_bar
+from dllm_fast.evaluation.runner import Job, evaluate
+
+
+def run_jobs(jobs: Sequence[Job], model: ModelOptions) -> bool:
+    """Whether this process is the one that should report."""
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        _run(jobs, model)
+        return True
+    if model.device in (None, "cuda") and torch.cuda.is_available():
+        local = int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count()
+        torch.cuda.set_device(local)
+        model = dataclasses.replace(model, device=f"cuda:{local}")
+    # Ranks exchange only a few small objects, and one may finish hours before another.
+    dist.init_process_group("gloo", timeout=datetime.timedelta(days=7))
+    try:
+        _run(jobs, model)
+        return dist.get_rank() == 0
+    finally:
+        dist.destroy_process_group()
+
+
+def _run(jobs: Sequence[Job], model: ModelOptions) -> None:
+    for number, job in enumerate(jobs, 1):
+        label = job.task.name if len(jobs) == 1 else f"{number}/{len(jobs)} {job.folder.name}"
+        with progress_bar(label) as update:
+
+            def progress(done: int, total: int, scored: int, right: int) -> None:
+                accuracy = f", accuracy {right / scored:.1%}" if scored else ""
+                update(done / max(total, 1), f" ({done:,}/{total:,}){accuracy}")
+
+            evaluate(job, model.load, attention_record, progress)

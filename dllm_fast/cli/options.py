@@ -1,0 +1,222 @@
+"""Options that several commands share, in groups."""
+
+import codecs
+import dataclasses
+import functools
+import inspect
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from fractions import Fraction
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+
+from typer import Option
+
+import dllm_fast
+from dllm_fast.checks import check_choice, check_int
+from dllm_fast.records import read_pairs, read_records
+from dllm_fast.sampler import Sampler
+
+if TYPE_CHECKING:
+    from dllm_fast.models.model import Model
+
+T = TypeVar("T")
+AllowCode = Annotated[
+    bool, Option("--allow-code-execution", help="Let MBPP run the model's code on this machine.")
+]
+Checkpoints = Annotated[
+    str | None,
+    Option(metavar="LIST", help="race: fractions of the steps. [default: every 1/16]"),
+]
+
+
+def with_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Show typer each dataclass parameter of `command` as that dataclass's fields."""
+    parameters = inspect.signature(command).parameters
+    groups = {
+        n: p.annotation
+        for n, p in parameters.items()
+        if hasattr(p.annotation, "__dataclass_fields__")
+    }
+
+    def run(**values: Any) -> None:
+        for name, group in groups.items():
+            values[name] = group(**{f.name: values.pop(f.name) for f in dataclasses.fields(group)})
+        command(**values)
+
+    flat = [
+        inner.replace(kind=inner.KEYWORD_ONLY)
+        for name, outer in parameters.items()
+        for inner in (
+            inspect.signature(groups[name]).parameters.values() if name in groups else [outer]
+        )
+    ]
+    run.__doc__ = command.__doc__
+    run.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in flat}
+    return run
+
+
+def given(**values: Any) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def listed(option: str, text: str | None, parse: Callable[[str], T]) -> list[T] | None:
+    try:
+        return None if text is None else [parse(item) for item in text.split(",")]
+    except (ValueError, ZeroDivisionError):
+        raise ValueError(f"{option} takes numbers with commas between, got {text!r}") from None
+
+
+def fraction(text: str) -> float:
+    """0.25 or 1/4."""
+    return float(Fraction(text))
+
+
+def _unescape(text: str | None) -> str | None:
+    return text and re.sub(
+        r"\\[nt\\]", lambda match: codecs.decode(match[0], "unicode_escape"), text
+    )
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    model: Annotated[str | None, Option(help="A hub id or a folder.")] = None
+    device: Annotated[str | None, Option(help="[default: cuda if there is one, else cpu]")] = None
+    dtype: Annotated[
+        str | None, Option(help="float32, bfloat16 or float16. [default: the checkpoint's]")
+    ] = None
+    backend: Annotated[
+        str | None, Option(help="torch, cpu, triton or cuda. [default: by device]")
+    ] = None
+    max_rows: Annotated[int | None, Option(help="Cap the rows of one pass, to save memory.")] = None
+
+    @property
+    def name(self) -> str:
+        if self.model is None:
+            raise ValueError("--model is needed: a hub id or a folder")
+        return self.model
+
+    @functools.cache  # noqa: B019 (a command has one model, and keeps it to the end)
+    def load(self) -> "Model":
+        return dllm_fast.load(self.name, self.device, self.dtype)
+
+    def options(self) -> dict[str, Any]:
+        from dllm_fast.ops.backends import BACKENDS
+
+        if self.backend is not None:  # before any weights are fetched
+            check_choice("backend", self.backend, BACKENDS)
+        return given(backend=self.backend, max_rows=self.max_rows)
+
+
+@dataclass(frozen=True)
+class KeyOptions:
+    input_key: Annotated[str, Option(help="The files' column of inputs.")] = "input"
+    output_key: Annotated[str, Option(help="The files' column of outputs.")] = "output"
+
+
+@dataclass(frozen=True)
+class ExampleOptions(KeyOptions):
+    examples: Annotated[Path | None, Option(help="Examples, as JSONL, JSON or CSV.")] = None
+    shots: Annotated[
+        int | None, Option(help="Draw this many of the examples, by --seed. [default: all]")
+    ] = None
+
+    def draw(self, seed: int) -> list[tuple[str, str]]:
+        from dllm_fast.evaluation.tasks.draws import permutation
+
+        pairs = (
+            []
+            if self.examples is None
+            else read_pairs(self.examples, self.input_key, self.output_key)
+        )
+        if self.shots is None:
+            return pairs
+        check_int(f"with {len(pairs)} examples to draw from, --shots", self.shots, 0, len(pairs))
+        return [pairs[i] for i in permutation(len(pairs), f"examples/{seed}")[: self.shots]]
+
+    def queries(self, path: Path) -> Iterator[str]:
+        return (record.text(self.input_key) for record in read_records(path))
+
+
+@dataclass(frozen=True)
+class DecodeOptions:
+    gen_length: Annotated[
+        int | None, Option(help="Answer positions. [default: the task's, or 256]")
+    ] = None
+    steps: Annotated[int | None, Option(help="[default: the length]")] = None
+    template: Annotated[
+        str | None, Option(help=r"One example, with {input} and {output}. \n is a newline.")
+    ] = None
+    separator: Annotated[str | None, Option(help=r"Between examples. [default: \n\n]")] = None
+    instruction: Annotated[str | None, Option(help="Text that stays first.")] = None
+    stop: Annotated[list[str] | None, Option(help="End the answer here. Repeatable.")] = None
+    chat: Annotated[bool, Option("--chat", help="Use the tokenizer's chat template.")] = False
+    score: Annotated[str, Option(help="Route by average or decoded confidence.")] = "average"
+    positions: Annotated[
+        str | None, Option(metavar="LIST", help="Only these placements, such as 0,-1.")
+    ] = None
+    order: Annotated[str, Option(help="confidence, margin, entropy or random.")] = "confidence"
+    block_length: Annotated[int | None, Option(help="Fill blocks left to right.")] = None
+    threshold: Annotated[float | None, Option(help="Commit every token this likely.")] = None
+    temperature: Annotated[float, Option(help="0 is greedy.")] = 0.0
+    top_p: Annotated[float | None, Option(help="Keep this much probability.")] = None
+    top_k: Annotated[int | None, Option(help="Keep this many tokens.")] = None
+    guidance: Annotated[float, Option(help="Classifier-free guidance.")] = 0.0
+    ban_eos: Annotated[bool, Option("--ban-eos", help="Never commit end-of-text.")] = False
+    defer_eos: Annotated[bool, Option("--defer-eos", help="Commit end tokens last.")] = False
+    seed: Annotated[int, Option(help="Fixes every random draw.")] = 0
+
+    def options(self) -> dict[str, Any]:
+        """Arguments of `route`, checked as far as they can be without a model."""
+        from dllm_fast.history import SCORES
+        from dllm_fast.prompt import split_template
+        from dllm_fast.schedule import resolve_steps
+
+        sampler = Sampler(**{f.name: getattr(self, f.name) for f in dataclasses.fields(Sampler)})
+        texts = {n: _unescape(getattr(self, n)) for n in ("template", "separator", "instruction")}
+        check_choice("score", self.score, SCORES)
+        if texts["template"] is not None:
+            split_template(texts["template"])
+        if self.gen_length is not None:
+            resolve_steps(self.gen_length, self.steps, sampler)
+        return given(
+            **texts,
+            stop=[_unescape(text) for text in self.stop] if self.stop else None,
+            chat=self.chat,
+            gen_length=self.gen_length,
+            steps=self.steps,
+            sampler=sampler,
+            score=self.score,
+            positions=listed("--positions", self.positions, int),
+        )
+
+
+@dataclass(frozen=True)
+class SearchOptions:
+    search: Annotated[
+        str, Option(help="exhaustive, best_first, beam, race, or a calibration file.")
+    ] = "exhaustive"
+    width: Annotated[int | None, Option(help="best_first: rows at once. [default: 1]")] = None
+    keep: Annotated[int | None, Option(help="beam: placements kept. [default: 2]")] = None
+    after: Annotated[
+        float | None,
+        Option(parser=fraction, metavar="FRACTION", help="beam: when to cut. [default: 1/4]"),
+    ] = None
+    margin: Annotated[float | None, Option(help="race: how far one may trail. [default: 0.02]")] = (
+        None
+    )
+    checkpoints: Checkpoints = None
+
+    def options(self) -> dict[str, Any]:
+        from dllm_fast.search import SEARCHES, get_search
+
+        search: Any = get_search(self.search)
+        checkpoints = listed("--checkpoints", self.checkpoints, fraction)
+        changes = given(width=self.width, keep=self.keep, after=self.after, margin=self.margin)
+        changes |= given(checkpoints=checkpoints)
+        for name in changes:
+            if self.search not in SEARCHES or not hasattr(search, name):
+                raise ValueError(f"--{name} does not apply to --search {self.search}")
+        return {"search": dataclasses.replace(search, **changes)}

@@ -1,0 +1,48 @@
+import json
+from pathlib import Path
+from typing import Annotated, Literal
+
+from typer import Argument, Option
+
+from dllm_fast import tables
+
+
+def command(
+    *,
+    folders: Annotated[list[Path], Argument(metavar="RUN...", help="Folders that eval wrote.")],
+    as_json: Annotated[
+        bool, Option("--json", help="Print a JSON object a run, a line each.")
+    ] = False,
+    markdown: Annotated[bool, Option("--markdown", help="Print Markdown.")] = False,
+    csv: Annotated[bool, Option("--csv", help="Print CSV.")] = False,
+    html: Annotated[
+        Path | None, Option(help="Write one page with the tables, figures and disagreements.")
+    ] = None,
+    figures: Annotated[Path | None, Option(help="Save each figure in this folder.")] = None,
+    figure_format: Annotated[Literal["png", "pdf"], Option(help="For --figures.")] = "png",
+) -> None:
+    """Print the results of stored runs. Needs no model."""
+    from dllm_fast.analysis.sensitivity import sensitivity_tables
+    from dllm_fast.evaluation.metrics import summarize
+    from dllm_fast.evaluation.report import accuracy_rows, accuracy_table
+    from dllm_fast.evaluation.store import read_run
+
+    if as_json + markdown + csv > 1:
+        raise ValueError("choose one of --json, --markdown and --csv")
+    runs = [read_run(folder) for folder in folders]
+    summaries = [summarize(run) for run in runs]
+    if as_json:
+        print(*map(json.dumps, summaries), sep="\n")
+    elif csv:
+        print(tables.spreadsheet(accuracy_rows(summaries)), end="")
+    else:
+        for table in (*map(accuracy_table, summaries), *sensitivity_tables(runs)):
+            if markdown:
+                print(tables.markdown(table))
+            else:
+                tables.show(table)
+                print()
+    if html is not None or figures is not None:
+        from dllm_fast.analysis.page import publish
+
+        publish(runs, html, figures, figure_format)

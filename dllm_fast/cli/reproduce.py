@@ -1,0 +1,50 @@
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from dllm_fast.cli.options import AllowCode, ModelOptions
+from dllm_fast.tables import show
+
+
+def command(
+    *,
+    model: ModelOptions,
+    out: Annotated[Path, Option(help="A folder for the runs and the page. Resumable.")],
+    tasks: Annotated[
+        str, Option(metavar="LIST", help="Which of the paper's tasks.")
+    ] = "gsm8k,math,mbpp,sudoku,countdown",
+    data: Annotated[
+        list[str] | None,
+        Option(metavar="TASK=FILE", help="Read a task from a file. Repeatable."),
+    ] = None,
+    limit: Annotated[int | None, Option(help="At most this many queries a run.")] = None,
+    seed: Annotated[int, Option(help="Fixes the examples and samples.")] = 0,
+    quick: Annotated[bool, Option("--quick", help="The whole grid at toy sizes.")] = False,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Only print the passes and estimated GPU-hours.")
+    ] = False,
+    allow_code_execution: AllowCode = False,
+) -> None:
+    """Run the paper's whole grid, and write the page. Runs under torchrun too."""
+    from dllm_fast.analysis import grid
+
+    files = {}
+    for entry in data or ():
+        task, equals, path = entry.partition("=")
+        if not equals:
+            raise ValueError(f"--data takes TASK=FILE, got {entry!r}")
+        files[task] = Path(path)
+    cells = grid.plan([task.strip() for task in tasks.split(",")], files, limit, quick)
+    if dry_run:
+        show(grid.estimate(cells, model.name))
+        return
+
+    from dllm_fast.analysis.page import publish  # a missing extra should stop us now, not after
+    from dllm_fast.cli.launch import run_jobs
+    from dllm_fast.evaluation.store import read_run
+
+    jobs = [cell.job(out, model.options(), seed, allow_code_execution) for cell in cells]
+    if run_jobs(jobs, model):
+        publish([read_run(job.folder) for job in jobs], out / "report.html", out / "figures", "pdf")
+        print(f"Wrote {out / 'report.html'}")

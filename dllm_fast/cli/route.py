@@ -1,0 +1,74 @@
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+import dllm_fast
+from dllm_fast.cli.options import DecodeOptions, ExampleOptions, ModelOptions, SearchOptions
+from dllm_fast.cli.progress import progress_bar
+from dllm_fast.tables import Table, printable, show
+
+if TYPE_CHECKING:
+    from dllm_fast.results import RouteResult
+
+_BAR_WIDTH = 16
+
+
+def command(
+    *,
+    query: Annotated[str | None, Argument(help="The query's text.")] = None,
+    model: ModelOptions,
+    examples: ExampleOptions,
+    queries: Annotated[
+        Path | None, Option(help="Route each input of this file, and print a JSON line each.")
+    ] = None,
+    as_json: Annotated[bool, Option("--json", help="Print the whole result as JSON.")] = False,
+    decoding: DecodeOptions,
+    search: SearchOptions,
+) -> None:
+    """Answer a query from its most confident placement."""
+    if (query is None) == (queries is None):
+        raise ValueError("give either a query or --queries FILE")
+    pairs = examples.draw(decoding.seed)
+    options = model.options() | decoding.options() | search.options()
+
+    def answer(text: str) -> "RouteResult":
+        loaded = model.load()
+        with progress_bar("Decoding") as progress:
+            return dllm_fast.route(loaded, text, pairs, progress=progress, **options)
+
+    if queries is not None:
+        from dllm_fast.prompt import PromptTooLong
+
+        failures = 0
+        for text in examples.queries(queries):
+            try:
+                outcome = answer(text).to_dict()
+            except PromptTooLong as error:
+                outcome, failures = {"error": str(error)}, failures + 1
+            print(json.dumps({"query": text, **outcome}), flush=True)
+        if failures:
+            raise ValueError(f"{failures} of the queries were too long; their lines hold an error")
+    elif query is not None:
+        result = answer(query)
+        if as_json:
+            print(json.dumps({"query": query, **result.to_dict()}))
+        else:
+            print(printable(result.text, keep="\n\t"), end="\n\n")
+            show(_placements(result, decoding.score))
+
+
+def _placements(result: "RouteResult", score: str) -> Table:
+    rows = []
+    for placement in result.placements:
+        label = f"{placement.position}{' *' * (placement.position == result.position)}"
+        value = getattr(placement, f"{score}_confidence")
+        if placement.finished:
+            bar = ("█" * round(value * _BAR_WIDTH)).ljust(_BAR_WIDTH, "░")
+            text = placement.text if len(placement.text) <= 80 else placement.text[:77] + "..."
+            rows.append((label, f"{value:.4f} {bar}", text))
+        else:
+            rows.append((label, "unfinished", ""))
+    note = f"* chosen; {result.forward_passes} forward passes"
+    return Table("", ("Position", f"{score.capitalize()} confidence", "Answer"), rows, [note])

@@ -1,0 +1,188 @@
+"""Route a task's queries into a stored run: resumable, and shared among ranks."""
+
+import dataclasses
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+
+from dllm_fast import environment
+from dllm_fast.distributed import gather
+from dllm_fast.engine import Router, request_of
+from dllm_fast.evaluation import store
+from dllm_fast.evaluation.selection import Query, Selection, select
+from dllm_fast.evaluation.store import Json
+from dllm_fast.evaluation.tasks import Task, get_task
+from dllm_fast.models.model import Model
+from dllm_fast.prompt import Prompt, PromptTooLong
+from dllm_fast.results import Placement, RouteResult
+from dllm_fast.router import WORDING, decode, route
+from dllm_fast.search import describe
+
+T = TypeVar("T")
+STATIC_TIMINGS = 3  # queries on which a static decode is timed too
+
+Watch = Callable[[Model, Prompt, RouteResult], Json]
+Progress = Callable[[int, int, int, int], object]  # done, in all, scored, right
+
+
+@dataclass(frozen=True)
+class Job:
+    task: Task
+    selection: Selection
+    folder: Path
+    draw: Json  # the limit and seeds of `selection`, for the manifest
+    options: Json  # of `route`, over the task's own
+    attention: int  # queries whose attention flow is recorded
+
+    @property
+    def wording(self) -> Json:
+        own = {name: getattr(self.task, name) for name in ("template", "instruction", "stop")}
+        if self.options.get("template", self.task.template) != self.task.template:
+            own["stop"] = None  # the task's stop strings belong to its template
+        return WORDING | own | {k: v for k, v in self.options.items() if k in WORDING}
+
+    @property
+    def decoding(self) -> Json:
+        others = {k: v for k, v in self.options.items() if k not in WORDING}
+        return {"gen_length": self.task.gen_length} | others
+
+    def prompt(self, model: Model, text: str) -> Prompt:
+        return Prompt.from_text(model, text, self.selection.examples, **self.wording)
+
+
+def plan_job(
+    name: str,
+    folder: Path,
+    options: Json,
+    *,
+    attention: int = 0,
+    allow_code_execution: bool = False,
+    limit: int | None = None,
+    seed: int = 0,
+    example_seed: int | None = None,
+    **source: Any,
+) -> Job:
+    """Read and check the data, before any model is loaded. `source` goes to `select`."""
+    task = get_task(name)
+    if task.runs_code and not allow_code_execution:
+        raise ValueError(
+            f"{name} grades by running the model's code on this machine; "
+            "pass --allow-code-execution to agree"
+        )
+    draw: Json = {"limit": limit, "seed": seed}
+    draw["example_seed"] = seed if example_seed is None else example_seed
+    return Job(task, select(task, **draw, **source), folder, draw, options, attention)
+
+
+def evaluate(
+    job: Job,
+    load: Callable[[], Model],
+    watch: Watch | None = None,
+    progress: Progress | None = None,
+) -> None:
+    """Do what `job.folder` lacks. With a default process group, every rank calls this.
+
+    `load` returns the same model each time, and is first called once the folder is ours.
+    `progress` hears of rank 0's share of the queries, and of what was already there.
+    """
+    rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+
+    def everywhere(work: Callable[[], T]) -> list[T]:
+        return gather(None, work) if ranks > 1 else [work()]
+
+    with ExitStack() as stack:
+        everywhere(lambda: None if rank else stack.enter_context(store.sole_writer(job.folder)))
+        manifest = everywhere(lambda: _manifest(job, load(), ranks))[0]
+
+        def resume() -> dict[int, bool | None]:
+            run = store.start_or_resume(job.folder, manifest)
+            return {record["id"]: _correct(record) for record in run.records}
+
+        done = everywhere(lambda: {} if rank else resume())[0]
+        todo = [item for item in enumerate(job.selection.queries) if item[1].id not in done]
+        mine, grades = todo[rank::ranks], list(done.values())
+
+        def report() -> None:
+            if progress is not None and rank == 0:
+                scored = len(grades) - grades.count(None)
+                progress(len(grades), len(done) + len(mine), scored, grades.count(True))
+
+        def work() -> None:
+            report()
+            with store.appender(job.folder, rank) as append:
+                for index, query in mine:
+                    record = _record(job, load(), index, query, watch)
+                    append(record)
+                    grades.append(_correct(record))
+                    report()
+
+        everywhere(work)
+
+
+def _correct(record: Json) -> bool | None:
+    return None if "error" in record else record["placements"][record["position"]]["correct"]
+
+
+def _manifest(job: Job, model: Model, ranks: int) -> Json:
+    # A router on an empty query checks every setting before anything is stored.
+    _, conditions, search = request_of(Router(model, job.prompt(model, ""), **job.decoding))
+    return {
+        "settings": {
+            "task": job.task.name,
+            **dataclasses.asdict(conditions),
+            "dtype": model.dtype,
+            "search": describe(search),
+            **job.wording,
+            **job.draw,
+            "attention": job.attention,
+        },
+        "queries": len(job.selection.queries),
+        "examples": job.selection.examples,
+        "data": job.selection.identity,
+        "versions": environment.versions(),
+        "hardware": {"device": environment.device_name(model.device), "ranks": ranks},
+    }
+
+
+def _timed(work: Callable[..., T], *arguments: Any, **options: Any) -> tuple[T, float]:
+    start = time.perf_counter()
+    result = work(*arguments, **options)  # results are on the host, so the device has finished
+    return result, time.perf_counter() - start
+
+
+def _record(job: Job, model: Model, index: int, query: Query, watch: Watch | None) -> Json:
+    record: Json = {"id": query.id, "input": query.input, "gold": query.gold}
+    try:
+        prompt = job.prompt(model, query.input)
+        result, record["seconds"] = _timed(route, model, prompt, **job.decoding)
+    except PromptTooLong as error:
+        return record | {"error": str(error)}
+
+    if index < STATIC_TIMINGS:
+        shared = ("gen_length", "steps", "sampler", "backend")
+        options = {name: value for name, value in job.decoding.items() if name in shared}
+        _, record["static_seconds"] = _timed(decode, model, prompt, score=None, **options)
+    if index < job.attention and watch is not None:
+        record["attention"] = watch(model, prompt, result)
+
+    texts = {placement.text for placement in result.placements if placement.finished}
+    verdicts = {text: (job.task.extract(text), job.task.grade(text, query.row)) for text in texts}
+    return record | {
+        "position": result.position,
+        "forward_passes": result.forward_passes,
+        "placements": [_placement(placement, verdicts) for placement in result.placements],
+        "traces": [store.trace_record(placement._history) for placement in result.placements],
+    }
+
+
+def _placement(placement: Placement, verdicts: dict[str, tuple[str | None, bool]]) -> Json:
+    answer, correct = verdicts[placement.text] if placement.finished else (None, None)
+    kept = ("position", "finished", "text", "answer_length")
+    scores = ("average_confidence", "decoded_confidence")
+    stored = {name: getattr(placement, name) for name in (*kept, *scores)}
+    return stored | {"answer": answer, "correct": correct}
