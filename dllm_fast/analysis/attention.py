@@ -45,9 +45,8 @@ def _head_mean(
     total = torch.zeros_like(bias[0, 0])
     for head in range(heads):
         shared = key[0, head * key.shape[1] // heads].float()
-        total += torch.addmm(bias[0, head], query[0, head].float(), shared.T, alpha=scale).softmax(
-            -1
-        )
+        scores = torch.addmm(bias[0, head], query[0, head].float(), shared.T, alpha=scale)
+        total += scores.softmax(-1)
     return total / heads
 
 
@@ -86,7 +85,8 @@ def _one_pass(model: Model, input_ids: Tensor, query: range, members: Tensor) ->
             encode(input_ids)
     if not layers:
         raise ValueError(
-            "this model's attention can't be seen; use load(), or adapt() with SDPA or eager attention"
+            "this model's attention can't be seen; "
+            "use load(), or adapt() with SDPA or eager attention"
         )
     rollout = carried[query.start : query.stop].mean(0)
     return Flow(torch.stack(layers).cpu().double().numpy(), rollout.cpu().double().numpy())
@@ -95,6 +95,16 @@ def _one_pass(model: Model, input_ids: Tensor, query: range, members: Tensor) ->
 @torch.no_grad()
 def attention_flow(model: Model, prompt: Prompt, placement: Placement) -> Flow:
     """The flow over the steps of a finished `placement` of `prompt`."""
+    if placement.average_confidence is None:  # then its trace is short of some steps
+        raise ValueError(
+            f"attention flow needs a finished and scored decode; placement {placement.position} "
+            "was dropped by its search, or decoded with score=None"
+        )
+    if not all(map(len, (prompt.query, *prompt.examples))):
+        raise ValueError(
+            "attention flow needs tokens in each example, and in the query before its answer; "
+            "put {input} before {output} in the template"
+        )
     row = prompt.row(placement.position, len(placement.tokens), model.mask_id)
     members = torch.zeros(len(row.ids), len(row.examples), device=model.device)
     for k, span in enumerate(row.examples):

@@ -82,6 +82,10 @@ def subject(run: Run) -> str:
     return f"{task_name(run)}, {run.settings['model']}"
 
 
+def describe(run: Run) -> str:
+    return "{}, {shots} shots, length {gen_length}".format(subject(run), **run.settings)
+
+
 def provenance(runs: Sequence[Run]) -> str:
     """A sentence on what a series was computed from."""
     folders = ", ".join(str(run.folder) for run in runs)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from dllm_fast.analysis.comparison import EXAMPLES, families, provenance, series, subject
+from dllm_fast.analysis.comparison import EXAMPLES, describe, families, provenance, series
 from dllm_fast.evaluation.store import Run
 from dllm_fast.tables import Table
 
@@ -47,7 +47,8 @@ class Sensitivity:
         return "undefined" if self.ratio is None else f"{self.ratio:.3f}"
 
 
-def _right_by_position(run: Run) -> NDArray[np.int64]:
+def right_by_position(run: Run) -> NDArray[np.int64]:
+    """How many queries each placement of an exhaustive run got right."""
     return np.sum([[p["correct"] for p in record["placements"]] for record in run.scored], axis=0)
 
 
@@ -55,7 +56,7 @@ def sensitivities(runs: Sequence[Run]) -> list[Sensitivity]:
     """One for each group of exhaustive runs that differ only in their example set."""
     groups = families((run for run in runs if run.exhaustive and run.settings["shots"]), EXAMPLES)
     return [
-        Sensitivity(sets, np.array([_right_by_position(run) for run in sets]))
+        Sensitivity(sets, np.array([right_by_position(run) for run in sets]))
         for sets in series(groups, lambda run: json.dumps(run.manifest["examples"]))
     ]
 
@@ -65,8 +66,6 @@ def sensitivity_tables(runs: Sequence[Run]) -> list[Table]:
 
 
 def _table(found: Sensitivity) -> Table:
-    first = found.runs[0]
-    title = "Sensitivity: {}, {shots} shots, length {gen_length}"
     rows = [
         ("Position sensitivity (Eq. 2)", f"{100 * found.position:.2f} points"),
         ("Example sensitivity (Eq. 3)", f"{100 * found.example:.2f} points"),
@@ -77,4 +76,4 @@ def _table(found: Sensitivity) -> Table:
         "Below r = 1, the placement matters more than the examples.".format(*found.right.shape),
         provenance(found.runs),
     ]
-    return Table(title.format(subject(first), **first.settings), ("Measure", "Value"), rows, notes)
+    return Table(f"Sensitivity: {describe(found.runs[0])}", ("Measure", "Value"), rows, notes)

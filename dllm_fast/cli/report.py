@@ -23,6 +23,7 @@ def command(
 ) -> None:
     """Print the results of stored runs. Needs no model."""
     from dllm_fast.analysis.sensitivity import sensitivity_tables
+    from dllm_fast.analysis.sweeps import sweep_tables
     from dllm_fast.evaluation.metrics import summarize
     from dllm_fast.evaluation.report import accuracy_rows, accuracy_table
     from dllm_fast.evaluation.store import read_run
@@ -36,7 +37,8 @@ def command(
     elif csv:
         print(tables.spreadsheet(accuracy_rows(summaries)), end="")
     else:
-        for table in (*map(accuracy_table, summaries), *sensitivity_tables(runs)):
+        across = (*sensitivity_tables(runs), *sweep_tables(runs))
+        for table in (*map(accuracy_table, summaries), *across):
             if markdown:
                 print(tables.markdown(table))
             else:

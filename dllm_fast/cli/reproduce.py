@@ -27,12 +27,12 @@ def command(
     allow_code_execution: AllowCode = False,
 ) -> None:
     """Run the paper's whole grid, and write the page. Runs under torchrun too."""
-    from dllm_fast.analysis import grid
+    from dllm_fast.analysis import grid, paper
 
     files = {}
     for entry in data or ():
         task, equals, path = entry.partition("=")
-        if not equals:
+        if not (equals and path):
             raise ValueError(f"--data takes TASK=FILE, got {entry!r}")
         files[task] = Path(path)
     cells = grid.plan([task.strip() for task in tasks.split(",")], files, limit, quick)
@@ -46,5 +46,11 @@ def command(
 
     jobs = [cell.job(out, model.options(), seed, allow_code_execution) for cell in cells]
     if run_jobs(jobs, model):
-        publish([read_run(job.folder) for job in jobs], out / "report.html", out / "figures", "pdf")
+        runs = [read_run(job.folder) for job in jobs]
+        main = [run for run, cell in zip(runs, cells, strict=True) if cell.part == grid.MAIN]
+        beside = [paper.accuracy_beside_paper(main), paper.ratio_beside_paper(runs)]
+        for table in beside:
+            show(table)
+            print()
+        publish(runs, out / "report.html", out / "figures", "pdf", beside)
         print(f"Wrote {out / 'report.html'}")

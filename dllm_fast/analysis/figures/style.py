@@ -1,0 +1,99 @@
+"""What every figure shares. Series differ in marker and dash as well as in colour, for print."""
+
+import io
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import matplotlib.style
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from dllm_fast.tables import printable
+
+PLACEMENT = "Placement p (examples before the query)"
+ACCURACY = "Accuracy (%)"
+HEAT = "cividis"  # lightness rises with the value, with any colour vision and in grey
+
+# Okabe and Ito's colours. The three lengths are coprime, so 105 series in a row all differ.
+_COLOURS = ("#0072B2", "#D55E00", "#009E73", "#000000", "#CC79A7", "#E69F00", "#56B4E9")
+_MARKERS = ("o", "s", "^", "D", "v")
+_DASHES = ("-", "--", ":")
+_METHODS = ("Auto-ICL", "Vanilla", "Prefix", "Oracle", "Best static", "Random")
+_SETTINGS = {
+    "axes.spines.right": False,
+    "axes.spines.top": False,
+    "axes.formatter.useoffset": False,
+    "axes.titlesize": "medium",
+    "figure.titlesize": "medium",
+    "figure.titleweight": "bold",
+    "legend.fontsize": "small",
+    "legend.frameon": False,
+    "legend.handlelength": 3,
+    "lines.markersize": 5,
+    "pdf.fonttype": 42,  # journals refuse Type 3
+    "savefig.dpi": 150,
+    "text.parse_math": False,  # a "$" in a file's or a model's name is text
+}
+
+
+@dataclass(frozen=True)
+class Chart:
+    kind: str  # starts the file's name
+    title: str
+    caption: str
+    figure: Figure
+
+    def render(self, fmt: str) -> bytes:
+        out = io.BytesIO()
+        self.figure.savefig(out, format=fmt)
+        self.figure.set_layout_engine("none")  # laid out once, for every format
+        return out.getvalue()
+
+
+@contextmanager
+def house_style() -> Iterator[None]:
+    """Charts are built and rendered inside this. The user's own settings return after it."""
+    with matplotlib.style.context(["default", _SETTINGS]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # the caption has the same text
+        yield
+
+
+def canvas(title: str, subject: str, width: float = 7, height: float = 4) -> Figure:
+    """An empty figure that says what it shows, since it may be saved without its caption."""
+    figure = Figure(figsize=(width, height), layout="constrained")
+    figure.suptitle(f"{title}\n{shorten(subject, int(11 * width))}")
+    return figure
+
+
+def shorten(text: str, most: int) -> str:
+    text = printable(text)
+    return text if len(text) <= most else text[: most - 1] + "…"
+
+
+def look(index: int) -> dict[str, Any]:
+    """How to draw the `index`-th line."""
+    options = {"color": _COLOURS, "marker": _MARKERS, "linestyle": _DASHES}
+    return {name: values[index % len(values)] for name, values in options.items()}
+
+
+def method_look(method: str) -> dict[str, Any]:
+    """A method looks the same in every figure. Hollow markers of unequal sizes show ties."""
+    index = _METHODS.index(method) if method in _METHODS else len(_METHODS)
+    return look(index) | {"label": method, "fillstyle": "none", "markersize": 10 - index}
+
+
+def main_methods(methods: Sequence[str]) -> list[str]:
+    """The paper's, and whichever one a cheaper search gave."""
+    return [m for m in _METHODS if m in methods] + [m for m in methods if m.startswith("Routed")]
+
+
+def legend(figure: Figure, axes: Axes, columns: int = 3) -> None:
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=columns)
+
+
+def whole_numbers() -> MaxNLocator:
+    return MaxNLocator("auto", integer=True, min_n_ticks=1)

@@ -1,0 +1,104 @@
+"""One self-contained HTML page for a set of runs, and its figures as files."""
+
+import base64
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from importlib import resources
+from pathlib import Path
+from typing import NamedTuple
+
+import jinja2
+
+from dllm_fast.analysis.comparison import describe
+from dllm_fast.analysis.disagreements import disagreements
+from dllm_fast.analysis.figures.catalogue import charts
+from dllm_fast.analysis.figures.style import Chart, house_style
+from dllm_fast.analysis.sensitivity import sensitivity_tables
+from dllm_fast.analysis.sweeps import sweep_tables
+from dllm_fast.checks import check_choice
+from dllm_fast.evaluation.metrics import summarize
+from dllm_fast.evaluation.report import accuracy_table
+from dllm_fast.evaluation.store import Json, Run
+from dllm_fast.tables import Table, printable
+
+MOST_DISAGREEMENTS = 20  # a run
+
+
+class _Picture(NamedTuple):
+    run: Run | None
+    title: str
+    caption: str
+    png: str  # in base64
+
+
+class _Section(NamedTuple):
+    title: str
+    table: Table
+    pictures: list[_Picture]
+    disagreements: list[Json]
+
+
+def publish(
+    runs: Sequence[Run],
+    html: Path | None,
+    figures_dir: Path | None = None,
+    fmt: str = "png",
+    lead: Sequence[Table] = (),
+) -> None:
+    """Write the page to `html` and each figure into `figures_dir`. `lead` opens the page."""
+    check_choice("the figure format", fmt, ("png", "pdf"))
+    if html is not None:
+        if html.is_dir():
+            raise ValueError(f"{html} is a folder; name a file for the page, such as report.html")
+        html.parent.mkdir(parents=True, exist_ok=True)
+    if figures_dir is not None:
+        if figures_dir.is_file():
+            raise ValueError(f"{figures_dir} is a file; name a folder for the figures")
+        figures_dir.mkdir(parents=True, exist_ok=True)
+
+    pictures = []
+    with house_style():
+        for name, run, chart in _named_charts(runs):
+            wanted = ["png"] * (html is not None) + [fmt] * (figures_dir is not None)
+            images = {kind: chart.render(kind) for kind in dict.fromkeys(wanted)}
+            if figures_dir is not None:
+                (figures_dir / f"{name}.{fmt}").write_bytes(images[fmt])
+            if html is not None:
+                png = base64.b64encode(images["png"]).decode()
+                pictures.append(_Picture(run, chart.title, chart.caption, png))
+    if html is not None:
+        html.write_text(_render(runs, pictures, lead), encoding="utf-8")
+
+
+def _named_charts(runs: Sequence[Run]) -> Iterator[tuple[str, Run | None, Chart]]:
+    """Names hold only a-z, 0-9, - and, before the number of a repeat, _."""
+    seen: Counter[str] = Counter()
+    for run, chart in charts(runs):
+        folder = "" if run is None else run.folder.resolve().name[:80]
+        name = "-".join(re.findall("[a-z0-9]+", f"{chart.kind} {folder}".lower()))
+        seen[name] += 1
+        yield name if seen[name] == 1 else f"{name}_{seen[name]}", run, chart
+
+
+def _render(runs: Sequence[Run], pictures: list[_Picture], lead: Sequence[Table]) -> str:
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters["printable"] = lambda text: printable(text, keep="\n\t")
+    template = resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
+    sections = [
+        _Section(
+            describe(run),
+            accuracy_table(summarize(run)),
+            [picture for picture in pictures if picture.run is run],
+            disagreements(run),
+        )
+        for run in runs
+    ]
+    return environment.from_string(template).render(
+        tables=[*lead, *sensitivity_tables(runs), *sweep_tables(runs)],
+        pictures=[picture for picture in pictures if picture.run is None],
+        sections=sections,
+        most=MOST_DISAGREEMENTS,
+    )
