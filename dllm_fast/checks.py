@@ -2,12 +2,13 @@
 
 from collections.abc import Collection
 from numbers import Integral, Real
+from typing import Any
 
 
-def check_int(name: str, value: object, low: int, high: int | None = None) -> None:
-    if isinstance(value, Integral) and not isinstance(value, bool):
-        if low <= int(value) and (high is None or int(value) <= high):
-            return
+def check_int(name: str, value: Any, low: int, high: int | None = None) -> None:
+    whole = isinstance(value, Integral) and not isinstance(value, bool)
+    if whole and low <= value and (high is None or value <= high):
+        return
     span = f"of at least {low}" if high is None else f"from {low} to {high:,}"
     raise ValueError(f"{name} must be an integer {span}, got {value!r}")
 

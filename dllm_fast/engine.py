@@ -188,8 +188,8 @@ class Router:
         check_logits(logits)
         if logits.shape[:-1] != positions.shape or logits.device != positions.device:
             raise ValueError(
-                f"logits must be [{len(positions)}, {positions.shape[1]}, V] on {positions.device}, "
-                f"a row for each answer position, got {list(logits.shape)} on {logits.device}"
+                f"logits must be {list(positions.shape)} x V on {positions.device}, a row for "
+                f"each answer position, got {list(logits.shape)} on {logits.device}"
             )
         self._state.advance(self._batch, logits.detach())
         self._next()

@@ -68,7 +68,7 @@ def route(
     >>> from dllm_fast import load
     >>> model = load("answerdotai/ModernBERT-base")
     >>> capitals = [("France", "Paris"), ("Japan", "Tokyo")]
-    >>> route(model, "Italy", capitals, gen_length=1, template="{input}: {output}.").text
+    >>> route(model, "Italy", capitals, gen_length=1).text
     'Rome'
     """
     options: dict[str, Any] = dict(sampler=sampler, search=search, score=score, backend=backend)
@@ -107,7 +107,8 @@ def decode(
 
     >>> from dllm_fast import load
     >>> model = load("answerdotai/ModernBERT-base")
-    >>> decode(model, "Italy", [("France", "Paris")], gen_length=1, template="{input}: {output}.").text
+    >>> capitals = [("France", "Paris"), ("Japan", "Tokyo")]
+    >>> decode(model, "Italy", capitals, position=1, gen_length=1).text
     'Rome'
     """
     wording = dict(template=template, separator=separator, instruction=instruction, stop=stop)

@@ -54,9 +54,7 @@ class DecodeState:
         self.progress = [0] * len(rows)  # in the weight of `History`
         self.masks = [shape[2]] * len(rows)
         self.forward_passes = [0] * len(rows)
-        self._fetched: list[list[NDArray[np.float32]]] = [
-            [] for _ in rows
-        ]  # trace rows on the host
+        self._fetched: list[list[NDArray[np.float32]]] = [[] for _ in rows]  # the host's trace
         self._means: list[list[float]] = [[] for _ in rows]
 
     def guided(self, rows: Sequence[int]) -> list[int]:

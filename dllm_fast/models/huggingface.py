@@ -58,7 +58,7 @@ class AnswerRows:
 
 @torch.no_grad()
 def _checked_forward(net: Any, inner: Any, row: Tensor, shifted: bool) -> AnswerRows:
-    """Try the model on one short row: it must look ahead, and selecting rows must change nothing."""
+    """Try one short row: the model must look ahead, and selecting rows must change nothing."""
     name, plain = type(inner).__name__, AnswerRows(net, None, shifted)
     positions = torch.tensor([[2, 1]], device=row.device)
     expected = plain(row, positions)
@@ -94,7 +94,8 @@ def adapt(net: Any, tokenizer: Any, *, mask_id: int | None = None) -> Model:
 
     >>> from transformers import AutoModelForMaskedLM, AutoTokenizer
     >>> name = "answerdotai/ModernBERT-base"
-    >>> adapt(AutoModelForMaskedLM.from_pretrained(name), AutoTokenizer.from_pretrained(name)).mask_id
+    >>> net = AutoModelForMaskedLM.from_pretrained(name)
+    >>> adapt(net, AutoTokenizer.from_pretrained(name)).mask_id
     50284
     """
     inner = net.get_base_model() if hasattr(net, "get_base_model") else net  # under PEFT's wrapper

@@ -114,7 +114,10 @@ def _load_diffusion(
     if not any((folder / file).exists() for file in ("tokenizer.json", "vocab.json")):
         raise ValueError(f"{name} has no tokenizer: neither tokenizer.json nor vocab.json")
 
-    tokenizer = getattr(transformers, layout.tokenizer_class).from_pretrained(folder)
+    try:
+        tokenizer = getattr(transformers, layout.tokenizer_class).from_pretrained(folder)
+    except Exception as error:  # tokenizers raises nothing narrower
+        raise ValueError(f"the tokenizer of {name} is damaged ({error}); fetch it again") from error
     net = read_transformer(folder, layout, shape, device, dtype)
     net.compiled = compiled
     return Model(

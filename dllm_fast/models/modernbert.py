@@ -28,7 +28,7 @@ def fits(net: Any) -> bool:
 
 
 class LeanModernBert:
-    """A `Forward` on the weights of a `ModernBertForMaskedLM`, which it rearranges and takes over."""
+    """A `Forward` that takes over, and rearranges, the weights of a `ModernBertForMaskedLM`."""
 
     def __init__(self, net: Any) -> None:
         self._net, self.config = net, net.config
@@ -60,11 +60,8 @@ class LeanModernBert:
             qk.mul_(phases[kind])
             if rows is not None and layer is body.layers[-1]:
                 x, window = take_rows(x, rows), window[rows][:, None]
-                q = (
-                    take_rows(qkv[:, :, 0].flatten(2), rows)
-                    .unflatten(2, qkv.shape[3:])
-                    .transpose(1, 2)
-                )
+                q = take_rows(qkv[:, :, 0].flatten(2), rows)
+                q = q.unflatten(2, qkv.shape[3:]).transpose(1, 2)
             mask = window if kind == "sliding_attention" else None
             attended = F.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2)
             flat = x.view(-1, config.hidden_size)

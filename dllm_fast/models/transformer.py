@@ -81,9 +81,8 @@ class Block(nn.Module):
 
         q, k, v = (t.unflatten(-1, (-1, self.head_size)) for t in (q, *kv.chunk(2, -1)))
         q, k, v = (t.transpose(1, 2) for t in (rotate(q, query_rope), rotate(k, rope), v))
-        attended = F.scaled_dot_product_attention(
-            q, k, v, enable_gqa=self.grouped
-        )  # no mask: flash
+        # With no mask, SDPA may pick flash attention.
+        attended = F.scaled_dot_product_attention(q, k, v, enable_gqa=self.grouped)
         x = x + self.out(attended.transpose(1, 2).flatten(2))
         gate, up = self.gate_up(self.mlp_norm(x)).chunk(2, -1)
         return x + self.down(F.silu(gate) * up)

@@ -67,7 +67,8 @@ def _no_extra(like: tensor, ORDER: constexpr) -> tensor:
 @triton.jit
 def _held_out(row: tensor, token: tensor, valid: tensor, ORDER: constexpr) -> "Summary":
     """The summary of one logit of each row; of none if `token` is -1."""
-    valid &= token >= 0
+    token = tl.where(valid, token, -1)
+    valid = token >= 0
     x = tl.where(valid, tl.load(row + token, mask=valid).to(tl.float32), -INF)
     index = tl.where(valid, token, INELIGIBLE)
     return tl.where(x == x, x, -INF), index, tl.where(x == x, 0.0, x), _no_extra(x, ORDER)
@@ -88,10 +89,10 @@ def _piece(partials: tensor, rows: tensor, valid: tensor, ORDER: constexpr) -> "
 def _merged(
     partials: tensor, rows: tensor, splits: tensor, valid: tensor, ORDER: constexpr
 ) -> "Summary":
-    rows = rows.to(tl.int64)
+    rows, splits = rows.to(tl.int64), tl.where(valid, splits, 0)
     summary = _piece(partials, rows, valid, ORDER)
     for split in tl.static_range(1, MAX_SPLITS):
-        piece = _piece(partials + split * FIELDS * rows, rows, valid & (split < splits), ORDER)
+        piece = _piece(partials + split * FIELDS * rows, rows, split < splits, ORDER)
         summary = _merge(summary, piece, ORDER)
     return summary
 
@@ -265,7 +266,7 @@ def unmask_kernel(
     """Grid (B): merge, judge, pick the k best masked positions and write them."""
     b = tl.program_id(0).to(tl.int64)
     rows = tl.num_programs(0) * length
-    count = tl.maximum(_per_row((ks, ks_stride, k), b), (threshold <= 1).to(tl.int64))
+    count = tl.maximum(_per_row((ks, ks_stride, k), b), tl.where(threshold <= 1, 1, 0))
     now = _per_row((steps, steps_stride, step), b)
     tokens += b * tokens_b
     unmask_step += b * unmask_b

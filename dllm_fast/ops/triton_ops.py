@@ -9,6 +9,8 @@ from dllm_fast.ops.step import ORDERS, Rule, Step
 
 INTERPRETED = not isinstance(kernels.scan_kernel, triton.JITFunction)  # TRITON_INTERPRET=1
 _TILE, _POSITIONS = kernels.TILE.value, kernels.POSITIONS.value
+_SCAN = {"num_warps": 4, "enable_fp_fusion": True}
+_FINISH = _SCAN | {"num_warps": 8}
 
 
 def _scan(logits: Tensor, rule: Rule) -> Tensor:
@@ -28,7 +30,7 @@ def _scan(logits: Tensor, rule: Rule) -> Tensor:
         rule.mask_id,
         *rule.suppressed,
         ORDER=ORDERS.index(rule.order),
-        num_warps=4,
+        **_SCAN,
     )
     return partials
 
@@ -42,7 +44,7 @@ def confidence(logits: Tensor, out: Tensor, token: Tensor) -> None:
         partials = _scan(logits, Rule())
         splits, _, rows = partials.shape
         grid = (triton.cdiv(rows, _POSITIONS),)
-        kernels.confidence_kernel[grid](partials, out, token, rows, splits, num_warps=8)
+        kernels.confidence_kernel[grid](partials, out, token, rows, splits, **_FINISH)
 
 
 def unmask_step(logits: Tensor, step: Step) -> None:
@@ -72,5 +74,5 @@ def unmask_step(logits: Tensor, step: Step) -> None:
             len(rule.deferred),
             rule.spare_id,
             ORDER=ORDERS.index(rule.order),
-            num_warps=8,
+            **_FINISH,
         )

@@ -20,7 +20,7 @@ class Scoreboard(Protocol):
     def finished(self, position: int) -> bool: ...
 
     def shortfall(self, position: int, upto: int | None = None) -> float:
-        """The score lost so far, or by progress `upto`; at the end, 1 - score. Waits for the GPU."""
+        """The score lost so far or by progress `upto`; finally 1 - score. Waits for the GPU."""
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ FORMAT, VERSION = "dllm-fast calibration", 1
 
 @dataclass(frozen=True)
 class Tradeoff:
-    """A search's mean cost in decodes of T+1 passes, and how often it finds the exhaustive winner."""
+    """A search's mean cost in decodes of T+1 passes, and how often it agrees with exhaustive."""
 
     search: str
     decodes: float

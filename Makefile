@@ -1,0 +1,36 @@
+PYTHON ?= python3
+BIN := .venv/bin
+NATIVE := $(shell find csrc kernels -type f) CMakeLists.txt setup.py
+
+.PHONY: install demo test lint bench gpu-suite
+
+install: .venv/installed
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+# torch goes first and alone, so that no other requirement picks its build.
+.venv/installed: pyproject.toml $(NATIVE) | $(BIN)/python
+	$(BIN)/pip install torch==2.13.0
+	$(BIN)/pip install -e ".[dev]"
+	touch $@
+
+demo: install
+	$(BIN)/dllm-fast route Italy --model answerdotai/ModernBERT-base \
+		--examples examples/capitals.csv --gen-length 1
+
+test: install
+	$(BIN)/python -m pytest
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: install
+	$(BIN)/python -m pytest benchmarks
+
+# No network: this builds for, and runs on, the Python and torch that the machine has.
+gpu-suite:
+	$(PYTHON) -m pip install --no-build-isolation --no-deps -e .
+	$(PYTHON) -m benchmarks.gpu_suite --out benchmarks/results/gpu.json

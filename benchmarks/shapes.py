@@ -1,0 +1,46 @@
+"""The true shapes of the models and tasks, for benchmarks that run without their weights."""
+
+import dataclasses
+
+import torch
+
+from benchmarks.plain import PlainTransformer
+from dllm_fast import Model, Prompt
+from dllm_fast.models.checkpoint import DREAM, LLADA, slots
+from dllm_fast.models.transformer import Shape, Transformer
+
+LLADA_8B = Shape(4096, 32, 32, 32, 12288, 126464, 1e-5, 5e5, False, True, False)
+DREAM_7B = Shape(3584, 28, 28, 4, 18944, 152064, 1e-6, 1e6, True, False, True)
+TOY = dataclasses.replace(LLADA_8B, width=64, layers=2, heads=2, kv_heads=2, mlp=192, vocab=512)
+SHAPES = {
+    "llada-8b": LLADA_8B,
+    "dream-7b": DREAM_7B,
+    # LLaDA's proportions at a size for two CPU cores.
+    "small": dataclasses.replace(TOY, width=256, layers=32, mlp=768, vocab=7904),
+    "toy": TOY,
+}
+TASKS = {"gsm8k": (950, 256), "sudoku": (250, 24), "toy": (40, 4)}  # tokens in all, and G
+
+
+def random_model(shape: Shape, device: torch.device | str, dtype: torch.dtype) -> Model:
+    with torch.device("meta"):
+        net = Transformer(shape, compiled=torch.device(device).type == "cuda").to(dtype)
+    if torch.device(device).type != "meta":
+        generator = torch.Generator(device).manual_seed(0)
+        for weight in net.to_empty(device=device).parameters():
+            weight.normal_(float(weight.ndim == 1), 0.02, generator=generator)
+    family = "dream" if shape.shifted else "llada"
+    return Model(mask_id=shape.vocab - 1, forward=net, device=device, family=family)
+
+
+def plain_twin(net: Transformer) -> PlainTransformer:
+    layout = DREAM if net.shape.shifted else LLADA
+    return PlainTransformer(layout, net.shape, slots(layout, net))
+
+
+def random_prompt(tokens: int, gen_length: int, shots: int = 4) -> Prompt:
+    """A prompt whose rows are `tokens` long with their answer."""
+    generator = torch.Generator().manual_seed(0)
+    ids = torch.randint(400, (tokens - gen_length,), generator=generator)
+    query, *examples = (piece.tolist() for piece in ids.tensor_split(shots + 1))
+    return Prompt(query, examples)

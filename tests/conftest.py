@@ -1,0 +1,85 @@
+"""Models, and the `backend` fixture: a test that takes it is part of the conformance suite."""
+
+import json
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+import torch
+
+import dllm_fast
+from dllm_fast.ops import backends, native
+
+ROOT = Path(__file__).parents[1]
+FIXTURES = ROOT / "tests" / "fixtures"
+MODERNBERT = "answerdotai/ModernBERT-base"
+FAMILIES = ("llada", "dream")
+
+needs_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
+
+
+class Target(NamedTuple):
+    name: str
+    device: str
+    emulated: bool = False  # and so slow: large cases shrink
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--emulate",
+        metavar="triton|FILE",
+        help="Run the conformance suite alone, in Triton's interpreter or on a host build of _cuda",
+    )
+
+
+def pytest_generate_tests(metafunc):
+    if "backend" not in metafunc.fixturenames:
+        return
+    targets = ["torch-cpu", *(f"cpu-{isa}" for isa in native.ISAS)]
+    targets += [pytest.param(f"{b}-cuda", marks=needs_gpu) for b in ("torch", "triton", "cuda")]
+    if emulated := metafunc.config.getoption("emulate"):
+        targets = ["triton-host" if emulated == "triton" else "cuda-host"]
+    metafunc.parametrize("backend", targets, indirect=True)
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("emulate"):
+        items[:] = [item for item in items if "backend" in getattr(item, "fixturenames", ())]
+
+
+@pytest.fixture
+def backend(request, monkeypatch):
+    name, where = request.param.split("-")
+    if name == "cpu":
+        cpu = backends.get_backend("cpu", torch.device("cpu"))
+        if native.ISAS.index(where) > cpu.extension.best_isa():
+            pytest.skip(f"this CPU has no {where}")
+        monkeypatch.setattr(cpu, "isa", native.ISAS.index(where))
+    if request.param == "cuda-host":
+        from tests.ops import cuda_shim
+
+        cuda_shim.install(request.config.getoption("emulate"), monkeypatch)
+    return Target(name, "cuda" if where == "cuda" else "cpu", where == "host")
+
+
+@pytest.fixture(params=FAMILIES)
+def family(request):
+    return request.param
+
+
+_tiny = {}
+
+
+def tiny(family="llada", device="cpu"):
+    if (family, device) not in _tiny:
+        _tiny[family, device] = dllm_fast.load(FIXTURES / f"tiny-{family}", device, compile=False)
+    return _tiny[family, device]
+
+
+def expected(family):
+    return json.loads((FIXTURES / f"tiny-{family}" / "expected.json").read_text())
+
+
+@pytest.fixture(scope="session")
+def modernbert():
+    return dllm_fast.load(MODERNBERT, "cpu")

@@ -1,0 +1,113 @@
+import dataclasses
+import json
+from types import SimpleNamespace
+
+import peft
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+
+import dllm_fast
+from benchmarks.plain import PlainTransformer
+from dllm_fast.models.checkpoint import LAYOUTS
+from tests.conftest import FIXTURES, MODERNBERT, expected, tiny
+
+SMALL = dict(vocab_size=448, hidden_size=32, num_hidden_layers=2, num_attention_heads=2)
+IDS = torch.randint(3, 400, (2, 12), generator=torch.Generator().manual_seed(0))
+ROWS = torch.tensor([[1, 2, 3], [8, 9, 10]])
+
+
+def small(kind, auto=transformers.AutoModelForMaskedLM, **options):
+    torch.manual_seed(0)
+    return auto.from_config(transformers.AutoConfig.for_model(kind, **SMALL, **options)).eval()
+
+
+def at_rows(logits, rows=ROWS):
+    return torch.stack([row[at] for row, at in zip(logits, rows, strict=True)])
+
+
+@pytest.mark.parametrize("kind", ["bert", "roberta", "distilbert", "electra", "albert", "mpnet"])
+def test_the_head_runs_on_the_answer_rows_alone(kind):
+    net = small(kind)
+    wanted, seen = at_rows(net(input_ids=IDS).logits), []
+    model = dllm_fast.adapt(net, tiny("dream").tokenizer)
+    net.get_output_embeddings().register_forward_hook(lambda _, x, y: seen.append(y.shape[1]))
+    torch.testing.assert_close(model.forward(IDS, ROWS), wanted)
+    net(input_ids=IDS)  # and its owner still gets every row
+    assert seen == [3, 12]
+
+
+def test_a_masked_lm_loads_from_a_folder(tmp_path):
+    net = small("bert")
+    net.save_pretrained(tmp_path)
+    tiny("dream").tokenizer.save_pretrained(tmp_path)
+    logits = dllm_fast.load(tmp_path, "cpu").forward(IDS, ROWS)
+    torch.testing.assert_close(logits, at_rows(net(input_ids=IDS).logits))
+
+
+def test_a_checkpoint_without_its_head_is_refused(tmp_path):
+    small("bert", transformers.AutoModel).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="no whole masked LM"):
+        dllm_fast.load(tmp_path, "cpu")
+
+
+def test_lora_weights_are_used():
+    net = small("bert")
+    base = at_rows(net(input_ids=IDS).logits)
+    config = peft.LoraConfig(target_modules=["value"], init_lora_weights=False)
+    wrapped = peft.get_peft_model(net, config)
+    logits = dllm_fast.adapt(wrapped, tiny("dream").tokenizer).forward(IDS, ROWS)
+    torch.testing.assert_close(logits, at_rows(wrapped(input_ids=IDS).logits))
+    assert not torch.allclose(logits, base, atol=1e-3)
+
+
+# Its activation scales depend on every row, so the check at load keeps the whole head.
+@pytest.mark.filterwarnings("ignore:.*deprecated", "ignore:.*head on every position")
+def test_a_quantised_model_routes():
+    net = torch.ao.quantization.quantize_dynamic(small("bert"), {torch.nn.Linear})
+    logits = dllm_fast.adapt(net, tiny("dream").tokenizer).forward(IDS, ROWS)
+    torch.testing.assert_close(logits, at_rows(net(input_ids=IDS).logits), atol=0.02, rtol=0)
+
+
+def test_a_causal_model_is_refused():
+    net = small("llama", transformers.AutoModelForCausalLM, intermediate_size=32)
+    with pytest.raises(ValueError, match="ignores later tokens"):
+        dllm_fast.adapt(net, tiny("dream").tokenizer)
+
+
+def test_a_users_own_llada_or_dream_reproduces_the_fixtures(family):
+    """As the checkpoints' remote code does, it returns every row, and Dream's unshifted."""
+    folder = FIXTURES / f"tiny-{family}"
+    config = json.loads((folder / "config.json").read_text())
+    shape = dataclasses.replace(tiny(family).forward.shape, shifted=False)
+    weights = load_file(folder / "model.safetensors")
+    plain = PlainTransformer(LAYOUTS[config["architectures"][0]], shape, weights)
+    net = torch.nn.Linear(1, 1)
+    net.config = SimpleNamespace(**config, name_or_path="own")
+    net.forward = lambda input_ids: SimpleNamespace(logits=plain(input_ids))
+    with pytest.warns(UserWarning, match="head on every position"):
+        model = dllm_fast.adapt(net, tiny(family).tokenizer)
+    case = expected(family)["routes"][1]
+    result = dllm_fast.route(
+        model, *(case[k] for k in ("query", "examples", "gen_length", "steps"))
+    )
+    assert [p.tokens for p in result.placements] == [p["tokens"] for p in case["placements"]]
+
+
+def test_lean_modernbert_gives_the_logits_of_transformers(modernbert):
+    net = transformers.AutoModelForMaskedLM.from_pretrained(MODERNBERT)
+    text = "Paris is the capital of France, and Rome is the capital of Italy. " * 12
+    ids = modernbert.tokenizer(text, return_tensors="pt").input_ids  # longer than the local window
+    ids, rows = torch.cat([ids, ids.flip(1)]), torch.tensor([[0, 1, 70], [150, 151, 152]])
+    with torch.no_grad():
+        wanted = at_rows(net(input_ids=ids).logits, rows)
+    torch.testing.assert_close(modernbert.forward(ids, rows), wanted, atol=2e-3, rtol=0)
+
+
+def test_modernbert_answers_with_its_own_tokens_outermost(modernbert):
+    capitals = [("France", "Paris"), ("Japan", "Tokyo"), ("Egypt", "Cairo"), ("Peru", "Lima")]
+    result = dllm_fast.route(modernbert, "Germany", capitals, gen_length=1)
+    assert result.text == "Berlin"
+    ends = modernbert.tokenizer.cls_token_id, modernbert.tokenizer.sep_token_id
+    assert {(p.input_ids[0], p.input_ids[-1]) for p in result.placements} == {ends}

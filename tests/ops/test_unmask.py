@@ -1,0 +1,151 @@
+import math
+import random
+
+import pytest
+import torch
+
+from dllm_fast import ops
+from dllm_fast.ops.step import DTYPES, ORDERS
+from tests.ops.oracle import oracle_step
+from tests.ops.test_confidence import noise
+
+orders = pytest.mark.parametrize("order", ORDERS)
+
+
+def step(backend, logits, when=None, k=1, now=0, **rule):
+    """Take a step, check it against the oracle, and return the tokens and unmask steps."""
+    tokens = torch.full(logits.shape[:2], -7)
+    when = torch.full_like(tokens, -1) if when is None else when
+    wanted = oracle_step(logits, tokens, when, k, now, **rule)
+    arguments = [
+        x.to(backend.device, copy=True) if isinstance(x, torch.Tensor) else x
+        for x in (logits, tokens, when, k, now)
+    ]
+    trace = ops.unmask_step(*arguments, backend=backend.name, **rule).cpu()
+    tokens, when = arguments[1].cpu(), arguments[2].cpu()
+    assert when.tolist() == wanted[1].tolist()
+    assert tokens.tolist() == wanted[0].tolist()
+    torch.testing.assert_close(trace.double(), wanted[2], rtol=1e-5, atol=0)
+    return tokens, when
+
+
+@orders
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_random_rules_match_float64(backend, dtype, order):
+    rng = random.Random(f"{dtype} {order}")
+    for _ in range(4 if backend.emulated else 40):
+        batch, length = rng.randint(1, 3), rng.randint(1, 9)
+        vocab = rng.choice([11, 300, 1025, 4100])
+        logits = rng.choice([1, 3, 5]) * noise(rng.getrandbits(32), batch, length, vocab)
+        mask_id, *ids = rng.sample(range(vocab), rng.randint(1, 4))
+        for token in (mask_id, *ids):  # often on top, so that the rule has work to do
+            logits[..., token] += logits.amax(-1) * noise(token, batch, length).abs()
+        cut = rng.randint(0, len(ids))
+        when = torch.tensor([rng.choices([-1, -1, 2], k=length) for _ in range(batch)])
+        step(
+            backend,
+            logits.to(dtype),
+            when,
+            rng.choice([rng.randint(0, 4), torch.tensor(rng.choices(range(12), k=batch))]),
+            rng.choice([3, torch.tensor(rng.choices(range(3, 99), k=batch))]),
+            order=order,
+            block_length=rng.choice([None, None, 1, 4, 5000]),
+            threshold=rng.choice([None, None, 0.3, 0.9]),
+            mask_id=rng.choice([None, mask_id, mask_id]),
+            banned=ids[:cut],
+            deferred=ids[cut:],
+        )
+
+
+@orders
+def test_rows_cut_into_pieces(backend, order):
+    logits = 3 * noise(0, 1, 4, 40000)
+    logits[0, 1, 39999], logits[0, 2, 8192] = 30, 30
+    step(backend, logits.bfloat16(), k=2, order=order, mask_id=39999, banned=[8192])
+
+
+@orders
+def test_very_confident_rows_keep_the_order_of_float64(backend, order):
+    logits = noise(1, 1, 8, 300)
+    logits[0, :, 17] = torch.tensor([27, 31, 25, 30, 26, 32, 28, 29])
+    logits, when = logits.bfloat16(), None
+    assert (logits.float().softmax(-1).amax(-1) == 1).all()
+    for now in range(3):
+        _, when = step(backend, logits, when, 2, now, order=order)
+    assert when.tolist() == [[2, 0, -1, 1, -1, 0, 2, 1]]
+
+
+@orders
+def test_tied_positions_go_left_to_right(backend, order):
+    _, when = step(backend, noise(2, 50).expand(1, 6, 50), k=3, order=order)
+    assert when.tolist() == [[0, 0, 0, -1, -1, -1]]
+
+
+def test_the_mask_on_top_yields_the_best_other_token_at_its_true_probability(backend):
+    logits = torch.tensor([[[90.0, 9, 1], [10, 30, 60], [50, 10, 40]]]).log()
+    tokens, _ = step(backend, logits, k=2, mask_id=0)
+    assert tokens.tolist() == [[-7, 2, 2]]  # renormalised, position 0 would lead with 0.9
+
+
+def test_a_threshold_that_nothing_passes_still_commits_one(backend):
+    _, when = step(backend, noise(3, 2, 5, 40), k=0, threshold=1.0)
+    assert (when == 0).sum(1).tolist() == [1, 1]
+
+
+def test_a_threshold_of_zero_commits_the_open_block_alone(backend):
+    when = torch.tensor([[0, 0, -1, -1, -1], [0, 0, 0, 0, -1], [0, 0, 0, 0, 0]])
+    _, when = step(backend, noise(4, 3, 5, 40), when, now=1, threshold=0.0, block_length=2)
+    assert when.tolist() == [[0, 0, 1, 1, -1], [0, 0, 0, 0, 1], [0, 0, 0, 0, 0]]
+
+
+def test_suppressing_eos_changes_the_order(backend):
+    logits = torch.tensor([[[95.0, 3, 2], [20, 70, 10]]]).log()
+    assert step(backend, logits)[0].tolist() == [[0, -7]]
+    assert step(backend, logits, deferred=[0])[0].tolist() == [[-7, 1]]
+    assert step(backend, logits, k=2, deferred=[0])[0].tolist() == [[0, 1]]
+    assert step(backend, logits, k=2, banned=[0])[0].tolist() == [[1, 1]]
+
+
+def test_answers_longer_than_a_thread_block(backend):
+    length = 300 if backend.emulated else 4096
+    when = torch.full((1, length), -1)
+    when[0, : length - 40] = 0
+    logits = 3 * noise(5, 1, length, 9)
+    step(backend, logits, k=length // 3)
+    if not backend.emulated:
+        step(backend, logits, when, 5, 1, block_length=length - 20)
+
+
+def test_views_are_written_in_place_and_nothing_around_them(backend):
+    logits = (3 * noise(6, 2, 9, 70)).to(backend.device)[:, 2:7]
+    sequence = torch.full((2, 12), -7, device=backend.device)
+    when = torch.full((5, 2), -1, device=backend.device).T
+    traces = torch.zeros(2, 3, 10, device=backend.device)
+    k = torch.tensor([1, 9, 3, 9], device=backend.device)[::2]
+    wanted = oracle_step(logits, sequence[:, 4:9], when, k, 4)
+    ops.unmask_step(
+        logits, sequence[:, 4:9], when, k, 4, trace=traces[:, 1, ::2], backend=backend.name
+    )
+    assert sequence.tolist() == [[-7] * 4 + row + [-7] * 3 for row in wanted[0].tolist()]
+    assert when.tolist() == wanted[1].tolist()
+    assert traces.count_nonzero() == traces[:, 1, ::2].count_nonzero() == 10
+
+
+@orders
+def test_positions_with_nothing_to_choose_go_last_with_a_valid_token(backend, order):
+    logits = noise(7, 1, 5, 20)
+    logits[0, 0, 9], logits[0, 1, 0], logits[0, 2, 1:] = math.nan, math.nan, -math.inf
+    tokens, when = torch.full((2, 1, 5), -1, device=backend.device)
+    logits, rule = logits.to(backend.device), dict(order=order, mask_id=0, backend=backend.name)
+    for now, k in enumerate((2, 3)):
+        trace = ops.unmask_step(logits, tokens, when, k, now, **rule)
+    assert trace.isnan().tolist() == [[True, True, False, False, False]]
+    assert when.tolist() == [[1, 1, 1, 0, 0]]
+    assert all(0 < token < 20 for token in tokens[0].tolist())
+
+
+@pytest.mark.parametrize("shape", [(0, 4), (3, 0)])
+def test_an_empty_batch_is_no_work(backend, shape):
+    tokens = torch.zeros(shape, dtype=torch.int64, device=backend.device)
+    logits = torch.zeros(*shape, 9, device=backend.device)
+    assert ops.unmask_step(logits, tokens, tokens - 1, backend=backend.name).shape == shape
