@@ -34,7 +34,7 @@ class _Typical(NamedTuple):
 _TASKS = {
     "gsm8k": _Typical(1319, 160, 60),
     "math": _Typical(5000, 300, 80),
-    "mbpp": _Typical(500, 190, 115),
+    "mbpp": _Typical(500, 180, 115),
     "sudoku": _Typical(500, 45, 25),
     "countdown": _Typical(500, 50, 20),
 }
@@ -91,7 +91,7 @@ def plan(
 ) -> list[Cell]:
     """The main runs come first, so that a grid cut short still has the headline figures."""
     for task in tasks:
-        check_choice("a task of the paper", task, tuple(_TASKS))
+        check_choice("task of the paper", task, tuple(_TASKS))
     if strays := [task for task in files if task not in tasks]:
         raise ValueError(f"--data names {strays[0]!r}, which is not among {', '.join(tasks)}")
     if limit is not None:
@@ -149,7 +149,8 @@ def estimate(cells: Sequence[Cell], model: str) -> Table:
     rows = []
     for names, group in groups.items():
         queries, passes, hours = map(sum, zip(*group, strict=True))
-        rows.append((*names, str(len(group)), f"{queries:,}", f"{passes:,}", f"{hours:,.1f}"))
+        time = f"{hours:,.1f}" if hours >= 0.1 else "under 0.1"
+        rows.append((*names, str(len(group)), f"{queries:,}", f"{passes:,}", time))
     tasks = dict.fromkeys(cell.task for cell in cells)
     lengths = ", ".join(f"{task} {_TASKS[task].example_tokens}" for task in tasks)
     return Table(

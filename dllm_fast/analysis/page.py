@@ -47,7 +47,7 @@ def publish(
     lead: Sequence[Table] = (),
 ) -> None:
     """Write the page to `html` and each figure into `figures_dir`. `lead` opens the page."""
-    check_choice("the figure format", fmt, ("png", "pdf"))
+    check_choice("figure format", fmt, ("png", "pdf"))
     if html is not None:
         if html.is_dir():
             raise ValueError(f"{html} is a folder; name a file for the page, such as report.html")
@@ -75,8 +75,8 @@ def _named_charts(runs: Sequence[Run]) -> Iterator[tuple[str, Run | None, Chart]
     """Names hold only a-z, 0-9, - and, before the number of a repeat, _."""
     seen: Counter[str] = Counter()
     for run, chart in charts(runs):
-        folder = "" if run is None else run.folder.resolve().name[:80]
-        name = "-".join(re.findall("[a-z0-9]+", f"{chart.kind} {folder}".lower()))
+        folder = "" if run is None else run.folder.resolve().name
+        name = "-".join(re.findall("[a-z0-9]+", f"{chart.name} {folder}".lower()))[:100]
         seen[name] += 1
         yield name if seen[name] == 1 else f"{name}_{seen[name]}", run, chart
 

@@ -27,8 +27,8 @@ def by_position(run: Run) -> Iterator[style.Chart]:
     routed = [m for m in found if m in ("Auto-ICL", "Oracle") or m.startswith("Routed")]
     for method, dash, colour in zip(routed, ("--", ":"), ("#D55E00", "black"), strict=False):
         axes.axhline(100 * fmean(found[method]), linestyle=dash, color=colour, label=method)
-    axes.set(xlabel=style.PLACEMENT, ylabel=style.ACCURACY)
-    axes.set_xlim(-0.5, run.settings["shots"] + 0.5)
+    axes.set(xlabel=style.PLACEMENT, xlim=(-0.5, run.settings["shots"] + 0.5))
+    style.percent_axis(axes)
     axes.xaxis.set_major_locator(style.whole_numbers())
     style.legend(figure, axes)
     caption = f"Bars are Wilson's 95% intervals over {queries:,} queries."

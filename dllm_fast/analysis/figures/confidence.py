@@ -39,7 +39,7 @@ def against_accuracy(run: Run) -> Iterator[style.Chart]:
             axes.set(xlabel=name)
             axes.xaxis.set_major_locator(MaxNLocator(4))
     for axes in grid[:, 0]:
-        axes.set(ylabel=style.ACCURACY)
+        style.percent_axis(axes)
     caption = (
         f"Above, a point is a placement's mean over {len(correct):,} queries. Below, all "
         f"{correct.size:,} decodes are sorted by confidence into bins of equal size, and rho is "

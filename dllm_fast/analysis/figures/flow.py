@@ -63,7 +63,7 @@ def _heatmap(axes: Axes, flow: NDArray[np.float64], positions: list[int]) -> Non
     axes.figure.colorbar(image, ax=axes, location="bottom", label=_WEIGHT)
     if shots <= _MOST_NUMBERED:
         for (row, k), value in np.ndenumerate(flow):
-            ink = "black" if image.norm(value) > 0.5 else "white"
+            ink = "black" if value > (flow.min() + flow.max()) / 2 else "white"
             axes.text(k + 1, row, f"{value:#.3g}", color=ink, ha="center", va="center", size=8)
     middles, places = np.arange(rows), np.array(positions) + 0.5
     for colour, width in (("black", 6), ("white", 3)):

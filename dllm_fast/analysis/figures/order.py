@@ -35,7 +35,7 @@ def decoding_order(run: Run) -> Iterator[style.Chart]:
     title = "Decoding order"
     figure = style.canvas(title, describe(run), width=8, height=3.6)
     row = figure.subplots(1, len(names), sharey=True, squeeze=False)[0]
-    extent = (0.5, length + 0.5, 0.5, steps + 0.5)
+    extent = (-0.5, length - 0.5, -0.5, steps - 0.5)
     norm = PowerNorm(0.5, 0, 100)  # a diffuse order would be invisible beside a strict one
     for axes, name, unmask_step in zip(row, names.values(), unmasked, strict=True):
         shares = 100 * unmask_shares(unmask_step, steps)

@@ -33,7 +33,9 @@ def _chart(tasks: list[Run]) -> style.Chart:
     axes.set_xticks(angles[:-1], [style.shorten(task_name(run), 24) for run in tasks])
     for label, side in zip(axes.get_xticklabels(), np.sin(angles[:-1]).round(6), strict=True):
         label.set_horizontalalignment("left" if side > 0 else "right" if side < 0 else "center")
-    axes.set(ylim=(0, 100), rlabel_position=180 / len(tasks))
+    highest = 100 * max(fmean(one["Oracle"]) for one in found)
+    axes.set(ylim=(0, min(100, 10 + 10 * (highest // 10))), rlabel_position=180 / len(tasks))
     style.legend(figure, axes)
-    folders = ", ".join(str(run.folder) for run in tasks)
-    return style.Chart("radar", title, f"Clockwise from the top: {folders}.", figure)
+    name = "radar {shots}shot".format(**tasks[0].settings)
+    folders = ", ".join(f"{run.folder} ({len(run.scored):,} queries)" for run in tasks)
+    return style.Chart(name, title, f"Clockwise from the top: {folders}.", figure)

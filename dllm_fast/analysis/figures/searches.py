@@ -34,13 +34,13 @@ def cost_against_agreement(run: Run) -> Iterator[style.Chart]:
     axes = figure.subplots()
     for index, (name, searches) in enumerate(_CURVES.items()):
         points = [tradeoff(name, search, sample, run.settings["score"]) for search in searches]
-        look = style.look(index) | {"fillstyle": "none", "markersize": 11 - index}
+        look = style.hollow_look(index)
         if len(points) == 1:
             look["linestyle"] = "none"
         cost, agreement = [p.decodes for p in points], [100 * p.agreement for p in points]
         axes.plot(cost, agreement, label=name, **look)
-    axes.set(xlabel="Mean cost (decodes of T+1 passes)", ylabel="Finds the exhaustive winner (%)")
-    axes.set_xlim(left=0)
+    axes.set(xlabel="Mean cost (decodes of T+1 passes)", xlim=(0, None))
+    style.percent_axis(axes, "Finds the exhaustive winner (%)")
     axes.grid(alpha=0.3)
     style.legend(figure, axes, columns=2)
     caption = (

@@ -15,7 +15,6 @@ from matplotlib.ticker import MaxNLocator
 from dllm_fast.tables import printable
 
 PLACEMENT = "Placement p (examples before the query)"
-ACCURACY = "Accuracy (%)"
 HEAT = "cividis"  # lightness rises with the value, with any colour vision and in grey
 
 # Okabe and Ito's colours. The three lengths are coprime, so 105 series in a row all differ.
@@ -42,7 +41,7 @@ _SETTINGS = {
 
 @dataclass(frozen=True)
 class Chart:
-    kind: str  # starts the file's name
+    name: str  # any text; the file's name is made from it
     title: str
     caption: str
     figure: Figure
@@ -80,10 +79,15 @@ def look(index: int) -> dict[str, Any]:
     return {name: values[index % len(values)] for name, values in options.items()}
 
 
+def hollow_look(index: int) -> dict[str, Any]:
+    """For a few lines whose points may coincide: markers of unequal sizes all stay visible."""
+    return look(index) | {"fillstyle": "none", "markersize": 10 - index}
+
+
 def method_look(method: str) -> dict[str, Any]:
-    """A method looks the same in every figure. Hollow markers of unequal sizes show ties."""
+    """A method looks the same in every figure."""
     index = _METHODS.index(method) if method in _METHODS else len(_METHODS)
-    return look(index) | {"label": method, "fillstyle": "none", "markersize": 10 - index}
+    return hollow_look(index) | {"label": method}
 
 
 def main_methods(methods: Sequence[str]) -> list[str]:
@@ -93,6 +97,14 @@ def main_methods(methods: Sequence[str]) -> list[str]:
 
 def legend(figure: Figure, axes: Axes, columns: int = 3) -> None:
     figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=columns)
+
+
+def percent_axis(axes: Axes, label: str = "Accuracy (%)") -> None:
+    """Call it after plotting. Equal values would get a scale of hundredths, or below zero."""
+    low, high = axes.get_ylim()
+    low, high = max(0, low - 2), min(100, high + 2)
+    room = (high - low) / 25  # for a marker at either end, and too little for another tick
+    axes.set(ylabel=label, ylim=(low - room, high + room))
 
 
 def whole_numbers() -> MaxNLocator:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from matplotlib.axes import Axes
 
-from dllm_fast.analysis.comparison import provenance, subject
+from dllm_fast.analysis.comparison import provenance, subject, task_name
 from dllm_fast.analysis.figures import style
 from dllm_fast.analysis.sensitivity import right_by_position
 from dllm_fast.analysis.sweeps import Sweep, length_sweeps, shots_sweeps
@@ -21,12 +21,13 @@ def over_shots(runs: Sequence[Run]) -> Iterator[style.Chart]:
             accuracy = 100 * right_by_position(run) / len(run.scored)
             places = np.linspace(0, 1, shots + 1)
             static.plot(places, accuracy, label=f"N = {shots}", **style.look(index))
-        static.set(xlabel="Relative placement p/N", ylabel=style.ACCURACY)
+        static.set(xlabel="Relative placement p/N")
         _methods(routed, sweep, ("Auto-ICL", "Best static", "Vanilla"))
+        style.percent_axis(static)
         for axes in (static, routed):
             axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2)
         caption = f"Best static looks at the labels; Auto-ICL does not. {provenance(sweep.runs)}"
-        yield style.Chart("shots", title, caption, figure)
+        yield style.Chart(f"shots {task_name(first)}", title, caption, figure)
 
 
 def over_length(runs: Sequence[Run]) -> Iterator[style.Chart]:
@@ -37,11 +38,11 @@ def over_length(runs: Sequence[Run]) -> Iterator[style.Chart]:
         axes.set_xscale("log")
         axes.minorticks_off()
         _methods(axes, sweep, style.main_methods(list(sweep.accuracy)))
-        axes.set(ylabel=style.ACCURACY)
+        style.percent_axis(axes)
         style.legend(figure, axes)
         steps = ", ".join(str(run.settings["steps"]) for run in sweep.runs)
         caption = f"Decoded in {steps} steps. {provenance(sweep.runs)}"
-        yield style.Chart("length", title, caption, figure)
+        yield style.Chart(f"length {task_name(first)}", title, caption, figure)
 
 
 def _methods(axes: Axes, sweep: Sweep, methods: Sequence[str]) -> None:

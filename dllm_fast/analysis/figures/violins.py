@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from numpy.typing import NDArray
 
-from dllm_fast.analysis.comparison import describe, provenance
+from dllm_fast.analysis.comparison import describe, provenance, task_name
 from dllm_fast.analysis.figures import style
 from dllm_fast.analysis.sensitivity import sensitivities
 from dllm_fast.evaluation.store import Run
@@ -18,16 +18,17 @@ def violins(runs: Sequence[Run]) -> Iterator[style.Chart]:
         figure = style.canvas(title, describe(found.runs[0]), width=8)
         by_set, by_position = figure.subplots(1, 2, sharey=True)
         _violins(by_set, 100 * found.accuracy, first=1)
-        by_set.set(xlabel="Example set", ylabel=style.ACCURACY)
+        by_set.set(xlabel="Example set")
         by_set.set_title(f"Spread over placements: {100 * found.position:.2f} points")
         _violins(by_position, 100 * found.accuracy.T, first=0)
         by_position.set(xlabel=style.PLACEMENT)
         by_position.set_title(f"Spread over example sets: {100 * found.example:.2f} points")
+        style.percent_axis(by_set)
         caption = (
             "A dot is one example set at one placement. Spreads are means of population standard "
             f"deviations (Eq. 2 and 3). {provenance(found.runs)}"
         )
-        yield style.Chart("sensitivity", title, caption, figure)
+        yield style.Chart(f"sensitivity {task_name(found.runs[0])}", title, caption, figure)
 
 
 def _violins(axes: Axes, rows: NDArray[np.float64], first: int) -> None:

@@ -1,0 +1,199 @@
+"""The grid, its estimate, and `dllm-fast reproduce` on a tiny checkpoint."""
+
+import json
+import shutil
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+from dllm_fast.analysis import grid, paper
+from dllm_fast.analysis.flops import read_size
+from dllm_fast.cli import app
+from dllm_fast.evaluation.store import read_run
+from tests.analysis.runs import grades, make_run
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+ROWS = {
+    "gsm8k": lambda n: {"question": f"{n} + 1?", "answer": f"#### {n + 1}"},
+    "math": lambda n: {"problem": f"${n}^2$?", "solution": f"$\\boxed{{{n * n}}}$"},
+    "mbpp": lambda n: {
+        "text": f"Set x to {n}.",
+        "code": f"x = {n}",
+        "test_list": [f"assert x == {n}"],
+    },
+    "countdown": lambda n: {"input": f"{n},1,{n + 1}", "output": f"{n}+1={n + 1}"},
+}
+
+
+def run_command(*arguments):
+    return CliRunner().invoke(app, [*map(str, arguments)], catch_exceptions=False).stdout
+
+
+def records(out):
+    """Every query of every run, with the text of each placement."""
+    runs = [read_run(manifest.parent) for manifest in sorted(out.glob("*/manifest.json"))]
+    return {
+        (run.folder.name, record["id"]): [placement["text"] for placement in record["placements"]]
+        for run in runs
+        for record in run.records
+    }
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("data")
+    for task, row in ROWS.items():
+        (folder / f"{task}.jsonl").write_text("\n".join(json.dumps(row(n)) for n in range(1, 41)))
+    return {task: folder / f"{task}.jsonl" for task in ROWS}
+
+
+def quick(files, out, tasks):
+    data = [f"--data={task}={files[task]}" for task in tasks if task in files]
+    where = [f"--model={FIXTURES / 'tiny-llada'}", "--device=cpu", f"--out={out}"]
+    return ["reproduce", "--quick", f"--tasks={','.join(tasks)}", *where, *data]
+
+
+@pytest.fixture(scope="module")
+def whole(files, tmp_path_factory):
+    out = tmp_path_factory.mktemp("grid")
+    run_command(*quick(files, out, paper.TABLE_1), "--allow-code-execution")
+    return out
+
+
+def test_the_quick_grid_ends_in_every_figure(whole):
+    figures = {path.stem for path in (whole / "figures").glob("*.pdf")}
+    own = ("accuracy", "confidence", "attention", "attention-layers", "order", "searches", "steps")
+    assert figures == {
+        "length-gsm8k",
+        *(f"radar-{shots}shot" for shots in (3, 4, 6, 8)),
+        *(f"{kind}-{task}" for kind in ("sensitivity", "shots") for task in paper.TABLE_1),
+        *(f"{kind}-{task}-4shot-len4-set0" for kind in own for task in paper.TABLE_1),
+    }
+    page = (whole / "report.html").read_text(encoding="utf-8")
+    assert page.count("<img") == len(figures)
+    assert page.count("<td>Measured here: tiny-llada</td>") == 5
+    assert "<td>The paper&#39;s: LLaDA</td><td>70.8</td>" in page
+
+
+def test_report_prints_the_sensitivity_and_sweeps_of_the_grids_runs(whole):
+    text = run_command("report", *sorted(whole.glob("gsm8k-*")), "--markdown")
+    for title in ("Sensitivity", "Accuracy by shots", "Accuracy by generation length"):
+        assert text.count(f"### {title}: gsm8k") == 1
+
+
+def test_the_estimate_counts_the_passes_that_were_run(whole, files):
+    cells = grid.plan(list(paper.TABLE_1), files, quick=True)
+    spent = 0
+    for cell in cells:
+        for record in read_run(whole / cell.name).records:
+            extra = ("static_seconds" in record) + ("attention" in record) * (cell.shots + 1)
+            spent += record["forward_passes"] + extra * cell.gen_length
+    assert grid.estimate(cells, str(FIXTURES / "tiny-llada")).rows[-1][4] == f"{spent:,}"
+
+
+def test_a_second_call_does_only_what_is_missing(whole, files, tmp_path):
+    for folder in whole.glob("countdown-*"):
+        shutil.copytree(folder, tmp_path / folder.name)
+    expected = records(tmp_path)
+    torn = tmp_path / "countdown-4shot-len4-set1/records-0.jsonl"
+    first, second = torn.read_bytes().splitlines(keepends=True)
+    torn.write_bytes(first + second[:50])
+    shutil.rmtree(tmp_path / "countdown-8shot-len4-set0")
+    untouched = {path: path.read_bytes() for path in tmp_path.glob("*set0/records-*")}
+
+    run_command(*quick(files, tmp_path, ["countdown"]))
+    assert records(tmp_path) == expected
+    assert torn.read_bytes().startswith(first)
+    assert all(path.read_bytes() == content for path, content in untouched.items())
+
+
+def test_two_ranks_share_the_grid_and_one_writes_the_page(whole, files, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    torchrun += ["--master-addr=127.0.0.1", f"--master-port={port}", "-m", "dllm_fast"]
+    command = [*torchrun, *quick(files, tmp_path, ["countdown"])]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("Wrote ") == 1
+    alone = {key: texts for key, texts in records(whole).items() if key[0].startswith("countdown")}
+    assert records(tmp_path) == alone
+    assert [path.read_text().count("\n") for path in tmp_path.glob("*/records-*")] == [1] * 10
+
+
+@pytest.fixture
+def llada_8b(tmp_path):
+    """Its config.json, and no weights."""
+    config = json.loads((FIXTURES / "tiny-llada/config.json").read_text())
+    config |= dict(d_model=4096, n_layers=32, n_heads=32, n_kv_heads=32, mlp_hidden_size=12288)
+    (tmp_path / "config.json").write_text(json.dumps(config | {"embedding_size": 126464}))
+    return str(tmp_path)
+
+
+def test_a_dry_run_needs_no_weights_or_data_and_writes_nothing(llada_8b, tmp_path):
+    text = run_command("reproduce", "--model", llada_8b, "--out", tmp_path / "out", "--dry-run")
+    assert "An estimate" in text
+    assert "TFLOP/s" in text
+    assert not (tmp_path / "out").exists()
+
+
+def test_gpu_hours_follow_from_the_models_size(llada_8b):
+    # 4 x 160 + 60 + 256 = 956 tokens. A pass is 956 x (13.96 + 0.50) + 256 x 1.04 GFLOP = 14.09
+    # TFLOP. 1,319 x 5 x 257 + (3 + 20 x 5) x 256 passes, at 500 TFLOP/s, are 13.5 hours.
+    main = grid.estimate(grid.plan(["gsm8k"], {}), llada_8b).rows[0]
+    assert main == ("Main runs", "gsm8k", "1", "1,319", "1,721,283", "13.5")
+
+
+def test_a_masked_lms_size_is_read_too(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "distilbert", "dim": 12, "n_layers": 2}')
+    assert read_size(str(tmp_path)).flops(1, 0) == 2 * (2 * 12 * 144 + 4 * 12)
+
+
+def test_a_folder_with_no_config_is_refused_in_one_line(tmp_path):
+    with pytest.raises(ValueError, match=r"^can't read the size of [^\n]*$"):
+        read_size(str(tmp_path))
+
+
+def test_the_full_grid_has_the_papers_sweeps_and_no_run_twice():
+    cells = grid.plan([*paper.TABLE_1, "gsm8k"], {})
+    assert len({cell.name for cell in cells}) == len(cells) == 5 * (5 + 3) + 3
+    assert [(c.task, c.limit) for c in cells[:5]] == [(task, None) for task in paper.TABLE_1]
+    assert {cell.shots for cell in cells} == {3, 4, 6, 8}
+    assert {cell.gen_length for cell in cells if cell.task == "gsm8k"} == {64, 128, 256, 512}
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--tasks=custom"], "unknown task of the paper 'custom'"),
+        (["--data=gsm8k"], "--data takes TASK=FILE"),
+        (["--tasks=sudoku", "--data=math=x.jsonl"], "--data names 'math'"),
+        (["--limit=0"], "--limit must be an integer"),
+        (["--tasks=mbpp"], "pass --allow-code-execution"),
+    ],
+)
+def test_bad_options_are_refused_before_anything_is_written(tmp_path, options, message):
+    with pytest.raises(ValueError, match=message):
+        run_command("reproduce", "--model", FIXTURES / "tiny-dream", "--out", tmp_path, *options)
+    assert not list(tmp_path.iterdir())
+
+
+def test_measured_figures_and_the_papers_are_labelled_apart():
+    run = make_run(
+        grades([1, 2, 2, 2, 3], 4), confidence=[[0.5, 0.9, 0.5, 0.5, 0.5]] * 4, task="math"
+    )
+    other = make_run(grades([2] * 5, 4), task="math", example_seed=1)
+    ours, llada, _ = paper.accuracy_beside_paper([run]).rows
+    assert ours == ("math", "Measured here: toy", "75.0", "25.0", "50.0", "50.0", "75.0", "4", "4")
+    assert llada[1:3] == ("The paper's: LLaDA", "23.6")
+    # In right answers, the columns deviate by 0.2 on average and the rows by sqrt(0.4) / 2.
+    assert paper.ratio_beside_paper([run, other]).rows == [("math", "1.132", "0.632", "2", "4")]
+
+
+def test_a_run_whose_queries_all_failed_has_no_accuracy_beside_the_papers():
+    run = make_run(grades([1] * 5, 1), task="math", failed={0})
+    assert paper.accuracy_beside_paper([run]).rows[0][2:8] == (*"-----", "0")
