@@ -27,8 +27,7 @@ _SETTINGS = {
     "axes.spines.top": False,
     "axes.formatter.useoffset": False,
     "axes.titlesize": "medium",
-    "figure.titlesize": "medium",
-    "figure.titleweight": "bold",
+    "figure.titlesize": 11,  # not bold: a second font is slow to embed in a PDF
     "legend.fontsize": "small",
     "legend.frameon": False,
     "legend.handlelength": 3,
