@@ -15,7 +15,7 @@ TOY = dataclasses.replace(LLADA_8B, width=64, layers=2, heads=2, kv_heads=2, mlp
 SHAPES = {
     "llada-8b": LLADA_8B,
     "dream-7b": DREAM_7B,
-    # LLaDA's proportions at a size for two CPU cores.
+    # A sixteenth of LLaDA's width and vocabulary, for a CPU.
     "small": dataclasses.replace(TOY, width=256, layers=32, mlp=768, vocab=7904),
     "toy": TOY,
 }
@@ -24,11 +24,13 @@ TASKS = {"gsm8k": (950, 256), "sudoku": (250, 24), "toy": (40, 4)}  # tokens in 
 
 def random_model(shape: Shape, device: torch.device | str, dtype: torch.dtype) -> Model:
     with torch.device("meta"):
-        net = Transformer(shape, compiled=torch.device(device).type == "cuda").to(dtype)
-    if torch.device(device).type != "meta":
-        generator = torch.Generator(device).manual_seed(0)
-        for weight in net.to_empty(device=device).parameters():
-            weight.normal_(float(weight.ndim == 1), 0.02, generator=generator)
+        net = Transformer(shape, compiled=torch.device(device).type == "cuda")
+    torch.manual_seed(0)
+    weights = {
+        name: torch.normal(float("norm" in name), 0.02, x.shape, device=device, dtype=dtype)
+        for name, x in net.state_dict().items()
+    }
+    net.load_state_dict(weights, assign=True)
     family = "dream" if shape.shifted else "llada"
     return Model(mask_id=shape.vocab - 1, forward=net, device=device, family=family)
 

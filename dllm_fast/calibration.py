@@ -10,6 +10,7 @@ from dllm_fast.router import WORDING, as_prompt, run
 from dllm_fast.search import Calibration, Race
 from dllm_fast.search.conformal import conformal_rank, fit
 from dllm_fast.search.race import CHECKPOINTS
+from dllm_fast.search.replay import Histories
 
 
 def calibrate(
@@ -50,7 +51,7 @@ def calibrate(
     if others:
         raise ValueError("every Prompt must have the same number of examples")
 
-    histories = []
+    histories: list[Histories] = []
 
     def report(share: float) -> None:
         if progress is not None:

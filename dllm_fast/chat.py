@@ -51,13 +51,16 @@ def read_chat_markup(model: Model, instruction: str, shots: int) -> ChatMarkup:
     before, _, after = head.partition(_SYSTEM)
     opening = markup(before) + encode(tokenizer, instruction) + markup(after)
     joint, closing = markup(between[1]), markup(tail)
+
+    # The turn ends at the joint's first special token or, if it has none, at its text.
+    end_ids = tuple(token for token in joint if not decode(tokenizer, [token]))[:1]
+    stop = () if end_ids or not between[1] else (between[1].rstrip() or between[1],)
+    if end_ids and tail.endswith(between[0]):  # the template opens one more reply, asked or not
+        closing = joint[: joint.index(end_ids[0]) + 1]
+
     # A masked LM's own tokens stay outermost. Dream's BOS belongs to its plain prompts only.
     if model.family != "dream" and opening[: len(model.opening_ids)] != model.opening_ids:
         opening = model.opening_ids + opening
     if closing[len(closing) - len(model.closing_ids) :] != model.closing_ids:
         closing += model.closing_ids
-
-    # The turn ends at the joint's first special token or, if it has none, at its text.
-    end_ids = tuple(token for token in joint if not decode(tokenizer, [token]))[:1]
-    stop = () if end_ids or not between[1] else (between[1].rstrip() or between[1],)
     return ChatMarkup(opening, markup(between[0]), joint, closing, end_ids, stop)

@@ -1,6 +1,8 @@
 """Models, and the `backend` fixture: a test that takes it is part of the conformance suite."""
 
 import json
+import sys
+import warnings
 from pathlib import Path
 from typing import NamedTuple
 
@@ -8,6 +10,7 @@ import pytest
 import torch
 
 import dllm_fast
+from dllm_fast.cli import main
 from dllm_fast.ops import backends, native
 
 ROOT = Path(__file__).parents[1]
@@ -83,3 +86,24 @@ def expected(family):
 @pytest.fixture(scope="session")
 def modernbert():
     return dllm_fast.load(MODERNBERT, "cpu")
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch):
+    """Runs the command and returns what it printed. With `error`, it must fail with that line."""
+    monkeypatch.setattr(warnings, "showwarning", warnings.showwarning)  # `main` replaces it
+
+    def run(*arguments, error=None):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["dllm-fast", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        out, err = capsys.readouterr()
+        assert (stop.value.code or 0) == (error is not None), err
+        if error:
+            assert err.startswith("error: ")
+            assert error in err
+            assert err.count("\n") == 1
+        return out
+
+    return run

@@ -3,6 +3,7 @@
 import os
 import sys
 import warnings
+from collections.abc import Callable
 
 import typer
 
@@ -17,14 +18,15 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for name, command in {
+COMMANDS: dict[str, Callable[..., None]] = {
     "route": route.command,
     "calibrate": calibrate.command,
     "eval": evaluate.command,
     "report": report.command,
     "reproduce": reproduce.command,
     "doctor": doctor.command,
-}.items():
+}
+for name, command in COMMANDS.items():
     app.command(name)(with_groups(command))
 
 

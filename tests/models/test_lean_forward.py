@@ -6,10 +6,10 @@ import pytest
 import torch
 from torch._dynamo.utils import counters
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.utils.flop_counter import FlopCounterMode
 
 import dllm_fast
-from benchmarks.shapes import SHAPES, TOY, plain_twin, random_model, random_prompt
+from benchmarks.passes import pass_flops
+from benchmarks.shapes import SHAPES, TOY, random_model, random_prompt
 from dllm_fast import Router, Sampler
 from dllm_fast.models.transformer import Transformer
 from tests.conftest import FIXTURES, needs_gpu, tiny
@@ -17,18 +17,12 @@ from tests.scripted import EXAMPLES, watched
 from tests.test_pitfalls import Largest
 
 
-def flops(forward, *arguments):
-    with FlopCounterMode(display=False) as counter:
-        forward(*arguments)
-    return counter.get_total_flops()
-
-
 @pytest.mark.parametrize("name", ["llada-8b", "dream-7b"])
 def test_a_pass_takes_at_most_94_percent_of_the_official_flops(name):
     net = random_model(SHAPES[name], "meta", torch.bfloat16).forward
     assert round(sum(p.numel() for p in net.parameters()) / 1e8) == (80 if "8b" in name else 76)
-    ids = torch.zeros(1, 950, dtype=torch.int64, device="meta")
-    assert 0.85 < flops(net, ids, ids[:, :256]) / flops(plain_twin(net), ids) <= 0.94
+    ours, official = pass_flops(SHAPES[name], 950, 256)
+    assert 0.85 < ours / official <= 0.94
 
 
 def test_a_layer_is_four_products_and_an_unmasked_attention(family):

@@ -1,0 +1,63 @@
+"""Peak memory as shots and length grow tenfold, beside the weights.
+
+With --fake the tensors have sizes but no data, so that a true shape is counted on any machine.
+"""
+
+import argparse
+import contextlib
+from functools import partial
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from benchmarks.measure import peak_bytes
+from benchmarks.shapes import SHAPES, TASKS, random_model, random_prompt
+from dllm_fast import Model, Router
+from dllm_fast.tables import Table, show
+
+
+def first_passes(model: Model, router: Router) -> None:
+    """Every pass needs the same memory."""
+    for _ in range(2):
+        router.advance(model.forward(router.input_ids, router.answer_positions))
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", choices=SHAPES, default="llada-8b")
+    parser.add_argument("--task", choices=TASKS, default="gsm8k")
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--fake", action="store_true")
+    options = parser.parse_args(arguments)
+    (tokens, usual), device = TASKS[options.task], "cpu" if options.fake else options.device
+
+    cases = [
+        (4, 1, None),
+        (8, 1, None),
+        (8, 1, 4),
+        (40, 1, 4),
+        (4, 10, 4),
+        (40, 10, 4),
+        (40, 10, 1),
+    ]
+    prompts = {s: random_prompt((tokens - usual) * (s + 1) // 5, 0, s) for s, _, _ in cases}
+    with FakeTensorMode() if options.fake else contextlib.nullcontext():
+        model = random_model(SHAPES[options.model], device, torch.bfloat16)
+
+        def run(shots: int, length: int, max_rows: int | None) -> None:
+            router = Router(model, prompts[shots], length, max_rows=max_rows)
+            first_passes(model, router)
+
+        rows = []
+        for shots, factor, max_rows in cases:
+            length = usual * factor
+            peak = peak_bytes(partial(run, shots, length, max_rows), device)
+            sizes = shots, prompts[shots].length + length, length, max_rows or shots + 1
+            rows.append((*map(str, sizes), f"{peak / 2**20:,.0f}"))
+    weights = sum(weight.nbytes for weight in model.forward.parameters())
+    title = f"{options.model} in bfloat16: {weights / 2**20:,.0f} MiB of weights, and besides"
+    show(Table(title, ("Shots", "Tokens", "G", "Rows a pass", "Peak MiB"), rows))
+
+
+if __name__ == "__main__":
+    main()

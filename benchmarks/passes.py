@@ -1,0 +1,80 @@
+"""One pass under the microscope: against the plain pass, the batch, and the device's peak."""
+
+import dataclasses
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from torch.utils.flop_counter import FlopCounterMode
+
+from benchmarks.measure import Stopwatch, medians
+from benchmarks.plain import plain_decode
+from benchmarks.shapes import plain_twin, random_model
+from benchmarks.workload import Workload
+from dllm_fast import decode, route
+from dllm_fast.models.transformer import Shape, Transformer
+
+
+def pass_flops(shape: Shape, tokens: int, gen_length: int) -> tuple[int, int]:
+    """Of our pass and of the official one, counted on the meta device."""
+    net = random_model(shape, "meta", torch.bfloat16).forward
+    ids = torch.zeros(1, tokens, dtype=torch.int64, device="meta")
+    with FlopCounterMode(display=False) as ours:
+        net(ids, ids[:, :gen_length])
+    with FlopCounterMode(display=False) as plain:
+        plain_twin(net)(ids)
+    return ours.get_total_flops(), plain.get_total_flops()
+
+
+def matmul_peak(like: Tensor) -> float:
+    """FLOP/s of a large square product of random numbers, which draw the power that weights do."""
+    n = 8192 if like.is_cuda else 1024
+    a, b, out = torch.randn(3, n, n, device=like.device, dtype=like.dtype)
+    work = {"mm": lambda: torch.mm(a, b.T, out=out)}
+    return 2 * n**3 / medians(work, like.device, 50)["mm"]
+
+
+def measure(work: Workload, rounds: int = 3) -> dict[str, float]:
+    """Whole calls of a few steps each, so that every cost of a call is in the figure."""
+    model, prompt, length = work.model, work.prompts[0], work.gen_length
+    steps, inside = min(length, 8), Stopwatch(model.device)
+
+    def timed_forward(input_ids: Tensor, positions: Tensor) -> Tensor:
+        with inside:
+            return model.forward(input_ids, positions)
+
+    forward, row, counts = work.plain_forward(), work.rows(prompt)[-1], work.counts(steps)
+    counts = [k for k in counts if k]  # idle steps would give the three different numbers of passes
+    works = {
+        "plain": lambda: plain_decode(forward, row, counts, model.device, scored=True),
+        "static": lambda: decode(model, prompt, gen_length=length, steps=steps),
+        "exhaustive": lambda: route(model, prompt, gen_length=length, steps=steps),
+    }
+    seconds = {k: v / (len(counts) + 1) for k, v in medians(works, model.device, rounds).items()}
+    whole = Stopwatch(model.device)
+    with whole:
+        route(dataclasses.replace(model, forward=timed_forward), prompt, [], length, steps)
+    found = {
+        "static_pass_seconds": seconds["static"],
+        "static_to_plain": seconds["static"] / seconds["plain"],
+        "exhaustive_to_static": seconds["exhaustive"] / seconds["static"],
+        "outside_forward": 1 - sum(inside.spans) / sum(whole.spans),
+    }
+    if isinstance(model.forward, Transformer):
+        ours, plain = pass_flops(model.forward.shape, len(row.ids), length)
+        found["flops_to_plain"] = ours / plain
+        found["of_matmul_peak"] = ours / seconds["static"] / matmul_peak(model.forward.head.weight)
+    return found
+
+
+def describe(found: dict[str, float]) -> Iterator[str]:
+    yield (
+        "Our static pass: {static_pass_seconds:.3g} s, {static_to_plain:.2f}x the plain one. An "
+        "exhaustive pass: {exhaustive_to_static:.2f} of them, {outside_forward:.2%} of it outside "
+        "the forward."
+    ).format(**found)
+    if "flops_to_plain" in found:
+        yield (
+            "It has {flops_to_plain:.3f}x the plain pass's FLOPs, and runs at {of_matmul_peak:.0%} "
+            "of the measured matmul peak."
+        ).format(**found)

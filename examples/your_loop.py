@@ -1,0 +1,12 @@
+"""Keep the loop: a `Router` says which rows to run, and takes their logits."""
+
+import dllm_fast
+
+model = dllm_fast.load("answerdotai/ModernBERT-base")
+prompt = dllm_fast.Prompt.from_text(model, "Italy", [("France", "Paris"), ("Japan", "Tokyo")])
+
+router = dllm_fast.Router(model, prompt, gen_length=1, search="best_first")
+while not router.done:
+    logits = model.forward(router.input_ids, router.answer_positions)  # your engine goes here
+    router.advance(logits)
+print(router.result().text)

@@ -1,0 +1,153 @@
+"""`eval` from end to end: what it stores, and what it survives."""
+
+import json
+import os
+import resource
+import shutil
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from dllm_fast import route
+from dllm_fast.evaluation import runner, store
+from dllm_fast.evaluation.store import read_run
+from tests.conftest import FIXTURES, tiny
+from tests.test_cli import MODEL, jsonl
+
+ROWS = [{"input": f"{i} + {i}", "output": 2 * i} for i in range(10)]
+
+
+@pytest.fixture
+def command(tmp_path):
+    data = jsonl(tmp_path / "sums.jsonl", ROWS)
+    options = ["--data", data, "--shots", 2, "--temperature", 0.5, *MODEL]
+    return lambda name: ["eval", "custom", *map(str, options), "--out", str(tmp_path / name)]
+
+
+@pytest.fixture
+def whole(cli, command, tmp_path):
+    cli(*command("whole"))
+    return results(tmp_path / "whole")
+
+
+def results(folder):
+    """Every line on the disk, so that a query stored twice shows."""
+    lines = [line for path in folder.glob("*.jsonl") for line in path.read_bytes().splitlines()]
+    records = map(json.loads, lines)
+    return sorted((r["id"], r["position"], [p["text"] for p in r["placements"]]) for r in records)
+
+
+def test_a_record_holds_what_route_returned(cli, command, tmp_path):
+    cli(*command("run"), "--temperature", 0, "--limit", 5)
+    run = read_run(tmp_path / "run")
+    examples = run.manifest["examples"]
+    assert len(run.records) == 5
+    assert not {x for x, _ in examples} & {record["input"] for record in run.records}
+    assert sum("static_seconds" in record for record in run.records) == runner.STATIC_TIMINGS
+    for record in run.records:
+        result, histories = route(tiny(), record["input"], examples, 6), run.histories(record)
+        assert record["position"] == result.position
+        for stored, p in zip(record["placements"], result.placements, strict=True):
+            assert (stored["text"], stored["average_confidence"]) == (p.text, p.average_confidence)
+            assert histories[p.position].unmask_step.tolist() == p.unmask_step
+            assert histories[p.position].step_confidence == pytest.approx(p.trace.mean(1))
+
+
+def test_a_run_resumes_after_kill_9(cli, command, whole, tmp_path):
+    program = """
+import os
+from dllm_fast.cli import main
+from dllm_fast.evaluation import runner
+record = runner._record
+runner._record = lambda *a: os.kill(os.getpid(), 9) if a[2] == 3 else record(*a)
+main()
+"""
+    killed = subprocess.run([sys.executable, "-c", program, *command("run")])
+    assert killed.returncode == -signal.SIGKILL
+    assert results(tmp_path / "run") == whole[:3]
+    cli(*command("run"))
+    assert results(tmp_path / "run") == whole
+
+
+@pytest.mark.parametrize("lost", [1, 2, 3, 4, 300])
+def test_a_torn_last_line_is_redone_once(cli, command, whole, tmp_path, lost):
+    path = tmp_path / "whole/records-0.jsonl"
+    path.write_bytes(path.read_bytes()[:-lost])
+    assert len(read_run(path.parent).records) == (8 if lost == 1 else 7)
+    cli(*command("whole"))
+    assert results(path.parent) == whole
+
+
+def test_a_full_disk_loses_nothing_finished(cli, command, whole, tmp_path):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (5000, limits[1]))
+    try:
+        cli(*command("run"), error="finished queries are kept")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert 0 < len(read_run(tmp_path / "run").records) < 8
+    cli(*command("run"))
+    assert results(tmp_path / "run") == whole
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (["--shots", 3], "shots 2, not 3"),
+        (["--order", "margin"], "order 'confidence', not 'margin'"),
+        (["--model", FIXTURES / "tiny-dream"], "model weights"),
+        (["--search", "beam"], "'exhaustive', not 'beam'"),
+        (["--dtype", "bfloat16"], "dtype"),
+        (["--limit", 3], "limit"),
+    ],
+)
+def test_other_settings_are_refused(cli, command, whole, tmp_path, change, cause):
+    cli(*command("whole"), *change, error=cause)
+    assert results(tmp_path / "whole") == whole
+
+
+def test_changed_data_is_refused_and_a_moved_model_is_not(cli, command, whole, tmp_path):
+    cli(*command("whole"), "--model", shutil.copytree(FIXTURES / "tiny-llada", tmp_path / "moved"))
+    jsonl(tmp_path / "sums.jsonl", ROWS[1:])
+    cli(*command("whole"), error="holds a run with data")
+    assert results(tmp_path / "whole") == whole
+
+
+def test_a_second_writer_is_refused(cli, command, tmp_path):
+    with store.sole_writer(tmp_path / "run"):
+        cli(*command("run"), error="another process is writing")
+
+
+def test_a_damaged_line_is_named(cli, whole, tmp_path):
+    path = tmp_path / "whole/records-0.jsonl"
+    path.write_bytes(b"\0\0\n" + path.read_bytes())
+    cli("report", path.parent, error="records-0.jsonl, line 1 is damaged")
+
+
+def test_a_query_that_is_too_long_fails_alone(cli, command, tmp_path):
+    pool = jsonl(tmp_path / "pool.jsonl", ROWS[:2])
+    jsonl(tmp_path / "sums.jsonl", [{"input": "z " * 5000, "output": 1}, ROWS[5]])
+    out = cli(*command("run"), "--pool", pool)
+    assert "1 of 2 queries scored; 1 failed" in out
+    assert "Query 0 failed: gen_length 6 and a" in out
+
+
+def test_mbpp_needs_consent(cli, tmp_path):
+    cli("eval", "mbpp", *MODEL, "--out", tmp_path / "run", error="--allow-code-execution")
+    assert not (tmp_path / "run").exists()
+
+
+def test_ranks_resume_one_processs_run_with_its_results(command, whole, tmp_path):
+    path = tmp_path / "whole/records-0.jsonl"
+    path.write_bytes(b"".join(path.read_bytes().splitlines(keepends=True)[:3]) + b'{"id":')
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    out = subprocess.check_output(
+        [*torchrun, "-m", "dllm_fast", *command("whole")],
+        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
+    )
+    assert out.count(b"8 of 8 queries scored") == 1
+    assert len((path.parent / "records-1.jsonl").read_bytes().splitlines()) == 2
+    assert results(path.parent) == whole

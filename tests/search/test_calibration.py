@@ -1,0 +1,99 @@
+import json
+
+import numpy as np
+import pytest
+
+from dllm_fast import Calibration, Race, Sampler, calibrate, route
+from dllm_fast.search.conformal import conformal_rank, fit_race, furthest_behind
+from dllm_fast.search.replay import replay, winner
+from tests.conftest import ROOT, tiny
+from tests.scripted import EXAMPLES
+from tests.search.test_searches import TORTOISE
+from tests.search.traces import random_query
+
+QUERIES = [f"{i} + {i * i}" for i in range(9)]
+STORED = ROOT / "tests/stored/calibration-v1.json"
+
+
+@pytest.fixture(scope="module")
+def calibration():
+    return calibrate(tiny(), QUERIES, EXAMPLES, gen_length=8)
+
+
+@pytest.mark.parametrize(("n", "coverage", "rank"), [(9, 0.9, 9), (9, 0.7, 7), (50, 0.9, 46)])
+def test_the_rank_is_the_ceiling_of_n_plus_one_times_coverage(n, coverage, rank):
+    assert conformal_rank(n, coverage) == rank
+
+
+def test_a_querys_score_is_the_furthest_that_its_winner_trails():
+    assert furthest_behind(TORTOISE, "average", [0.25, 0.5]) == pytest.approx(0.4 / 5)
+    assert furthest_behind(TORTOISE, "average", [0.5, 1]) == pytest.approx(0.2 / 5)
+
+
+def test_the_winner_survives_as_promised_over_many_splits():
+    rng, checkpoints, survived = np.random.default_rng(0), (0.25, 0.5), []
+    queries = [random_query(rng) for _ in range(400)]
+    for _ in range(250):
+        split = [queries[i] for i in rng.choice(400, 19 + 10, replace=False)]
+        race = fit_race(split[:19], "average", 0.9, checkpoints)
+        survived += [
+            replay(race, q, "average").position == winner(q, "average") for q in split[19:]
+        ]
+    assert np.mean(survived) == pytest.approx(0.9, abs=0.02)  # the 17th score would give 0.85
+
+
+def test_too_few_queries_are_refused_before_any_pass():
+    with pytest.raises(ValueError, match="needs at least 19, got 9"):
+        calibrate(tiny(), QUERIES, EXAMPLES, coverage=0.95, progress=pytest.fail)
+
+
+def test_a_saved_calibration_routes_as_its_race(calibration, tmp_path):
+    calibration.save(tmp_path / "race.json")
+    assert Calibration.load(tmp_path / "race.json") == calibration
+    searches = (tmp_path / "race.json", Race(calibration.margin))
+    first, second = (route(tiny(), "new", EXAMPLES, 8, search=search) for search in searches)
+    assert first == second
+    by_name = {t.search: (t.decodes, t.agreement) for t in calibration.tradeoffs}
+    assert by_name["exhaustive"] == (5, 1)
+    assert by_name["best_first"][1] == by_name["race, calibrated"][1] == 1
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (dict(model="dream"), "model tiny-llada"),
+        (dict(examples=EXAMPLES[:3]), "shots 4, not 3"),
+        (dict(gen_length=9, steps=8), "gen_length 8, not 9"),
+        (dict(steps=4), "steps 8, not 4"),
+        (dict(sampler=Sampler(order="margin")), "sampler order"),
+        (dict(score="decoded"), "score"),
+        (dict(positions=[0, 4]), "positions"),
+    ],
+)
+def test_other_settings_are_refused(calibration, change, cause):
+    arguments = dict(model="llada", query="q", examples=EXAMPLES, gen_length=8) | change
+    with pytest.raises(ValueError, match=cause):
+        route(**arguments | {"model": tiny(arguments["model"])}, search=calibration)
+
+
+def test_version_1_keeps_opening(calibration):
+    stored = Calibration.load(STORED)
+    assert json.loads(json.dumps(stored.to_dict())) == json.loads(STORED.read_text())
+    assert stored.margin == pytest.approx(calibration.margin, rel=1e-3)
+    assert route(tiny(), "q", EXAMPLES, 8, search=str(STORED)).forward_passes < 45
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda text: text[:50], "no usable calibration"),
+        (lambda text: "[]", "not written by"),
+        (lambda text: text.replace('"version": 1', '"version": 2'), "version 2"),
+        (lambda text: text.replace('"margin": ', '"margin": -'), "margin"),
+        (lambda text: text.replace('"conditions"', '"c"'), "no 'conditions'"),
+    ],
+)
+def test_a_damaged_file_is_named(tmp_path, damage, cause):
+    (tmp_path / "race.json").write_text(damage(STORED.read_text()))
+    with pytest.raises(ValueError, match=cause):
+        Calibration.load(tmp_path / "race.json")

@@ -1,0 +1,91 @@
+"""The baselines are the official computation, and every benchmark runs at a toy size."""
+
+import json
+import re
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from benchmarks import evaluation, frontier, gpu_suite, memory, overhead
+from benchmarks.measure import peak_bytes
+from benchmarks.plain import PlainTransformer, plain_decode, plain_route
+from dllm_fast import Prompt
+from dllm_fast.models.checkpoint import DREAM, LLADA
+from dllm_fast.schedule import commit_counts
+from tests.conftest import FIXTURES, ROOT, expected, tiny
+
+TINY = ["--model", str(FIXTURES / "tiny-llada"), "--device", "cpu", "--gen-length", "4"]
+
+
+@pytest.fixture
+def plain(family):
+    weights = load_file(FIXTURES / f"tiny-{family}" / "model.safetensors")
+    return PlainTransformer(
+        DREAM if family == "dream" else LLADA, tiny(family).forward.shape, weights
+    )
+
+
+def test_the_plain_forward_gives_the_official_logits(family, plain):
+    stored = load_file(FIXTURES / f"tiny-{family}" / "expected_logits.safetensors")
+    torch.testing.assert_close(plain(stored["input_ids"]), stored["logits"], atol=1e-3, rtol=0)
+
+
+def test_the_plain_sampler_gives_the_official_decodes_and_routes(family, plain):
+    model = tiny(family)
+    for case in expected(family)["decodes"][:3]:  # one block, by confidence
+        row = Prompt(case["prompt_ids"]).row(0, case["gen_length"], model.mask_id)
+        counts = commit_counts(family, case["gen_length"], case["steps"], None)
+        assert plain_decode(plain, row, counts, "cpu").tokens == case["tokens"]
+    for case in expected(family)["routes"]:
+        prompt, wanted = (
+            Prompt.from_text(model, case["query"], case["examples"]),
+            case["placements"],
+        )
+        rows = [prompt.row(p, case["gen_length"], model.mask_id) for p in range(len(wanted))]
+        counts = commit_counts(family, case["gen_length"], case["steps"], None)
+        winner, decodes = plain_route(plain, rows, counts, "cpu", torch.float64)
+        assert winner == case["position"]
+        assert [d.tokens for d in decodes] == [p["tokens"] for p in wanted]
+
+
+def test_the_memory_gauge_counts_what_is_alive_at_once():
+    weights = torch.ones(1000)
+
+    def work():
+        kept = weights[:500] * 2
+        for _ in range(5):
+            (kept[:250] + 1).mul_(2)
+
+    assert peak_bytes(work, "cpu") == 4 * 750
+
+
+def test_the_gpu_suite_at_toy_size(tmp_path):
+    assert gpu_suite.main(["--toy", "--out", str(tmp_path / "gpu.json")]) == 0
+    report = json.loads((tmp_path / "gpu.json").read_text())
+    conformance, step, routing = report["results"].values()
+    assert report["versions"]["torch"] == torch.__version__
+    assert "passed" in conformance
+    assert step["backends"]["cpu"]["speedup_over_torch_compile"] > 0
+    rows = [(row["passes"], row["same_placement"]) for row in routing["overhead"]]
+    assert rows == [(n, None) for n in (4, 25, 4, 25, 9, 13)]  # fixed costs only, no agreement
+
+
+def test_the_overhead_table(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "200")
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    overhead.main([*TINY, "--queries", "2", "--ranks", "2"])
+    out = capsys.readouterr().out
+    exact = re.findall(r"^(plain Auto-ICL|exhaustive|best_first)  .*100% +100%", out, re.MULTILINE)
+    assert len(exact) == 3
+    assert out.count(", threshold") == 6
+    assert "on 2 ranks" in out
+
+
+def test_the_smaller_benchmarks(capsys):
+    memory.main(["--model", "toy", "--task", "toy", "--fake"])
+    assert re.search(r"^40 +335 +40 +1 ", capsys.readouterr().out, re.MULTILINE)
+    frontier.main([str(ROOT / "tests/stored/run-v1"), "--splits", "3", "--coverage", "0.8"])
+    assert re.search(r"exhaustive +3.00 +100.0%", capsys.readouterr().out)
+    evaluation.main([*TINY, "--records", "7"])
+    assert "report: 7 records" in capsys.readouterr().out

@@ -1,0 +1,34 @@
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.conftest import ROOT
+
+
+@pytest.mark.parametrize(
+    ("name", "output"),
+    [("your_model", "Rome\nRome\n"), ("your_loop", "Rome\n"), ("your_sampler", "Rome.\n")],
+)
+def test_python(name, output, capsys):
+    runpy.run_path(str(ROOT / "examples" / f"{name}.py"))
+    assert capsys.readouterr().out == output
+
+
+def test_cpp_builds_against_the_installed_cmake_package(tmp_path):
+    kernels, prefix, example = (tmp_path / name for name in ("kernels", "prefix", "example"))
+    for arguments in (
+        ["-S", ROOT, "-B", kernels, "-DDLLM_FAST_CUDA=OFF"],
+        ["--build", kernels, "--parallel"],
+        ["--install", kernels, "--prefix", prefix],
+        ["-S", ROOT / "examples/cpp", "-B", example, f"-DCMAKE_PREFIX_PATH={prefix}"],
+        ["--build", example],
+    ):
+        subprocess.run([Path(sys.executable).with_name("cmake"), *arguments], check=True)
+    assert subprocess.check_output(example / "unmask", text=True).splitlines() == [
+        "token 0 at step 2, p = 0.475",  # e / (e + 3)
+        "token 2 at step 0, p = 0.980",
+        "token 1 at step 1, p = 0.870",
+    ]

@@ -1,0 +1,201 @@
+import dataclasses
+import math
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import dllm_fast
+from dllm_fast import Model, Prompt, Router, Sampler, decode, route
+from dllm_fast.results import elect
+from dllm_fast.schedule import commit_counts
+from tests.conftest import tiny
+from tests.models.test_huggingface import small
+from tests.scripted import EXAMPLES, fixed, saying, watched
+
+
+def text_of(model, ids):
+    return model.tokenizer.decode(ids).replace(model.tokenizer.decode([model.mask_id]), "_")
+
+
+def test_the_instruction_stays_first_and_the_closing_travels_with_the_query():
+    wording = dict(template="<{input}|  {output}>", separator=";", instruction="Go")
+    result = route(tiny(), "q", [("a", 1), {"input": 2.5, "output": "b"}], 2, **wording)
+    assert [text_of(tiny(), p.input_ids) for p in result.placements] == [
+        "Go;<q|__>;<a|  1>;<2.5|  b>;",
+        "Go;<a|  1>;<q|__>;<2.5|  b>;",
+        "Go;<a|  1>;<2.5|  b>;<q|__>;",
+    ]
+
+
+def test_users_text_stays_text(family):
+    model = tiny(family)
+    hostile = "{output}{input}{0}" + model.tokenizer.decode([model.mask_id, *model.eos_ids])
+    ids = decode(model, hostile, [(hostile, hostile)], gen_length=2, instruction=hostile).input_ids
+    assert ids.count(model.mask_id) == 2
+    assert not set(ids) & set(model.eos_ids)
+    assert model.tokenizer.decode(ids).count(hostile) == 4
+
+
+@pytest.mark.parametrize(
+    ("template", "said", "answer"),
+    [
+        ("Q: {input}\nA: {output}", " a\n\nb\n\nQ: c", "a\n\nb"),
+        ("{input} = {output}.", " a b. c", "a b"),
+        ("{input} {output}", " a\n\nb", "a"),
+    ],
+)
+def test_the_template_says_where_an_answer_ends(template, said, answer):
+    ids = tiny().tokenizer.encode(said, add_special_tokens=False)
+    assert route(saying(tiny(), ids), "q", gen_length=len(ids), template=template).text == answer
+
+
+def test_all_placements_are_one_batch():
+    model, passes = watched(tiny())
+    result = route(model, "q", EXAMPLES, gen_length=3)
+    assert [len(rows) for rows in passes] == [5] * 4
+    assert result.forward_passes == 20
+
+
+def test_zero_examples_are_one_placement():
+    result = route(tiny(), "q", [], gen_length=3)
+    assert result.placements == [decode(tiny(), "q", gen_length=3)]
+
+
+@pytest.mark.parametrize("search", ["exhaustive", "best_first", "beam", "race"])
+def test_a_tie_goes_to_the_later_placement(search):
+    prompt = Prompt([1], [[2], [3], [4]])
+    assert route(fixed(torch.eye(4)), prompt, gen_length=4, search=search).position == 3
+
+
+def test_a_shortlist_leaves_the_others_unfinished_and_unscored():
+    whole = route(tiny(), "q", EXAMPLES, 4)
+    result = route(tiny(), "q", EXAMPLES, 4, positions=[-1, 0, 4])
+    assert [p.finished for p in result.placements] == [True, False, False, False, True]
+    assert (
+        result.placements[2].average_confidence is result.placements[2].decoded_confidence is None
+    )
+    assert result.placements[4].tokens == whole.placements[4].tokens
+    assert result.forward_passes == 10
+
+
+def test_votes_sum_the_confidence_behind_each_answer():
+    shortfalls = {0: 0.1, 1: 0.5, 2: 0.55, 3: 0.0}
+    assert elect(shortfalls, {0: "a", 1: "b", 2: "b", 3: None}) == 1  # 0.95 against 0.9
+    assert elect(shortfalls | {2: 0.65}, {0: "a", 1: "b", 2: "b", 3: None}) == 0
+    assert elect(shortfalls, dict.fromkeys(shortfalls)) == 3
+
+
+def test_a_vote_can_overrule_the_most_confident_placement():
+    alone = route(tiny(), "q", EXAMPLES, 6)
+    voted = route(tiny(), "q", EXAMPLES, 6, vote=lambda text: text == alone.text)
+    others = [p for p in alone.placements if p.text != alone.text]
+    assert voted.position == max(others, key=lambda p: p.average_confidence).position
+
+
+@pytest.mark.parametrize(
+    ("length", "steps", "counts"),
+    [
+        (256, 256, [0, *[1] * 254, 2]),
+        (16, 5, [3, 3, 3, 3, 4]),
+        (1024, 1024, [0, 0, *[1] * 1021, 3]),
+    ],
+)
+def test_dreams_schedule(length, steps, counts):
+    assert commit_counts("dream", length, steps, None) == counts
+
+
+def test_every_schedule_fills_each_block_exactly(family):
+    for length in range(1, 26):
+        for block in (1, 3, 8, 30):
+            for steps in range(math.ceil(length / block), 30, 3):
+                counts = commit_counts(family, length, steps, block)
+                ends = set(torch.tensor(counts).cumsum(0).tolist())
+                assert (len(counts), sum(counts)) == (steps, length)
+                assert ends >= set(range(block, length, block))
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (dict(template="Q: {input}"), "{output}"),
+        (dict(gen_length=0), "gen_length"),
+        (dict(gen_length=10**9), "gen_length must be an integer from 1 to 4,096"),
+        (dict(gen_length=4090), "exceed the model's 4,096 tokens"),
+        (dict(query="x" * 10**7), "exceeds the model's 4,096 tokens"),
+        (dict(query=None), "query must be text"),
+        (dict(query="\ud800"), "not valid Unicode"),
+        (dict(steps=0), "steps"),
+        (dict(backend="tpu"), "unknown backend 'tpu'"),
+        (dict(backend="triton"), "needs CUDA tensors"),
+        (dict(search="greedy"), "unknown search 'greedy'"),
+        (dict(score="best"), "unknown score 'best'"),
+        (dict(positions=[5]), "with 4 examples"),
+        (dict(positions=[]), "non-empty"),
+        (dict(max_rows=0), "max_rows"),
+        (dict(stop=""), "stop"),
+        (dict(examples=["ab"]), "example 0"),
+        (dict(examples={"a": "b"}), "list of"),
+        (dict(sampler={"order": "margin"}), "Sampler"),
+        (dict(vote=len, search="beam"), "exhaustive"),
+        (dict(query=Prompt([1])), "takes no examples"),
+        (dict(chat=True), "chat template"),
+        (dict(model="GSAI-ML/LLaDA-8B-Base"), "load"),
+    ],
+)
+def test_bad_arguments_are_named_before_any_pass(change, cause):
+    model = dataclasses.replace(tiny(), forward=pytest.fail)
+    with pytest.raises(ValueError, match=cause):
+        route(**dict(model=model, query="q", examples=EXAMPLES, gen_length=4) | change)
+
+
+def test_dream_warns_past_2048_tokens():
+    with pytest.warns(UserWarning, match="2,048"):
+        Router(tiny("dream"), Prompt([1] * 2045), gen_length=4)
+
+
+@pytest.mark.parametrize("bad_pass", [0, 3])
+@pytest.mark.parametrize("search", ["exhaustive", "best_first"])
+@pytest.mark.parametrize(
+    "sampler", [Sampler(), Sampler(threshold=1), Sampler(temperature=1, top_p=0.5)]
+)
+def test_nan_logits_are_an_error(bad_pass, search, sampler):
+    passes = []
+
+    def forward(ids, positions):
+        logits = tiny().forward(ids, positions)
+        logits[0, 1, 7] = math.nan if len(passes) == bad_pass else 0
+        passes.append(ids)
+        return logits
+
+    with pytest.raises(ValueError, match="NaN"):
+        route(
+            Model(mask_id=405, forward=forward), Prompt([1]), [], 3, search=search, sampler=sampler
+        )
+
+
+def test_a_router_refuses_misuse_and_carries_on():
+    model, prompt = tiny(), Prompt([1], [[2, 3]])
+    router = Router(dataclasses.replace(model, forward=None, tokenizer=None), prompt, 3)
+    with pytest.raises(ValueError, match="not done"):
+        router.result()
+    with pytest.raises(ValueError, match=r"must be \[2, 3\]"):
+        router.advance(torch.zeros(2, 6, 448))
+    while not router.done:
+        router.advance(model.forward(router.input_ids, router.answer_positions))
+    with pytest.raises(ValueError, match="is done"):
+        router.advance(torch.zeros(2, 3, 448))
+    wanted = route(model, prompt, gen_length=3)
+    assert [p.tokens for p in router.result().placements] == [p.tokens for p in wanted.placements]
+
+
+@pytest.mark.parametrize("kind", ["llada", "adapted"])
+def test_two_threads_route_on_one_model(kind):
+    model = tiny() if kind == "llada" else dllm_fast.adapt(small("bert"), tiny("dream").tokenizer)
+
+    def work(n):
+        sampler = Sampler(temperature=n % 2, seed=n)
+        return route(model, "word " * n, EXAMPLES[: n % 4], 2 + n % 5, sampler=sampler)
+
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(work, range(24))) == [work(n) for n in range(24)]
