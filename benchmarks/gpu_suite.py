@@ -18,8 +18,7 @@ from dllm_fast.ops.backends import get_backend
 GPU_TESTS = ["tests/ops", "tests/test_parity.py", "tests/test_pitfalls.py"]
 GPU_TESTS += ["tests/models/test_lean_forward.py"]
 STEP_SHAPES = [(5, 256, 126464), (9, 512, 152064), (5, 24, 126464)]
-WORKLOADS = [("llada-8b", "gsm8k"), ("llada-8b", "sudoku"), ("dream-7b", "gsm8k")]
-WORKLOADS += [("dream-7b", "sudoku")]
+WORKLOADS = [("llada-8b", "gsm8k"), ("llada-8b", "sudoku"), ("dream-7b", "sudoku")]
 
 
 def conformance(toy: bool) -> str:

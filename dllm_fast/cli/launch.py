@@ -3,6 +3,7 @@
 import dataclasses
 import datetime
 import os
+import warnings
 from collections.abc import Sequence
 
 import torch
@@ -12,6 +13,7 @@ from dllm_fast.analysis.attention import attention_record
 from dllm_fast.cli.options import ModelOptions
 from dllm_fast.cli.progress import progress_bar
 from dllm_fast.evaluation.runner import Job, evaluate
+from dllm_fast.prompt import PromptTooLong
 
 
 def run_jobs(jobs: Sequence[Job], model: ModelOptions) -> bool:
@@ -41,4 +43,9 @@ def _run(jobs: Sequence[Job], model: ModelOptions) -> None:
                 accuracy = f", accuracy {right / scored:.1%}" if scored else ""
                 update(done / max(total, 1), f" ({done:,}/{total:,}){accuracy}")
 
-            evaluate(job, model.load, attention_record, progress)
+            try:
+                evaluate(job, model.load, attention_record, progress)
+            except PromptTooLong as error:  # the examples alone are; the other runs may fit
+                if len(jobs) == 1:
+                    raise
+                warnings.warn(f"skipping {job.folder.name}: {error}", stacklevel=1)

@@ -42,11 +42,14 @@ def command(
 
     from dllm_fast.analysis.page import publish  # a missing extra should stop us now, not after
     from dllm_fast.cli.launch import run_jobs
-    from dllm_fast.evaluation.store import read_run
+    from dllm_fast.evaluation.store import MANIFEST, read_run
 
     jobs = [cell.job(out, model.options(), seed, allow_code_execution) for cell in cells]
     if run_jobs(jobs, model):
-        runs = [read_run(job.folder) for job in jobs]
+        cells = [cell for cell in cells if (out / cell.name / MANIFEST).exists()]
+        if not cells:
+            raise ValueError("no run of the grid fits the model's context")
+        runs = [read_run(out / cell.name) for cell in cells]
         main = [run for run, cell in zip(runs, cells, strict=True) if cell.part == grid.MAIN]
         beside = [paper.accuracy_beside_paper(main), paper.ratio_beside_paper(runs)]
         for table in beside:

@@ -90,6 +90,7 @@ def summarize(run: Run) -> Json:
     return {
         "run": str(run.folder),
         **{key: run.settings[key] for key in ("task", "model", "shots", "gen_length")},
+        "data": run.manifest["data"]["source"],
         "queries": run.manifest["queries"],
         "scored": len(records),
         "failed": [{"id": r["id"], "error": r["error"]} for r in run.records if "error" in r],

@@ -9,7 +9,7 @@ _FAILURES_SHOWN = 5
 
 
 def title(summary: Json) -> str:
-    return "{task}, {model}, {shots} shots, length {gen_length} ({run})".format(**summary)
+    return "{task} ({data}), {model}, {shots} shots, length {gen_length}: {run}".format(**summary)
 
 
 def accuracy_table(summary: Json) -> Table:

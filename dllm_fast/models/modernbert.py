@@ -1,23 +1,26 @@
 """A lean forward for ModernBERT in float32 on a CPU, the model that people try on a laptop.
 
-transformers' own spends a quarter of a batched pass on temporaries and their page faults. This
-one reuses two buffers, adds residuals inside the matrix products, rotates with one complex
-multiplication in place, and finishes the last layer on the answer rows only.
+Its products run in oneDNN, on weights packed once, with GELU, the gate and the residuals fused
+into them. RoPE is one complex multiplication in place, and the last layer finishes on the answer
+rows only.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from dllm_fast.models.transformer import take_rows
+
+_onednn = torch.ops.mkldnn  # the ops that torch.compile lowers a frozen model's linear layers to
 
 
 def fits(net: Any) -> bool:
     config = net.config
     return (
         config.model_type == "modernbert"
+        and torch.backends.mkldnn.is_available()
         and (net.device.type, net.dtype) == ("cpu", torch.float32)
         and not (config.attention_bias or config.mlp_bias)
         and config.hidden_activation == "gelu"
@@ -27,49 +30,71 @@ def fits(net: Any) -> bool:
     )
 
 
+class _Layer(NamedTuple):
+    kind: str
+    attention_norm: nn.Module
+    mlp_norm: nn.Module
+    qkv: Tensor
+    out: Tensor
+    gate: Tensor
+    up: Tensor
+    down: Tensor
+
+
+def _pack(kind: str, layer: Any, head_size: int) -> _Layer:
+    # RoPE pairs channel j with j + size/2. As neighbours, they are one complex number.
+    *qk, v = layer.attn.Wqkv.weight.chunk(3)
+    qk = [w.unflatten(0, (-1, 2, head_size // 2)).transpose(1, 2).flatten(0, 2) for w in qk]
+    weights = torch.cat([*qk, v]), layer.attn.Wo.weight, *layer.mlp.Wi.weight.chunk(2)
+    packed = (_onednn._reorder_linear_weight(w, 256) for w in (*weights, layer.mlp.Wo.weight))
+    return _Layer(kind, layer.attn_norm, layer.mlp_norm, *packed)
+
+
 class LeanModernBert:
-    """A `Forward` that takes over, and rearranges, the weights of a `ModernBertForMaskedLM`."""
+    """A `Forward` with the weights of a `ModernBertForMaskedLM`, which it doesn't keep alive."""
 
     def __init__(self, net: Any) -> None:
-        self._net, self.config = net, net.config
-        self.head_size = self.config.hidden_size // self.config.num_attention_heads
-        for layer in net.model.layers:
-            # RoPE pairs channel j with j + size/2. As neighbours, they are one complex number.
-            qk = layer.attn.Wqkv.weight[: 2 * self.config.hidden_size]
-            qk.copy_(qk.unflatten(0, (-1, 2, self.head_size // 2)).transpose(1, 2).flatten(0, 2))
+        body, config = net.model, net.config
+        self.config, self.head_size = config, config.hidden_size // config.num_attention_heads
+        self.embeddings, self.final_norm = body.embeddings, body.final_norm
+        self.head = nn.Sequential(net.head, net.decoder)
+        self.layers = [
+            _pack(kind, layer, self.head_size)
+            for kind, layer in zip(config.layer_types, body.layers, strict=True)
+        ]
 
     def __call__(self, input_ids: Tensor, positions: Tensor) -> Tensor:
-        return self._net.decoder(self._net.head(self.encode(input_ids, positions)))
+        return self.head(self.encode(input_ids, positions))
 
     @torch.no_grad()
     def encode(self, input_ids: Tensor, rows: Tensor | None = None) -> Tensor:
         """The final hidden states, [B, L, width], or of `rows` [B, G] alone."""
-        body, config, (batch, length) = self._net.model, self.config, input_ids.shape
-        x = body.embeddings(input_ids)
-        qkv = x.new_empty(batch, length, 3, config.num_attention_heads, self.head_size)
-        gate_up = x.new_empty(batch * length, 2 * config.intermediate_size)
-        q, k, v = qkv.permute(2, 0, 3, 1, 4)  # [B, heads, L, size] each
-        qk = torch.view_as_complex(qkv[:, :, :2].unflatten(-1, (-1, 2)))
-        phases = {kind: self._phases(kind, length) for kind in set(config.layer_types)}
-        far = (torch.arange(length)[:, None] - torch.arange(length)).abs() > config.sliding_window
-        window = torch.zeros(length, length).masked_fill_(far, -torch.inf)
+        x, length, linear = (
+            self.embeddings(input_ids),
+            input_ids.shape[1],
+            _onednn._linear_pointwise,
+        )
+        phases = {kind: self._phases(kind, length) for kind in set(self.config.layer_types)}
+        distance = (torch.arange(length)[:, None] - torch.arange(length)).abs()
+        window = torch.where(distance > self.config.sliding_window, -torch.inf, 0.0)
 
-        for layer, kind in zip(body.layers, config.layer_types, strict=True):
-            normed = layer.attn_norm(x).flatten(0, 1)
-            torch.mm(normed, layer.attn.Wqkv.weight.T, out=qkv.view(batch * length, -1))
-            qk.mul_(phases[kind])
-            if rows is not None and layer is body.layers[-1]:
+        for layer in self.layers:
+            qkv = linear(layer.attention_norm(x), layer.qkv, None, "none", [], "")
+            qkv = qkv.unflatten(-1, (3, -1, self.head_size))  # [B, L, 3, heads, size]
+            torch.view_as_complex(qkv[:, :, :2].unflatten(-1, (-1, 2))).mul_(phases[layer.kind])
+            q, k, v = qkv.unbind(2)
+            if rows is not None and layer is self.layers[-1]:
                 x, window = take_rows(x, rows), window[rows][:, None]
-                q = take_rows(qkv[:, :, 0].flatten(2), rows)
-                q = q.unflatten(2, qkv.shape[3:]).transpose(1, 2)
-            mask = window if kind == "sliding_attention" else None
-            attended = F.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2)
-            flat = x.view(-1, config.hidden_size)
-            flat.addmm_(attended.reshape(flat.shape), layer.attn.Wo.weight.T)
-            both = torch.mm(layer.mlp_norm(flat), layer.mlp.Wi.weight.T, out=gate_up[: len(flat)])
-            gate, up = both.chunk(2, -1)
-            flat.addmm_(F.gelu(gate.contiguous()).mul_(up), layer.mlp.Wo.weight.T)
-        return body.final_norm(x)
+                q = take_rows(q.flatten(2), rows).unflatten(2, q.shape[2:])
+            mask = window if layer.kind == "sliding_attention" else None
+            attended = F.scaled_dot_product_attention(*(t.transpose(1, 2) for t in (q, k, v)), mask)
+            x = linear.binary(attended.transpose(1, 2).flatten(2), x, layer.out, None, "add")
+            h = layer.mlp_norm(x)
+            gate = linear(h, layer.gate, None, "gelu", [], "none")
+            x = linear.binary(
+                linear.binary(h, gate, layer.up, None, "mul"), x, layer.down, None, "add"
+            )
+        return self.final_norm(x)
 
     def _phases(self, kind: str, length: int) -> Tensor:
         """[L, 1, 1, size/2] unit complex numbers."""
