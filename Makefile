@@ -20,7 +20,7 @@ demo: install
 		--examples examples/capitals.csv --gen-length 1
 
 test: install
-	$(BIN)/python -m pytest
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist worksteal
 
 lint: install
 	$(BIN)/ruff check .
@@ -28,7 +28,7 @@ lint: install
 	$(BIN)/mypy
 
 bench: install
-	$(BIN)/python -m pytest benchmarks
+	$(BIN)/python -m pytest benchmarks/test_cpu.py --benchmark-columns=median,iqr
 
 # No network: this builds for, and runs on, the Python and torch that the machine has.
 gpu-suite:

@@ -1,0 +1,70 @@
+"""The examples of the README and the manual run, and print what they say.
+
+LLaDA stands in them as users would write it. Here it is the tiny checkpoint, on small runs.
+"""
+
+import re
+import shlex
+import shutil
+
+import pytest
+
+from tests.conftest import FIXTURES, ROOT
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+LLADA = "GSAI-ML/LLaDA-8B-Base"
+SMALLER = {"eval": ["--limit=9", "--gen-length=4"], "reproduce": ["--quick", "--tasks=sudoku"]}
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+def commands(page):
+    lines = "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines()
+    return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("dllm-fast")]
+
+
+def pages(wanted):
+    return pytest.mark.parametrize("page", list(filter(wanted, PAGES)), ids=lambda page: page.name)
+
+
+@pytest.fixture(autouse=True)
+def _in_a_checkout(tmp_path, monkeypatch):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    shutil.copytree(FIXTURES / "tiny-llada", tmp_path / LLADA)  # a folder goes before a hub id
+    monkeypatch.chdir(tmp_path)
+
+
+@pages(lambda page: blocks(page, "python"))
+def test_python_prints_what_its_comments_say(page, capsys):
+    code = "".join(blocks(page, "python"))
+    exec(compile(code, str(page), "exec"), {})
+    assert capsys.readouterr().out.splitlines() == re.findall(r"^print\(.*\)  # (.*)", code, re.M)
+
+
+@pages(commands)
+def test_commands_succeed(page, cli):
+    for arguments in commands(page):
+        # GSM8K would need the hub's data sets.
+        arguments = ["sudoku" if word == "gsm8k" else word for word in arguments]
+        assert cli(*arguments, *SMALLER.get(arguments[0], []) * (LLADA in arguments))
+
+
+def test_the_readme_shows_the_demos_real_output(cli):
+    (block,) = blocks(ROOT / "README.md", "console")
+    command, shown = block.split("\n", 1)
+    printed = cli(*shlex.split(command)[2:])
+    assert re.sub(r"(\.\d\d)\d+", r"\1", printed).split() == (
+        re.sub(r"(\.\d\d)\d+", r"\1", shown).split()
+    )
+
+
+@pages(bool)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\(([^):#]*)(?:#([\w-]+))?\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w ]", "", h).replace(" ", "-") for h in headings]

@@ -1,0 +1,43 @@
+"""What a user gets: a wheel built from the sdist, in a new environment with no extras."""
+
+import os
+import subprocess
+import sys
+import zipfile
+
+from tests.conftest import FIXTURES, ROOT, expected
+
+
+def test_a_wheel_from_the_sdist_routes_outside_the_checkout(tmp_path):
+    def run(*command, check=True):
+        environment = os.environ | {"DLLM_FAST_CUDA": "OFF", "PYTHONPATH": ""}
+        done = subprocess.run(
+            command, cwd=tmp_path, env=environment, capture_output=True, text=True
+        )
+        assert not (check and done.returncode), done.stdout[-3000:] + done.stderr[-3000:]
+        return done
+
+    run(sys.executable, "-m", "build", "--outdir", "dist", ROOT)
+    (wheel,) = tmp_path.glob("dist/*.whl")
+    files = zipfile.ZipFile(wheel).namelist()
+    assert {"dllm_fast/py.typed", "dllm_fast/analysis/page.html"} <= set(files)
+    assert all(name.startswith("dllm_fast") for name in files)
+
+    run(sys.executable, "-m", "venv", "env")
+    run("env/bin/pip", "install", "--no-compile", "torch==2.13.0", wheel)
+    case = expected("llada")["routes"][0]
+    program = f"""
+import dllm_fast
+model = dllm_fast.load({str(FIXTURES / "tiny-llada")!r}, "cpu")
+result = dllm_fast.route(model, {case["query"]!r}, {case["examples"]}, {case["gen_length"]})
+print(dllm_fast.__file__, result.placements[0].tokens)
+"""
+    where, tokens = run("env/bin/python", "-c", program).stdout.split(" ", 1)
+    assert where.startswith(str(tmp_path))
+    assert tokens == f"{case['placements'][0]['tokens']}\n"
+
+    assert "nvcc was not found" in " ".join(run("env/bin/dllm-fast", "doctor").stdout.split())
+    page = "report", ROOT / "tests/stored/run-v1", "--html", "page.html"
+    assert "'plot' extra" in run("env/bin/dllm-fast", *page, check=False).stderr
+    harness = run("env/bin/python", "-m", "dllm_fast.harness", check=False)
+    assert "'lm-eval' extra" in harness.stderr
