@@ -3,7 +3,7 @@
 import warnings
 from dataclasses import dataclass
 
-import torch
+import numpy as np
 
 from dllm_fast.checks import check_int
 from dllm_fast.ops.step import MAX_LENGTH
@@ -24,10 +24,13 @@ def _llada_counts(masks: int, steps: int) -> list[int]:
 
 def _dream_counts(masks: int, steps: int) -> list[int]:
     # In float32, as Dream computes it: the rounding decides which steps commit nothing.
-    time = torch.linspace(1, 1e-3, steps + 1, dtype=torch.float32, device="cpu")
-    counts = []
-    for share in (1 - time[1:-1] / time[:-2]).numpy():
-        counts.append(int(share.dtype.type(masks) * share))
+    # `time` has the bits of torch.linspace(1, 1e-3, steps + 1), which works inwards from both ends.
+    end, i = np.float32(1e-3), np.arange(steps + 1)
+    stride = float((end - np.float32(1)) / np.float32(steps))
+    time = np.where(i < (steps + 1) // 2, 1 + stride * i, float(end) - stride * (steps - i))
+    time, counts = time.astype(np.float32), []
+    for share in 1 - time[1:-1] / time[:-2]:
+        counts.append(int(np.float32(masks) * share))
         masks -= counts[-1]
     return [*counts, masks]
 

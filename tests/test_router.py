@@ -105,6 +105,15 @@ def test_dreams_schedule(length, steps, counts):
     assert commit_counts("dream", length, steps, None) == counts
 
 
+def test_dreams_schedule_rounds_as_torch_does():
+    for length, steps in [(n, n) for n in range(1, 70)] + [(24, 512), (256, 64), (512, 512)]:
+        time, masks, counts = torch.linspace(1, 1e-3, steps + 1), length, []
+        for i in range(steps - 1):
+            counts.append(int(masks * (1 - time[i + 1] / time[i])))
+            masks -= counts[-1]
+        assert commit_counts("dream", length, steps, None) == [*counts, masks]
+
+
 def test_every_schedule_fills_each_block_exactly(family):
     for length in range(1, 26):
         for block in (1, 3, 8, 30):
