@@ -30,7 +30,13 @@ lint: install
 bench: install
 	$(BIN)/python -m pytest benchmarks/test_cpu.py --benchmark-columns=median,iqr
 
-# No network: this builds for, and runs on, the Python and torch that the machine has.
+# No network. With no .venv, this builds for the Python and torch that the machine has.
+GPU_SUITE := -m benchmarks.gpu_suite --out benchmarks/results/gpu.json
+ifneq ($(wildcard .venv/installed),)
+gpu-suite: install
+	$(BIN)/python $(GPU_SUITE)
+else
 gpu-suite:
 	$(PYTHON) -m pip install --no-build-isolation --no-deps -e .
-	$(PYTHON) -m benchmarks.gpu_suite --out benchmarks/results/gpu.json
+	$(PYTHON) $(GPU_SUITE)
+endif

@@ -54,7 +54,11 @@ def measure(work: Workload, rounds: int = 3) -> dict[str, float]:
     whole = Stopwatch(model.device)
     with whole:
         route(dataclasses.replace(model, forward=timed_forward), prompt, [], length, steps)
+    unseen, first = dataclasses.replace(prompt, query=prompt.query[1:]), Stopwatch(model.device)
+    with first:
+        decode(model, unseen, gen_length=length, steps=steps)
     found = {
+        "seconds_lost_to_a_new_length": first.spans[0] - seconds["static"] * (len(counts) + 1),
         "static_pass_seconds": seconds["static"],
         "static_to_plain": seconds["static"] / seconds["plain"],
         "exhaustive_to_static": seconds["exhaustive"] / seconds["static"],

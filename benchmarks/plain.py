@@ -1,6 +1,6 @@
 """The baselines: the work of the official models and samplers, and Algorithm 1 as it is printed.
 
-Eager and unfused, with full logits and a loop over rows. tests/benchmarks checks them on the
+Eager and unfused, with full logits and a loop over rows. The tests check them on the
 fixtures. They share weights with our model, so that a comparison needs the memory of one.
 """
 

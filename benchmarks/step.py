@@ -7,9 +7,10 @@ import torch
 
 from benchmarks.measure import Work, medians
 from benchmarks.plain import plain_step
-from dllm_fast import ops
+from dllm_fast import Sampler, ops
 from dllm_fast.ops import reference
 from dllm_fast.ops.step import Rule, Step
+from dllm_fast.sampling import sample_step
 
 
 def _graphed(work: Work) -> Work:
@@ -53,12 +54,16 @@ def measure(shape: Sequence[int], device: str, backends: Sequence[str], rounds: 
         "torch_compile": lambda: compiled(logits, step),
     }
     ceilings: dict[str, Work] = {"read": source.sum, "copy": lambda: target.copy_(source)}
+    dream = Sampler(order="entropy", top_p=0.95)  # Dream's official setting, which isn't fused
+    filtered = {"top_p": partial(sample_step, logits, step, dream, "dream", [generator] * shape[0])}
     seconds = medians(ours | theirs | ceilings, device, rounds, before=flush)
+    seconds |= medians(filtered, device, 3, before=flush)
     bandwidth = source.nbytes * max(1 / seconds["read"], 2 / seconds["copy"])
     return {
         "shape": list(shape),
         "bandwidth_bytes_per_second": bandwidth,
         "baseline_microseconds": {name: 1e6 * seconds[name] for name in theirs},
+        "top_p_step_microseconds": 1e6 * seconds["top_p"],
         "backends": {
             name: {
                 "microseconds": 1e6 * seconds[name],

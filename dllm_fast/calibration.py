@@ -8,7 +8,7 @@ from dllm_fast.models.model import Model
 from dllm_fast.prompt import Example, Prompt, read_examples
 from dllm_fast.router import WORDING, as_prompt, run
 from dllm_fast.search import Calibration, Race
-from dllm_fast.search.conformal import conformal_rank, fit
+from dllm_fast.search.conformal import check_placements, conformal_rank, fit
 from dllm_fast.search.race import CHECKPOINTS
 from dllm_fast.search.replay import Histories
 
@@ -50,6 +50,7 @@ def calibrate(
     conditions, *others = {request_of(Router(model, p, **options)).conditions for p in prompts}
     if others:
         raise ValueError("every Prompt must have the same number of examples")
+    check_placements(conditions)
 
     histories: list[Histories] = []
 

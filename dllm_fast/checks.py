@@ -27,6 +27,14 @@ def check_real(
     raise ValueError(f"{name} must be a finite number {span}, got {value!r}")
 
 
+def check_unicode(name: str, text: str) -> None:
+    """JSON can spell half of an emoji, which no tokenizer takes."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"{name} is not valid Unicode: {error}") from None
+
+
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"unknown {name} {value!r}; choose from {', '.join(choices)}")

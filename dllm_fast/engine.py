@@ -114,7 +114,7 @@ class Router:
         for name, value, kind in (("prompt", prompt, Prompt), ("sampler", sampler, Sampler)):
             if not isinstance(value, kind):
                 raise ValueError(f"{name} must be a dllm_fast.{kind.__name__}, got {value!r:.80}")
-        steps = resolve_steps(gen_length, steps, sampler)
+        steps, gen_length = int(resolve_steps(gen_length, steps, sampler)), int(gen_length)
         plan = plan_passes(model.family, gen_length, steps, sampler)
         check_length(model, prompt, gen_length)
         get_backend(backend, torch.device(model.device))

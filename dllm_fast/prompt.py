@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 from dllm_fast.chat import read_chat_markup
 from dllm_fast.checks import check_int
 from dllm_fast.models.model import Model, check_model
-from dllm_fast.models.tokens import encode
+from dllm_fast.models.tokens import decode, encode
 
 TEMPLATE = "Q: {input}\nA: {output}"
 SEPARATOR = "\n\n"
@@ -54,19 +54,9 @@ class Prompt:
     end_ids: Sequence[int] = ()
 
     def __post_init__(self) -> None:
-        for piece in (
-            self.query,
-            *self.examples,
-            self.after,
-            self.opening,
-            self.joint,
-            self.closing,
-        ):
-            if not isinstance(piece, Sequence):
-                raise ValueError(f"a Prompt holds lists of token ids, got {type(piece).__name__}")
-            for token in piece:
-                if type(token) is not int or token < 0:
-                    check_int("a token id of a Prompt", token, 0)
+        for name in ("query", "after", "opening", "joint", "closing", "end_ids"):
+            object.__setattr__(self, name, _token_ids(getattr(self, name)))
+        object.__setattr__(self, "examples", tuple(map(_token_ids, self.examples)))
         object.__setattr__(self, "stop", _stop_strings(self.stop))
 
     @property
@@ -112,7 +102,15 @@ class Prompt:
         def plain(text: str) -> tuple[int, ...]:
             return encode(tokenizer, text)
 
+        def as_written(strings: str | Sequence[str]) -> list[str]:
+            """Also as this tokenizer gives them back: WordPiece drops newlines and case."""
+            strings = _stop_strings(strings)
+            echoes = (decode(tokenizer, plain(string)) for string in strings)
+            return list(dict.fromkeys([*strings, *filter(str.strip, echoes)]))
+
         if chat:
+            if (template, separator) != (TEMPLATE, SEPARATOR):
+                raise ValueError("with chat, the chat template replaces template and separator")
             markup = read_chat_markup(model, instruction, len(pairs))
             return cls(
                 query=plain(query) + markup.reply,
@@ -120,7 +118,7 @@ class Prompt:
                 opening=markup.opening,
                 joint=markup.joint,
                 closing=markup.closing,
-                stop=markup.stop if stop is None else stop,
+                stop=as_written(markup.stop if stop is None else stop),
                 end_ids=markup.end_ids,
             )
 
@@ -138,7 +136,7 @@ class Prompt:
             after=plain(fill(after, query) + separator),
             opening=(*model.opening_ids, *plain(instruction + separator if instruction else "")),
             closing=model.closing_ids,
-            stop=stop,
+            stop=as_written(stop),
         )
 
 
@@ -173,6 +171,15 @@ def _text(name: str, value: object) -> str:
     if isinstance(value, bool) or not isinstance(value, str | Real | Decimal):
         raise ValueError(f"{name} must be text or a number, got {value!r:.80}")
     return str(value)
+
+
+def _token_ids(piece: Sequence[int]) -> tuple[int, ...]:
+    if not isinstance(piece, Sequence):
+        raise ValueError(f"a Prompt holds lists of token ids, got {type(piece).__name__}")
+    for token in piece:
+        if type(token) is not int or token < 0:
+            check_int("a token id of a Prompt", token, 0)
+    return tuple(map(int, piece))
 
 
 def _stop_strings(stop: str | Sequence[str]) -> tuple[str, ...]:

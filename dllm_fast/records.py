@@ -10,6 +10,8 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from dllm_fast.checks import check_unicode
+
 
 @dataclass(frozen=True)
 class Record:
@@ -19,7 +21,7 @@ class Record:
     where: str  # "shots.csv, line 7"
 
     def text(self, key: str) -> str:
-        """The text under `key`, in any letter case.
+        """The stripped text under `key`, in any letter case.
 
         >>> Record({"input": "France"}, "shots.csv, line 2").text("Input")
         'France'
@@ -32,7 +34,8 @@ class Record:
             return json.dumps(value)
         if not isinstance(value, str):
             raise ValueError(f"{self.where}: {key!r} is {_kind(value)}, where text is wanted")
-        return value
+        check_unicode(f"{self.where}: {key!r}", value)
+        return value.strip()
 
 
 def fold_key(key: str) -> str:

@@ -25,8 +25,8 @@ class Sampler:
         ban_eos: Never commit the end-of-text token.
         defer_eos: Positions that predict end-of-text or end-of-turn go last.
 
-    >>> Sampler(block_length=32, threshold=0.9).fused
-    True
+    >>> Sampler(block_length=32, threshold=0.9).order
+    'confidence'
     """
 
     order: str = "confidence"
@@ -52,8 +52,8 @@ class Sampler:
         if self.top_p is not None:
             check_real("top_p", self.top_p, 0, 1, open_low=True)
 
-    @property
-    def fused(self) -> bool:
-        """Whether a step runs on the fused kernels alone."""
-        filtered = self.top_k is not None or self.top_p not in (None, 1)
-        return not (filtered or self.temperature or self.order == "random")
+
+def is_greedy(sampler: Sampler) -> bool:
+    """Whether the fused kernels can pick the tokens and positions."""
+    filtered = sampler.top_k is not None or sampler.top_p not in (None, 1)
+    return not (filtered or sampler.temperature or sampler.order == "random")

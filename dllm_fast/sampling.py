@@ -12,7 +12,7 @@ from dllm_fast.ops.reference import commit, summarize, without
 from dllm_fast.ops.step import Rule, Step
 from dllm_fast.sampler import Sampler
 
-_CHUNK = 2**22  # logits held in float64 at a time
+_CHUNK, _GPU_CHUNK = 2**22, 2**24  # logits held in float64 at a time
 
 
 def row_generator(seed: int | None, row: Sequence[int], device: torch.device) -> torch.Generator:
@@ -34,7 +34,7 @@ def sample_step(
             for generator in generators
         ]
     )
-    rows = max(1, _CHUNK // vocab)
+    rows = max(1, (_GPU_CHUNK if logits.is_cuda else _CHUNK) // vocab)
     chunks = [
         _draw(x.double(), u, step.rule, sampler, family)
         for x, u in zip(logits.flatten(0, 1).split(rows), noise.split(rows), strict=True)

@@ -16,9 +16,13 @@ from dllm_fast.history import History
 from dllm_fast.models.model import Model
 from dllm_fast.ops.step import MAX_LENGTH, NO_THRESHOLD, Rule, Step
 from dllm_fast.prompt import Row
-from dllm_fast.sampler import Sampler
+from dllm_fast.sampler import Sampler, is_greedy
 from dllm_fast.sampling import row_generator, sample_step
 from dllm_fast.schedule import Pass
+
+
+class NoSoftmax(ValueError):
+    pass
 
 
 class DecodeState:
@@ -47,7 +51,7 @@ class DecodeState:
         self.trace = self.answer.new_empty(shape, dtype=torch.float32)  # [R, passes, G]
         self.generators = [
             row_generator(sampler.seed, row.ids, self.answer.device)
-            for row in (() if sampler.fused else rows)
+            for row in (() if is_greedy(sampler) else rows)
         ]
 
         self.passes = [0] * len(rows)
@@ -106,7 +110,7 @@ class DecodeState:
     def _step(self, run: slice, logits: Tensor, unconditional: Tensor | None) -> None:
         sampler, (index, masked) = self.sampler, self._phase(run.start)
         now, trace = self.plan[index], self.trace[run, index]
-        if masked and unconditional is None and sampler.fused:
+        if masked and unconditional is None and is_greedy(sampler):
             self._fused_step(run, logits, now, trace)
             return
 
@@ -117,7 +121,7 @@ class DecodeState:
         if unconditional is not None:
             logits = _guide(logits, unconditional, sampler.guidance)
             trace += 0 * ops.confidence(logits, self.backend)[0]  # a twin's NaN is an error too
-        if sampler.fused:
+        if is_greedy(sampler):
             self._fused_step(run, logits, now, None)
             return
         rule = Rule(
@@ -158,7 +162,7 @@ class DecodeState:
         fetched = self._fetched[row]
         fresh = self.trace[row, len(fetched) : self.passes[row]].cpu().numpy()
         if np.isnan(fresh).any():
-            raise ValueError(
+            raise NoSoftmax(
                 "the model's logits hold NaN or +inf, so there is no answer; check the weights, "
                 "and in float16 try bfloat16 or float32"
             )

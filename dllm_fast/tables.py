@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import sys
 import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -38,7 +39,9 @@ def show(table: Table) -> None:
         grid.add_column(Text(printable(column)), overflow="fold")
     for row in table.rows:
         grid.add_row(*(Text(printable(cell)) for cell in row))
-    console = rich.console.Console()
+    console = rich.console.Console(
+        width=None if sys.stdout.isatty() else 1000
+    )  # a log needn't fold
     if table.title:
         console.print(Text(printable(table.title), style="bold"), soft_wrap=True)
     if table.rows:

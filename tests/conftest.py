@@ -1,5 +1,6 @@
 """Models, and the `backend` fixture: a test that takes it is part of the conformance suite."""
 
+import importlib.util
 import json
 import sys
 import warnings
@@ -19,6 +20,11 @@ MODERNBERT = "answerdotai/ModernBERT-base"
 FAMILIES = ("llada", "dream")
 
 needs_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
+_no_extension = importlib.util.find_spec("dllm_fast._cuda") is None
+needs_cuda = [*needs_gpu, pytest.mark.skipif(_no_extension, reason="built with no nvcc")]
+gpu_backends = pytest.mark.parametrize(
+    "name", [pytest.param("triton", marks=needs_gpu), pytest.param("cuda", marks=needs_cuda)]
+)
 
 
 class Target(NamedTuple):
@@ -39,7 +45,8 @@ def pytest_generate_tests(metafunc):
     if "backend" not in metafunc.fixturenames:
         return
     targets = ["torch-cpu", *(f"cpu-{isa}" for isa in native.ISAS)]
-    targets += [pytest.param(f"{b}-cuda", marks=needs_gpu) for b in ("torch", "triton", "cuda")]
+    targets += [pytest.param(f"{b}-cuda", marks=needs_gpu) for b in ("torch", "triton")]
+    targets.append(pytest.param("cuda-cuda", marks=needs_cuda))
     if emulated := metafunc.config.getoption("emulate"):
         targets = ["triton-host" if emulated == "triton" else "cuda-host"]
     metafunc.parametrize("backend", targets, indirect=True)

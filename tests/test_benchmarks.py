@@ -72,7 +72,6 @@ def test_the_gpu_suite_at_toy_size(tmp_path):
 
 
 def test_the_overhead_table(capsys, monkeypatch):
-    monkeypatch.setenv("COLUMNS", "200")
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     overhead.main([*TINY, "--queries", "2", "--ranks", "2"])
     out = capsys.readouterr().out

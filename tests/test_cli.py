@@ -57,7 +57,7 @@ def test_a_models_text_is_no_markup_or_escape_code(cli, monkeypatch):
 
 
 def test_a_spreadsheets_file_routes_as_a_clean_one(cli, examples, tmp_path):
-    rows = "".join(f"{x},{y}\r\n,\r\n" for x, y in EXAMPLES)
+    rows = "".join(f"{x}, {y} \r\n,\r\n" for x, y in EXAMPLES)
     (tmp_path / "saved.csv").write_bytes(f"\ufeffAsk,TELL\r\n{rows}".encode())
     saved = ["--examples", tmp_path / "saved.csv", "--input-key", "ask", "--output-key", "tell"]
     assert cli("route", "q", *MODEL, *saved) == cli("route", "q", *MODEL, *examples)
@@ -79,6 +79,7 @@ def test_queries_stream_past_one_that_is_too_long(cli, examples, tmp_path):
     first, second, third = map(json.loads, out.splitlines())
     assert (first["text"], third["text"]) == tuple(route(tiny(), q, EXAMPLES, 6).text for q in "a7")
     assert "exceed the model's 4,096 tokens" in second["error"]
+    assert "trace" not in first["placements"][0]
 
 
 @pytest.mark.parametrize(
@@ -88,6 +89,8 @@ def test_queries_stream_past_one_that_is_too_long(cli, examples, tmp_path):
         (["--gen-length", 0], "gen_length"),
         (["--gen-length", 4096], "exceed the model's"),
         (["--backend", "tpu"], "unknown backend 'tpu'"),
+        (["--device", "meta"], "device 'meta' can't be used"),
+        (["--search", "race", "--checkpoints", "1/0"], "--checkpoints takes numbers"),
         (["--keep", 1], "--keep does not apply"),
         (["--positions", "first"], "--positions takes numbers"),
         (["--shots", 1], "with 0 examples"),
@@ -117,6 +120,8 @@ def test_calibrate_prints_the_searches_and_saves_what_route_accepts(cli, example
     assert "chosen" in cli("route", "q", *MODEL, *examples, "--search", saved)
     cli("route", "q", *MODEL, "--search", saved, error="shots 4, not 0")
     cli(*command, "--coverage", 0.99, error="too few queries")
+    cli(*command, "--shots", 0, error="nothing to choose")
+    cli(*command, "--out", queries, error="exists and is no calibration")
 
 
 def test_doctor_fails_on_a_wrong_backend(cli, monkeypatch):

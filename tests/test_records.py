@@ -55,7 +55,7 @@ def test_json_lines_may_be_named_json(write):
 
 
 def test_numbers_and_booleans_keep_their_spelling(write):
-    assert read_pairs(write("a.csv", "q,a\n007, NA\n"), "Q", "A") == [("007", " NA")]
+    assert read_pairs(write("a.csv", "q,a\n007, NA\n"), "Q", "A") == [("007", "NA")]
     huge = "9" * 5000  # past the digits that int() accepts
     assert read_pairs(write("a.jsonl", f'{{"input": {huge}, "output": true}}')) == [(huge, "true")]
 

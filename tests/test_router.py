@@ -148,7 +148,8 @@ def test_every_schedule_fills_each_block_exactly(family):
         (dict(sampler={"order": "margin"}), "Sampler"),
         (dict(vote=len, search="beam"), "exhaustive"),
         (dict(query=Prompt([1])), "takes no examples"),
-        (dict(chat=True), "chat template"),
+        (dict(chat=True), "needs a chat template"),
+        (dict(chat=True, separator=";"), "replaces template and separator"),
         (dict(model="GSAI-ML/LLaDA-8B-Base"), "load"),
     ],
 )

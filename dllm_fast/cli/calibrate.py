@@ -37,8 +37,8 @@ def command(
     decoding: DecodeOptions,
 ) -> None:
     """Compare the searches on your queries, and set the race margin."""
-    if out is not None and (out.is_dir() or not os.access(out.parent, os.W_OK)):
-        raise ValueError(f"--out {out} must be a file in a folder that exists and can be written")
+    if out is not None:
+        _check_out(out)
     race = given(coverage=coverage, checkpoints=listed("--checkpoints", checkpoints, fraction))
     if run is not None and queries is None:
         if (model, examples, decoding) != (ModelOptions(), ExampleOptions(), DecodeOptions()):
@@ -63,6 +63,15 @@ def command(
         show(_tradeoffs(calibration))
     if out is not None:
         calibration.save(out)
+
+
+def _check_out(out: Path) -> None:
+    from dllm_fast.search.calibrated import FORMAT
+
+    if out.is_dir() or not os.access(out.parent, os.W_OK):
+        raise ValueError(f"--out {out} must be a file in a folder that exists and can be written")
+    if out.exists() and out.stat().st_size and FORMAT.encode() not in out.read_bytes():
+        raise ValueError(f"--out {out} exists and is no calibration; choose another name")
 
 
 def _from_run(folder: Path, race: dict[str, Any]) -> "Calibration":

@@ -65,13 +65,16 @@ def given(**values: Any) -> dict[str, Any]:
 def listed(option: str, text: str | None, parse: Callable[[str], T]) -> list[T] | None:
     try:
         return None if text is None else [parse(item) for item in text.split(",")]
-    except (ValueError, ZeroDivisionError):
+    except ValueError:
         raise ValueError(f"{option} takes numbers with commas between, got {text!r}") from None
 
 
 def fraction(text: str) -> float:
     """0.25 or 1/4."""
-    return float(Fraction(text))
+    try:
+        return float(Fraction(text))
+    except ArithmeticError as error:
+        raise ValueError(text) from error
 
 
 def _unescape(text: str | None) -> str | None:

@@ -52,8 +52,5 @@ def command(
         runs = [read_run(out / cell.name) for cell in cells]
         main = [run for run, cell in zip(runs, cells, strict=True) if cell.part == grid.MAIN]
         beside = [paper.accuracy_beside_paper(main), paper.ratio_beside_paper(runs)]
-        for table in beside:
-            show(table)
-            print()
         publish(runs, out / "report.html", out / "figures", "pdf", beside)
         print(f"Wrote {out / 'report.html'}")

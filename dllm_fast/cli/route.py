@@ -45,6 +45,8 @@ def command(
         for text in examples.queries(queries):
             try:
                 outcome = answer(text).to_dict()
+                for placement in () if as_json else outcome["placements"]:
+                    del placement["trace"], placement["input_ids"]  # megabytes a query
             except PromptTooLong as error:
                 outcome, failures = {"error": str(error)}, failures + 1
             print(json.dumps({"query": text, **outcome}), flush=True)

@@ -59,7 +59,6 @@ def outcomes(run: Run) -> dict[str, list[float]]:
 
 
 def _costs(records: list[Json]) -> Json:
-    """Medians, since the first query also pays for warming up."""
     timed = [record for record in records if "static_seconds" in record]
     tokens = sum(record["placements"][record["position"]]["answer_length"] for record in records)
     return {

@@ -2,6 +2,7 @@
 
 import dataclasses
 import time
+import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -21,10 +22,13 @@ from dllm_fast.models.model import Model
 from dllm_fast.prompt import Prompt, PromptTooLong
 from dllm_fast.results import Placement, RouteResult
 from dllm_fast.router import WORDING, decode, route
+from dllm_fast.sampler import Sampler
 from dllm_fast.search import describe
+from dllm_fast.state import NoSoftmax
 
 T = TypeVar("T")
 STATIC_TIMINGS = 3  # queries on which a static decode is timed too
+_FRAME = ("template", "separator")
 
 Watch = Callable[[Model, Prompt, RouteResult], Json]
 Progress = Callable[[int, int, int, int], object]  # done, in all, scored, right
@@ -42,9 +46,12 @@ class Job:
     @property
     def wording(self) -> Json:
         own = {name: getattr(self.task, name) for name in ("template", "instruction", "stop")}
-        if self.options.get("template", self.task.template) != self.task.template:
-            own["stop"] = None  # the task's stop strings belong to its template
-        return WORDING | own | {k: v for k, v in self.options.items() if k in WORDING}
+        given = {k: v for k, v in self.options.items() if k in WORDING}
+        if any(given.get(k, v) != v for k, v in (WORDING | own).items() if k in _FRAME):
+            own["stop"] = None  # the task's stop strings belong to its own frame
+        if given.get("chat"):
+            del own["template"]
+        return WORDING | own | given
 
     @property
     def decoding(self) -> Json:
@@ -113,6 +120,8 @@ def evaluate(
                 progress(len(grades), len(done) + len(mine), scored, grades.count(True))
 
         def work() -> None:
+            if mine:
+                _warm_up(job, load())
             report()
             with store.appender(job.folder, rank) as append:
                 for index, query in mine:
@@ -121,7 +130,15 @@ def evaluate(
                     grades.append(_correct(record))
                     report()
 
-        everywhere(work)
+        def work_aloud() -> None:
+            try:
+                work()
+            except Exception as error:  # it is raised only once every rank is done, maybe in hours
+                if ranks > 1:
+                    warnings.warn(f"rank {rank} has stopped: {error}", stacklevel=1)
+                raise
+
+        everywhere(work_aloud)
 
 
 def _correct(record: Json) -> bool | None:
@@ -149,6 +166,16 @@ def _manifest(job: Job, model: Model, ranks: int) -> Json:
     }
 
 
+def _warm_up(job: Job, model: Model) -> None:
+    """One step as a batch and one as a single row, so that no record's time holds a compiler's."""
+    options = {k: v for k, v in job.decoding.items() if k in ("gen_length", "backend")}
+    order = job.decoding.get("sampler", Sampler()).order
+    options |= {"steps": 1, "sampler": Sampler(order=order)}
+    prompt = job.prompt(model, "")
+    route(model, prompt, max_rows=job.decoding.get("max_rows"), **options)
+    decode(model, prompt, score=None, **options)
+
+
 def _timed(work: Callable[..., T], *arguments: Any, **options: Any) -> tuple[T, float]:
     start = time.perf_counter()
     result = work(*arguments, **options)  # results are on the host, so the device has finished
@@ -160,7 +187,7 @@ def _record(job: Job, model: Model, index: int, query: Query, watch: Watch | Non
     try:
         prompt = job.prompt(model, query.input)
         result, record["seconds"] = _timed(route, model, prompt, **job.decoding)
-    except PromptTooLong as error:
+    except (PromptTooLong, NoSoftmax) as error:
         return record | {"error": str(error)}
 
     if index < STATIC_TIMINGS:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from dllm_fast.checks import check_unicode
 from dllm_fast.evaluation.tasks import Task
 from dllm_fast.evaluation.tasks.draws import permutation
 from dllm_fast.evaluation.tasks.sources import Source
@@ -120,6 +121,7 @@ def _validated(
     for index, (where, row) in enumerate(rows):
         try:
             queries.append(Query(index, *task.pair(row), row))
+            check_unicode("the row", queries[-1].input + queries[-1].gold)
             if graded:
                 task.check(row)
         except ValueError as error:

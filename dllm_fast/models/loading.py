@@ -72,7 +72,9 @@ def _device(device: torch.device | str | None) -> torch.device:
     if device is None:
         device = "cuda" if torch.cuda.is_available() else "cpu"
     try:
-        return torch.empty(0, device=device).device  # also turns "cuda" into "cuda:0"
+        probe = torch.zeros(1, device=device)
+        probe.item()  # "meta" holds no values
+        return probe.device  # "cuda" has become "cuda:0"
     except (RuntimeError, AssertionError, ImportError) as error:
         raise ValueError(f"device {device!r} can't be used: {error}") from error
 

@@ -5,6 +5,7 @@ into them. RoPE is one complex multiplication in place, and the last layer finis
 rows only.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor, nn
 from dllm_fast.models.transformer import take_rows
 
 _onednn = torch.ops.mkldnn  # the ops that torch.compile lowers a frozen model's linear layers to
+_arange = functools.partial(torch.arange, dtype=torch.float32, device="cpu")
 
 
 def fits(net: Any) -> bool:
@@ -64,7 +66,8 @@ class LeanModernBert:
         ]
 
     def __call__(self, input_ids: Tensor, positions: Tensor) -> Tensor:
-        return self.head(self.encode(input_ids, positions))
+        with torch.autocast("cpu", enabled=False):
+            return self.head(self.encode(input_ids, positions))
 
     @torch.no_grad()
     def encode(self, input_ids: Tensor, rows: Tensor | None = None) -> Tensor:
@@ -75,8 +78,8 @@ class LeanModernBert:
             _onednn._linear_pointwise,
         )
         phases = {kind: self._phases(kind, length) for kind in set(self.config.layer_types)}
-        distance = (torch.arange(length)[:, None] - torch.arange(length)).abs()
-        window = torch.where(distance > self.config.sliding_window, -torch.inf, 0.0)
+        far = (_arange(length)[:, None] - _arange(length)).abs() > self.config.sliding_window
+        window = x.new_zeros(length, length).masked_fill_(far, -torch.inf)
 
         for layer in self.layers:
             qkv = linear(layer.attention_norm(x), layer.qkv, None, "none", [], "")
@@ -87,7 +90,8 @@ class LeanModernBert:
                 x, window = take_rows(x, rows), window[rows][:, None]
                 q = take_rows(q.flatten(2), rows).unflatten(2, q.shape[2:])
             mask = window if layer.kind == "sliding_attention" else None
-            attended = F.scaled_dot_product_attention(*(t.transpose(1, 2) for t in (q, k, v)), mask)
+            q, k, v = (t.transpose(1, 2) for t in (q, k, v))
+            attended = F.scaled_dot_product_attention(q, k, v, mask)
             x = linear.binary(attended.transpose(1, 2).flatten(2), x, layer.out, None, "add")
             h = layer.mlp_norm(x)
             gate = linear(h, layer.gate, None, "gelu", [], "none")
@@ -99,5 +103,5 @@ class LeanModernBert:
     def _phases(self, kind: str, length: int) -> Tensor:
         """[L, 1, 1, size/2] unit complex numbers."""
         theta, size = self.config.rope_parameters[kind]["rope_theta"], self.head_size
-        angles = torch.arange(length)[:, None] * (1 / theta ** (torch.arange(0, size, 2) / size))
+        angles = _arange(length)[:, None] * (1 / theta ** (_arange(0, size, 2) / size))
         return torch.polar(torch.ones_like(angles), angles)[:, None, None]

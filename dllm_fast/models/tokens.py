@@ -4,6 +4,8 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
+from dllm_fast.checks import check_unicode
+
 # A fast tokenizer keeps `split_special_tokens` as state, so two threads would race on it.
 _LOCK = threading.Lock()
 _END_OF_TURN = ("<|eot_id|>", "<|im_end|>")  # LLaDA's and Dream's
@@ -11,10 +13,7 @@ _END_OF_TURN = ("<|eot_id|>", "<|im_end|>")  # LLaDA's and Dream's
 
 def encode(tokenizer: Any, text: str, *, markup: bool = False) -> tuple[int, ...]:
     """Token ids. Unless `text` is `markup`, a special token's spelling in it is plain text."""
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise ValueError(f"the text is not valid Unicode: {error}") from error
+    check_unicode("the text", text)
     with _LOCK:
         options = {"add_special_tokens": False, "split_special_tokens": not markup}
         return tuple(tokenizer(text, verbose=False, **options)["input_ids"])

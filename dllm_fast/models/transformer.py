@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 
 @dataclass(frozen=True)
@@ -88,10 +89,17 @@ class Block(nn.Module):
         return x + self.down(F.silu(gate) * up)
 
 
+def _flash_block(block: Block, x: Tensor, rope: Tensor, rows: Tensor | None) -> Tensor:
+    # On an H100 torch would prefer cuDNN, which builds a plan for each new length. The choice is
+    # made once, while compiling, so no global switch moves under another thread.
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        return block.forward(x, rope, rows)
+
+
 @functools.cache
 def _compiled_block() -> Callable[..., Tensor]:
     """One graph for every layer, since the block is an argument, and a second for the last."""
-    return torch.compile(Block.forward)
+    return torch.compile(_flash_block)
 
 
 class Transformer(nn.Module):
@@ -106,11 +114,12 @@ class Transformer(nn.Module):
 
     def forward(self, input_ids: Tensor, positions: Tensor) -> Tensor:
         """[B, L] and [B, G] to the logits at `positions`, [B, G, V]."""
-        rows = (positions - 1).clamp(min=0) if self.shape.shifted else positions.clone()
-        x, rope = self._embed(input_ids)
-        for block in self.blocks[:-1]:
-            x = self._run(block, x, rope, None)
-        return self.head(self.norm(self._run(self.blocks[-1], x, rope, rows)))
+        with torch.inference_mode(False), torch.no_grad():  # any other mode would recompile
+            rows = (positions - 1).clamp(min=0) if self.shape.shifted else positions.clone()
+            x, rope = self._embed(input_ids)
+            for block in self.blocks[:-1]:
+                x = self._run(block, x, rope, None)
+            return self.head(self.norm(self._run(self.blocks[-1], x, rope, rows)))
 
     def encode(self, input_ids: Tensor) -> Tensor:
         """Every layer on every row, uncompiled and without the head, for those who watch."""

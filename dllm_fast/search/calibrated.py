@@ -71,7 +71,8 @@ class Calibration(Search):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         scratch = Path(f"{os.fspath(path)}.partial")  # a failed write must not cost the old file
-        scratch.write_text(json.dumps(self.to_dict(), indent=1) + "\n", encoding="utf-8")
+        text = json.dumps(self.to_dict(), indent=1, default=lambda number: number.item())  # numpy's
+        scratch.write_text(text + "\n", encoding="utf-8")
         scratch.replace(path)
 
     @classmethod

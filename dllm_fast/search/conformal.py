@@ -46,6 +46,11 @@ def conformal_rank(queries: int, coverage: float) -> int:
     return rank
 
 
+def check_placements(conditions: Conditions) -> None:
+    if len(conditions.positions) < 2:
+        raise ValueError("one placement leaves a search nothing to choose; give examples")
+
+
 def furthest_behind(histories: Histories, score: str, checkpoints: Sequence[float]) -> float:
     champion = winner(histories, score)
     return max(
@@ -80,6 +85,7 @@ def fit(
     coverage: float,
     checkpoints: Sequence[float] = CHECKPOINTS,
 ) -> Calibration:
+    check_placements(conditions)
     score = conditions.score
     race = fit_race(queries, score, coverage, checkpoints)
     searches = SHORTCUTS | {"race, calibrated": race}

@@ -1,6 +1,8 @@
 """`eval` from end to end: what it stores, and what it survives."""
 
+import dataclasses
 import json
+import math
 import os
 import resource
 import shutil
@@ -14,6 +16,7 @@ from dllm_fast import route
 from dllm_fast.evaluation import runner, store
 from dllm_fast.evaluation.store import read_run
 from tests.conftest import FIXTURES, tiny
+from tests.test_chat import chatting
 from tests.test_cli import MODEL, jsonl
 
 ROWS = [{"input": f"{i} + {i}", "output": 2 * i} for i in range(10)]
@@ -132,6 +135,33 @@ def test_a_query_that_is_too_long_fails_alone(cli, command, tmp_path):
     out = cli(*command("run"), "--pool", pool)
     assert "1 of 2 queries scored; 1 failed" in out
     assert "Query 0 failed: gen_length 6 and a" in out
+
+
+def test_a_query_with_nan_logits_fails_alone(tmp_path):
+    def forward(ids, positions):
+        return tiny().forward(ids, positions) * (math.nan if ids.shape[1] > 100 else 1)
+
+    data = jsonl(tmp_path / "data.jsonl", [{"input": "z " * 100, "output": 1}, ROWS[5]])
+    job = runner.plan_job("custom", tmp_path / "run", {"gen_length": 2}, data=data, shots=0)
+    runner.evaluate(job, lambda: dataclasses.replace(tiny(), forward=forward))
+    failed, scored = read_run(job.folder).records
+    assert "NaN" in failed["error"]
+    assert scored["placements"][0]["finished"]
+
+
+def test_half_an_emoji_is_named_before_the_run_starts(cli, command, tmp_path):
+    jsonl(tmp_path / "sums.jsonl", [*ROWS, {"input": "\ud83d", "output": 1}])
+    cli(*command("run"), error="sums.jsonl, line 11: 'input' is not valid Unicode")
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("options", "stop"),
+    [({}, ("\n\n",)), ({"separator": "\n--\n"}, ("\n--\nInput:\n",)), ({"chat": True}, ("\n\n",))],
+)
+def test_a_tasks_stop_strings_follow_its_frame(tmp_path, options, stop):
+    job = runner.plan_job("sudoku", tmp_path, options, limit=1)
+    assert job.prompt(chatting("dream"), "").stop == stop
 
 
 def test_mbpp_needs_consent(cli, tmp_path):

@@ -12,6 +12,7 @@ import dllm_fast
 from benchmarks.plain import PlainTransformer
 from dllm_fast.models.checkpoint import LAYOUTS
 from tests.conftest import FIXTURES, MODERNBERT, expected, tiny
+from tests.scripted import saying
 
 SMALL = dict(vocab_size=448, hidden_size=32, num_hidden_layers=2, num_attention_heads=2)
 IDS = torch.randint(3, 400, (2, 12), generator=torch.Generator().manual_seed(0))
@@ -111,3 +112,21 @@ def test_modernbert_answers_with_its_own_tokens_outermost(modernbert):
     assert result.text == "Berlin"
     ends = modernbert.tokenizer.cls_token_id, modernbert.tokenizer.sep_token_id
     assert {(p.input_ids[0], p.input_ids[-1]) for p in result.placements} == {ends}
+
+
+def test_modernbert_ignores_the_callers_defaults(modernbert):
+    wanted = modernbert.forward(IDS, ROWS)
+    torch.set_default_dtype(torch.float64)
+    try:
+        with torch.autocast("cpu", torch.bfloat16), torch.device("meta"):
+            logits = modernbert.forward(IDS, ROWS)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert logits.equal(wanted)
+
+
+def test_a_stop_string_is_found_as_wordpiece_writes_it():
+    vocabulary = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "q", "a", ":", "rome"]
+    tokenizer = transformers.BertTokenizer(vocab={word: i for i, word in enumerate(vocabulary)})
+    model = saying(dllm_fast.Model(mask_id=4, tokenizer=tokenizer), [8, 5, 7, 8])
+    assert dllm_fast.route(model, "a", gen_length=4).text == "rome"

@@ -12,7 +12,7 @@ from benchmarks.passes import pass_flops
 from benchmarks.shapes import SHAPES, TOY, random_model, random_prompt
 from dllm_fast import Router, Sampler
 from dllm_fast.models.transformer import Transformer
-from tests.conftest import FIXTURES, needs_gpu, tiny
+from tests.conftest import FIXTURES, gpu_backends, needs_gpu, tiny
 from tests.scripted import EXAMPLES, watched
 from tests.test_pitfalls import Largest
 
@@ -60,7 +60,7 @@ def test_a_fixed_schedule_reads_no_value_back(family, sampler):
             drive(model, Router(model, PROMPT, 8, sampler=sampler, search="best_first"))
 
 
-@pytest.mark.parametrize("name", [pytest.param(n, marks=needs_gpu) for n in ("triton", "cuda")])
+@gpu_backends
 @pytest.mark.parametrize("sampler", SAMPLERS)
 def test_a_fixed_schedule_never_waits_for_the_gpu(name, sampler):
     model = random_model(TOY, "cuda", torch.bfloat16)
@@ -83,6 +83,9 @@ def test_one_compiled_block_serves_every_layer_and_length(device):
         rows = torch.arange(answer, device=device).repeat(batch, 1)
         wanted = tiny("dream", device).forward(ids, rows)
         torch.testing.assert_close(compiled(ids, rows), wanted, atol=1e-3, rtol=0)
+    with torch.inference_mode():
+        compiled(ids.clone(), rows.clone())
+    assert not counters["graph_break"]
     assert counters["stats"]["unique_graphs"] == 2  # a whole layer, and the last one
 
 

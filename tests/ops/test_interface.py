@@ -9,7 +9,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 from dllm_fast import ops
 from dllm_fast.ops import backends
-from tests.conftest import needs_gpu
+from tests.conftest import gpu_backends, needs_cuda, needs_gpu
 from tests.ops.oracle import oracle_step
 from tests.ops.test_confidence import noise
 
@@ -24,7 +24,7 @@ def fresh(device):
         ("cpu", "cpu"),
         ("torch", "cpu"),
         pytest.param(("triton", "cuda"), marks=needs_gpu),
-        pytest.param(("cuda", "cuda"), marks=needs_gpu),
+        pytest.param(("cuda", "cuda"), marks=needs_cuda),
     ],
     ids=lambda pair: pair[0],
 )
@@ -61,7 +61,7 @@ def test_a_whole_graph_compiles_and_new_steps_do_not_recompile(target):
     assert counter.frame_count <= 2  # the first step's number is a constant, later ones a symbol
 
 
-@pytest.mark.parametrize("name", [pytest.param(n, marks=needs_gpu) for n in ("triton", "cuda")])
+@gpu_backends
 def test_a_cuda_graph_replays_a_whole_decode(name):
     logits, tokens, when = fresh("cuda")
     k, now = torch.tensor([[1, 2], [0, 0]], device="cuda")
@@ -78,7 +78,7 @@ def test_a_cuda_graph_replays_a_whole_decode(name):
         torch.testing.assert_close(trace.cpu().double(), wanted[2], rtol=1e-5, atol=0)
 
 
-@pytest.mark.parametrize("name", [pytest.param(n, marks=needs_gpu) for n in ("triton", "cuda")])
+@gpu_backends
 def test_work_is_queued_on_the_tensors_device_and_current_stream(name):
     device = torch.device("cuda", torch.cuda.device_count() - 1)
     source, stream = fresh(device)[0], torch.cuda.Stream(device)

@@ -17,7 +17,7 @@ STORED = ROOT / "tests/stored/calibration-v1.json"
 
 @pytest.fixture(scope="module")
 def calibration():
-    return calibrate(tiny(), QUERIES, EXAMPLES, gen_length=8)
+    return calibrate(tiny(), QUERIES, EXAMPLES, gen_length=np.int64(8))
 
 
 @pytest.mark.parametrize(("n", "coverage", "rank"), [(9, 0.9, 9), (9, 0.7, 7), (50, 0.9, 46)])
