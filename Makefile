@@ -9,10 +9,12 @@ install: .venv/installed
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
-# torch goes first and alone, so that no other requirement picks its build.
+# torch goes first and alone, so that no other requirement picks its build. pip would compile the
+# bytecode on one core; like pip, we let pass the files that are written for another Python.
 .venv/installed: pyproject.toml $(NATIVE) | $(BIN)/python
-	$(BIN)/pip install torch==2.13.0
-	$(BIN)/pip install -e ".[dev]"
+	$(BIN)/pip install --no-compile torch==2.13.0
+	$(BIN)/pip install --no-compile -e ".[dev]"
+	$(BIN)/python -W ignore -m compileall -qq -j 0 -x /tests/ .venv/lib || true
 	touch $@
 
 demo: install
