@@ -62,7 +62,8 @@ class _LiveTensors(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         def storages(tree: Any) -> set[torch.UntypedStorage]:
-            return {x.untyped_storage() for x in tree_leaves(tree) if isinstance(x, torch.Tensor)}
+            tensors = (x for x in tree_leaves(tree) if isinstance(x, torch.Tensor))
+            return {x.untyped_storage() for x in tensors if not x.is_mkldnn}  # packed weights
 
         result = func(*args, **kwargs or {})
         for storage in storages(result) - storages((args, kwargs)):

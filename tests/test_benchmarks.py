@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from benchmarks import evaluation, frontier, gpu_suite, memory, overhead
 from benchmarks.measure import peak_bytes
 from benchmarks.plain import PlainTransformer, plain_decode, plain_route
-from dllm_fast import Prompt
+from dllm_fast import Prompt, route
 from dllm_fast.models.checkpoint import DREAM, LLADA
 from dllm_fast.schedule import commit_counts
 from tests.conftest import FIXTURES, ROOT, expected, tiny
@@ -58,6 +58,13 @@ def test_the_memory_gauge_counts_what_is_alive_at_once():
             (kept[:250] + 1).mul_(2)
 
     assert peak_bytes(work, "cpu") == 4 * 750
+
+
+def test_the_memory_gauge_reads_a_model_with_packed_weights(modernbert):
+    examples = [("France", "Paris"), ("Japan", "Tokyo")]
+    peak = peak_bytes(lambda: route(modernbert, "Italy", examples, gen_length=1), "cpu")
+    logits = 3 * 50368 * 4
+    assert logits < peak < 10 * logits
 
 
 def test_the_gpu_suite_at_toy_size(tmp_path):
