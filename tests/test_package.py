@@ -11,6 +11,7 @@ from tests.conftest import FIXTURES, ROOT, expected
 def test_a_wheel_from_the_sdist_routes_outside_the_checkout(tmp_path):
     def run(*command, check=True):
         environment = os.environ | {"DLLM_FAST_CUDA": "OFF", "PYTHONPATH": ""}
+        environment.pop("PYTHONDONTWRITEBYTECODE", None)  # or each command compiles torch anew
         done = subprocess.run(
             command, cwd=tmp_path, env=environment, capture_output=True, text=True
         )
