@@ -54,7 +54,7 @@ def select(
     >>> len(selection.examples), len(selection.queries)
     (2, 5)
     """
-    keys = (input_key, output_key)
+    task, keys = task.seeded(seed), (input_key, output_key)
     _check_arguments(task, shots, limit, keys)
     if data is not None:
         name, rows = Path(data).name, _read(task, data, keys)

@@ -1,6 +1,8 @@
 """The benchmarks, by name."""
 
+from dllm_fast.evaluation.tasks.arithmetic import ARITHMETIC
 from dllm_fast.evaluation.tasks.base import Row, Task
+from dllm_fast.evaluation.tasks.cipher import CIPHER
 from dllm_fast.evaluation.tasks.countdown import COUNTDOWN
 from dllm_fast.evaluation.tasks.custom import CUSTOM
 from dllm_fast.evaluation.tasks.gsm8k import GSM8K
@@ -11,7 +13,8 @@ from dllm_fast.evaluation.tasks.sudoku import SUDOKU
 __all__ = ["TASKS", "Task", "get_task", "grade"]
 
 TASKS: dict[str, Task] = {
-    task.name: task for task in (GSM8K, MATH, MATH500, MBPP, SUDOKU, COUNTDOWN, CUSTOM)
+    task.name: task
+    for task in (GSM8K, MATH, MATH500, MBPP, SUDOKU, COUNTDOWN, ARITHMETIC, CIPHER, CUSTOM)
 }
 
 

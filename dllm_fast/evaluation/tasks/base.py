@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from dllm_fast.evaluation.tasks.sources import Source
 
@@ -27,6 +27,10 @@ class Task(ABC):
     test: Source | None = None
     train: Source | None = None
     runs_code: bool = False
+
+    def seeded(self, seed: int) -> Self:
+        """The task that a run with this seed poses. Only a hidden rule depends on it."""
+        return self
 
     def pair(self, row: Row) -> tuple[str, str]:
         """The row's input and output, as a prompt shows them."""

@@ -1,13 +1,16 @@
 """4x4 Sudoku in the format of Dream (Ye et al. 2025): four lines of digits, 0 for a blank."""
 
 import re
-from functools import cache
+from dataclasses import replace
+from functools import cache, partial
 from itertools import permutations
 
+from dllm_fast.checks import check_int
 from dllm_fast.evaluation.tasks.base import Row, Task, column
 from dllm_fast.evaluation.tasks.draws import choice, permutation
 from dllm_fast.evaluation.tasks.sources import Generated
 
+CLUES = range(4, 16)  # with fewer, no puzzle has just one solution
 _CLUES = 10
 
 
@@ -46,13 +49,28 @@ def _solved_grids() -> list[str]:
     return [grid for grid in grids if all(len(set(grid[i::4])) == 4 for i in range(4))]
 
 
-def _attempt(seed: str) -> tuple[str, str] | None:
-    grid = choice(_solved_grids(), seed)
-    clues = permutation(16, seed)[:_CLUES]
-    puzzle = "".join(cell if i in clues else "0" for i, cell in enumerate(grid))
-    if sum(_keeps_clues(other, puzzle) for other in _solved_grids()) > 1:
+@cache
+def _grids_with(cell: int, digit: str) -> frozenset[str]:
+    return frozenset(grid for grid in _solved_grids() if grid[cell] == digit)
+
+
+def puzzle(seed: str, clues: int = _CLUES) -> tuple[str, str] | None:
+    """A puzzle and its solution, or None if this draw has several solutions."""
+    grid, shown = choice(_solved_grids(), seed), permutation(16, seed)[:clues]
+    if len(frozenset.intersection(*(_grids_with(i, grid[i]) for i in shown))) > 1:
         return None
-    return _lines(puzzle), _lines(grid)
+    return _lines("".join(cell if i in shown else "0" for i, cell in enumerate(grid))), _lines(grid)
+
+
+def puzzles(split: str, size: int, clues: int = _CLUES) -> Generated:
+    name = "sudoku-generator" if clues == _CLUES else f"sudoku-generator-{clues}-clues"
+    return Generated(name, split, size, partial(puzzle, clues=clues))
+
+
+def with_clues(clues: int) -> Task:
+    """Sudoku on generated puzzles with this many clues."""
+    check_int("clues", clues, CLUES[0], CLUES[-1])
+    return replace(SUDOKU, test=puzzles("test", 500, clues), train=puzzles("train", 100, clues))
 
 
 SUDOKU = Sudoku(
@@ -64,6 +82,6 @@ SUDOKU = Sudoku(
     ),
     stop=("\n\n",),
     gen_length=24,
-    test=Generated("sudoku-generator", "test", 500, _attempt),
-    train=Generated("sudoku-generator", "train", 100, _attempt),
+    test=puzzles("test", 500),
+    train=puzzles("train", 100),
 )

@@ -1,0 +1,45 @@
+"""A substitution cipher, a task with a hidden rule: only the examples give its key away."""
+
+import dataclasses
+import functools
+import string
+from typing import Self
+
+from dllm_fast.evaluation.tasks.custom import Custom
+from dllm_fast.evaluation.tasks.draws import choice, permutation
+from dllm_fast.evaluation.tasks.sources import Generated
+
+LETTERS = 11
+_WORD_LENGTH = 8
+
+
+def draw_key(seed: str, letters: int = LETTERS) -> dict[str, str]:
+    """A shuffle of the alphabet's first `letters`."""
+    alphabet = string.ascii_uppercase
+    return {alphabet[i]: alphabet[j] for i, j in enumerate(permutation(letters, seed))}
+
+
+def word(key: dict[str, str], seed: str) -> tuple[str, str]:
+    """Random letters, plain and enciphered."""
+    plain = "".join(choice(list(key), f"{seed}/{i}") for i in range(_WORD_LENGTH))
+    return plain, "".join(key[letter] for letter in plain)
+
+
+class Cipher(Custom):
+    def seeded(self, seed: int) -> Self:
+        """Each seed has its own key, which the examples and the queries share."""
+        attempt = functools.partial(word, draw_key(f"cipher-key/{seed}"))
+        return dataclasses.replace(
+            self,
+            test=Generated("cipher-generator", "test", 500, attempt),
+            train=Generated("cipher-generator", "train", 100, attempt),
+        )
+
+
+CIPHER = Cipher(
+    name="cipher",
+    template="Plain:\n{input}\nCipher:\n{output}",
+    instruction="Replace each letter as the examples do.",
+    stop=("\n\n",),
+    gen_length=12,
+).seeded(0)
