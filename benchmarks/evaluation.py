@@ -13,9 +13,9 @@ from torch import Tensor
 from benchmarks import workload
 from benchmarks.measure import Stopwatch
 from dllm_fast import load
+from dllm_fast.decoding.history import History
 from dllm_fast.evaluation.runner import evaluate, plan_job
 from dllm_fast.evaluation.store import read_run, trace_record
-from dllm_fast.history import History
 
 
 def inflate(folder: Path, records: int, length: int = 256) -> None:

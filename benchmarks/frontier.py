@@ -6,8 +6,8 @@ from statistics import fmean
 
 from dllm_fast import Race
 from dllm_fast.evaluation.store import read_run
+from dllm_fast.formats.tables import Table, show
 from dllm_fast.search.conformal import SHORTCUTS, fit_race, tradeoff
-from dllm_fast.tables import Table, show
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -12,10 +12,10 @@ from pathlib import Path
 import torch
 
 from benchmarks import overhead, passes, step, workload
-from dllm_fast import environment
+from dllm_fast.evaluation import environment
 from dllm_fast.ops.backends import get_backend
 
-GPU_TESTS = ["tests/ops", "tests/test_parity.py", "tests/test_pitfalls.py"]
+GPU_TESTS = ["tests/ops", "tests/decoding/test_parity.py", "tests/decoding/test_pitfalls.py"]
 GPU_TESTS += ["tests/models/test_lean_forward.py"]
 STEP_SHAPES = [(5, 256, 126464), (9, 512, 152064), (5, 24, 126464)]
 WORKLOADS = [("llada-8b", "gsm8k"), ("llada-8b", "sudoku"), ("dream-7b", "sudoku")]

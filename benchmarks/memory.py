@@ -13,7 +13,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from benchmarks.measure import peak_bytes
 from benchmarks.shapes import SHAPES, TASKS, random_model, random_prompt
 from dllm_fast import Model, Router
-from dllm_fast.tables import Table, show
+from dllm_fast.formats.tables import Table, show
 
 
 def first_passes(model: Model, router: Router) -> None:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from dllm_fast.models.checkpoint import Layout
 from dllm_fast.models.transformer import Shape
-from dllm_fast.prompt import Row
+from dllm_fast.prompts.prompt import Row
 
 FullForward = Callable[[Tensor], Tensor]  # [B, L] to [B, L, V]
 

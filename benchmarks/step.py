@@ -8,9 +8,9 @@ import torch
 from benchmarks.measure import Work, medians
 from benchmarks.plain import plain_step
 from dllm_fast import Sampler, ops
+from dllm_fast.decoding.draws import sample_step
 from dllm_fast.ops import reference
 from dllm_fast.ops.step import Rule, Step
-from dllm_fast.sampling import sample_step
 
 
 def _graphed(work: Work) -> Work:

@@ -10,11 +10,11 @@ import dllm_fast
 from benchmarks.plain import FullForward
 from benchmarks.shapes import SHAPES, TASKS, plain_twin, random_model, random_prompt
 from dllm_fast import Model, Prompt
+from dllm_fast.decoding.schedule import commit_counts
 from dllm_fast.evaluation.selection import select
 from dllm_fast.evaluation.tasks import get_task
 from dllm_fast.models.transformer import Transformer
-from dllm_fast.prompt import Row
-from dllm_fast.schedule import commit_counts
+from dllm_fast.prompts.prompt import Row
 
 
 @dataclass(frozen=True)

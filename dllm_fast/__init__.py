@@ -5,15 +5,15 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from dllm_fast import evaluation, ops
-    from dllm_fast.calibration import calibrate
-    from dllm_fast.engine import Router
+    from dllm_fast.decoding.sampler import Sampler
     from dllm_fast.models.huggingface import adapt
     from dllm_fast.models.loading import load
     from dllm_fast.models.model import Forward, Model
-    from dllm_fast.prompt import Prompt
-    from dllm_fast.results import Placement, RouteResult
-    from dllm_fast.router import decode, route
-    from dllm_fast.sampler import Sampler
+    from dllm_fast.prompts.prompt import Prompt
+    from dllm_fast.routing.api import decode, route
+    from dllm_fast.routing.calibrate import calibrate
+    from dllm_fast.routing.results import Placement, RouteResult
+    from dllm_fast.routing.router import Router
     from dllm_fast.search import Beam, BestFirst, Calibration, Race
 
 __version__ = "0.1.0"
@@ -40,15 +40,15 @@ __all__ = [
 
 # Names load on first use: `--help` and reports need no torch, and `ops` no transformers.
 _HOMES = {
-    "calibration": ("calibrate",),
-    "engine": ("Router",),
+    "routing.calibrate": ("calibrate",),
+    "routing.router": ("Router",),
     "models.huggingface": ("adapt",),
     "models.loading": ("load",),
     "models.model": ("Forward", "Model"),
-    "prompt": ("Prompt",),
-    "results": ("Placement", "RouteResult"),
-    "router": ("decode", "route"),
-    "sampler": ("Sampler",),
+    "prompts.prompt": ("Prompt",),
+    "routing.results": ("Placement", "RouteResult"),
+    "routing.api": ("decode", "route"),
+    "decoding.sampler": ("Sampler",),
     "search": ("Beam", "BestFirst", "Calibration", "Race"),
 }
 

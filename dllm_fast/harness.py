@@ -8,11 +8,11 @@ import re
 from typing import Any
 
 import dllm_fast
+from dllm_fast.decoding.sampler import Sampler
 from dllm_fast.extras import require
 from dllm_fast.models import tokens
 from dllm_fast.models.model import Model
-from dllm_fast.prompt import Prompt
-from dllm_fast.sampler import Sampler
+from dllm_fast.prompts.prompt import Prompt
 
 require("lm_eval.models", "lm-eval")  # also registers the harness's own models
 

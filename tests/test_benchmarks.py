@@ -11,8 +11,8 @@ from benchmarks import evaluation, frontier, gpu_suite, memory, overhead
 from benchmarks.measure import peak_bytes
 from benchmarks.plain import PlainTransformer, plain_decode, plain_route
 from dllm_fast import Prompt, route
+from dllm_fast.decoding.schedule import commit_counts
 from dllm_fast.models.checkpoint import DREAM, LLADA
-from dllm_fast.schedule import commit_counts
 from tests.conftest import FIXTURES, ROOT, expected, tiny
 
 TINY = ["--model", str(FIXTURES / "tiny-llada"), "--device", "cpu", "--gen-length", "4"]

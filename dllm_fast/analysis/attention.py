@@ -15,8 +15,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from dllm_fast.models.model import Model
-from dllm_fast.prompt import Prompt
-from dllm_fast.results import Placement, RouteResult
+from dllm_fast.prompts.prompt import Prompt
+from dllm_fast.routing.results import Placement, RouteResult
 
 
 class Flow(NamedTuple):

@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 from dllm_fast.analysis.flops import Size, read_size
 from dllm_fast.checks import check_choice, check_int
+from dllm_fast.decoding.sampler import Sampler
 from dllm_fast.evaluation.runner import STATIC_TIMINGS, Job, plan_job
 from dllm_fast.evaluation.selection import select
 from dllm_fast.evaluation.store import Json
 from dllm_fast.evaluation.tasks import get_task
-from dllm_fast.sampler import Sampler
-from dllm_fast.tables import Table
+from dllm_fast.formats.tables import Table
 
 SHOTS, OTHER_SHOTS = 4, (3, 6, 8)
 MAIN, EXAMPLE_SETS, LENGTH_SWEEP, SHOTS_SWEEP = PARTS = (

@@ -20,7 +20,7 @@ from dllm_fast.checks import check_choice
 from dllm_fast.evaluation.metrics import summarize
 from dllm_fast.evaluation.report import accuracy_table
 from dllm_fast.evaluation.store import Json, Run
-from dllm_fast.tables import Table, printable
+from dllm_fast.formats.tables import Table, printable
 
 MOST_DISAGREEMENTS = 20  # a run
 

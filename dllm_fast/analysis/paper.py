@@ -6,7 +6,7 @@ from statistics import fmean
 from dllm_fast.analysis.sensitivity import sensitivities
 from dllm_fast.evaluation.metrics import outcomes
 from dllm_fast.evaluation.store import Run
-from dllm_fast.tables import Table
+from dllm_fast.formats.tables import Table
 
 METHODS = ("Vanilla", "Prefix", "Random", "Auto-ICL", "Oracle")
 TABLE_2 = {  # 4-shot accuracy in percent, in the order of METHODS

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from dllm_fast.analysis.comparison import EXAMPLES, describe, families, provenance, series
 from dllm_fast.evaluation.store import Run
-from dllm_fast.tables import Table
+from dllm_fast.formats.tables import Table
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,7 +10,7 @@ from statistics import fmean
 from dllm_fast.analysis.comparison import LENGTH, SHOTS, families, provenance, series, subject
 from dllm_fast.evaluation.metrics import outcomes
 from dllm_fast.evaluation.store import Run
-from dllm_fast.tables import Table
+from dllm_fast.formats.tables import Table
 
 _HEADINGS = {"shots": "Shots", "gen_length": "Generation length"}
 

@@ -9,7 +9,7 @@ import typer
 
 from dllm_fast.cli import calibrate, doctor, evaluate, report, reproduce, route
 from dllm_fast.cli.options import with_groups
-from dllm_fast.tables import printable
+from dllm_fast.formats.tables import printable
 
 app = typer.Typer(
     help="Auto-ICL for masked-diffusion language models: put the query where the model is surest.",

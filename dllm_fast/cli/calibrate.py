@@ -16,7 +16,7 @@ from dllm_fast.cli.options import (
     listed,
 )
 from dllm_fast.cli.progress import progress_bar
-from dllm_fast.tables import Table, show
+from dllm_fast.formats.tables import Table, show
 
 if TYPE_CHECKING:
     from dllm_fast.search import Calibration

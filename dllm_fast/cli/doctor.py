@@ -1,13 +1,13 @@
 import typer
 
-from dllm_fast.tables import Table, show
+from dllm_fast.formats.tables import Table, show
 
 
 def command() -> None:
     """List devices and backends, and check each against the reference."""
     import torch
 
-    from dllm_fast import environment
+    from dllm_fast.evaluation import environment
     from dllm_fast.ops.backends import BACKENDS, get_backend
     from dllm_fast.ops.selfcheck import find_fault
 

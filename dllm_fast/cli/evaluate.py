@@ -10,7 +10,7 @@ from dllm_fast.cli.options import (
     ModelOptions,
     SearchOptions,
 )
-from dllm_fast.tables import show
+from dllm_fast.formats.tables import show
 
 
 def command(

@@ -13,7 +13,7 @@ from dllm_fast.analysis.attention import attention_record
 from dllm_fast.cli.options import ModelOptions
 from dllm_fast.cli.progress import progress_bar
 from dllm_fast.evaluation.runner import Job, evaluate
-from dllm_fast.prompt import PromptTooLong
+from dllm_fast.prompts.prompt import PromptTooLong
 
 
 def run_jobs(jobs: Sequence[Job], model: ModelOptions) -> bool:

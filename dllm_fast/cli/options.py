@@ -15,8 +15,8 @@ from typer import Option
 
 import dllm_fast
 from dllm_fast.checks import check_choice, check_int
-from dllm_fast.records import read_pairs, read_records
-from dllm_fast.sampler import Sampler
+from dllm_fast.decoding.sampler import Sampler
+from dllm_fast.formats.records import read_pairs, read_records
 
 if TYPE_CHECKING:
     from dllm_fast.models.model import Model
@@ -173,9 +173,9 @@ class DecodeOptions:
 
     def options(self) -> dict[str, Any]:
         """Arguments of `route`, checked as far as they can be without a model."""
-        from dllm_fast.history import SCORES
-        from dllm_fast.prompt import split_template
-        from dllm_fast.schedule import resolve_steps
+        from dllm_fast.decoding.history import SCORES
+        from dllm_fast.decoding.schedule import resolve_steps
+        from dllm_fast.prompts.prompt import split_template
 
         sampler = Sampler(**{f.name: getattr(self, f.name) for f in dataclasses.fields(Sampler)})
         texts = {n: _unescape(getattr(self, n)) for n in ("template", "separator", "instruction")}

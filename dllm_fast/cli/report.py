@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-from dllm_fast import tables
+from dllm_fast.formats import tables
 
 
 def command(

@@ -4,7 +4,7 @@ from typing import Annotated
 from typer import Option
 
 from dllm_fast.cli.options import AllowCode, ModelOptions
-from dllm_fast.tables import show
+from dllm_fast.formats.tables import show
 
 
 def command(

@@ -7,10 +7,10 @@ from typer import Argument, Option
 import dllm_fast
 from dllm_fast.cli.options import DecodeOptions, ExampleOptions, ModelOptions, SearchOptions
 from dllm_fast.cli.progress import progress_bar
-from dllm_fast.tables import Table, printable, show
+from dllm_fast.formats.tables import Table, printable, show
 
 if TYPE_CHECKING:
-    from dllm_fast.results import RouteResult
+    from dllm_fast.routing.results import RouteResult
 
 _BAR_WIDTH = 16
 
@@ -39,7 +39,7 @@ def command(
             return dllm_fast.route(loaded, text, pairs, progress=progress, **options)
 
     if queries is not None:
-        from dllm_fast.prompt import PromptTooLong
+        from dllm_fast.prompts.prompt import PromptTooLong
 
         failures = 0
         for text in examples.queries(queries):

@@ -4,7 +4,7 @@ from statistics import fmean, median
 
 from dllm_fast.evaluation.statistics import paired, wilson
 from dllm_fast.evaluation.store import Json, Run
-from dllm_fast.results import best, elect
+from dllm_fast.routing.results import best, elect
 
 ROUTED = {"average": "Auto-ICL", "decoded": "Decoded confidence"}
 

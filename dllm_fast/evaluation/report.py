@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from dllm_fast.evaluation.store import Json
-from dllm_fast.tables import Table
+from dllm_fast.formats.tables import Table
 
 _FAILURES_SHOWN = 5
 

@@ -11,20 +11,19 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from dllm_fast import environment
-from dllm_fast.distributed import gather
-from dllm_fast.engine import Router, request_of
-from dllm_fast.evaluation import store
+from dllm_fast.decoding.sampler import Sampler
+from dllm_fast.decoding.state import NoSoftmax
+from dllm_fast.evaluation import environment, store
 from dllm_fast.evaluation.selection import Query, Selection, select
 from dllm_fast.evaluation.store import Json
 from dllm_fast.evaluation.tasks import Task, get_task
 from dllm_fast.models.model import Model
-from dllm_fast.prompt import Prompt, PromptTooLong
-from dllm_fast.results import Placement, RouteResult
-from dllm_fast.router import WORDING, decode, route
-from dllm_fast.sampler import Sampler
+from dllm_fast.prompts.prompt import Prompt, PromptTooLong
+from dllm_fast.routing.api import WORDING, decode, route
+from dllm_fast.routing.distributed import gather
+from dllm_fast.routing.results import Placement, RouteResult
+from dllm_fast.routing.router import Router, request_of
 from dllm_fast.search import describe
-from dllm_fast.state import NoSoftmax
 
 T = TypeVar("T")
 STATIC_TIMINGS = 3  # queries on which a static decode is timed too

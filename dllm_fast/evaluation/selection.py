@@ -12,7 +12,7 @@ from dllm_fast.checks import check_unicode
 from dllm_fast.evaluation.tasks import Task
 from dllm_fast.evaluation.tasks.draws import permutation
 from dllm_fast.evaluation.tasks.sources import Source
-from dllm_fast.records import read_records
+from dllm_fast.formats.records import read_records
 
 _PLAIN_COLUMNS = ("input", "output")
 

@@ -14,8 +14,8 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from dllm_fast.history import History
-from dllm_fast.sampler import Sampler
+from dllm_fast.decoding.history import History
+from dllm_fast.decoding.sampler import Sampler
 from dllm_fast.search import Conditions
 
 FORMAT, VERSION = "dllm-fast run", 1

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from dllm_fast.sampler import Sampler
+from dllm_fast.decoding.sampler import Sampler
 
 Rounds = Iterator[list[int]]
 

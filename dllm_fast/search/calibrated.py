@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from dllm_fast.sampler import Sampler
+from dllm_fast.decoding.sampler import Sampler
 from dllm_fast.search.base import Conditions, Rounds, Scoreboard, Search
 from dllm_fast.search.race import Race
 

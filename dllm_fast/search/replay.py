@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from dllm_fast.history import History
-from dllm_fast.results import best
+from dllm_fast.decoding.history import History
+from dllm_fast.routing.results import best
 from dllm_fast.search.base import Search
 
 Histories = Mapping[int, History]  # one query's, by position

@@ -12,7 +12,7 @@ import transformers
 import dllm_fast
 from dllm_fast.analysis.attention import attention_flow, attention_record
 from dllm_fast.models.modernbert import LeanModernBert
-from dllm_fast.prompt import Prompt
+from dllm_fast.prompts.prompt import Prompt
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 PROMPT = Prompt(query=[5, 6, 7], examples=[[8, 9], [10, 11, 12, 13]], opening=[3], after=[4])

@@ -5,10 +5,10 @@ from math import sqrt
 import pytest
 
 from dllm_fast.analysis.disagreements import disagreements
-from dllm_fast.analysis.sampling import landmarks, spread
 from dllm_fast.analysis.sensitivity import sensitivities, sensitivity_tables
+from dllm_fast.analysis.subsets import landmarks, spread
 from dllm_fast.analysis.sweeps import length_sweeps, shots_sweeps, sweep_tables
-from dllm_fast.sampler import Sampler
+from dllm_fast.decoding.sampler import Sampler
 from tests.analysis.runs import grades, make_run
 
 FIRST, SECOND = grades([2, 5, 8], 10), grades([4, 4, 4], 10)

@@ -15,9 +15,9 @@ import pytest
 from dllm_fast import route
 from dllm_fast.evaluation import runner, store
 from dllm_fast.evaluation.store import read_run
+from tests.cli.test_cli import MODEL, jsonl
 from tests.conftest import FIXTURES, tiny
-from tests.test_chat import chatting
-from tests.test_cli import MODEL, jsonl
+from tests.prompts.test_chat import chatting
 
 ROWS = [{"input": f"{i} + {i}", "output": 2 * i} for i in range(10)]
 

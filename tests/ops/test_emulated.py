@@ -11,7 +11,7 @@ import pytest
 from tests.conftest import ROOT
 from tests.ops import cuda_shim
 
-SUITE = ["tests/ops", "tests/test_parity.py", "tests/test_pitfalls.py"]
+SUITE = ["tests/ops", "tests/decoding/test_parity.py", "tests/decoding/test_pitfalls.py"]
 
 
 def conformance(emulate, environment, *selection):

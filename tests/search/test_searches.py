@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from dllm_fast import Beam, BestFirst, Race, Sampler, route
-from dllm_fast.history import SCORES, History
+from dllm_fast.decoding.history import SCORES, History
 from dllm_fast.search.exhaustive import Exhaustive
 from dllm_fast.search.replay import replay
 from tests.conftest import tiny

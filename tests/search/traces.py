@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from dllm_fast.history import History
+from dllm_fast.decoding.history import History
 
 
 def random_query(rng, placements=5, length=8, *, coarse=False, by_tokens=False):

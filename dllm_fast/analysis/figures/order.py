@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from dllm_fast.analysis.comparison import describe
 from dllm_fast.analysis.figures import style
-from dllm_fast.analysis.sampling import landmarks, spread
+from dllm_fast.analysis.subsets import landmarks, spread
 from dllm_fast.evaluation.store import Run
 
 _MOST_QUERIES = 300

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from dllm_fast.analysis.comparison import describe
 from dllm_fast.analysis.figures import style
-from dllm_fast.analysis.sampling import spread
+from dllm_fast.analysis.subsets import spread
 from dllm_fast.evaluation.store import Run
 from dllm_fast.search import Beam, BestFirst, Race, Search
 from dllm_fast.search.conformal import tradeoff

@@ -12,7 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from dllm_fast.tables import printable
+from dllm_fast.formats.tables import printable
 
 PLACEMENT = "Placement p (examples before the query)"
 HEAT = "cividis"  # lightness rises with the value, with any colour vision and in grey

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from dllm_fast.checks import check_int
+from dllm_fast.decoding.sampler import Sampler
 from dllm_fast.ops.step import MAX_LENGTH
-from dllm_fast.sampler import Sampler
 
 MAX_STEPS = 4 * MAX_LENGTH
 

@@ -7,8 +7,8 @@ import torch
 
 import dllm_fast
 from dllm_fast import Model, Prompt, Router, Sampler, decode, route
-from dllm_fast.results import elect
-from dllm_fast.schedule import commit_counts
+from dllm_fast.decoding.schedule import commit_counts
+from dllm_fast.routing.results import elect
 from tests.conftest import tiny
 from tests.models.test_huggingface import small
 from tests.scripted import EXAMPLES, fixed, saying, watched

@@ -12,13 +12,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from dllm_fast import ops
-from dllm_fast.history import History
+from dllm_fast.decoding.draws import row_generator, sample_step
+from dllm_fast.decoding.history import History
+from dllm_fast.decoding.sampler import Sampler, is_greedy
+from dllm_fast.decoding.schedule import Pass
 from dllm_fast.models.model import Model
 from dllm_fast.ops.step import MAX_LENGTH, NO_THRESHOLD, Rule, Step
-from dllm_fast.prompt import Row
-from dllm_fast.sampler import Sampler, is_greedy
-from dllm_fast.sampling import row_generator, sample_step
-from dllm_fast.schedule import Pass
+from dllm_fast.prompts.prompt import Row
 
 
 class NoSoftmax(ValueError):

@@ -5,8 +5,8 @@ import pytest
 
 from dllm_fast import route
 from tests.conftest import tiny
+from tests.routing.test_router import text_of
 from tests.scripted import EXAMPLES, saying
-from tests.test_router import text_of
 
 # The shapes of the two Instruct models' templates. Dream's supplies a default system turn.
 TEMPLATES = {

@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from dllm_fast.distributed import route_across
-from dllm_fast.engine import Router
+from dllm_fast.decoding.sampler import Sampler
 from dllm_fast.models.model import Model
-from dllm_fast.prompt import SEPARATOR, TEMPLATE, Example, Prompt
-from dllm_fast.results import Extract, Placement, RouteResult
-from dllm_fast.sampler import Sampler
+from dllm_fast.prompts.prompt import SEPARATOR, TEMPLATE, Example, Prompt
+from dllm_fast.routing.distributed import route_across
+from dllm_fast.routing.results import Extract, Placement, RouteResult
+from dllm_fast.routing.router import Router
 from dllm_fast.search import SearchLike
 
 WORDING = dict(template=TEMPLATE, separator=SEPARATOR, instruction="", stop=None, chat=False)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dllm_fast.history import History
+from dllm_fast.decoding.history import History
 
 Extract = Callable[[str], Hashable | None]
 

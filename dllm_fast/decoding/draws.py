@@ -8,9 +8,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from dllm_fast.decoding.sampler import Sampler
 from dllm_fast.ops.reference import commit, summarize, without
 from dllm_fast.ops.step import Rule, Step
-from dllm_fast.sampler import Sampler
 
 _CHUNK, _GPU_CHUNK = 2**22, 2**24  # logits held in float64 at a time
 

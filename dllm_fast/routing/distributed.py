@@ -5,8 +5,8 @@ from typing import TypeVar
 
 import torch.distributed as dist
 
-from dllm_fast.engine import Request, Router, request_of
-from dllm_fast.results import Extract, Placement, RouteResult, choose
+from dllm_fast.routing.results import Extract, Placement, RouteResult, choose
+from dllm_fast.routing.router import Request, Router, request_of
 from dllm_fast.search.exhaustive import Exhaustive
 
 T = TypeVar("T")

@@ -6,10 +6,10 @@ from decimal import Decimal
 from numbers import Real
 from typing import Any, NamedTuple, Self
 
-from dllm_fast.chat import read_chat_markup
 from dllm_fast.checks import check_int
 from dllm_fast.models.model import Model, check_model
 from dllm_fast.models.tokens import decode, encode
+from dllm_fast.prompts.chat import read_chat_markup
 
 TEMPLATE = "Q: {input}\nA: {output}"
 SEPARATOR = "\n\n"

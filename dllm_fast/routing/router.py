@@ -10,18 +10,18 @@ import torch
 from torch import Tensor
 
 from dllm_fast.checks import check_choice, check_int
-from dllm_fast.history import SCORES, History
+from dllm_fast.decoding.history import SCORES, History
+from dllm_fast.decoding.sampler import Sampler
+from dllm_fast.decoding.schedule import plan_passes, resolve_steps
+from dllm_fast.decoding.state import DecodeState
 from dllm_fast.models import tokens as text
 from dllm_fast.models.model import Model, check_model
 from dllm_fast.ops.backends import get_backend
 from dllm_fast.ops.step import check_logits
-from dllm_fast.prompt import Prompt, PromptTooLong
-from dllm_fast.results import Extract, Placement, RouteResult, choose, read_answer
-from dllm_fast.sampler import Sampler
-from dllm_fast.schedule import plan_passes, resolve_steps
+from dllm_fast.prompts.prompt import Prompt, PromptTooLong
+from dllm_fast.routing.results import Extract, Placement, RouteResult, choose, read_answer
 from dllm_fast.search import Conditions, Search, SearchLike, get_search
 from dllm_fast.search.exhaustive import Exhaustive
-from dllm_fast.state import DecodeState
 
 
 def shortlist(positions: Sequence[int] | None, shots: int) -> tuple[int, ...]:

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from dllm_fast.engine import Router, request_of
 from dllm_fast.models.model import Model
-from dllm_fast.prompt import Example, Prompt, read_examples
-from dllm_fast.router import WORDING, as_prompt, run
+from dllm_fast.prompts.prompt import Example, Prompt, read_examples
+from dllm_fast.routing.api import WORDING, as_prompt, run
+from dllm_fast.routing.router import Router, request_of
 from dllm_fast.search import Calibration, Race
 from dllm_fast.search.conformal import check_placements, conformal_rank, fit
 from dllm_fast.search.race import CHECKPOINTS

@@ -1,6 +1,6 @@
 import pytest
 
-from dllm_fast.records import read_pairs, read_records
+from dllm_fast.formats.records import read_pairs, read_records
 
 PAIRS = [("Côte d'Ivoire", "1.50"), ('a, "b"; c\n\nd', "1e3")]
 FILES = {

@@ -9,7 +9,7 @@ import torch.distributed as dist
 import torch.multiprocessing
 
 from dllm_fast import Sampler, route
-from dllm_fast.distributed import RankFailed
+from dllm_fast.routing.distributed import RankFailed
 from tests.conftest import tiny
 from tests.scripted import EXAMPLES, watched
 

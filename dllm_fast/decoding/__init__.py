@@ -1,0 +1,1 @@
+"""The one decode step, its settings and what it leaves for scoring."""

@@ -1,0 +1,1 @@
+"""Text and chat to N+1 token rows."""

@@ -1,0 +1,1 @@
+"""Auto-ICL: from a request to a winner."""
