@@ -1,10 +1,7 @@
 """Models, and the `backend` fixture: a test that takes it is part of the conformance suite."""
 
-import importlib.util
-import json
 import sys
 import warnings
-from pathlib import Path
 from typing import NamedTuple
 
 import pytest
@@ -13,18 +10,9 @@ import torch
 import dllm_fast
 from dllm_fast.cli import main
 from dllm_fast.ops import backends, native
+from tests.support import MODERNBERT, needs_cuda, needs_gpu
 
-ROOT = Path(__file__).parents[1]
-FIXTURES = ROOT / "tests" / "fixtures"
-MODERNBERT = "answerdotai/ModernBERT-base"
 FAMILIES = ("llada", "dream")
-
-needs_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
-_no_extension = importlib.util.find_spec("dllm_fast._cuda") is None
-needs_cuda = [*needs_gpu, pytest.mark.skipif(_no_extension, reason="built with no nvcc")]
-gpu_backends = pytest.mark.parametrize(
-    "name", [pytest.param("triton", marks=needs_gpu), pytest.param("cuda", marks=needs_cuda)]
-)
 
 
 class Target(NamedTuple):
@@ -89,19 +77,6 @@ def backend(request, monkeypatch):
 @pytest.fixture(params=FAMILIES)
 def family(request):
     return request.param
-
-
-_tiny = {}
-
-
-def tiny(family="llada", device="cpu"):
-    if (family, device) not in _tiny:
-        _tiny[family, device] = dllm_fast.load(FIXTURES / f"tiny-{family}", device, compile=False)
-    return _tiny[family, device]
-
-
-def expected(family):
-    return json.loads((FIXTURES / f"tiny-{family}" / "expected.json").read_text())
 
 
 @pytest.fixture(scope="session")

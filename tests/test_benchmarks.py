@@ -13,7 +13,7 @@ from benchmarks.plain import PlainTransformer, plain_decode, plain_route
 from dllm_fast import Prompt, route
 from dllm_fast.decoding.schedule import commit_counts
 from dllm_fast.models.checkpoint import DREAM, LLADA
-from tests.conftest import FIXTURES, ROOT, expected, tiny
+from tests.support import FIXTURES, ROOT, expected, tiny
 
 TINY = ["--model", str(FIXTURES / "tiny-llada"), "--device", "cpu", "--gen-length", "4"]
 

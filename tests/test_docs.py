@@ -9,7 +9,7 @@ import shutil
 
 import pytest
 
-from tests.conftest import FIXTURES, ROOT
+from tests.support import FIXTURES, ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 LLADA = "GSAI-ML/LLaDA-8B-Base"

@@ -7,8 +7,8 @@ import pytest
 
 import dllm_fast
 from dllm_fast.harness import RoutedLM, split_context
-from tests.conftest import FIXTURES, tiny
 from tests.scripted import saying, watched
+from tests.support import FIXTURES, tiny
 
 SHOTS = [("2 + 2?", "Add them.\n\nThat is 4"), ("3 + 3?", "A Question: mark.\n\n6")]
 

@@ -5,7 +5,7 @@ import subprocess
 import sys
 import zipfile
 
-from tests.conftest import FIXTURES, ROOT, expected
+from tests.support import FIXTURES, ROOT, expected
 
 
 def test_a_wheel_from_the_sdist_routes_outside_the_checkout(tmp_path):

@@ -8,15 +8,8 @@ import dllm_fast
 from dllm_fast import Beam, Calibration, Sampler, route
 from dllm_fast.cli import progress
 from dllm_fast.ops import native
-from tests.conftest import FIXTURES, tiny
 from tests.scripted import EXAMPLES, saying
-
-MODEL = ["--model", FIXTURES / "tiny-llada", "--device", "cpu", "--gen-length", 6]
-
-
-def jsonl(path, rows):
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return path
+from tests.support import FIXTURES, MODEL, jsonl, tiny
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ from safetensors.torch import load_file
 
 import dllm_fast
 from dllm_fast import Prompt, Sampler
-from tests.conftest import FIXTURES, expected, tiny
+from tests.support import FIXTURES, expected, tiny
 
 
 def test_logits(family):

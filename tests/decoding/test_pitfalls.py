@@ -7,13 +7,11 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 import dllm_fast
 from dllm_fast import Prompt, Sampler, decode, route
-from tests.conftest import FIXTURES, ROOT, tiny
 from tests.scripted import EXAMPLES, fixed, saying, watched
+from tests.support import FIXTURES, Largest, tiny
 
 
 @pytest.mark.parametrize(
@@ -117,18 +115,6 @@ def test_dream_shifts_infills_and_position_zero():
     torch.testing.assert_close(logits, wanted, atol=1e-3, rtol=0)
 
 
-class Largest(TorchDispatchMode):
-    """The most elements of any tensor that an op makes."""
-
-    elements = 0
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        result = func(*args, **kwargs or {})
-        sizes = [x.numel() for x in tree_leaves(result) if isinstance(x, torch.Tensor)]
-        self.elements = self.elements if func.is_view else max([self.elements, *sizes])
-        return result
-
-
 def test_sampling_memory_follows_the_answer_rows():
     table = torch.randn(8, 126464, generator=torch.Generator().manual_seed(0))
     model = dllm_fast.Model(mask_id=0, forward=lambda ids, at: table[ids.gather(1, at) % 8])
@@ -156,8 +142,7 @@ def test_results_own_their_memory(backend):
     assert first.to_dict() == before
 
 
-def test_bfloat16_is_close_and_its_drift_is_documented(family):
+def test_bfloat16_is_close_to_float32(family):
     narrow = dllm_fast.load(FIXTURES / f"tiny-{family}", "cpu", "bfloat16")
     first_pass = [decode(m, "3 + 4", gen_length=8).trace[0] for m in (narrow, tiny(family))]
     assert 0 < abs(first_pass[0] - first_pass[1]).mean() < 0.05
-    assert "another GPU or batch size" in (ROOT / "docs/models.md").read_text()

@@ -3,8 +3,8 @@ import pytest
 import torch
 
 from dllm_fast import Model, Prompt, Sampler, decode, route
-from tests.conftest import tiny
 from tests.scripted import EXAMPLES, fixed, watched
+from tests.support import tiny
 
 P = torch.tensor([0.3, 0.35, 0.2, 0.1, 0.05])  # token 0 is the mask
 

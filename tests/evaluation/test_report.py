@@ -12,8 +12,7 @@ from scipy import stats
 from dllm_fast import Calibration
 from dllm_fast.evaluation.statistics import mcnemar, paired, wilson
 from dllm_fast.evaluation.store import read_run
-from tests.cli.test_cli import MODEL
-from tests.conftest import ROOT
+from tests.support import MODEL, ROOT
 
 STORED = ROOT / "tests/stored/run-v1"
 

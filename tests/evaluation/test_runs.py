@@ -15,9 +15,7 @@ import pytest
 from dllm_fast import route
 from dllm_fast.evaluation import runner, store
 from dllm_fast.evaluation.store import read_run
-from tests.cli.test_cli import MODEL, jsonl
-from tests.conftest import FIXTURES, tiny
-from tests.prompts.test_chat import chatting
+from tests.support import FIXTURES, MODEL, chatting, jsonl, tiny
 
 ROWS = [{"input": f"{i} + {i}", "output": 2 * i} for i in range(10)]
 

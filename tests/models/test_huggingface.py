@@ -11,17 +11,11 @@ from safetensors.torch import load_file
 import dllm_fast
 from benchmarks.plain import PlainTransformer
 from dllm_fast.models.checkpoint import LAYOUTS
-from tests.conftest import FIXTURES, MODERNBERT, expected, tiny
 from tests.scripted import saying
+from tests.support import FIXTURES, MODERNBERT, expected, small, tiny
 
-SMALL = dict(vocab_size=448, hidden_size=32, num_hidden_layers=2, num_attention_heads=2)
 IDS = torch.randint(3, 400, (2, 12), generator=torch.Generator().manual_seed(0))
 ROWS = torch.tensor([[1, 2, 3], [8, 9, 10]])
-
-
-def small(kind, auto=transformers.AutoModelForMaskedLM, **options):
-    torch.manual_seed(0)
-    return auto.from_config(transformers.AutoConfig.for_model(kind, **SMALL, **options)).eval()
 
 
 def at_rows(logits, rows=ROWS):

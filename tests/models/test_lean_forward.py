@@ -12,9 +12,8 @@ from benchmarks.passes import pass_flops
 from benchmarks.shapes import SHAPES, TOY, random_model, random_prompt
 from dllm_fast import Router, Sampler
 from dllm_fast.models.transformer import Transformer
-from tests.conftest import FIXTURES, gpu_backends, needs_gpu, tiny
-from tests.decoding.test_pitfalls import Largest
 from tests.scripted import EXAMPLES, watched
+from tests.support import FIXTURES, Largest, gpu_backends, needs_gpu, tiny
 
 
 @pytest.mark.parametrize("name", ["llada-8b", "dream-7b"])

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 import dllm_fast
 from dllm_fast.models.checkpoint import LLADA, read_shape, slots
 from dllm_fast.models.transformer import Transformer
-from tests.conftest import FIXTURES, tiny
+from tests.support import FIXTURES, tiny
 
 
 def copy_of(family, tmp_path, **config):

@@ -46,3 +46,7 @@ def oracle_step(
         for *_, i, token in sorted(candidates)[: max(ks[b], passed, threshold is not None)]:
             tokens[b, i], when[b, i] = token, steps[b]
     return tokens, when, logits.softmax(-1).amax(-1)
+
+
+def noise(seed, *shape):
+    return torch.randn(*shape, generator=torch.Generator().manual_seed(seed))

@@ -6,12 +6,9 @@ import torch
 
 from dllm_fast import ops
 from dllm_fast.ops.step import DTYPES
+from tests.ops.oracle import noise
 
 dtypes = pytest.mark.parametrize("dtype", DTYPES, ids=str)
-
-
-def noise(seed, *shape):
-    return torch.randn(*shape, generator=torch.Generator().manual_seed(seed))
 
 
 def check(logits, backend):

@@ -13,7 +13,7 @@ from triton.backends.compiler import GPUTarget
 
 from dllm_fast.ops import triton_kernels, triton_ops
 from dllm_fast.ops.step import DTYPES, ORDERS, Rule, Step
-from tests.conftest import ROOT
+from tests.support import ROOT
 
 architectures = pytest.mark.parametrize("arch", [80, 90])
 needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="no nvcc")

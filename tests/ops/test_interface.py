@@ -9,9 +9,8 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 from dllm_fast import ops
 from dllm_fast.ops import backends
-from tests.conftest import gpu_backends, needs_cuda, needs_gpu
-from tests.ops.oracle import oracle_step
-from tests.ops.test_confidence import noise
+from tests.ops.oracle import noise, oracle_step
+from tests.support import gpu_backends, needs_cuda, needs_gpu
 
 
 def fresh(device):

@@ -6,8 +6,7 @@ import torch
 
 from dllm_fast import ops
 from dllm_fast.ops.step import DTYPES, ORDERS
-from tests.ops.oracle import oracle_step
-from tests.ops.test_confidence import noise
+from tests.ops.oracle import noise, oracle_step
 
 orders = pytest.mark.parametrize("order", ORDERS)
 

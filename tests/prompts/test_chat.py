@@ -1,32 +1,8 @@
-import copy
-import dataclasses
-
 import pytest
 
 from dllm_fast import route
-from tests.conftest import tiny
-from tests.routing.test_router import text_of
 from tests.scripted import EXAMPLES, saying
-
-# The shapes of the two Instruct models' templates. Dream's supplies a default system turn.
-TEMPLATES = {
-    "llada": (
-        "{{ bos_token }}{% for m in messages %}<|start_header_id|>{{ m.role }}<|end_header_id|>"
-        "\n\n{{ m.content }}<|eot_id|>{% endfor %}"
-    ),
-    "dream": (
-        "{% if messages[0].role != 'system' %}<|im_start|>system\nBe kind.<|im_end|>\n{% endif %}"
-        "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
-    ),
-}
-END_OF_TURN = {"llada": "<|eot_id|>", "dream": "<|im_end|>"}
-
-
-def chatting(family, template=None):
-    tokenizer = copy.deepcopy(tiny(family).tokenizer)
-    tokenizer.add_tokens(END_OF_TURN[family], special_tokens=True)  # Base tokenizers may lack it
-    tokenizer.chat_template = template or TEMPLATES[family]
-    return dataclasses.replace(tiny(family), tokenizer=tokenizer)
+from tests.support import END_OF_TURN, TEMPLATES, chatting, text_of
 
 
 @pytest.mark.parametrize("instruction", ["", "Do sums."])

@@ -10,8 +10,8 @@ import torch.multiprocessing
 
 from dllm_fast import Sampler, route
 from dllm_fast.routing.distributed import RankFailed
-from tests.conftest import tiny
 from tests.scripted import EXAMPLES, watched
+from tests.support import tiny
 
 
 def scenarios(rank, ranks, store):

@@ -9,13 +9,8 @@ import dllm_fast
 from dllm_fast import Model, Prompt, Router, Sampler, decode, route
 from dllm_fast.decoding.schedule import commit_counts
 from dllm_fast.routing.results import elect
-from tests.conftest import tiny
-from tests.models.test_huggingface import small
 from tests.scripted import EXAMPLES, fixed, saying, watched
-
-
-def text_of(model, ids):
-    return model.tokenizer.decode(ids).replace(model.tokenizer.decode([model.mask_id]), "_")
+from tests.support import small, text_of, tiny
 
 
 def test_the_instruction_stays_first_and_the_closing_travels_with_the_query():

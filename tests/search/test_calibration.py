@@ -6,10 +6,9 @@ import pytest
 from dllm_fast import Calibration, Race, Sampler, calibrate, route
 from dllm_fast.search.conformal import conformal_rank, fit_race, furthest_behind
 from dllm_fast.search.replay import replay, winner
-from tests.conftest import ROOT, tiny
 from tests.scripted import EXAMPLES
-from tests.search.test_searches import TORTOISE
-from tests.search.traces import random_query
+from tests.search.traces import TORTOISE, random_query
+from tests.support import ROOT, tiny
 
 QUERIES = [f"{i} + {i * i}" for i in range(9)]
 STORED = ROOT / "tests/stored/calibration-v1.json"

@@ -2,12 +2,12 @@ import numpy as np
 import pytest
 
 from dllm_fast import Beam, BestFirst, Race, Sampler, route
-from dllm_fast.decoding.history import SCORES, History
+from dllm_fast.decoding.history import SCORES
 from dllm_fast.search.exhaustive import Exhaustive
 from dllm_fast.search.replay import replay
-from tests.conftest import tiny
 from tests.scripted import EXAMPLES
-from tests.search.traces import direct_score, random_query
+from tests.search.traces import TORTOISE, direct_score, random_query
+from tests.support import tiny
 
 
 @pytest.mark.parametrize("score", SCORES)
@@ -30,17 +30,6 @@ def test_best_first_finds_the_exhaustive_winner_for_less(score, by_tokens, coars
         ties += len(leaders) > 1
     assert saved > 0
     assert ties > 5 or not coarse
-
-
-def steady(*rows):
-    """Four steps of one token, and the final pass."""
-    return {
-        p: History(np.array(row), np.arange(4), np.array(row[:4]), 5, False)
-        for p, row in enumerate(rows)
-    }
-
-
-TORTOISE = steady([0.5, 1, 1, 1, 1], [0.9, 0.8, 0.7, 0.7, 0.7], [0.7, 0.1, 0.1, 0.1, 0.1])
 
 
 @pytest.mark.parametrize(

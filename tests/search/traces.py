@@ -32,3 +32,14 @@ def direct_score(history, score):
     if not history.by_tokens:
         return history.step_confidence.mean()
     return history.step_confidence[[*history.unmask_step, -1]].mean()
+
+
+def steady(*rows):
+    """Four steps of one token, and the final pass."""
+    return {
+        p: History(np.array(row), np.arange(4), np.array(row[:4]), 5, False)
+        for p, row in enumerate(rows)
+    }
+
+
+TORTOISE = steady([0.5, 1, 1, 1, 1], [0.9, 0.8, 0.7, 0.7, 0.7], [0.7, 0.1, 0.1, 0.1, 0.1])

@@ -1,0 +1,105 @@
+"""Paths, markers and small models that several test modules share."""
+
+import copy
+import dataclasses
+import importlib.util
+import json
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import dllm_fast
+
+ROOT = Path(__file__).parents[1]
+
+
+FIXTURES = ROOT / "tests" / "fixtures"
+
+
+MODERNBERT = "answerdotai/ModernBERT-base"
+
+
+needs_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
+
+
+_no_extension = importlib.util.find_spec("dllm_fast._cuda") is None
+
+
+needs_cuda = [*needs_gpu, pytest.mark.skipif(_no_extension, reason="built with no nvcc")]
+
+
+gpu_backends = pytest.mark.parametrize(
+    "name", [pytest.param("triton", marks=needs_gpu), pytest.param("cuda", marks=needs_cuda)]
+)
+
+
+_tiny = {}
+
+
+def tiny(family="llada", device="cpu"):
+    if (family, device) not in _tiny:
+        _tiny[family, device] = dllm_fast.load(FIXTURES / f"tiny-{family}", device, compile=False)
+    return _tiny[family, device]
+
+
+def expected(family):
+    return json.loads((FIXTURES / f"tiny-{family}" / "expected.json").read_text())
+
+
+MODEL = ["--model", FIXTURES / "tiny-llada", "--device", "cpu", "--gen-length", 6]
+
+
+def jsonl(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+# The shapes of the two Instruct models' templates. Dream's supplies a default system turn.
+TEMPLATES = {
+    "llada": (
+        "{{ bos_token }}{% for m in messages %}<|start_header_id|>{{ m.role }}<|end_header_id|>"
+        "\n\n{{ m.content }}<|eot_id|>{% endfor %}"
+    ),
+    "dream": (
+        "{% if messages[0].role != 'system' %}<|im_start|>system\nBe kind.<|im_end|>\n{% endif %}"
+        "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    ),
+}
+
+
+END_OF_TURN = {"llada": "<|eot_id|>", "dream": "<|im_end|>"}
+
+
+def chatting(family, template=None):
+    tokenizer = copy.deepcopy(tiny(family).tokenizer)
+    tokenizer.add_tokens(END_OF_TURN[family], special_tokens=True)  # Base tokenizers may lack it
+    tokenizer.chat_template = template or TEMPLATES[family]
+    return dataclasses.replace(tiny(family), tokenizer=tokenizer)
+
+
+def text_of(model, ids):
+    return model.tokenizer.decode(ids).replace(model.tokenizer.decode([model.mask_id]), "_")
+
+
+SMALL = dict(vocab_size=448, hidden_size=32, num_hidden_layers=2, num_attention_heads=2)
+
+
+def small(kind, auto=transformers.AutoModelForMaskedLM, **options):
+    torch.manual_seed(0)
+    return auto.from_config(transformers.AutoConfig.for_model(kind, **SMALL, **options)).eval()
+
+
+class Largest(TorchDispatchMode):
+    """The most elements of any tensor that an op makes."""
+
+    elements = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        sizes = [x.numel() for x in tree_leaves(result) if isinstance(x, torch.Tensor)]
+        self.elements = self.elements if func.is_view else max([self.elements, *sizes])
+        return result
