@@ -67,7 +67,9 @@ def measure(work: Workload, rounds: int = 3) -> dict[str, float]:
     if isinstance(model.forward, Transformer):
         ours, plain = pass_flops(model.forward.shape, len(row.ids), length)
         found["flops_to_plain"] = ours / plain
-        found["of_matmul_peak"] = ours / seconds["static"] / matmul_peak(model.forward.head.weight)
+        found["of_matmul_peak"] = (
+            ours / seconds["static"] / matmul_peak(model.forward.embedding.weight)
+        )
     return found
 
 

@@ -16,6 +16,7 @@ from dllm_fast.models.transformer import Shape
 from dllm_fast.prompts.prompt import Row
 
 FullForward = Callable[[Tensor], Tensor]  # [B, L] to [B, L, V]
+Kept = dict[int, tuple[Tensor, Tensor]]  # keys and values, by layer
 
 
 class PlainTransformer:
@@ -32,11 +33,14 @@ class PlainTransformer:
         wide = wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + self.shape.norm_eps)
         return self.weights[f"{name}.weight"] * wide.to(x.dtype)
 
-    def __call__(self, input_ids: Tensor) -> Tensor:
-        shape, (embedding, final_norm, head) = self.shape, self.layout.outer
-        x = F.embedding(input_ids, self.weights[f"{embedding}.weight"])
+    def __call__(
+        self, input_ids: Tensor, kept: Kept | None = None, window: slice | None = None
+    ) -> Tensor:
+        """Logits of every row, or of `window` against the keys and values in `kept`."""
+        shape, names, part = self.shape, self.layout.names, window or slice(None)
+        x = F.embedding(input_ids[:, part], self.weights[f"{names.embedding}.weight"])
         channels = torch.arange(0, shape.head_size, 2, device=x.device) / shape.head_size
-        places = torch.arange(x.shape[1], device=x.device).float()
+        places = torch.arange(input_ids.shape[1], device=x.device).float()[part]
         angles = torch.outer(places, shape.rope_theta**-channels).repeat(1, 2)
         precision = torch.float32 if shape.rope_float32 else x.dtype
         cos, sin = angles.cos().to(precision), angles.sin().to(precision)
@@ -47,22 +51,26 @@ class PlainTransformer:
             return (t * cos + torch.cat((-high, low), -1) * sin).to(x.dtype)
 
         for layer in range(shape.layers):
-            first, second, *qkv, out, gate, up, down = (
-                f"{self.layout.layer}.{layer}.{name}" for name in self.layout.inner
-            )
-            h = self.norm(first, x)
+            at = f"{names.layer}.{layer}."
+            h = self.norm(at + names.attention_norm, x)
             q, k, v = (
-                self.linear(name, h).unflatten(-1, (-1, shape.head_size)).transpose(1, 2)
-                for name in qkv
+                self.linear(at + name, h).unflatten(-1, (-1, shape.head_size)).transpose(1, 2)
+                for name in (names.q, names.k, names.v)
             )
             q, k = rope(q), rope(k)
+            if kept is not None and window is None:
+                kept[layer] = k, v
+            elif kept is not None:
+                kept[layer][0][:, :, window], kept[layer][1][:, :, window] = k, v
+                k, v = kept[layer]
             if shape.kv_heads != shape.heads:
                 k, v = (t.repeat_interleave(shape.heads // shape.kv_heads, 1) for t in (k, v))
             attended = F.scaled_dot_product_attention(q, k, v)
-            x = x + self.linear(out, attended.transpose(1, 2).flatten(2))
-            h = self.norm(second, x)
-            x = x + self.linear(down, F.silu(self.linear(gate, h)) * self.linear(up, h))
-        logits = self.linear(head, self.norm(final_norm, x))
+            x = x + self.linear(at + names.out, attended.transpose(1, 2).flatten(2))
+            h = self.norm(at + names.mlp_norm, x)
+            gate, up = self.linear(at + names.gate, h), self.linear(at + names.up, h)
+            x = x + self.linear(at + names.down, F.silu(gate) * up)
+        logits = self.linear(names.head, self.norm(names.final_norm, x))
         return torch.cat((logits[:, :1], logits[:, :-1]), 1) if shape.shifted else logits
 
 
@@ -101,6 +109,47 @@ def plain_decode(
     return Decoded(
         x[0, answer].tolist(), torch.stack(trace).double().mean().item() if scored else None
     )
+
+
+@torch.no_grad()
+def plain_cached_decode(
+    net: PlainTransformer,
+    row: Row,
+    counts: Sequence[int],
+    device: torch.device | str,
+    cache: str,
+    block_length: int,
+    *,
+    scored: bool = False,
+) -> Decoded:
+    """Either cache from its definition; "block" is Fast-dLLM's dual cache. Idle steps are skipped.
+
+    Unless `scored`, the softmax covers the current block alone.
+    """
+    x, answer = torch.tensor([row.ids], device=device), row.answer
+    mask_id, kept, trace, done, refreshed = row.ids[answer.start], {}, [], 0, None
+    latest, idle = torch.zeros(len(row.ids), device=device), 0
+    for k in [*counts, *[None] * scored]:
+        if k == 0:
+            idle += 1
+            continue
+        start = answer.start + done // block_length * block_length
+        block = slice(start, min(start + block_length, answer.stop))
+        whole = refreshed is None or (cache == "block" and (start != refreshed or k is None))
+        first, stop = (start, block.stop) if cache == "block" else (row.query.start, answer.stop)
+        first = 0 if whole else max(0, first - net.shape.shifted)
+        logits = net(x, kept, None if whole else slice(first, stop))
+        refreshed = start if whole else refreshed
+        if scored:
+            seen = slice(answer.start, answer.stop) if whole or cache != "block" else block
+            latest[seen] = logits[0, seen.start - first : seen.stop - first].softmax(-1).amax(-1)
+            trace += [latest[answer.start : answer.stop].clone()] * (idle + 1)
+        if k is not None:
+            own = logits[:, block.start - first : block.stop - first]
+            plain_step(own, x[:, block], x[:, block] == mask_id, k)
+            done, idle = done + k, 0
+    score = torch.stack(trace).double().mean().item() if scored else None
+    return Decoded(x[0, answer.start : answer.stop].tolist(), score)
 
 
 def plain_route(

@@ -7,6 +7,7 @@ import torch
 from benchmarks.plain import PlainTransformer
 from dllm_fast import Model, Prompt
 from dllm_fast.models.checkpoint import DREAM, LLADA, slots
+from dllm_fast.models.onednn import pack_linears
 from dllm_fast.models.transformer import Shape, Transformer
 
 LLADA_8B = Shape(4096, 32, 32, 32, 12288, 126464, 1e-5, 5e5, False, True, False)
@@ -31,6 +32,8 @@ def random_model(shape: Shape, device: torch.device | str, dtype: torch.dtype) -
         for name, x in net.state_dict().items()
     }
     net.load_state_dict(weights, assign=True)
+    if not net.compiled:
+        pack_linears(net)  # as `load` does
     family = "dream" if shape.shifted else "llada"
     return Model(mask_id=shape.vocab - 1, forward=net, device=device, family=family)
 

@@ -13,6 +13,8 @@ from dllm_fast.extras import require
 from dllm_fast.models import tokens
 from dllm_fast.models.model import Model
 from dllm_fast.prompts.prompt import Prompt
+from dllm_fast.prompts.wording import Wording
+from dllm_fast.routing.settings import FIELDS, from_flat
 
 require("lm_eval.models", "lm-eval")  # also registers the harness's own models
 
@@ -21,6 +23,12 @@ from lm_eval.api.registry import register_model  # noqa: E402
 from tqdm import tqdm  # noqa: E402
 
 __all__ = ["RoutedLM"]
+
+# The harness words the prompt itself.
+_ARGUMENTS = {f.name for f in (*FIELDS, *dataclasses.fields(Sampler))} - {
+    "sampler",
+    *(f.name for f in dataclasses.fields(Wording)),
+}
 
 
 def split_context(context: str, marker: str, separator: str) -> tuple[str, list[str], str]:
@@ -52,7 +60,7 @@ class RoutedLM(LM):
         dtype: As for `load`.
         batch_size: Ignored: the placements of one query are the batch.
         max_batch_size: Ignored.
-        options: Fields of `Sampler`, and `steps`, `search`, `score`, `max_rows` and `backend`.
+        options: Fields of `Sampler`, and the settings of `route` but those that word a prompt.
     """
 
     def __init__(
@@ -68,15 +76,13 @@ class RoutedLM(LM):
         **options: Any,
     ) -> None:
         super().__init__()
-        fields = [field.name for field in dataclasses.fields(Sampler)]
-        known = [*fields, "steps", "search", "score", "max_rows", "backend"]
-        if unknown := options.keys() - known:
+        if unknown := options.keys() - _ARGUMENTS:
             raise ValueError(f"unknown model argument {min(unknown)!r}; see help(RoutedLM)")
         if not all(text and isinstance(text, str) for text in (marker, separator)):
             raise ValueError(f"marker and separator must be text, got {marker!r}, {separator!r}")
-        self.sampler = Sampler(**{name: options.pop(name) for name in fields if name in options})
+        self.options = from_flat(options)
+        self.sampler = self.options.pop("sampler")
         self.marker, self.separator, self.gen_length = marker, separator, gen_length
-        self.options = options
         loaded = isinstance(pretrained, Model)
         self.model: Any = pretrained if loaded else dllm_fast.load(str(pretrained), device, dtype)
 

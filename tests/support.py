@@ -46,8 +46,8 @@ def tiny(family="llada", device="cpu"):
     return _tiny[family, device]
 
 
-def expected(family):
-    return json.loads((FIXTURES / f"tiny-{family}" / "expected.json").read_text())
+def expected(family, file="expected.json"):
+    return json.loads((FIXTURES / f"tiny-{family}" / file).read_text())
 
 
 MODEL = ["--model", FIXTURES / "tiny-llada", "--device", "cpu", "--gen-length", 6]

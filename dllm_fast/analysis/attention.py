@@ -111,7 +111,9 @@ def attention_flow(model: Model, prompt: Prompt, placement: Placement) -> Flow:
         members[span.start : span.stop, k] = 1 / len(span)
 
     # Idle steps see the same input as the next one, so each distinct input is run once.
-    unmask_step, steps = np.array(placement.unmask_step), len(placement.trace) - 1
+    unmask_step = np.array(placement.unmask_step)
+    steps = len(placement.trace) - (-1 not in unmask_step)  # an early stop has no final pass
+    unmask_step[unmask_step < 0] = steps
     inputs = np.searchsorted(np.unique(unmask_step), np.arange(steps))
     _, firsts, counts = np.unique(inputs, return_index=True, return_counts=True)
     by_layer = rollout = np.zeros(())

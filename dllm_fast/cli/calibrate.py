@@ -8,7 +8,6 @@ from typer import Option
 import dllm_fast
 from dllm_fast.cli.options import (
     Checkpoints,
-    DecodeOptions,
     ExampleOptions,
     ModelOptions,
     fraction,
@@ -16,6 +15,7 @@ from dllm_fast.cli.options import (
     listed,
 )
 from dllm_fast.cli.progress import progress_bar
+from dllm_fast.cli.settings import DecodeOptions, MachineOptions, route_options
 from dllm_fast.formats.tables import Table, show
 
 if TYPE_CHECKING:
@@ -33,6 +33,7 @@ def command(
     checkpoints: Checkpoints = None,
     as_json: Annotated[bool, Option("--json", help="Print the calibration as JSON.")] = False,
     model: ModelOptions,
+    machine: MachineOptions,
     examples: ExampleOptions,
     decoding: DecodeOptions,
 ) -> None:
@@ -41,7 +42,7 @@ def command(
         _check_out(out)
     race = given(coverage=coverage, checkpoints=listed("--checkpoints", checkpoints, fraction))
     if run is not None and queries is None:
-        if (model, examples, decoding) != (ModelOptions(), ExampleOptions(), DecodeOptions()):
+        if any(group != type(group)() for group in (model, machine, examples, decoding)):
             raise ValueError(
                 "--run brings its own model, examples and settings; drop those options"
             )
@@ -51,7 +52,7 @@ def command(
 
         texts, pairs = list(examples.queries(queries)), examples.draw(decoding.seed)
         conformal_rank(len(texts), coverage)
-        options, loaded = model.options() | decoding.options() | race, model.load()
+        options, loaded = route_options(machine, decoding) | race, model.load()
         with progress_bar("Routing") as progress:
             calibration = dllm_fast.calibrate(loaded, texts, pairs, progress=progress, **options)
     else:

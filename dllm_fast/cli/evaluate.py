@@ -5,18 +5,24 @@ from typer import Argument, Option
 
 from dllm_fast.cli.options import (
     AllowCode,
-    DecodeOptions,
     KeyOptions,
     ModelOptions,
     SearchOptions,
 )
+from dllm_fast.cli.settings import DecodeOptions, MachineOptions, route_options
 from dllm_fast.formats.tables import show
 
 
 def command(
     *,
-    task: Annotated[str, Argument(help="gsm8k, math, math500, mbpp, sudoku, countdown or custom.")],
+    task: Annotated[
+        str,
+        Argument(
+            help="gsm8k, math, math500, mbpp, sudoku, countdown, arithmetic, cipher or custom."
+        ),
+    ],
     model: ModelOptions,
+    machine: MachineOptions,
     out: Annotated[Path, Option(help="The run's folder. The same command resumes it.")],
     data: Annotated[Path | None, Option(help="Queries. [default: the task's own]")] = None,
     pool: Annotated[
@@ -28,6 +34,7 @@ def command(
     example_seed: Annotated[
         int | None, Option(help="Draw other examples for the same queries. [default: --seed]")
     ] = None,
+    clues: Annotated[int | None, Option(help="Of generated Sudokus. [default: 10]")] = None,
     attention: Annotated[
         int, Option(min=0, help="Record attention flow for this many of the queries.")
     ] = 0,
@@ -45,12 +52,13 @@ def command(
     job = plan_job(
         task,
         out,
-        model.options() | decoding.options() | search.options(),
+        route_options(machine, decoding, search),
         attention=attention,
         allow_code_execution=allow_code_execution,
         limit=limit,
         seed=decoding.seed,
         example_seed=example_seed,
+        clues=clues,
         shots=shots,
         data=data,
         pool=pool,

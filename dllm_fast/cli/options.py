@@ -1,10 +1,8 @@
 """Options that several commands share, in groups."""
 
-import codecs
 import dataclasses
 import functools
 import inspect
-import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from fractions import Fraction
@@ -14,8 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 from typer import Option
 
 import dllm_fast
-from dllm_fast.checks import check_choice, check_int
-from dllm_fast.decoding.sampler import Sampler
+from dllm_fast.checks import check_int
 from dllm_fast.formats.records import read_pairs, read_records
 
 if TYPE_CHECKING:
@@ -77,12 +74,6 @@ def fraction(text: str) -> float:
         raise ValueError(text) from error
 
 
-def _unescape(text: str | None) -> str | None:
-    return text and re.sub(
-        r"\\[nt\\]", lambda match: codecs.decode(match[0], "unicode_escape"), text
-    )
-
-
 @dataclass(frozen=True)
 class ModelOptions:
     model: Annotated[str | None, Option(help="A hub id or a folder.")] = None
@@ -90,10 +81,6 @@ class ModelOptions:
     dtype: Annotated[
         str | None, Option(help="float32, bfloat16 or float16. [default: the checkpoint's]")
     ] = None
-    backend: Annotated[
-        str | None, Option(help="torch, cpu, triton or cuda. [default: by device]")
-    ] = None
-    max_rows: Annotated[int | None, Option(help="Cap the rows of one pass, to save memory.")] = None
 
     @property
     def name(self) -> str:
@@ -104,13 +91,6 @@ class ModelOptions:
     @functools.cache  # noqa: B019 (a command has one model, and keeps it to the end)
     def load(self) -> "Model":
         return dllm_fast.load(self.name, self.device, self.dtype)
-
-    def options(self) -> dict[str, Any]:
-        from dllm_fast.ops.backends import BACKENDS
-
-        if self.backend is not None:  # before any weights are fetched
-            check_choice("backend", self.backend, BACKENDS)
-        return given(backend=self.backend, max_rows=self.max_rows)
 
 
 @dataclass(frozen=True)
@@ -144,59 +124,6 @@ class ExampleOptions(KeyOptions):
 
 
 @dataclass(frozen=True)
-class DecodeOptions:
-    gen_length: Annotated[
-        int | None, Option(help="Answer positions. [default: the task's, or 256]")
-    ] = None
-    steps: Annotated[int | None, Option(help="[default: the length]")] = None
-    template: Annotated[
-        str | None, Option(help=r"One example, with {input} and {output}. \n is a newline.")
-    ] = None
-    separator: Annotated[str | None, Option(help=r"Between examples. [default: \n\n]")] = None
-    instruction: Annotated[str | None, Option(help="Text that stays first.")] = None
-    stop: Annotated[list[str] | None, Option(help="End the answer here. Repeatable.")] = None
-    chat: Annotated[bool, Option("--chat", help="Use the tokenizer's chat template.")] = False
-    score: Annotated[str, Option(help="Route by average or decoded confidence.")] = "average"
-    positions: Annotated[
-        str | None, Option(metavar="LIST", help="Only these placements, such as 0,-1.")
-    ] = None
-    order: Annotated[str, Option(help="confidence, margin, entropy or random.")] = "confidence"
-    block_length: Annotated[int | None, Option(help="Fill blocks left to right.")] = None
-    threshold: Annotated[float | None, Option(help="Commit every token this likely.")] = None
-    temperature: Annotated[float, Option(help="0 is greedy.")] = 0.0
-    top_p: Annotated[float | None, Option(help="Keep this much probability.")] = None
-    top_k: Annotated[int | None, Option(help="Keep this many tokens.")] = None
-    guidance: Annotated[float, Option(help="Classifier-free guidance.")] = 0.0
-    ban_eos: Annotated[bool, Option("--ban-eos", help="Never commit end-of-text.")] = False
-    defer_eos: Annotated[bool, Option("--defer-eos", help="Commit end tokens last.")] = False
-    seed: Annotated[int, Option(help="Fixes every random draw.")] = 0
-
-    def options(self) -> dict[str, Any]:
-        """Arguments of `route`, checked as far as they can be without a model."""
-        from dllm_fast.decoding.history import SCORES
-        from dllm_fast.decoding.schedule import resolve_steps
-        from dllm_fast.prompts.prompt import split_template
-
-        sampler = Sampler(**{f.name: getattr(self, f.name) for f in dataclasses.fields(Sampler)})
-        texts = {n: _unescape(getattr(self, n)) for n in ("template", "separator", "instruction")}
-        check_choice("score", self.score, SCORES)
-        if texts["template"] is not None:
-            split_template(texts["template"])
-        if self.gen_length is not None:
-            resolve_steps(self.gen_length, self.steps, sampler)
-        return given(
-            **texts,
-            stop=[_unescape(text) for text in self.stop] if self.stop else None,
-            chat=self.chat,
-            gen_length=self.gen_length,
-            steps=self.steps,
-            sampler=sampler,
-            score=self.score,
-            positions=listed("--positions", self.positions, int),
-        )
-
-
-@dataclass(frozen=True)
 class SearchOptions:
     search: Annotated[
         str, Option(help="exhaustive, best_first, beam, race, or a calibration file.")
@@ -212,7 +139,7 @@ class SearchOptions:
     )
     checkpoints: Checkpoints = None
 
-    def options(self) -> dict[str, Any]:
+    def arguments(self) -> dict[str, Any]:
         from dllm_fast.search import SEARCHES, get_search
 
         search: Any = get_search(self.search)

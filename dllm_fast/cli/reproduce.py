@@ -4,12 +4,14 @@ from typing import Annotated
 from typer import Option
 
 from dllm_fast.cli.options import AllowCode, ModelOptions
+from dllm_fast.cli.settings import MachineOptions, route_options
 from dllm_fast.formats.tables import show
 
 
 def command(
     *,
     model: ModelOptions,
+    machine: MachineOptions,
     out: Annotated[Path, Option(help="A folder for the runs and the page. Resumable.")],
     tasks: Annotated[
         str, Option(metavar="LIST", help="Which of the paper's tasks.")
@@ -44,7 +46,7 @@ def command(
     from dllm_fast.cli.launch import run_jobs
     from dllm_fast.evaluation.store import MANIFEST, read_run
 
-    jobs = [cell.job(out, model.options(), seed, allow_code_execution) for cell in cells]
+    jobs = [cell.job(out, route_options(machine), seed, allow_code_execution) for cell in cells]
     if run_jobs(jobs, model):
         cells = [cell for cell in cells if (out / cell.name / MANIFEST).exists()]
         if not cells:

@@ -5,9 +5,11 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 import dllm_fast
-from dllm_fast.cli.options import DecodeOptions, ExampleOptions, ModelOptions, SearchOptions
+from dllm_fast.cli.options import ExampleOptions, ModelOptions, SearchOptions
 from dllm_fast.cli.progress import progress_bar
+from dllm_fast.cli.settings import DecodeOptions, MachineOptions, route_options
 from dllm_fast.formats.tables import Table, printable, show
+from dllm_fast.routing.settings import Settings
 
 if TYPE_CHECKING:
     from dllm_fast.routing.results import RouteResult
@@ -19,6 +21,7 @@ def command(
     *,
     query: Annotated[str | None, Argument(help="The query's text.")] = None,
     model: ModelOptions,
+    machine: MachineOptions,
     examples: ExampleOptions,
     queries: Annotated[
         Path | None, Option(help="Route each input of this file, and print a JSON line each.")
@@ -31,7 +34,7 @@ def command(
     if (query is None) == (queries is None):
         raise ValueError("give either a query or --queries FILE")
     pairs = examples.draw(decoding.seed)
-    options = model.options() | decoding.options() | search.options()
+    options = route_options(machine, decoding, search)
 
     def answer(text: str) -> "RouteResult":
         loaded = model.load()
@@ -58,15 +61,15 @@ def command(
             print(json.dumps({"query": query, **result.to_dict()}))
         else:
             print(printable(result.text, keep="\n\t"), end="\n\n")
-            show(_placements(result, decoding.score))
+            show(_placements(result, str(options.get("score", Settings.score))))
 
 
 def _placements(result: "RouteResult", score: str) -> Table:
     rows = []
     for placement in result.placements:
         label = f"{placement.position}{' *' * (placement.position == result.position)}"
-        value = getattr(placement, f"{score}_confidence")
         if placement.finished:
+            value = placement.scores[score]
             bar = ("█" * round(value * _BAR_WIDTH)).ljust(_BAR_WIDTH, "░")
             text = placement.text if len(placement.text) <= 80 else placement.text[:77] + "..."
             rows.append((label, f"{value:.4f} {bar}", text))

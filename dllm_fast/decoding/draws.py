@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from dllm_fast.decoding.sampler import Sampler
+from dllm_fast.models.family import Family
 from dllm_fast.ops.reference import commit, summarize, without
 from dllm_fast.ops.step import Rule, Step
 
@@ -23,7 +24,7 @@ def row_generator(seed: int | None, row: Sequence[int], device: torch.device) ->
 
 
 def sample_step(
-    logits: Tensor, step: Step, sampler: Sampler, family: str, generators: list[torch.Generator]
+    logits: Tensor, step: Step, sampler: Sampler, family: Family, generators: list[torch.Generator]
 ) -> None:
     """Like `ops.unmask_step`, but it leaves the trace alone."""
     batch, length, vocab = logits.shape
@@ -55,7 +56,7 @@ def _cutoff(logits: Tensor, sampler: Sampler) -> Tensor:
 
 
 def _draw(
-    logits: Tensor, noise: Tensor, rule: Rule, sampler: Sampler, family: str
+    logits: Tensor, noise: Tensor, rule: Rule, sampler: Sampler, family: Family
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """For [rows, V]: the token, its probability, its doubt, and whether it goes last."""
     logits = without(logits, rule.banned)
@@ -68,7 +69,7 @@ def _draw(
         token = (mass <= noise[:, :1] * mass[:, -1:]).sum(-1, keepdim=True)  # the inverse CDF
 
     # Dream ranks by the distribution that it draws from; LLaDA by the untempered one.
-    ranking = (tempered if family == "dream" else logits).masked_fill(dropped, -math.inf)
+    ranking = (tempered if family.ranks_tempered else logits).masked_fill(dropped, -math.inf)
     ranking = without(ranking, rule.deferred)
     row = summarize(ranking)
     lead = ranking.gather(-1, token)[:, 0] - row.max

@@ -1,11 +1,23 @@
-"""What a decode leaves behind for scoring: enough for both scores, and to replay any search."""
+"""What a decode leaves behind: enough for every score, and to replay any search."""
 
+import functools
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-SCORES = ("average", "decoded")
+Floats = NDArray[np.float64]
+
+
+class Steps(NamedTuple):
+    """Consecutive steps of one placement, an entry each. A doubt is 1 - confidence."""
+
+    weight: NDArray[np.int64]
+    doubt: Floats  # the mean over the answer
+    masked_doubt: Floats  # the mean over the positions still masked; 0 with none
+    commit_doubt: Floats  # the sum over the positions that the step commits
+    worst_doubt: Floats  # the most among those
 
 
 @dataclass(frozen=True, eq=False)
@@ -14,36 +26,44 @@ class History:
 
     Progress is counted in weight. Each step weighs 1 or, under a threshold, as much as the tokens
     that it commits; the final pass weighs 1. Every placement's whole decode weighs `total`.
+
+    A decode that `stopped` early has no final pass. Its last step takes the weight of those that
+    it skips, and stands in for the final pass too.
     """
 
-    step_confidence: NDArray[np.float64]  # [steps so far]: the mean over the answer
+    step_confidence: Floats  # [steps so far]: the mean over the answer
     unmask_step: NDArray[np.int64]  # [G]
-    token_confidence: NDArray[np.float64]  # [G]: at the step that unmasked the position
+    token_confidence: Floats  # [G]: at the step that unmasked the position, or else at the stop
     total: int
     by_tokens: bool
+    masked_confidence: Floats | None = None  # [steps so far]; runs of version 1 have none
+    answer_confidence: float | None = None  # known once the answer's end is
+    stopped: bool = False
 
-    @property
-    def weights(self) -> NDArray[np.int64]:
-        if not self.by_tokens:
-            return np.ones(len(self.step_confidence), np.int64)
-        return np.maximum(self._per_step(np.ones(len(self.unmask_step))), 1).astype(np.int64)
+    @functools.cached_property
+    def steps(self) -> Steps:
+        return self.since(0, 0)
+
+    def since(self, first: int, progress: int) -> Steps:
+        """The steps from `first` on, given the `progress` before it."""
+        doubt = 1 - self.step_confidence[first:]
+        masked = np.full_like(doubt, np.nan)
+        if self.masked_confidence is not None:
+            masked = 1 - self.masked_confidence[first:]
+        fresh = self.unmask_step >= first
+        at, doubts = self.unmask_step[fresh] - first, 1 - self.token_confidence[fresh]
+        weight = np.maximum(np.bincount(at, minlength=len(doubt)) * self.by_tokens, 1)
+        summed, worst = np.zeros((2, len(doubt)))
+        np.add.at(summed, at, doubts)
+        np.maximum.at(worst, at, doubts)
+        if self.stopped and len(doubt):
+            weight[-2] += self.total - progress - weight.sum()
+            summed[-2] += (1 - self.token_confidence[self.unmask_step < 0]).sum()
+        return Steps(weight, doubt, masked, summed, worst)
 
     @property
     def pass_ends(self) -> list[int]:
         """The progress after each pass of a whole decode. Idle steps share the next one's pass."""
-        return [*self.weights.cumsum()[np.unique(self.unmask_step)].tolist(), self.total]
-
-    def shortfall(self, score: str, upto: int | None = None) -> float:
-        """How much of a perfect score has been lost, by progress `upto`. It only grows."""
-        weights = self.weights
-        if score == "average":
-            losses = weights * (1 - self.step_confidence) / self.total
-        else:
-            losses = self._per_step(1 - self.token_confidence) / len(self.unmask_step)
-        progress, lost = np.append(0, weights.cumsum()), np.append(0, losses.cumsum())
-        return float(lost[-1] if upto is None else np.interp(upto, progress, lost))
-
-    def _per_step(self, values: NDArray[np.float64]) -> NDArray[np.float64]:
-        committed, steps = self.unmask_step >= 0, len(self.step_confidence)
-        sums = np.bincount(self.unmask_step[committed], values[committed], minlength=steps)
-        return sums.astype(np.float64)
+        busy = np.unique(self.unmask_step[self.unmask_step >= 0])
+        ends = self.steps.weight.cumsum()[busy].tolist()
+        return [*(ends[:-1] if self.stopped else ends), self.total]

@@ -3,54 +3,71 @@
 from dataclasses import dataclass
 
 from dllm_fast.checks import check_choice, check_int, check_real
+from dllm_fast.declare import documented, setting
 
 
+@documented
 @dataclass(frozen=True, kw_only=True)
 class Sampler:
-    """How each pass picks tokens and positions. The default is greedy, most confident first.
+    """How each pass picks tokens and positions. The default is greedy, exact and KV-free.
 
     Routing scores always come from the model's own softmax, whatever is set here.
 
-    Attributes:
-        order: Which positions go first: "confidence", "margin", "entropy" or "random".
-        block_length: Fill the answer left to right in blocks of this length; the last may be
-            shorter. None is one block.
-        threshold: Instead of a fixed schedule, commit every position whose token has at least
-            this probability, and always at least one.
-        temperature: 0 takes the best token; above 0, tokens are drawn.
-        top_p: Keep the fewest best tokens whose probabilities add up to more than this.
-        top_k: Keep this many best tokens. Both filters change the order even at temperature 0.
-        seed: Fixes the random draws. They never touch the global generator.
-        guidance: Classifier-free guidance w, as cond + w (cond - uncond). It doubles the rows.
-        ban_eos: Never commit the end-of-text token.
-        defer_eos: Positions that predict end-of-text or end-of-turn go last.
-
-    >>> Sampler(block_length=32, threshold=0.9).order
+    >>> Sampler(block_length=32, threshold=0.9, cache="examples").order
     'confidence'
     """
 
-    order: str = "confidence"
-    block_length: int | None = None
-    threshold: float | None = None
-    temperature: float = 0.0
-    top_p: float | None = None
-    top_k: int | None = None
-    seed: int | None = None
-    guidance: float = 0.0
-    ban_eos: bool = False
-    defer_eos: bool = False
+    order: str = setting(
+        "confidence", "Which positions go first: confidence, margin, entropy or random."
+    )
+    block_length: int | None = setting(
+        None, "Fill the answer left to right in blocks of this length; the last may be shorter."
+    )
+    threshold: float | None = setting(
+        None,
+        "Instead of a fixed schedule, commit every position whose token has at least this "
+        "probability, and always at least one.",
+    )
+    temperature: float = setting(0.0, "0 takes the best token; above 0, tokens are drawn.")
+    top_p: float | None = setting(
+        None, "Keep the fewest best tokens whose probabilities add up to more than this."
+    )
+    top_k: int | None = setting(
+        None, "Keep this many best tokens. Both filters change the order even at temperature 0."
+    )
+    seed: int | None = setting(None, "Fixes every random draw.")
+    guidance: float = setting(
+        0.0, "Classifier-free guidance w, as cond + w (cond - uncond). It doubles the rows."
+    )
+    ban_eos: bool = setting(False, "Never commit the end-of-text token.")
+    defer_eos: bool = setting(False, "Positions that predict end-of-text or end-of-turn go last.")
+    cache: str | None = setting(
+        None,
+        'Keep keys and values, and compute only the query and its answer ("examples") or the '
+        'current block ("block"). Answers may change.',
+    )
+    refresh_every: int | None = setting(
+        None, "With a cache, compute the whole row at least once in this many passes."
+    )
+    stop_early: bool = setting(
+        False, "End a placement once its text, up to the first EOS or stop string, is committed."
+    )
 
     def __post_init__(self) -> None:
         check_choice("order", self.order, ("confidence", "margin", "entropy", "random"))
         check_real("temperature", self.temperature, 0)
         check_real("guidance", self.guidance, 0)
-        for name, low in (("block_length", 1), ("top_k", 1), ("seed", 0)):
+        for name, low in (("block_length", 1), ("top_k", 1), ("seed", 0), ("refresh_every", 1)):
             if getattr(self, name) is not None:
                 check_int(name, getattr(self, name), low)
         if self.threshold is not None:
             check_real("threshold", self.threshold, 0, 1)
         if self.top_p is not None:
             check_real("top_p", self.top_p, 0, 1, open_low=True)
+        if self.cache is not None:
+            check_choice("cache", self.cache, ("examples", "block"))
+        elif self.refresh_every is not None:
+            raise ValueError("refresh_every needs a cache; with none, every pass is whole")
 
 
 def is_greedy(sampler: Sampler) -> bool:

@@ -7,6 +7,7 @@ import numpy as np
 
 from dllm_fast.checks import check_int
 from dllm_fast.decoding.sampler import Sampler
+from dllm_fast.models.family import FAMILIES
 from dllm_fast.ops.step import MAX_LENGTH
 
 MAX_STEPS = 4 * MAX_LENGTH
@@ -35,6 +36,9 @@ def _dream_counts(masks: int, steps: int) -> list[int]:
     return [*counts, masks]
 
 
+SCHEDULES = {"even": _llada_counts, "timed": _dream_counts}
+
+
 def commit_counts(family: str, length: int, steps: int, block_length: int | None) -> list[int]:
     """Tokens committed at each step. Blocks share the steps by length, at least one each."""
     size = min(block_length or length, length)
@@ -48,7 +52,7 @@ def commit_counts(family: str, length: int, steps: int, block_length: int | None
     by_need = sorted(range(len(blocks)), key=lambda i: shares[i] * length - steps * blocks[i])
     for i in by_need[: steps - sum(shares)]:
         shares[i] += 1
-    within = _dream_counts if family == "dream" else _llada_counts
+    within = SCHEDULES[FAMILIES[family].schedule]
     return [k for block, share in zip(blocks, shares, strict=True) for k in within(block, share)]
 
 

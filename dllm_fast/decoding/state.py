@@ -1,28 +1,53 @@
-"""Placements being decoded, and the one step that every search, sampler and backend goes through.
+"""Placements being decoded: what each one's next pass computes, and what comes of it.
 
 Under a fixed schedule the host knows each row's progress, so nothing here waits for the device
-until someone asks for a `history`.
+until someone asks for a `ledger`.
 """
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from dllm_fast import ops
-from dllm_fast.decoding.draws import row_generator, sample_step
-from dllm_fast.decoding.history import History
-from dllm_fast.decoding.sampler import Sampler, is_greedy
+from dllm_fast.decoding.ending import Ending
+from dllm_fast.decoding.ledger import Ledger
+from dllm_fast.decoding.sampler import Sampler
 from dllm_fast.decoding.schedule import Pass
+from dllm_fast.decoding.step import Patch, Stepper
 from dllm_fast.models.model import Model
-from dllm_fast.ops.step import MAX_LENGTH, NO_THRESHOLD, Rule, Step
 from dllm_fast.prompts.prompt import Row
 
 
-class NoSoftmax(ValueError):
-    pass
+class Inputs(NamedTuple):
+    """Of one pass. Guidance twins, whose prompt is masked, follow the placements' own rows."""
+
+    input_ids: Tensor  # [B, L]
+    positions: Tensor  # [B, n]: the answer positions to predict
+    window: Tensor | None  # [B, W]: the positions to compute, or None for all
+
+
+class Reach(NamedTuple):
+    """What a row's next pass computes."""
+
+    whole: bool
+    columns: range  # the answer positions that it predicts
+
+
+@dataclass
+class Cursor:
+    """How far one row has come."""
+
+    masks: int
+    passes: int = 0
+    progress: int = 0  # in the weight of `History`
+    forward_passes: int = 0
+    stopped: bool = False
+    settled: int = 0  # leading positions that are committed; kept for `stop_early` only
+    refreshed: int | None = None  # the latest whole pass
+    refreshed_block: int = 0
 
 
 class DecodeState:
@@ -34,157 +59,148 @@ class DecodeState:
         rows: Sequence[Row],
         plan: Sequence[Pass],
         sampler: Sampler,
-        end_ids: Sequence[int],
+        ending: Ending,
         backend: str | None,
     ) -> None:
-        self.model, self.plan, self.sampler, self.backend = model, plan, sampler, backend
-        self.total = plan[-1].step + 1
+        self.mask_id, self.plan, self.sampler, self.ending = model.mask_id, plan, sampler, ending
+        self.length, self.total = len(rows[0].answer), plan[-1].step + 1
+        self.block_length = sampler.block_length or self.length
         self.by_tokens = sampler.threshold is not None
-        self.banned = tuple(end_ids[:1]) if sampler.ban_eos else ()
-        self.deferred = tuple(end_ids[len(self.banned) :]) if sampler.defer_eos else ()
+        self.stepper = Stepper(model, rows, sampler, ending.end_ids, backend)
 
         self.input_ids = torch.tensor([row.ids for row in rows], device=model.device)  # [R, L]
-        self.answer = torch.tensor([row.answer for row in rows], device=model.device)  # [R, G]
-        self.tokens = torch.full_like(self.answer, model.mask_id)
-        self.unmask_step = torch.full_like(self.answer, -1)
-        shape = len(rows), len(plan), len(rows[0].answer)
+        spans = [range(row.query.start, row.answer.stop) for row in rows]
+        self.query_and_answer = torch.tensor(spans, device=model.device)
+        self.answer = self.query_and_answer[:, -self.length :]  # [R, G]
+        self.tokens = self.answer.new_full(self.answer.shape, model.mask_id)
+        self.unmask_step = torch.full_like(self.tokens, -1)
+        shape = len(rows), len(plan), self.length
         self.trace = self.answer.new_empty(shape, dtype=torch.float32)  # [R, passes, G]
-        self.generators = [
-            row_generator(sampler.seed, row.ids, self.answer.device)
-            for row in (() if is_greedy(sampler) else rows)
-        ]
-
-        self.passes = [0] * len(rows)
-        self.progress = [0] * len(rows)  # in the weight of `History`
-        self.masks = [shape[2]] * len(rows)
-        self.forward_passes = [0] * len(rows)
-        self._fetched: list[list[NDArray[np.float32]]] = [[] for _ in rows]  # the host's trace
-        self._means: list[list[float]] = [[] for _ in rows]
+        self.cursors = [Cursor(self.length) for _ in rows]
+        self._ledgers = [Ledger(self.length, self.total, self.by_tokens) for _ in rows]
 
     def guided(self, rows: Sequence[int]) -> list[int]:
         """Those of `rows` whose next pass needs a twin with the prompt masked."""
-        return [row for row in rows if self.sampler.guidance and self.masks[row]]
+        return [row for row in rows if self.sampler.guidance and self.cursors[row].masks]
 
-    def inputs(self, rows: Sequence[int]) -> tuple[Tensor, Tensor]:
-        """Token rows and answer positions for the next pass of `rows`, then of their twins."""
+    def reach(self, row: int) -> Reach:
+        at, cache, every = self.cursors[row], self.sampler.cache, self.sampler.refresh_every
+        if cache is None or at.refreshed is None or (every and at.passes - at.refreshed >= every):
+            return Reach(True, range(self.length))
+        if cache == "examples":
+            return Reach(False, range(self.length))
+        if not at.masks or self._block(at) != at.refreshed_block:
+            return Reach(True, range(self.length))
+        start = at.refreshed_block * self.block_length
+        return Reach(False, range(start, min(start + self.block_length, self.length)))
+
+    def _block(self, at: Cursor) -> int:
+        return (self.length - at.masks) // self.block_length
+
+    def inputs(self, rows: Sequence[int]) -> Inputs:
+        """For the next pass of `rows`, whose reaches differ in nothing but their offsets."""
         every = [*rows, *self.guided(rows)]
-        input_ids, answer, tokens = (
-            torch.stack([x[row] for row in every])
-            for x in (self.input_ids, self.answer, self.tokens)
-        )
-        input_ids[len(rows) :] = self.model.mask_id
-        return input_ids.scatter_(1, answer, tokens), answer
+        reaches = [self.reach(row) for row in every]
+        spans = zip(every, (reach.columns for reach in reaches), strict=True)
+        positions = torch.stack([self.answer[row, span.start : span.stop] for row, span in spans])
+        window = None
+        if not reaches[0].whole:
+            by_block = self.sampler.cache == "block"
+            window = positions if by_block else _pick(self.query_and_answer, every)
+        return Inputs(self._token_rows(every, len(rows), self.tokens), positions, window)
+
+    def refill_inputs(self, rows: Sequence[int]) -> Inputs:
+        """The latest whole pass of `rows` over again, to rebuild their keys and values.
+
+        Each window pass rewrites all of its window, so nothing that came since is needed.
+        """
+        every, tokens = [*rows, *self.guided(rows)], self.tokens.clone()
+        for row in rows:
+            then = self.plan[self.cursors[row].refreshed or 0].step
+            tokens[row].masked_fill_(self.unmask_step[row] >= then, self.mask_id)
+        positions = _pick(self.answer, every)[:, :1]
+        return Inputs(self._token_rows(every, len(rows), tokens), positions, None)
+
+    def _token_rows(self, every: Sequence[int], own: int, tokens: Tensor) -> Tensor:
+        input_ids = _pick(self.input_ids, every)
+        if len(every) > own:
+            input_ids[own:] = self.mask_id
+        return input_ids.scatter_(1, _pick(self.answer, every), _pick(tokens, every))
+
+    def count_pass(self, rows: Sequence[int]) -> None:
+        for row in (*rows, *self.guided(rows)):
+            self.cursors[row].forward_passes += 1
 
     def advance(self, rows: Sequence[int], logits: Tensor) -> None:
         """Take one step of each of `rows`, given the logits for their `inputs`."""
         own, twins = logits[: len(rows)], logits[len(rows) :]
-        for run in list(self._runs(rows)):
-            size = run.stop - run.start
-            guided = len(self.guided(range(run.start, run.stop)))
-            self._step(run, own[:size], twins[:guided] if guided else None)
-            own, twins = own[size:], twins[guided:]
+        for run in self._runs(rows):
+            guided = len(self.guided(run))
+            self._step(run, own[: len(run)], twins[:guided] if guided else None)
+            own, twins = own[len(run) :], twins[guided:]
 
         left = (self.unmask_step < 0).sum(1).tolist() if self.by_tokens else None
         for row in rows:
-            done = self.plan[self.passes[row]]
-            self.forward_passes[row] += 1 + len(self.guided([row]))
-            self.passes[row] += 1
+            at = self.cursors[row]
+            if self.reach(row).whole:
+                at.refreshed, at.refreshed_block = at.passes, self._block(at)
+            done = self.plan[at.passes]
+            at.passes += 1
             if left is None:
-                self.masks[row] -= done.commits
-                self.progress[row] = done.step + 1
+                at.masks -= done.commits
+                at.progress = done.step + 1
             else:
-                self.progress[row] += max(1, self.masks[row] - left[row])
-                self.masks[row] = left[row]
+                at.progress += max(1, at.masks - left[row])
+                at.masks = left[row]
+        if self.sampler.stop_early:
+            self._stop_ended(rows)
 
-    def _runs(self, rows: Sequence[int]) -> Iterator[slice]:
+    def _runs(self, rows: Sequence[int]) -> Iterator[range]:
         """Neighbouring rows at the same pass. They step as one slice, with no index tensor."""
-        first = rows[0]
-        for row, after in zip(rows, [*rows[1:], None], strict=True):
-            if after != row + 1 or self._phase(after) != self._phase(row):
-                yield slice(first, row + 1)
-                first = after or 0
+        phases = [(self.cursors[r].passes, self.cursors[r].masks > 0, self.reach(r)) for r in rows]
+        first = 0
+        for i in range(1, len(rows) + 1):
+            if i == len(rows) or rows[i] != rows[i - 1] + 1 or phases[i] != phases[first]:
+                yield range(rows[first], rows[i - 1] + 1)
+                first = i
 
-    def _phase(self, row: int) -> tuple[int, bool]:
-        return self.passes[row], self.masks[row] > 0
+    def _step(self, run: range, logits: Tensor, unconditional: Tensor | None) -> None:
+        at, predicted = self.cursors[run.start], self.reach(run.start).columns
+        rows, columns = slice(run.start, run.stop), slice(predicted.start, predicted.stop)
+        trace = self.trace[rows, at.passes]
+        if len(predicted) < self.length:  # the other positions keep their latest confidence
+            trace.copy_(self.trace[rows, at.passes - 1])
+        views = self.tokens[rows, columns], self.unmask_step[rows, columns], trace[:, columns]
+        patch = Patch(rows, columns, *views)
+        if at.masks:
+            self.stepper.step(patch, logits, unconditional, self.plan[at.passes])
+        else:
+            self.stepper.score(patch, logits)
 
-    def _step(self, run: slice, logits: Tensor, unconditional: Tensor | None) -> None:
-        sampler, (index, masked) = self.sampler, self._phase(run.start)
-        now, trace = self.plan[index], self.trace[run, index]
-        if masked and unconditional is None and is_greedy(sampler):
-            self._fused_step(run, logits, now, trace)
-            return
+    def _stop_ended(self, rows: Sequence[int]) -> None:
+        tokens, unmask_step = torch.stack([self.tokens, self.unmask_step]).cpu().numpy()
+        for row in rows:
+            at = self.cursors[row]
+            if at.masks and (settled := int(np.argmax(unmask_step[row] < 0))) > at.settled:
+                at.settled = settled
+                if self.ending.reached(tokens[row, :settled].tolist()):
+                    at.stopped, at.progress = True, self.total
 
-        # The score is the model's own confidence, whatever the sampler then makes of the logits.
-        trace.copy_(ops.confidence(logits, self.backend)[0])
-        if not masked:
-            return
-        if unconditional is not None:
-            logits = _guide(logits, unconditional, sampler.guidance)
-            trace += 0 * ops.confidence(logits, self.backend)[0]  # a twin's NaN is an error too
-        if is_greedy(sampler):
-            self._fused_step(run, logits, now, None)
-            return
-        rule = Rule(
-            block_length=sampler.block_length or MAX_LENGTH,
-            threshold=NO_THRESHOLD if sampler.threshold is None else sampler.threshold,
-            mask_id=self.model.mask_id,
-            banned=self.banned,
-            deferred=self.deferred,
-        )
-        step = Step(self.tokens[run], self.unmask_step[run], trace, now.commits, now.step, rule)
-        sample_step(logits, step, sampler, self.model.family, self.generators[run])
-
-    def _fused_step(self, run: slice, logits: Tensor, now: Pass, trace: Tensor | None) -> None:
-        # A head may have no row for the mask, and then can't predict it.
-        mask_id = self.model.mask_id if self.model.mask_id < logits.shape[2] else None
-        ops.unmask_step(
-            logits,
-            self.tokens[run],
-            self.unmask_step[run],
-            now.commits,
-            now.step,
-            order=self.sampler.order,
-            block_length=self.sampler.block_length,
-            threshold=self.sampler.threshold,
-            mask_id=mask_id,
-            banned=self.banned,
-            deferred=self.deferred,
-            trace=trace,
-            backend=self.backend,
-        )
-
-    def _pass_of_step(self, row: int) -> NDArray[np.int64]:
-        """For each step that `row` has taken, the pass that served it."""
-        steps = [done.step for done in self.plan[: self.passes[row]]]
-        return np.repeat(np.arange(len(steps)), np.diff([-1, *steps]).astype(np.int64))
-
-    def _fetch(self, row: int) -> list[NDArray[np.float32]]:
-        fetched = self._fetched[row]
-        fresh = self.trace[row, len(fetched) : self.passes[row]].cpu().numpy()
-        if np.isnan(fresh).any():
-            raise NoSoftmax(
-                "the model's logits hold NaN or +inf, so there is no answer; check the weights, "
-                "and in float16 try bfloat16 or float32"
+    def ledger(self, row: int) -> Ledger:
+        """Up to date. Waits for the device, and raises if any logits so far had no softmax."""
+        at, ledger = self.cursors[row], self._ledgers[row]
+        if ledger.passes < at.passes:
+            fresh = slice(ledger.passes, at.passes)
+            ledger.record(
+                self.trace[row, fresh].cpu().numpy(),
+                [done.step for done in self.plan[fresh]],
+                self.unmask_step[row].cpu().numpy().copy(),
             )
-        fetched.extend(fresh)
-        self._means[row].extend(fresh.astype(np.float64).mean(1))
-        return fetched
-
-    def history(self, row: int) -> History:
-        """Waits for the device, and raises if any logits so far had no softmax."""
-        fetched, served = self._fetch(row), self._pass_of_step(row)
-        unmask_step = self.unmask_step[row].cpu().numpy().copy()
-        at_commit = [fetched[served[t]][i] if t >= 0 else 1 for i, t in enumerate(unmask_step)]
-        means = np.array(self._means[row])[served]
-        return History(means, unmask_step, np.array(at_commit, float), self.total, self.by_tokens)
-
-    def step_trace(self, row: int) -> NDArray[np.float32]:
-        """[steps so far, G]"""
-        passes = np.array(self._fetch(row), np.float32).reshape(-1, self.answer.shape[1])
-        return passes[self._pass_of_step(row)]
+            if at.stopped:
+                ledger.stop()
+        return ledger
 
 
-def _guide(conditional: Tensor, unconditional: Tensor, weight: float) -> Tensor:
-    logits = conditional.float()
-    # A token that both rule out stays ruled out, where -inf - -inf would be NaN.
-    return torch.where(logits.isneginf(), logits, logits + weight * (logits - unconditional))
+def _pick(x: Tensor, rows: Sequence[int]) -> Tensor:
+    """`x[rows]`, without sending an index to the device."""
+    return torch.stack([x[row] for row in rows])

@@ -2,11 +2,9 @@
 
 from statistics import fmean, median
 
+from dllm_fast.decoding.scores import SCORES, best, elect
 from dllm_fast.evaluation.statistics import paired, wilson
 from dllm_fast.evaluation.store import Json, Run
-from dllm_fast.routing.results import best, elect
-
-ROUTED = {"average": "Auto-ICL", "decoded": "Decoded confidence"}
 
 
 def _shortfalls(record: Json, score: str) -> dict[int, float]:
@@ -23,6 +21,12 @@ def known_positions(run: Run) -> list[int]:
     records = run.scored
     every = range(run.settings["shots"] + 1) if records else ()
     return [p for p in every if all(record["placements"][p]["finished"] for record in records)]
+
+
+def known_scores(run: Run) -> list[str]:
+    """Those that every query stored. Records of version 1 have two."""
+    firsts = [record["placements"][0] for record in run.scored]
+    return [name for name in SCORES if all(f"{name}_confidence" in first for first in firsts)]
 
 
 def outcomes(run: Run) -> dict[str, list[float]]:
@@ -42,15 +46,15 @@ def outcomes(run: Run) -> dict[str, list[float]]:
     found |= {f"Position {p}": column for p, column in static.items()}
     if run.exhaustive:
         found["Best static"] = max(reversed(static.values()), key=sum)
-        for score, name in ROUTED.items():
-            found[name] = picking([best(_shortfalls(record, score)) for record in records])
+        for name in known_scores(run):
+            found[SCORES[name].method] = picking([best(_shortfalls(r, name)) for r in records])
         found["Vote"] = picking([_vote(record) for record in records])
         found["Oracle"] = [any(row) for row in grid]
     else:
         search = settings["search"]["name"]
         exact = search == "best_first" and len(settings["positions"]) == shots + 1
         name = (
-            ROUTED[settings["score"]]
+            SCORES[settings["score"]].method
             if exact
             else f"Routed ({search.replace('exhaustive', 'shortlist')})"
         )

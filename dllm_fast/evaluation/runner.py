@@ -11,23 +11,24 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from dllm_fast.decoding.sampler import Sampler
-from dllm_fast.decoding.state import NoSoftmax
+from dllm_fast.decoding.ledger import NoSoftmax
+from dllm_fast.decoding.scores import SCORES
 from dllm_fast.evaluation import environment, store
 from dllm_fast.evaluation.selection import Query, Selection, select
 from dllm_fast.evaluation.store import Json
 from dllm_fast.evaluation.tasks import Task, get_task
+from dllm_fast.evaluation.tasks.sudoku import with_clues
 from dllm_fast.models.model import Model
 from dllm_fast.prompts.prompt import Prompt, PromptTooLong
-from dllm_fast.routing.api import WORDING, decode, route
+from dllm_fast.prompts.wording import SEPARATOR
 from dllm_fast.routing.distributed import gather
-from dllm_fast.routing.results import Placement, RouteResult
-from dllm_fast.routing.router import Router, request_of
-from dllm_fast.search import describe
+from dllm_fast.routing.request import Request
+from dllm_fast.routing.results import Placement, RouteResult, choose
+from dllm_fast.routing.run import check_forward, run
+from dllm_fast.routing.settings import Settings
 
 T = TypeVar("T")
 STATIC_TIMINGS = 3  # queries on which a static decode is timed too
-_FRAME = ("template", "separator")
 
 Watch = Callable[[Model, Prompt, RouteResult], Json]
 Progress = Callable[[int, int, int, int], object]  # done, in all, scored, right
@@ -39,26 +40,22 @@ class Job:
     selection: Selection
     folder: Path
     draw: Json  # the limit and seeds of `selection`, for the manifest
-    options: Json  # of `route`, over the task's own
+    settings: Settings
     attention: int  # queries whose attention flow is recorded
 
-    @property
-    def wording(self) -> Json:
-        own = {name: getattr(self.task, name) for name in ("template", "instruction", "stop")}
-        given = {k: v for k, v in self.options.items() if k in WORDING}
-        if any(given.get(k, v) != v for k, v in (WORDING | own).items() if k in _FRAME):
-            own["stop"] = None  # the task's stop strings belong to its own frame
-        if given.get("chat"):
-            del own["template"]
-        return WORDING | own | given
+    def request(self, model: Model, text: str) -> Request:
+        return Request.of(model, text, self.selection.examples, self.settings)
 
-    @property
-    def decoding(self) -> Json:
-        others = {k: v for k, v in self.options.items() if k not in WORDING}
-        return {"gen_length": self.task.gen_length} | others
 
-    def prompt(self, model: Model, text: str) -> Prompt:
-        return Prompt.from_text(model, text, self.selection.examples, **self.wording)
+def task_settings(task: Task, options: Json) -> Settings:
+    """The task's own settings, under the `options` of `route` that were given."""
+    own: Json = {n: getattr(task, n) for n in ("template", "instruction", "stop", "gen_length")}
+    frame = {"template": task.template, "separator": SEPARATOR}
+    if any(options.get(name, value) != value for name, value in frame.items()):
+        own["stop"] = None  # the task's stop strings belong to its own frame
+    if options.get("chat"):
+        del own["template"]
+    return Settings(**own | options)
 
 
 def plan_job(
@@ -71,10 +68,15 @@ def plan_job(
     limit: int | None = None,
     seed: int = 0,
     example_seed: int | None = None,
+    clues: int | None = None,
     **source: Any,
 ) -> Job:
     """Read and check the data, before any model is loaded. `source` goes to `select`."""
     task = get_task(name)
+    if clues is not None:
+        if name != "sudoku" or source.get("data") is not None:
+            raise ValueError("--clues is for generated Sudokus: task sudoku, with no --data")
+        task = with_clues(clues)
     if task.runs_code and not allow_code_execution:
         raise ValueError(
             f"{name} grades by running the model's code on this machine; "
@@ -82,7 +84,8 @@ def plan_job(
         )
     draw: Json = {"limit": limit, "seed": seed}
     draw["example_seed"] = seed if example_seed is None else example_seed
-    return Job(task, select(task, **draw, **source), folder, draw, options, attention)
+    settings = task_settings(task, options)
+    return Job(task, select(task, **draw, **source), folder, draw, settings, attention)
 
 
 def evaluate(
@@ -106,8 +109,8 @@ def evaluate(
         manifest = everywhere(lambda: _manifest(job, load(), ranks))[0]
 
         def resume() -> dict[int, bool | None]:
-            run = store.start_or_resume(job.folder, manifest)
-            return {record["id"]: _correct(record) for record in run.records}
+            records = store.start_or_resume(job.folder, manifest).records
+            return {record["id"]: _correct(record) for record in records}
 
         done = everywhere(lambda: {} if rank else resume())[0]
         todo = [item for item in enumerate(job.selection.queries) if item[1].id not in done]
@@ -145,15 +148,15 @@ def _correct(record: Json) -> bool | None:
 
 
 def _manifest(job: Job, model: Model, ranks: int) -> Json:
-    # A router on an empty query checks every setting before anything is stored.
-    _, conditions, search = request_of(Router(model, job.prompt(model, ""), **job.decoding))
+    request = job.request(model, "")  # an empty query checks every setting before any is stored
+    check_forward(request)
+    conditions = dataclasses.asdict(request.conditions)
     return {
         "settings": {
             "task": job.task.name,
-            **dataclasses.asdict(conditions),
-            "dtype": model.dtype,
-            "search": describe(search),
-            **job.wording,
+            "shots": request.shots,
+            **job.settings.stored(),
+            **conditions,
             **job.draw,
             "attention": job.attention,
         },
@@ -167,12 +170,12 @@ def _manifest(job: Job, model: Model, ranks: int) -> Json:
 
 def _warm_up(job: Job, model: Model) -> None:
     """One step as a batch and one as a single row, so that no record's time holds a compiler's."""
-    options = {k: v for k, v in job.decoding.items() if k in ("gen_length", "backend")}
-    order = job.decoding.get("sampler", Sampler()).order
-    options |= {"steps": 1, "sampler": Sampler(order=order)}
-    prompt = job.prompt(model, "")
-    route(model, prompt, max_rows=job.decoding.get("max_rows"), **options)
-    decode(model, prompt, score=None, **options)
+    settings = job.settings
+    sampler = dataclasses.replace(settings.sampler, block_length=None, threshold=None)
+    brief = dataclasses.replace(settings, steps=1, sampler=sampler, search="exhaustive")
+    request = job.request(model, "")
+    run(request.under(brief))
+    run(request.under(brief.static()))
 
 
 def _timed(work: Callable[..., T], *arguments: Any, **options: Any) -> tuple[T, float]:
@@ -184,17 +187,16 @@ def _timed(work: Callable[..., T], *arguments: Any, **options: Any) -> tuple[T, 
 def _record(job: Job, model: Model, index: int, query: Query, watch: Watch | None) -> Json:
     record: Json = {"id": query.id, "input": query.input, "gold": query.gold}
     try:
-        prompt = job.prompt(model, query.input)
-        result, record["seconds"] = _timed(route, model, prompt, **job.decoding)
+        request = job.request(model, query.input)
+        decodes, record["seconds"] = _timed(run, request)
     except (PromptTooLong, NoSoftmax) as error:
         return record | {"error": str(error)}
 
+    result = choose(decodes, job.settings)
     if index < STATIC_TIMINGS:
-        shared = ("gen_length", "steps", "sampler", "backend")
-        options = {name: value for name, value in job.decoding.items() if name in shared}
-        _, record["static_seconds"] = _timed(decode, model, prompt, score=None, **options)
+        _, record["static_seconds"] = _timed(run, request.under(job.settings.static()))
     if index < job.attention and watch is not None:
-        record["attention"] = watch(model, prompt, result)
+        record["attention"] = watch(model, request.prompt, result)
 
     texts = {placement.text for placement in result.placements if placement.finished}
     verdicts = {text: (job.task.extract(text), job.task.grade(text, query.row)) for text in texts}
@@ -202,13 +204,13 @@ def _record(job: Job, model: Model, index: int, query: Query, watch: Watch | Non
         "position": result.position,
         "forward_passes": result.forward_passes,
         "placements": [_placement(placement, verdicts) for placement in result.placements],
-        "traces": [store.trace_record(placement._history) for placement in result.placements],
+        "traces": [store.trace_record(decodes.histories.get(p)) for p in range(request.shots + 1)],
     }
 
 
 def _placement(placement: Placement, verdicts: dict[str, tuple[str | None, bool]]) -> Json:
     answer, correct = verdicts[placement.text] if placement.finished else (None, None)
     kept = ("position", "finished", "text", "answer_length")
-    scores = ("average_confidence", "decoded_confidence")
-    stored = {name: getattr(placement, name) for name in (*kept, *scores)}
+    stored = {name: getattr(placement, name) for name in kept}
+    stored |= {f"{name}_confidence": placement.scores.get(name) for name in SCORES}
     return stored | {"answer": answer, "correct": correct}

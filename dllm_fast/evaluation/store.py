@@ -14,13 +14,14 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from dllm_fast.decoding.history import History
-from dllm_fast.decoding.sampler import Sampler
+from dllm_fast.decoding.history import Floats, History
+from dllm_fast.models.identity import differing_part
+from dllm_fast.routing.settings import defaults
 from dllm_fast.search import Conditions
 
-FORMAT, VERSION = "dllm-fast run", 1
+FORMAT, VERSION = "dllm-fast run", 2
 MANIFEST = "manifest.json"
-_TRACES = b',"traces":'  # a record's last key. It is most of the line, and tables don't need it.
+_TRACES_KEY, _TRACES_END = b',"traces":', b"]}]"
 
 Json = dict[str, Any]
 
@@ -48,12 +49,7 @@ class Run:
 
     @property
     def conditions(self) -> Conditions:
-        plain = ("model", "fingerprint", "shots", "gen_length", "steps", "score")
-        return Conditions(
-            **{key: self.settings[key] for key in plain},
-            sampler=Sampler(**self.settings["sampler"]),
-            positions=tuple(self.settings["positions"]),
-        )
+        return Conditions.read(self.settings)
 
     def histories(self, record: Json) -> dict[int, History]:
         """Of a record's finished placements, by position."""
@@ -66,14 +62,26 @@ class Run:
                 np.array(trace["token_confidence"], float),
                 total=self.settings["steps"] + 1,
                 by_tokens=self.settings["sampler"]["threshold"] is not None,
+                masked_confidence=_array(trace.get("masked_confidence")),
+                answer_confidence=placement.get("answer_confidence"),
+                stopped=-1 in trace["unmask_step"],
             )
             for placement, trace in zip(record["placements"], traces, strict=True)
             if placement["finished"]
         }
 
 
-def trace_record(history: History) -> Json:
+def _array(values: list[float] | None) -> Floats | None:
+    return None if values is None else np.array(values, float)
+
+
+def trace_record(history: History | None) -> Json:
+    """An unfinished placement has no history, and keeps nothing."""
+    if history is None:
+        return {"unmask_step": []}
+    masked = history.masked_confidence
     return {
+        "masked_confidence": None if masked is None else masked.round(8).tolist(),
         "step_confidence": history.step_confidence.round(8).tolist(),
         "token_confidence": history.token_confidence.round(8).tolist(),
         "unmask_step": history.unmask_step.tolist(),
@@ -104,20 +112,36 @@ def _read_manifest(folder: Path) -> Json:
         raise ValueError(f"{path} is damaged: {error}") from error
     if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
         raise ValueError(f"{path} was not written by dllm-fast eval")
-    if manifest.get("version") != VERSION:
+    if manifest.get("version") not in range(1, VERSION + 1):
         raise ValueError(
-            f"{path} has format version {manifest.get('version')!r}, and this release reads "
+            f"{path} has format version {manifest.get('version')!r}, and this release reads up to "
             f"{VERSION}; upgrade dllm-fast"
         )
-    return manifest
+    # A setting that is newer than the run was at its default.
+    settings = manifest["settings"]
+    settings |= {name: value for name, value in defaults().items() if name not in settings}
+    settings["sampler"] = defaults()["sampler"] | settings["sampler"]
+    return manifest | {"settings": settings}
+
+
+def _split_off_traces(line: bytes) -> tuple[bytes, bytes | None]:
+    """A record's JSON without its traces, and the traces' own JSON.
+
+    They are the last key and most of the line, and tables don't need them, so they are parsed
+    only on demand. A line that isn't laid out as we write it is left whole.
+    """
+    others, key, rest = line.rstrip().partition(_TRACES_KEY)
+    traces, closing_brace = rest[:-1], rest[-1:]
+    if key and closing_brace == b"}" and traces.endswith(_TRACES_END) and key not in traces:
+        return others + closing_brace, traces
+    return line, None
 
 
 def _parse(line: bytes) -> Json:
-    head, key, traces = line.rstrip().partition(_TRACES)
-    if key and traces.endswith(b"]}]}") and _TRACES not in traces:
-        record = json.loads(head + b"}") | {"traces": traces[:-1]}
-    else:
-        record = json.loads(line)
+    others, traces = _split_off_traces(line)
+    record = json.loads(others)
+    if traces is not None:
+        record["traces"] = traces
     if (
         not isinstance(record, dict)
         or "id" not in record
@@ -164,6 +188,7 @@ def start_or_resume(folder: Path, manifest: Json) -> Run:
     if (folder / MANIFEST).exists() or _record_files(folder):
         run = read_run(folder)
         if run.records:
+            _refuse_other_model(folder, run.settings, manifest["settings"])
             _refuse_changes(folder, _identity(run.manifest), _identity(manifest))
             return run
     scratch = folder / f"{MANIFEST}.partial"
@@ -175,18 +200,24 @@ def start_or_resume(folder: Path, manifest: Json) -> Run:
     return Run(folder, manifest, [])
 
 
+def _refuse_other_model(folder: Path, then: Json, now: Json) -> None:
+    part = differing_part(then["model"], then["fingerprint"], now["model"], now["fingerprint"])
+    if part is not None:
+        raise ValueError(
+            f"{folder} holds a run of {then['model']}, and this model differs in its "
+            f"{part}; resume it with its own model, or choose another folder"
+        )
+
+
 def _identity(manifest: Json) -> Json:
-    """What a resumed run must share. Files and weights count by content, not by name."""
-    settings = dict(manifest["settings"])
-    if settings["fingerprint"]:
-        settings["model weights"] = settings.pop("fingerprint")
-        del settings["model"]
+    """What a resumed run must share besides its model. Data counts by content, not by name."""
+    settings = {k: v for k, v in manifest["settings"].items() if k not in ("model", "fingerprint")}
     return settings | {"data": manifest["data"]["digest"], "examples": manifest["examples"]}
 
 
 def _refuse_changes(folder: Path, stored: Mapping[str, Any], given: Mapping[str, Any]) -> None:
-    for key, then in stored.items():
-        now = given.get(key)
+    for key in {**stored, **given}:
+        then, now = stored.get(key), given.get(key)
         if isinstance(then, dict) and isinstance(now, dict):
             _refuse_changes(folder, then, now)
         elif then != now:

@@ -1,7 +1,8 @@
 """LLaDA's and Dream's checkpoints: their config keys, their tensor names, and streaming them in."""
 
+import dataclasses
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,26 @@ from dllm_fast.models.transformer import Block, Shape, Transformer
 Config = Mapping[str, Any]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
+class Names:
+    """What a checkpoint calls its tensors, less `.weight` and `.bias`."""
+
+    embedding: str
+    final_norm: str
+    head: str
+    layer: str  # the rest lie under this and the layer's number
+    attention_norm: str
+    mlp_norm: str
+    q: str
+    k: str
+    v: str
+    out: str
+    gate: str
+    up: str
+    down: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class Layout:
     family: str
     shape: Callable[[Config], Shape]
@@ -24,9 +44,8 @@ class Layout:
     tokenizer_class: str  # transformers' own; the checkpoints name remote code
     starts_with_bos: bool
     fixed: Config  # options that our transformer implements at this value only
-    outer: tuple[str, str, str]  # embedding, final norm, head
-    layer: str
-    inner: tuple[str, ...]  # in the order of `_block_slots`
+    shifted: bool  # row i - 1 predicts position i
+    names: Names
 
 
 LLADA = Layout(
@@ -42,7 +61,6 @@ LLADA = Layout(
         rope_theta=config["rope_theta"],
         qkv_bias=False,
         rope_float32=config.get("rope_full_precision", True),
-        shifted=False,
     ),
     context_key="max_sequence_length",
     trained_length=None,
@@ -62,11 +80,21 @@ LLADA = Layout(
         "scale_logits": False,
         "weight_tying": False,
     },
-    outer=("model.transformer.wte", "model.transformer.ln_f", "model.transformer.ff_out"),
-    layer="model.transformer.blocks",
-    inner=(
-        *("attn_norm", "ff_norm", "q_proj", "k_proj", "v_proj", "attn_out"),
-        *("ff_proj", "up_proj", "ff_out"),
+    shifted=False,
+    names=Names(
+        embedding="model.transformer.wte",
+        final_norm="model.transformer.ln_f",
+        head="model.transformer.ff_out",
+        layer="model.transformer.blocks",
+        attention_norm="attn_norm",
+        mlp_norm="ff_norm",
+        q="q_proj",
+        k="k_proj",
+        v="v_proj",
+        out="attn_out",
+        gate="ff_proj",
+        up="up_proj",
+        down="ff_out",
     ),
 )
 
@@ -83,7 +111,6 @@ DREAM = Layout(
         rope_theta=config["rope_theta"],
         qkv_bias=True,
         rope_float32=False,
-        shifted=True,
     ),
     context_key="max_position_embeddings",
     trained_length=2048,
@@ -95,12 +122,21 @@ DREAM = Layout(
         "tie_word_embeddings": False,
         "use_sliding_window": False,
     },
-    outer=("model.embed_tokens", "model.norm", "lm_head"),
-    layer="model.layers",
-    inner=(
-        *("input_layernorm", "post_attention_layernorm"),
-        *(f"self_attn.{name}_proj" for name in "qkvo"),
-        *(f"mlp.{name}_proj" for name in ("gate", "up", "down")),
+    shifted=True,
+    names=Names(
+        embedding="model.embed_tokens",
+        final_norm="model.norm",
+        head="lm_head",
+        layer="model.layers",
+        attention_norm="input_layernorm",
+        mlp_norm="post_attention_layernorm",
+        q="self_attn.q_proj",
+        k="self_attn.k_proj",
+        v="self_attn.v_proj",
+        out="self_attn.o_proj",
+        gate="mlp.gate_proj",
+        up="mlp.up_proj",
+        down="mlp.down_proj",
     ),
 )
 
@@ -112,34 +148,41 @@ def read_shape(layout: Layout, config: Config) -> Shape:
     for key, value in layout.fixed.items():
         if config.get(key, value) != value:
             raise ValueError(f"config.json has {key}={config[key]!r}; only {value!r} is supported")
-    return layout.shape(config)
+    return dataclasses.replace(layout.shape(config), shifted=layout.shifted)
 
 
-def _block_slots(block: Block, shape: Shape) -> Iterator[tuple[Tensor, Tensor | None]]:
-    """The weight and bias that each of a layer's checkpoint tensors is copied into."""
-    sizes = [shape.width, shape.kv_width, shape.kv_width]
-    biases = block.qkv.bias.split(sizes) if shape.qkv_bias else [None] * 3
-    yield block.attention_norm.weight, None
-    yield block.mlp_norm.weight, None
-    yield from zip(block.qkv.weight.split(sizes), biases, strict=True)
-    for weight in (block.out.weight, *block.gate_up.weight.chunk(2), block.down.weight):
-        yield weight, None
+def _block_slots(names: Names, block: Block, shape: Shape) -> dict[str, Tensor]:
+    sizes, qkv = [shape.width, shape.kv_width, shape.kv_width], (names.q, names.k, names.v)
+    weights = {
+        names.attention_norm: block.attention_norm.weight,
+        names.mlp_norm: block.mlp_norm.weight,
+        **dict(zip(qkv, block.qkv.weight.split(sizes), strict=True)),
+        names.out: block.out.weight,
+        **dict(zip((names.gate, names.up), block.gate_up.weight.chunk(2), strict=True)),
+        names.down: block.down.weight,
+    }
+    found = {f"{name}.weight": weight for name, weight in weights.items()}
+    if shape.qkv_bias:
+        found |= {f"{n}.bias": x for n, x in zip(qkv, block.qkv.bias.split(sizes), strict=True)}
+    return found
 
 
 def slots(layout: Layout, net: Transformer) -> dict[str, Tensor]:
     """Each tensor name of the checkpoint, and the view of `net` that it fills."""
-    outer = net.embedding.weight, net.norm.weight, net.head.weight
-    found = {f"{name}.weight": weight for name, weight in zip(layout.outer, outer, strict=True)}
+    names = layout.names
+    found: dict[str, Tensor] = {
+        f"{names.embedding}.weight": net.embedding.weight,
+        f"{names.final_norm}.weight": net.norm.weight,
+        f"{names.head}.weight": net.head.weight,
+    }
     for i, block in enumerate(net.blocks):
         assert isinstance(block, Block)
-        for name, (weight, bias) in zip(layout.inner, _block_slots(block, net.shape), strict=True):
-            found[f"{layout.layer}.{i}.{name}.weight"] = weight
-            if bias is not None:
-                found[f"{layout.layer}.{i}.{name}.bias"] = bias
+        inner = _block_slots(names, block, net.shape)
+        found |= {f"{names.layer}.{i}.{name}": slot for name, slot in inner.items()}
     return found
 
 
-def _locate(folder: Path) -> dict[str, Path]:
+def locate(folder: Path) -> dict[str, Path]:
     """The file of each tensor."""
     index, names = folder / "model.safetensors.index.json", {"model.safetensors"}
     if index.exists():
@@ -164,14 +207,14 @@ def read_transformer(
     folder: Path, layout: Layout, shape: Shape, device: torch.device, dtype: torch.dtype | None
 ) -> Transformer:
     """Allocate the model on `device`, then copy the checkpoint into it a tensor at a time."""
-    located = _locate(folder)
+    located = locate(folder)
     with torch.device("meta"):
         net = Transformer(shape)
     if differing := sorted(slots(layout, net).keys() ^ located.keys()):
         fault = "an unexpected" if differing[0] in located else "no"
         raise ValueError(f"{folder} has {fault} tensor {differing[0]}; it doesn't fit config.json")
 
-    embedding = f"{layout.outer[0]}.weight"
+    embedding = f"{layout.names.embedding}.weight"
     net.to(dtype or _read(located[embedding], embedding).dtype).to_empty(device=device)
     targets = slots(layout, net)
     for name, path in located.items():

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dllm_fast.models import identity
 from dllm_fast.models.checkpoint import LAYOUTS
 from dllm_fast.models.model import Model
 from dllm_fast.models.tokens import enclosing_ids, encode, end_ids
@@ -81,6 +82,10 @@ def _checked_forward(net: Any, inner: Any, row: Tensor, shifted: bool) -> Answer
     return plain
 
 
+def _settings(config: Any) -> dict[str, Any]:
+    return config.to_diff_dict() if hasattr(config, "to_diff_dict") else vars(config)
+
+
 def adapt(net: Any, tokenizer: Any, *, mask_id: int | None = None) -> Model:
     """Wrap a Hugging Face model that is already loaded, be it quantised or wrapped with LoRA.
 
@@ -120,7 +125,7 @@ def adapt(net: Any, tokenizer: Any, *, mask_id: int | None = None) -> Model:
     family = layout.family if layout else "llada"
     return Model(
         mask_id=mask_id,
-        forward=_checked_forward(net.eval(), inner, row, shifted=family == "dream"),
+        forward=_checked_forward(net.eval(), inner, row, shifted=bool(layout and layout.shifted)),
         tokenizer=tokenizer,
         device=device,
         eos_ids=end_ids(tokenizer, eos_id),
@@ -131,4 +136,5 @@ def adapt(net: Any, tokenizer: Any, *, mask_id: int | None = None) -> Model:
         family=family,
         name=config.name_or_path,
         dtype=str(weight.dtype).removeprefix("torch."),
+        fingerprint=identity.fingerprint(identity.of_module(net), _settings(config), tokenizer),
     )

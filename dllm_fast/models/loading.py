@@ -1,7 +1,6 @@
 """A hub id or a folder to a `Model`. No code is ever fetched."""
 
 import dataclasses
-import hashlib
 import json
 import os
 from pathlib import Path
@@ -12,10 +11,18 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from dllm_fast.checks import check_choice
-from dllm_fast.models import modernbert
-from dllm_fast.models.checkpoint import LAYOUTS, Config, Layout, read_shape, read_transformer
+from dllm_fast.models import identity, modernbert
+from dllm_fast.models.checkpoint import (
+    LAYOUTS,
+    Config,
+    Layout,
+    locate,
+    read_shape,
+    read_transformer,
+)
 from dllm_fast.models.huggingface import adapt
 from dllm_fast.models.model import Model
+from dllm_fast.models.onednn import pack_linears
 from dllm_fast.models.tokens import end_ids
 
 _DTYPES = ("float32", "bfloat16", "float16")
@@ -65,7 +72,17 @@ def load(
             f"use LLaDA or Dream ({', '.join(LAYOUTS)}) or a Hugging Face masked LM"
         )
     label = Path(name).resolve().name if os.path.isdir(name) else name
-    return dataclasses.replace(model, name=label, fingerprint=_fingerprint(config_path.parent))
+    folder = config_path.parent
+    weights = identity.of_folder(folder, locate(folder).values() if layout else _shards(folder))
+    known = identity.fingerprint(weights, config, model.tokenizer)
+    return dataclasses.replace(model, name=label, fingerprint=known)
+
+
+def _shards(folder: Path) -> list[Path]:
+    """The files that transformers reads, where an index names them."""
+    indexes = sorted(folder.glob("*.index.json"))[:1]  # safetensors sorts first, and goes first
+    maps = (json.loads(index.read_bytes())["weight_map"] for index in indexes)
+    return [path for files in maps for name in files.values() if (path := folder / name).exists()]
 
 
 def _device(device: torch.device | str | None) -> torch.device:
@@ -122,6 +139,8 @@ def _load_diffusion(
         raise ValueError(f"the tokenizer of {name} is damaged ({error}); fetch it again") from error
     net = read_transformer(folder, layout, shape, device, dtype)
     net.compiled = compiled
+    if not compiled:
+        pack_linears(net)
     return Model(
         mask_id=mask_id,
         forward=net,
@@ -132,7 +151,7 @@ def _load_diffusion(
         max_length=context,
         trained_length=layout.trained_length,
         family=layout.family,
-        dtype=str(net.head.weight.dtype).removeprefix("torch."),
+        dtype=str(net.embedding.weight.dtype).removeprefix("torch."),
     )
 
 
@@ -155,14 +174,3 @@ def _load_masked_lm(name: str, device: torch.device, dtype: torch.dtype | None) 
     if modernbert.fits(net):
         return dataclasses.replace(model, forward=modernbert.LeanModernBert(net))
     return model
-
-
-def _fingerprint(folder: Path) -> str:
-    """A digest of 256 evenly spaced samples of each weight file. Stored files depend on it."""
-    digest = hashlib.sha256()
-    for path in sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("pytorch_model*")):
-        with path.open("rb") as file:
-            for sample in range(256):
-                file.seek(sample * path.stat().st_size // 256)
-                digest.update(file.read(4096))
-    return digest.hexdigest()[:16]

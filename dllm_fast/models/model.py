@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from dllm_fast.checks import check_choice, check_int
+from dllm_fast.models.family import FAMILIES
 
 
 class Forward(Protocol):
@@ -34,8 +35,8 @@ class Model:
         family: Whose sampler to follow, "llada" or "dream". It sets the unmasking schedule, and
             whether temperature changes the order of positions (only for "dream").
         name: Recorded in runs and calibrations.
-        dtype: The weights' type, recorded in runs.
-        fingerprint: Identifies the weights in runs and calibrations, where names can't.
+        dtype: The weights' type, recorded in runs and calibrations.
+        fingerprint: Identifies the weights, config and tokenizer in runs and calibrations.
 
     >>> uniform = Model(mask_id=0, forward=lambda ids, positions: torch.zeros(*positions.shape, 8))
     """
@@ -56,7 +57,7 @@ class Model:
 
     def __post_init__(self) -> None:
         check_int("mask_id", self.mask_id, 0)
-        check_choice("family", self.family, ("llada", "dream"))
+        check_choice("family", self.family, FAMILIES)
 
 
 def check_model(model: object) -> None:

@@ -1,13 +1,18 @@
-"""The bidirectional Llama-style transformer that LLaDA and Dream share. It keeps no KV cache."""
+"""The bidirectional Llama-style transformer that every diffusion family runs on."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from dllm_fast.models.cache import KeysAndValues, attend
+from dllm_fast.models.compiling import compile_rowwise
+from dllm_fast.models.graphs import Graphs
+
+Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]  # layer, q, k, v
 
 
 @dataclass(frozen=True)
@@ -22,7 +27,7 @@ class Shape:
     rope_theta: float
     qkv_bias: bool
     rope_float32: bool  # else RoPE rotates in the model's dtype
-    shifted: bool  # row i - 1 predicts position i
+    shifted: bool = False  # row i - 1 predicts position i
 
     @property
     def head_size(self) -> int:
@@ -39,8 +44,8 @@ def take_rows(x: Tensor, rows: Tensor) -> Tensor:
 
 
 def rotate(x: Tensor, rope: Tensor) -> Tensor:
-    """RoPE on [B, L, heads, head_size]; `rope` is [B, L, head_size], cosines then sines."""
-    cos, sin = rope[:, :, None].chunk(2, -1)
+    """RoPE on [N, heads, head_size]; `rope` is [N, head_size], cosines then sines."""
+    cos, sin = rope[:, None].chunk(2, -1)
     low, high = x.to(rope.dtype).chunk(2, -1)
     return torch.cat((low * cos - high * sin, high * cos + low * sin), -1).to(x.dtype)
 
@@ -57,52 +62,41 @@ class RMSNorm(nn.Module):
 
 
 class Block(nn.Module):
+    """A layer, as its halves before and after attention. Both treat each of N tokens alone."""
+
     def __init__(self, shape: Shape) -> None:
         super().__init__()
-        self.width, self.head_size = shape.width, shape.head_size
-        self.grouped = shape.kv_heads != shape.heads
+        self.heads, self.kv_heads, self.head_size = shape.heads, shape.kv_heads, shape.head_size
         self.attention_norm, self.mlp_norm = RMSNorm(shape), RMSNorm(shape)
         self.qkv = nn.Linear(shape.width, shape.width + 2 * shape.kv_width, bias=shape.qkv_bias)
         self.out = nn.Linear(shape.width, shape.width, bias=False)
         self.gate_up = nn.Linear(shape.width, 2 * shape.mlp, bias=False)
         self.down = nn.Linear(shape.mlp, shape.width, bias=False)
 
-    def forward(self, x: Tensor, rope: Tensor, rows: Tensor | None) -> Tensor:
-        """[B, L, width] to the same or, given `rows` [B, G], to those rows alone."""
-        h, width, query_rope = self.attention_norm(x), self.width, rope
-        if rows is None:
-            qkv = self.qkv(h)
-            q, kv = qkv[..., :width], qkv[..., width:]
-        else:  # every position is still a key and a value
-            weight, bias = self.qkv.weight, self.qkv.bias
-            q_bias, kv_bias = (None, None) if bias is None else (bias[:width], bias[width:])
-            q = F.linear(take_rows(h, rows), weight[:width], q_bias)
-            kv = F.linear(h, weight[width:], kv_bias)
-            x, query_rope = take_rows(x, rows), take_rows(rope, rows)
+    def project(self, x: Tensor, rope: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """[N, width] to rotated queries and keys, and values, [N, heads, head_size] each."""
+        qkv = self.qkv(self.attention_norm(x)).unflatten(-1, (-1, self.head_size))
+        qk, v = qkv.split([self.heads + self.kv_heads, self.kv_heads], 1)
+        q, k = rotate(qk, rope).split([self.heads, self.kv_heads], 1)
+        return q, k, v
 
-        q, k, v = (t.unflatten(-1, (-1, self.head_size)) for t in (q, *kv.chunk(2, -1)))
-        q, k, v = (t.transpose(1, 2) for t in (rotate(q, query_rope), rotate(k, rope), v))
-        # With no mask, SDPA may pick flash attention.
-        attended = F.scaled_dot_product_attention(q, k, v, enable_gqa=self.grouped)
-        x = x + self.out(attended.transpose(1, 2).flatten(2))
+    def mix(self, x: Tensor, attended: Tensor) -> Tensor:
+        """Add attention's result and the MLP to `x`, all [N, width]."""
+        x = x + self.out(attended)
         gate, up = self.gate_up(self.mlp_norm(x)).chunk(2, -1)
         return x + self.down(F.silu(gate) * up)
 
 
-def _flash_block(block: Block, x: Tensor, rope: Tensor, rows: Tensor | None) -> Tensor:
-    # On an H100 torch would prefer cuDNN, which builds a plan for each new length. The choice is
-    # made once, while compiling, so no global switch moves under another thread.
-    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
-        return block.forward(x, rope, rows)
+_HALVES: tuple[Callable, Callable] = Block.project, Block.mix
 
 
-@functools.cache
-def _compiled_block() -> Callable[..., Tensor]:
-    """One graph for every layer, since the block is an argument, and a second for the last."""
-    return torch.compile(_flash_block)
+def _attend_within(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    return attend(q, k.transpose(1, 2), v.transpose(1, 2))
 
 
 class Transformer(nn.Module):
+    """A `Forward`. `compiled` fuses each half of a block and, on a GPU, turns on CUDA graphs."""
+
     def __init__(self, shape: Shape, compiled: bool = False) -> None:
         super().__init__()
         self.shape, self.compiled = shape, compiled
@@ -110,36 +104,102 @@ class Transformer(nn.Module):
         self.blocks = nn.ModuleList(Block(shape) for _ in range(shape.layers))
         self.norm = RMSNorm(shape)
         self.head = nn.Linear(shape.width, shape.vocab, bias=False)
+        self.graphs: Graphs | None = Graphs()
         self.requires_grad_(False)
 
     def forward(self, input_ids: Tensor, positions: Tensor) -> Tensor:
-        """[B, L] and [B, G] to the logits at `positions`, [B, G, V]."""
-        with torch.inference_mode(False), torch.no_grad():  # any other mode would recompile
-            rows = (positions - 1).clamp(min=0) if self.shape.shifted else positions.clone()
-            x, rope = self._embed(input_ids)
-            for block in self.blocks[:-1]:
-                x = self._run(block, x, rope, None)
-            return self.head(self.norm(self._run(self.blocks[-1], x, rope, rows)))
+        """[B, L] and [B, G] to the logits at `positions`, [B, G, V]. Exact, and KV-free."""
+        return self._launch(None, self._whole_pass, input_ids, positions)
+
+    def with_cache(self, rows: int, length: int) -> Callable[..., Tensor]:
+        """A forward for one query, with keys and values for `rows` rows of `length` tokens.
+
+        It also takes a `Router`'s `window` and `cache_rows`.
+        """
+        shape, name = self.shape, object()  # a graph holds the addresses of this very cache
+        sizes = shape.layers, rows, shape.kv_heads, length, shape.head_size
+        cache = KeysAndValues(*sizes, like=self.embedding.weight)
+
+        def forward(
+            input_ids: Tensor, positions: Tensor, window: Tensor | None, slots: Sequence[int]
+        ) -> Tensor:
+            if window is None:  # too few of these to repay a graph
+                return self._whole_pass(input_ids, positions, cache.attention(slots, None))
+            window_pass = functools.partial(self._window_pass, cache, slots)
+            return self._launch((name, *slots), window_pass, input_ids, positions, window)
+
+        return forward
 
     def encode(self, input_ids: Tensor) -> Tensor:
-        """Every layer on every row, uncompiled and without the head, for those who watch."""
-        x, rope = self._embed(input_ids)
-        for block in self.blocks:
-            x = block(x, rope, None)
-        return x
+        """Every layer on every row, without the final norm, for those who train or watch."""
+        return self._layers(input_ids, _places(input_ids), None, _attend_within, compiled=False)
 
-    def _embed(self, input_ids: Tensor) -> tuple[Tensor, Tensor]:
-        x, (batch, length), size = self.embedding(input_ids), input_ids.shape, self.shape.head_size
-        arange = functools.partial(torch.arange, device=x.device, dtype=torch.float32)
-        angles = arange(length)[:, None] * (
-            1 / self.shape.rope_theta ** (arange(0, size, 2) / size)
-        )
+    def _launch(self, key: object, work: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+        if self.compiled and self.graphs is not None and self.graphs.serves(inputs[0].device):
+            return self.graphs.run(key, work, inputs)
+        return work(*inputs)
+
+    def _whole_pass(
+        self, input_ids: Tensor, positions: Tensor, attention: Attend = _attend_within
+    ) -> Tensor:
+        rows = (positions - 1).clamp(min=0) if self.shape.shifted else positions
+        return self._logits(input_ids, _places(input_ids), rows, attention)
+
+    def _window_pass(
+        self,
+        cache: KeysAndValues,
+        slots: Sequence[int],
+        input_ids: Tensor,
+        positions: Tensor,
+        window: Tensor,
+    ) -> Tensor:
+        rows = positions - window[:, :1]
+        if self.shape.shifted:  # at position 0 this repeats the first row, which does no harm
+            window = torch.cat(((window[:, :1] - 1).clamp(min=0), window), 1)
+        attention = cache.attention(slots, window)
+        every = rows.shape == window.shape
+        return self._logits(input_ids.gather(1, window), window, None if every else rows, attention)
+
+    def _logits(
+        self, input_ids: Tensor, places: Tensor, rows: Tensor | None, attention: Attend
+    ) -> Tensor:
+        with torch.inference_mode(False), torch.no_grad():  # any other mode would recompile
+            x = self._layers(input_ids, places, rows, attention, self.compiled)
+            return self.head(self.norm(x))
+
+    def _layers(
+        self,
+        input_ids: Tensor,
+        places: Tensor,
+        rows: Tensor | None,
+        attention: Attend,
+        compiled: bool,
+    ) -> Tensor:
+        """Tokens [B, W] at `places` to hidden states. The last layer finishes only `rows`."""
+        x, batch = self.embedding(input_ids.flatten()), len(input_ids)
+        project, mix = _compiled_halves(self.shape, x.dtype, x.device) if compiled else _HALVES
+        rope = self._rope(places.flatten(), x.dtype)
+        for layer, block in enumerate(self.blocks):
+            q, k, v = (t.unflatten(0, (batch, -1)) for t in project(block, x, rope))
+            if rows is not None and layer == self.shape.layers - 1:
+                x = take_rows(x.unflatten(0, (batch, -1)), rows).flatten(0, 1)
+                q = take_rows(q.flatten(2), rows).unflatten(2, q.shape[2:])
+            x = mix(block, x, attention(layer, q, k, v).reshape(len(x), -1))
+        return x.unflatten(0, (batch, -1))
+
+    def _rope(self, places: Tensor, dtype: torch.dtype) -> Tensor:
+        size = self.shape.head_size
+        channels = torch.arange(0, size, 2, device=places.device, dtype=torch.float32) / size
+        angles = places[:, None] * (1 / self.shape.rope_theta**channels)
         rope = torch.cat((angles.cos(), angles.sin()), -1)
-        return x, (rope if self.shape.rope_float32 else rope.to(x.dtype)).repeat(batch, 1, 1)
+        return rope if self.shape.rope_float32 else rope.to(dtype)
 
-    def _run(self, block: nn.Module, x: Tensor, rope: Tensor, rows: Tensor | None) -> Tensor:
-        if not self.compiled:
-            return block(x, rope, rows)
-        for tensor in (x, rope) if rows is None else (x, rope, rows):
-            torch._dynamo.maybe_mark_dynamic(tensor, [0, 1])  # batch and length, never the width
-        return _compiled_block()(block, x, rope, rows)
+
+def _places(input_ids: Tensor) -> Tensor:
+    return torch.arange(input_ids.shape[1], device=input_ids.device).expand_as(input_ids)
+
+
+@functools.cache
+def _compiled_halves(*kind: object) -> tuple[Callable, Callable]:
+    """Every layer of every model of one `kind` shares them, and no other kind does."""
+    return compile_rowwise(Block.project), compile_rowwise(Block.mix)

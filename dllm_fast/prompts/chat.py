@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from jinja2 import TemplateError
 
+from dllm_fast.models.family import FAMILIES
 from dllm_fast.models.model import Model
 from dllm_fast.models.tokens import decode, encode
 
@@ -59,7 +60,10 @@ def read_chat_markup(model: Model, instruction: str, shots: int) -> ChatMarkup:
         closing = joint[: joint.index(end_ids[0]) + 1]
 
     # A masked LM's own tokens stay outermost. Dream's BOS belongs to its plain prompts only.
-    if model.family != "dream" and opening[: len(model.opening_ids)] != model.opening_ids:
+    if (
+        FAMILIES[model.family].opens_chats
+        and opening[: len(model.opening_ids)] != model.opening_ids
+    ):
         opening = model.opening_ids + opening
     if closing[len(closing) - len(model.closing_ids) :] != model.closing_ids:
         closing += model.closing_ids

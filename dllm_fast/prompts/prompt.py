@@ -10,9 +10,8 @@ from dllm_fast.checks import check_int
 from dllm_fast.models.model import Model, check_model
 from dllm_fast.models.tokens import decode, encode
 from dllm_fast.prompts.chat import read_chat_markup
+from dllm_fast.prompts.wording import SEPARATOR, TEMPLATE
 
-TEMPLATE = "Q: {input}\nA: {output}"
-SEPARATOR = "\n\n"
 _MAX_CHARACTERS_A_TOKEN = 100  # text past this times the context is refused untokenized
 
 Example = Sequence[Any] | Mapping[str, Any]

@@ -5,8 +5,9 @@ from typing import Any
 
 from dllm_fast.models.model import Model
 from dllm_fast.prompts.prompt import Example, Prompt, read_examples
-from dllm_fast.routing.api import WORDING, as_prompt, run
-from dllm_fast.routing.router import Router, request_of
+from dllm_fast.routing.request import Request
+from dllm_fast.routing.run import run
+from dllm_fast.routing.settings import Settings
 from dllm_fast.search import Calibration, Race
 from dllm_fast.search.conformal import check_placements, conformal_rank, fit
 from dllm_fast.search.race import CHECKPOINTS
@@ -44,10 +45,9 @@ def calibrate(
     queries, examples = list(queries), read_examples(examples)
     conformal_rank(len(queries), coverage)
     Race(checkpoints=checkpoints)
-    wording = {name: options.pop(name) for name in WORDING if name in options}
-    prompts = [as_prompt(model, query, examples, **wording) for query in queries]
-    # Building every router first refuses a bad query before any pass is spent.
-    conditions, *others = {request_of(Router(model, p, **options)).conditions for p in prompts}
+    settings = Settings(**options)
+    requests = [Request.of(model, query, examples, settings) for query in queries]
+    conditions, *others = {request.conditions for request in requests}
     if others:
         raise ValueError("every Prompt must have the same number of examples")
     check_placements(conditions)
@@ -56,9 +56,8 @@ def calibrate(
 
     def report(share: float) -> None:
         if progress is not None:
-            progress((len(histories) + share) / len(prompts))
+            progress((len(histories) + share) / len(requests))
 
-    for prompt in prompts:
-        placements = run(model, Router(model, prompt, **options), report).placements
-        histories.append({p.position: p._history for p in placements if p.finished})
+    for request in requests:
+        histories.append(run(request, report).histories)
     return fit(histories, conditions, coverage, checkpoints)

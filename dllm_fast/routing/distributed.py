@@ -1,12 +1,15 @@
 """One placement a GPU: the ranks of a process group share the placements of one query."""
 
+import dataclasses
+import functools
 from collections.abc import Callable
 from typing import TypeVar
 
 import torch.distributed as dist
 
-from dllm_fast.routing.results import Extract, Placement, RouteResult, choose
-from dllm_fast.routing.router import Request, Router, request_of
+from dllm_fast.routing.request import Request
+from dllm_fast.routing.results import Decodes, RouteResult, choose
+from dllm_fast.routing.run import Progress, run
 from dllm_fast.search.exhaustive import Exhaustive
 
 T = TypeVar("T")
@@ -31,11 +34,8 @@ def gather(group: dist.ProcessGroup | None, work: Callable[[], T]) -> list[T]:
     return [value for _, value in outcomes]
 
 
-def route_across(
-    group: dist.ProcessGroup,
-    start: Callable[..., Router],
-    run: Callable[[Router], RouteResult],
-    vote: Extract | None,
+def run_across(
+    group: dist.ProcessGroup, ask: Callable[[], Request], progress: Progress | None
 ) -> RouteResult:
     """Decode this rank's share, and exchange results once, at the end."""
     if not isinstance(group, dist.ProcessGroup):
@@ -45,19 +45,26 @@ def route_across(
         )
     rank, ranks = dist.get_rank(group), dist.get_world_size(group)
 
-    def share() -> tuple[Request, list[Placement]]:
-        request = request_of(start())
+    ask = functools.cache(ask)
+
+    def share() -> tuple[object, Decodes | None]:
+        request = ask()
         if not isinstance(request.search, Exhaustive):
             raise ValueError(
                 "with a group, search must be 'exhaustive': the ranks exchange no running scores"
             )
-        mine = request.conditions.positions[rank::ranks]
-        return request, run(start(positions=mine, vote=None)).placements if mine else []
+        asked = request.prompt, request.conditions
+        if not (mine := request.positions[rank::ranks]):
+            return asked, None
+        settings = dataclasses.replace(request.settings, positions=mine)
+        return asked, run(request.under(settings), progress)
 
-    requests, shares = zip(*gather(group, share), strict=True)
-    if strays := [rank for rank, request in enumerate(requests) if request != requests[0]]:
+    asked, shares = zip(*gather(group, share), strict=True)
+    if strays := [rank for rank, theirs in enumerate(asked) if theirs != asked[0]]:
         raise ValueError(f"rank {strays[0]} was given another query, model or settings than rank 0")
-    conditions, placements = requests[0].conditions, shares[0]
-    for i, position in enumerate(conditions.positions):
-        placements[position] = shares[i % ranks][position]
-    return choose(placements, conditions.score, vote)
+    whole, *others = filter(None, shares)
+    for placements, histories in others:
+        whole.histories.update(histories)
+        for position in histories:
+            whole.placements[position] = placements[position]
+    return choose(whole, ask().settings)

@@ -1,17 +1,14 @@
 """What routing returns, and how the winner is chosen."""
 
-import bisect
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dllm_fast.decoding.history import History
-
-Extract = Callable[[str], Hashable | None]
+from dllm_fast.decoding.scores import SCORES, best, elect
+from dllm_fast.routing.settings import Settings
 
 
 @dataclass(frozen=True)
@@ -26,11 +23,12 @@ class Placement:
         average_confidence: The mean of the trace (Eq. 6). None if unfinished or not scored.
         decoded_confidence: The mean confidence at unmasking (Eq. 8). None if unfinished.
         input_ids: The row, with its masks.
-        tokens: All G answer positions, uncut.
+        tokens: All G answer positions, uncut. One that was never committed holds the mask.
         unmask_step: The step that committed each of them, or -1.
         answer_length: How many of `tokens` make up the answer. Count throughput in these.
         forward_passes: Rows that went through the model for this placement.
         trace: [steps + 1, G]: the largest probability at each position, in each step reached.
+        scores: Each score that is known, by the name that `score=` takes.
     """
 
     position: int
@@ -44,11 +42,11 @@ class Placement:
     answer_length: int
     forward_passes: int
     trace: NDArray[np.float32] = field(repr=False, compare=False)
-    _history: History = field(repr=False, compare=False)
+    scores: dict[str, float] = field(default_factory=dict, repr=False)
 
     def to_dict(self) -> dict[str, Any]:
         """The attributes, ready for JSON."""
-        public = {f.name: getattr(self, f.name) for f in fields(self) if f.name != "_history"}
+        public = {f.name: getattr(self, f.name) for f in fields(self)}
         return public | {"trace": self.trace.tolist()}
 
 
@@ -78,43 +76,16 @@ class RouteResult:
         }
 
 
-def best(shortfalls: Mapping[int, float]) -> int:
-    """The position with the least shortfall; on a tie, the larger (Eq. 7)."""
-    return min(shortfalls, key=lambda position: (shortfalls[position], -position))
+class Decodes(NamedTuple):
+    placements: list[Placement]  # all N+1
+    histories: dict[int, History]  # of the finished ones, by position
 
 
-def elect(shortfalls: Mapping[int, float], answers: Mapping[int, Hashable | None]) -> int:
-    """The best position among those whose answer has the most confidence behind it."""
-    camps: dict[Hashable, dict[int, float]] = defaultdict(dict)
-    for position, shortfall in shortfalls.items():
-        if answers[position] is not None:
-            camps[answers[position]][position] = shortfall
-    deficits = {best(camp): sum(camp.values()) - len(camp) for camp in camps.values()}
-    return best(deficits or shortfalls)
-
-
-def choose(placements: list[Placement], score: str, vote: Extract | None) -> RouteResult:
-    shortfalls = {p.position: p._history.shortfall(score) for p in placements if p.finished}
-    if vote is None:
+def choose(decodes: Decodes, settings: Settings) -> RouteResult:
+    placements, histories = decodes
+    score = SCORES[settings.score or "decoded"]
+    shortfalls = {position: score.shortfall(history) for position, history in histories.items()}
+    if settings.vote is None:
         return RouteResult(best(shortfalls), placements)
-    answers = {position: vote(placements[position].text) for position in shortfalls}
+    answers = {position: settings.vote(placements[position].text) for position in shortfalls}
     return RouteResult(elect(shortfalls, answers), placements)
-
-
-def read_answer(
-    tokens: list[int],
-    end_ids: Sequence[int],
-    stop: Sequence[str],
-    decode: Callable[[list[int]], str] | None,
-) -> tuple[str, int]:
-    """The text before the first end token or stop string, and how many tokens spell it."""
-    length = next((i for i, token in enumerate(tokens) if token in end_ids), len(tokens))
-    if decode is None:
-        return "", length
-    text = decode(tokens[:length])
-    if cuts := [text.index(string) for string in stop if string in text]:
-        text = text[: min(cuts)]
-        length = bisect.bisect(
-            range(length), False, key=lambda n: decode(tokens[:n]).startswith(text)
-        )
-    return text.strip(), length

@@ -2,11 +2,12 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Protocol
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any, Protocol, Self
 
 from dllm_fast.decoding.sampler import Sampler
+from dllm_fast.decoding.settings import Decoding
 
 Rounds = Iterator[list[int]]
 
@@ -14,6 +15,7 @@ Rounds = Iterator[list[int]]
 class Scoreboard(Protocol):
     positions: Sequence[int]
     total: int  # the progress of a whole decode: its steps, and one for the final pass
+    room: int  # how many placements the cache holds at once
 
     def progress(self, position: int) -> int: ...
 
@@ -23,18 +25,26 @@ class Scoreboard(Protocol):
         """The score lost so far or by progress `upto`; finally 1 - score. Waits for the GPU."""
 
 
-@dataclass(frozen=True)
-class Conditions:
+@dataclass(frozen=True, kw_only=True)
+class Conditions(Decoding):
     """What a calibration holds for."""
 
     model: str
     fingerprint: str
+    dtype: str = ""
     shots: int
-    gen_length: int
+    # Known, once a request is checked:
     steps: int
-    sampler: Sampler
     score: str
     positions: tuple[int, ...]
+
+    @classmethod
+    def read(cls, stored: Mapping[str, Any]) -> Self:
+        """From JSON. A setting that it doesn't name is at its default."""
+        known = {field.name: stored[field.name] for field in fields(cls) if field.name in stored}
+        known["sampler"] = Sampler(**stored["sampler"])
+        known["positions"] = tuple(stored["positions"])
+        return cls(**known)
 
 
 class Search(ABC):
@@ -55,8 +65,8 @@ def checkpoint(fraction: float, total: int) -> int:
 
 
 def advance_to(board: Scoreboard, positions: Sequence[int], progress: int) -> Rounds:
-    """Advance `positions` together until each has reached `progress`."""
+    """Advance `positions` until each has reached `progress`, together as far as room allows."""
     while behind := [
         p for p in positions if board.progress(p) < progress and not board.finished(p)
     ]:
-        yield behind
+        yield behind[: board.room]

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from itertools import takewhile
 
 from dllm_fast.checks import check_int
-from dllm_fast.search.base import Rounds, Scoreboard, Search
+from dllm_fast.decoding.scores import SCORES
+from dllm_fast.search.base import Conditions, Rounds, Scoreboard, Search
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,13 @@ class BestFirst(Search):
 
     def __post_init__(self) -> None:
         check_int("width", self.width, 1)
+
+    def check(self, conditions: Conditions) -> None:
+        if conditions.score is not None and not SCORES[conditions.score].only_grows:
+            raise ValueError(
+                f"best_first isn't exact for score {conditions.score!r}, whose shortfall can fall "
+                "when the answer's end is found; use another search or another score"
+            )
 
     def rounds(self, board: Scoreboard) -> Rounds:
         shortfalls = dict.fromkeys(board.positions, 0.0)

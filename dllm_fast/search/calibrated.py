@@ -7,11 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from dllm_fast.decoding.sampler import Sampler
+from dllm_fast.checks import check_choice
+from dllm_fast.decoding.scores import SCORES
+from dllm_fast.models.identity import differing_part
 from dllm_fast.search.base import Conditions, Rounds, Scoreboard, Search
 from dllm_fast.search.race import Race
 
-FORMAT, VERSION = "dllm-fast calibration", 1
+FORMAT, VERSION = "dllm-fast calibration", 2
 
 
 @dataclass(frozen=True)
@@ -50,20 +52,20 @@ class Calibration(Search):
         return Race(self.margin, self.checkpoints).rounds(board)
 
     def check(self, conditions: Conditions) -> None:
-        by_weights = bool(conditions.fingerprint and self.conditions.fingerprint)
-        stored, given = (_comparable(c, by_weights) for c in (self.conditions, conditions))
-        for name, value in stored.items():
-            if given[name] == value:
-                continue
-            then, now = repr(value), repr(given[name])
-            if name == "model" and by_weights:
-                then, now = (
-                    f"{c.model} (weights {c.fingerprint})" for c in (self.conditions, conditions)
-                )
+        then, now = self.conditions, conditions
+        if part := differing_part(then.model, then.fingerprint, now.model, now.fingerprint):
             raise ValueError(
-                f"this calibration is for {name} {then}, not {now}; "
-                "use the same settings, or calibrate again"
+                f"this calibration is for model {then.model}, and {now.model or 'this one'} "
+                f"differs in its {part}; use the same model, or calibrate again"
             )
+        given = _comparable(now)
+        for name, value in _comparable(then).items():
+            unknown = name == "dtype" and not (value and given[name])
+            if given[name] != value and not unknown:
+                raise ValueError(
+                    f"this calibration is for {name} {value!r}, not {given[name]!r}; "
+                    "use the same settings, or calibrate again"
+                )
 
     def to_dict(self) -> dict[str, Any]:
         """The file's content."""
@@ -81,20 +83,23 @@ class Calibration(Search):
             data = json.loads(Path(path).read_bytes())
             if not isinstance(data, dict) or data.pop("format", None) != FORMAT:
                 raise ValueError("it was not written by dllm-fast calibrate")
-            if (version := data.pop("version")) != VERSION:
-                raise ValueError(f"it has version {version!r}, and this release reads {VERSION}")
-            held = data.pop("conditions")
-            held |= {"sampler": Sampler(**held["sampler"]), "positions": tuple(held["positions"])}
+            if (version := data.pop("version")) not in range(1, VERSION + 1):
+                raise ValueError(
+                    f"it has version {version!r}, and this release reads up to {VERSION}"
+                )
+            conditions = Conditions.read(data.pop("conditions"))
+            check_choice("score", conditions.score, SCORES)
             tradeoffs = tuple(Tradeoff(**row) for row in data.pop("tradeoffs"))
-            return cls(**data, conditions=Conditions(**held), tradeoffs=tradeoffs)
+            return cls(**data, conditions=conditions, tradeoffs=tradeoffs)
         except (KeyError, TypeError, ValueError) as error:
             cause = f"it has no {error}" if isinstance(error, KeyError) else error
             raise ValueError(f"{os.fspath(path)} is no usable calibration: {cause}") from error
 
 
-def _comparable(conditions: Conditions, by_weights: bool) -> dict[str, object]:
-    flat = dataclasses.asdict(conditions)
-    fingerprint = flat.pop("fingerprint")
+def _comparable(conditions: Conditions) -> dict[str, object]:
+    flat: dict[str, Any] = {"shots": conditions.shots}  # named before the positions that follow it
+    flat |= dataclasses.asdict(conditions)
     flat |= {f"sampler {name}": value for name, value in flat.pop("sampler").items()}
+    del flat["model"], flat["fingerprint"]
     del flat["sampler seed"]  # another seed draws like queries
-    return flat | {"model": fingerprint} if by_weights else flat
+    return flat

@@ -12,6 +12,7 @@ from fractions import Fraction
 from statistics import fmean
 
 from dllm_fast.checks import check_real
+from dllm_fast.decoding.scores import SCORES
 from dllm_fast.search.base import Conditions, Search
 from dllm_fast.search.beam import Beam
 from dllm_fast.search.best_first import BestFirst
@@ -29,6 +30,12 @@ SHORTCUTS: dict[str, Search] = {
         for part in (16, 4, 2)
     },
 }
+
+
+def shortcuts(score: str) -> dict[str, Search]:
+    """Those that can route by `score`."""
+    exact = SCORES[score].only_grows
+    return {k: search for k, search in SHORTCUTS.items() if exact or search != BestFirst()}
 
 
 def conformal_rank(queries: int, coverage: float) -> int:
@@ -53,8 +60,9 @@ def check_placements(conditions: Conditions) -> None:
 
 def furthest_behind(histories: Histories, score: str, checkpoints: Sequence[float]) -> float:
     champion = winner(histories, score)
+    curves = {p: SCORES[score].curve(history) for p, history in histories.items()}
     return max(
-        deficits({p: history.shortfall(score, cut) for p, history in histories.items()})[champion]
+        deficits({p: curve.at(cut) for p, curve in curves.items()})[champion]
         for cut in Race(checkpoints=checkpoints).cuts(histories[champion].total)
     )
 
@@ -88,7 +96,7 @@ def fit(
     check_placements(conditions)
     score = conditions.score
     race = fit_race(queries, score, coverage, checkpoints)
-    searches = SHORTCUTS | {"race, calibrated": race}
+    searches = shortcuts(score) | {"race, calibrated": race}
     tradeoffs = tuple(tradeoff(name, search, queries, score) for name, search in searches.items())
     return Calibration(
         race.margin, tuple(race.checkpoints), coverage, len(queries), conditions, tradeoffs

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from dllm_fast.decoding.history import History
-from dllm_fast.routing.results import best
+from dllm_fast.decoding.scores import SCORES, best
 from dllm_fast.search.base import Search
 
 Histories = Mapping[int, History]  # one query's, by position
@@ -17,7 +17,8 @@ class Outcome(NamedTuple):
 
 class _Replay:
     def __init__(self, histories: Histories, score: str) -> None:
-        self.histories, self.score = histories, score
+        self.curves = {p: SCORES[score].curve(history) for p, history in histories.items()}
+        self.room = len(histories)
         self.positions: Sequence[int] = sorted(histories)
         self.total = histories[self.positions[0]].total
         self.ends = {p: [0, *history.pass_ends] for p, history in histories.items()}
@@ -31,11 +32,11 @@ class _Replay:
 
     def shortfall(self, position: int, upto: int | None = None) -> float:
         upto = self.progress(position) if upto is None else upto
-        return self.histories[position].shortfall(self.score, upto)
+        return self.curves[position].at(upto)
 
 
 def winner(histories: Histories, score: str) -> int:
-    return best({p: history.shortfall(score) for p, history in histories.items()})
+    return best({p: SCORES[score].shortfall(history) for p, history in histories.items()})
 
 
 def replay(search: Search, histories: Histories, score: str) -> Outcome:

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from dllm_fast.decoding.sampler import Sampler
+from dllm_fast.decoding.scores import best
 from dllm_fast.evaluation.store import Json, Run
-from dllm_fast.routing.results import best
 
 
 def grades(right: Sequence[int], queries: int) -> list[list[bool]]:

@@ -1,6 +1,5 @@
 """Attention flow against whole attention matrices, kept for every step, layer and head."""
 
-import copy
 import dataclasses
 from pathlib import Path
 
@@ -12,6 +11,7 @@ import transformers
 import dllm_fast
 from dllm_fast.analysis.attention import attention_flow, attention_record
 from dllm_fast.models.modernbert import LeanModernBert
+from dllm_fast.models.transformer import Transformer
 from dllm_fast.prompts.prompt import Prompt
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -33,13 +33,14 @@ def llada():
 
 def written_out(net):
     """Attention of our transformer from its weights, in float64: [layers, heads, L, L]."""
-    net = copy.deepcopy(net).double()
+    weights, net = net.state_dict(), Transformer(net.shape).double()
+    net.load_state_dict(weights)
     shape, half = net.shape, net.shape.head_size // 2
 
     def attention(ids):
         inputs = []
         hooks = [
-            b.attention_norm.register_forward_hook(lambda *a: inputs.append(a[2][0]))
+            b.attention_norm.register_forward_hook(lambda *a: inputs.append(a[2]))
             for b in net.blocks
         ]
         net(ids, torch.zeros(1, 1, dtype=torch.int64))

@@ -10,6 +10,7 @@ import pytest
 from scipy import stats
 
 from dllm_fast import Calibration
+from dllm_fast.decoding.scores import SCORES
 from dllm_fast.evaluation.statistics import mcnemar, paired, wilson
 from dllm_fast.evaluation.store import read_run
 from tests.support import MODEL, ROOT
@@ -28,7 +29,7 @@ def test_version_1_keeps_opening(cli):
     assert summary["average_confidence"] == pytest.approx([0.710, 0.733, 0.650], abs=1e-3)
     run = read_run(STORED)
     for record in run.records:
-        scores = [1 - history.shortfall("average") for history in run.histories(record).values()]
+        scores = [1 - SCORES["average"].shortfall(h) for h in run.histories(record).values()]
         assert scores == pytest.approx([p["average_confidence"] for p in record["placements"]])
 
 
@@ -50,7 +51,7 @@ def test_names_are_no_formula_or_markup(cli, tmp_path):
 
 def test_a_newer_format_and_a_stray_folder_are_named(cli, tmp_path):
     cli("report", tmp_path, error="is not a run")
-    (tmp_path / "manifest.json").write_text('{"format": "dllm-fast run", "version": 2}')
+    (tmp_path / "manifest.json").write_text('{"format": "dllm-fast run", "version": 3}')
     cli("report", tmp_path, error="upgrade dllm-fast")
 
 

@@ -98,7 +98,7 @@ def test_a_full_disk_loses_nothing_finished(cli, command, whole, tmp_path):
     [
         (["--shots", 3], "shots 2, not 3"),
         (["--order", "margin"], "order 'confidence', not 'margin'"),
-        (["--model", FIXTURES / "tiny-dream"], "model weights"),
+        (["--model", FIXTURES / "tiny-dream"], "differs in its weights"),
         (["--search", "beam"], "'exhaustive', not 'beam'"),
         (["--dtype", "bfloat16"], "dtype"),
         (["--limit", 3], "limit"),
@@ -159,7 +159,7 @@ def test_half_an_emoji_is_named_before_the_run_starts(cli, command, tmp_path):
 )
 def test_a_tasks_stop_strings_follow_its_frame(tmp_path, options, stop):
     job = runner.plan_job("sudoku", tmp_path, options, limit=1)
-    assert job.prompt(chatting("dream"), "").stop == stop
+    assert job.request(chatting("dream"), "").prompt.stop == stop
 
 
 def test_mbpp_needs_consent(cli, tmp_path):

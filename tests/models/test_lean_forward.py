@@ -25,7 +25,7 @@ def test_a_pass_takes_at_most_94_percent_of_the_official_flops(name):
 
 
 def test_a_layer_is_four_products_and_an_unmasked_attention(family):
-    calls = []
+    calls, net = [], Transformer(tiny(family).forward.shape)
 
     class Calls(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, func, types, args=(), kwargs=None):
@@ -33,7 +33,7 @@ def test_a_layer_is_four_products_and_an_unmasked_attention(family):
             return func(*args, **kwargs or {})
 
     with Calls():
-        tiny(family).forward.encode(torch.zeros(1, 9, dtype=torch.int64))
+        net.encode(torch.zeros(1, 9, dtype=torch.int64))
     assert [call[0] for call in calls].count("linear") == 3 * 4
     assert calls.count(("scaled_dot_product_attention", 3, "enable_gqa")) == 3
 
@@ -85,7 +85,7 @@ def test_one_compiled_block_serves_every_layer_and_length(device):
     with torch.inference_mode():
         compiled(ids.clone(), rows.clone())
     assert not counters["graph_break"]
-    assert counters["stats"]["unique_graphs"] == 2  # a whole layer, and the last one
+    assert counters["stats"]["unique_graphs"] == 2  # the halves before and after attention
 
 
 def test_max_rows_caps_every_pass_and_changes_no_answer(family):

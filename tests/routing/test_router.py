@@ -8,7 +8,7 @@ import torch
 import dllm_fast
 from dllm_fast import Model, Prompt, Router, Sampler, decode, route
 from dllm_fast.decoding.schedule import commit_counts
-from dllm_fast.routing.results import elect
+from dllm_fast.decoding.scores import elect
 from tests.scripted import EXAMPLES, fixed, saying, watched
 from tests.support import small, text_of, tiny
 

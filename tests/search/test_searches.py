@@ -2,15 +2,20 @@ import numpy as np
 import pytest
 
 from dllm_fast import Beam, BestFirst, Race, Sampler, route
-from dllm_fast.decoding.history import SCORES
+from dllm_fast.decoding.scores import SCORES
+from dllm_fast.routing.request import Request
+from dllm_fast.routing.run import run
+from dllm_fast.routing.settings import Settings
 from dllm_fast.search.exhaustive import Exhaustive
 from dllm_fast.search.replay import replay
 from tests.scripted import EXAMPLES
 from tests.search.traces import TORTOISE, direct_score, random_query
 from tests.support import tiny
 
+EXACT = ["average", "decoded", "masked", "least"]
 
-@pytest.mark.parametrize("score", SCORES)
+
+@pytest.mark.parametrize("score", EXACT)
 @pytest.mark.parametrize("by_tokens", [False, True])
 @pytest.mark.parametrize("coarse", [False, True])
 def test_best_first_finds_the_exhaustive_winner_for_less(score, by_tokens, coarse):
@@ -53,8 +58,8 @@ def test_costs_and_winners_worked_out_on_paper(search, position, passes):
 def test_a_live_search_does_what_its_replay_does(family, sampler, score):
     options = dict(gen_length=10, sampler=sampler, score=score)
     whole = route(tiny(family), "3 + 4", EXAMPLES, **options)
-    histories = {p.position: p._history for p in whole.placements}
-    for search in (BestFirst(), BestFirst(3), Beam(), Race(0.01)):
+    histories = run(Request.of(tiny(family), "3 + 4", EXAMPLES, Settings(**options))).histories
+    for search in (*[BestFirst(), BestFirst(3)] * (score in EXACT), Beam(), Race(0.01)):
         result = route(tiny(family), "3 + 4", EXAMPLES, search=search, **options)
         assert (result.position, result.forward_passes) == replay(search, histories, score)
         assert result.forward_passes < whole.forward_passes

@@ -21,7 +21,12 @@ def random_query(rng, placements=5, length=8, *, coarse=False, by_tokens=False):
             unmask_step = np.unique(unmask_step, return_inverse=True)[1]
             steps, total = unmask_step.max() + 1, length + 1
         query[position] = History(
-            confidences(steps + 1, level), unmask_step, confidences(length, level), total, by_tokens
+            confidences(steps + 1, level),
+            unmask_step,
+            confidences(length, level),
+            total,
+            by_tokens,
+            np.append(confidences(steps, level), 1),
         )
     return query
 
@@ -29,6 +34,12 @@ def random_query(rng, placements=5, length=8, *, coarse=False, by_tokens=False):
 def direct_score(history, score):
     if score == "decoded":
         return history.token_confidence.mean()
+    if score == "least":
+        return history.token_confidence.min()
+    if score == "masked":
+        return history.masked_confidence[
+            history.unmask_step if history.by_tokens else slice(-1)
+        ].mean()
     if not history.by_tokens:
         return history.step_confidence.mean()
     return history.step_confidence[[*history.unmask_step, -1]].mean()

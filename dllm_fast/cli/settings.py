@@ -1,0 +1,78 @@
+"""The settings of `route` as flags, made from their declarations."""
+
+import codecs
+import dataclasses
+import re
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Annotated, Any, NamedTuple
+
+from typer import Option
+
+from dllm_fast.cli.options import given, listed
+from dllm_fast.decoding.sampler import Sampler
+from dllm_fast.routing.settings import FIELDS, Settings, from_flat
+
+
+def _unescape(text: str) -> str:
+    return re.sub(r"\\[nt\\]", lambda match: codecs.decode(match[0], "unicode_escape"), text)
+
+
+class _Spelling(NamedTuple):
+    """How a setting is typed, where that isn't as its own type would be."""
+
+    kind: Any
+    parse: Callable[[Any], Any]
+    note: str
+
+
+_ESCAPES = r"\n is a newline."
+_SPELLINGS = {
+    "template": _Spelling(str, _unescape, _ESCAPES),
+    "separator": _Spelling(str, _unescape, _ESCAPES),
+    "instruction": _Spelling(str, _unescape, _ESCAPES),
+    "stop": _Spelling(list[str], lambda texts: [*map(_unescape, texts)] or None, "Repeatable."),
+    "positions": _Spelling(str, lambda text: listed("--positions", text, int), "Such as 0,-1."),
+    "gen_length": _Spelling(int, int, "A task has its own."),
+}
+_DEFAULTS = {"seed": 0}  # a command repeats itself unless it is told otherwise
+_NO_FLAG = ("sampler", "search", "vote")  # the first two are several flags each
+_OF_THE_MACHINE = ("backend", "max_rows")
+
+
+class _Flags:
+    def arguments(self) -> dict[str, Any]:
+        """The flags that were given, parsed."""
+        typed = given(**vars(self))
+        return given(
+            **{n: _SPELLINGS[n].parse(v) if n in _SPELLINGS else v for n, v in typed.items()}
+        )
+
+
+def _flag(field: dataclasses.Field) -> tuple[str, Any, Any]:
+    name, kind, help = field.name, field.type, field.metadata["help"]
+    if kind is bool:
+        return name, Annotated[bool, Option(f"--{name.replace('_', '-')}", help=help)], False
+    if name in _SPELLINGS:
+        kind, help = _SPELLINGS[name].kind, f"{help} {_SPELLINGS[name].note}"
+    if field.default not in (None, ""):
+        help += " [default: {}]".format(str(field.default).replace("\n", r"\n"))
+    # None stands for a flag that wasn't given, so that a task's own value can stand in for it.
+    return name, Annotated[kind | None, Option(help=help)], _DEFAULTS.get(name)  # type: ignore[operator]
+
+
+def _group(name: str, fields: Iterable[dataclasses.Field]) -> Any:
+    return dataclasses.make_dataclass(name, map(_flag, fields), bases=(_Flags,), frozen=True)
+
+
+_DECODING = [f for f in FIELDS if f.name not in (*_NO_FLAG, *_OF_THE_MACHINE)]
+DecodeOptions: Any = _group("DecodeOptions", [*_DECODING, *dataclasses.fields(Sampler)])
+MachineOptions: Any = _group("MachineOptions", (f for f in FIELDS if f.name in _OF_THE_MACHINE))
+
+
+def route_options(*groups: Any) -> dict[str, Any]:
+    """Arguments of `route` from groups of flags, checked before any weights are fetched."""
+    options = from_flat({k: v for group in groups for k, v in group.arguments().items()})
+    with warnings.catch_warnings(action="ignore"):  # the settings that are used will warn
+        Settings(**options)
+    return options

@@ -1,0 +1,31 @@
+"""`torch.compile`, set up to round as the official models do and never to fall back."""
+
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_OPTIONS: dict[str, Any] = {
+    "emulate_precision_casts": True,  # else fused ops skip the casts back to bfloat16
+    "deterministic": True,  # else a reduction's block size is picked by timing, and ranks disagree
+}
+
+
+def compile_rowwise(method: Any) -> Callable[..., Any]:
+    """Compile `method(module, *tensors)` for tensors whose first dimension alone varies.
+
+    Dynamo allows eight graphs a code object. Each call of this gets a code object of its own and
+    needs two, for one row and for more. With `fullgraph`, running out would be an error.
+    """
+    own = types.FunctionType(method.__code__.replace(), method.__globals__, method.__name__)
+    compiled = torch.compile(own, fullgraph=True, dynamic=False, options=_OPTIONS)
+
+    def run(module: nn.Module, *tensors: Tensor) -> Any:
+        rows = [tensor.detach() for tensor in tensors]  # Dynamo would guard on a view's base
+        for tensor in rows:
+            torch._dynamo.maybe_mark_dynamic(tensor, 0)
+        return compiled(module, *rows)
+
+    return run

@@ -1,0 +1,102 @@
+"""Fingerprints: what makes two models the same one. Stored runs and calibrations depend on them.
+
+A fingerprint is a digest of the weights, then a `+part:digest` for each other thing that decides
+the model's answers. In files of version 1 it is the first digest alone.
+"""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from dllm_fast.models.tokens import encode
+
+_SAMPLES = 256
+_PART = re.compile(r"\+(\w+):(\w+)")
+_UNKNOWN_TO_VERSION_1 = ("config", "tokenizer", "files")
+# Saving a model again rewrites these, and none changes an answer. The dtype is compared apart.
+_INCIDENTAL = ("_name_or_path", "transformers_version", "dtype", "torch_dtype", "use_cache")
+_PROBE = " Caf\u00e9 AU lait,\tit's 1234.5!\r\n\n  \uff21\u4e16\u754c "  # shows how text is split
+
+
+def _digest(chunks: Iterable[bytes]) -> str:
+    digest = hashlib.sha256()
+    for chunk in chunks:
+        digest.update(chunk)
+    return digest.hexdigest()[:16]
+
+
+def _of_value(value: object) -> str:
+    return _digest([json.dumps(value, sort_keys=True, default=str).encode()])
+
+
+def of_files(paths: Iterable[Path]) -> str:
+    """From evenly spaced samples of each file, 1 MiB in all."""
+
+    def samples(path: Path) -> Iterator[bytes]:
+        with path.open("rb") as file:
+            for sample in range(_SAMPLES):
+                file.seek(sample * path.stat().st_size // _SAMPLES)
+                yield file.read(4096)
+
+    return _digest(chunk for path in sorted(paths) for chunk in samples(path))
+
+
+def of_folder(folder: Path, read: Iterable[Path]) -> str:
+    """The weights of a checkpoint, of which the files `read` were loaded."""
+    usual = set(folder.glob("model*.safetensors")) or set(folder.glob("pytorch_model*"))
+    others = set(read) - usual
+    return of_files(usual) + (f"+files:{of_files(others)}" if others else "")
+
+
+def of_module(net: Any) -> str:
+    """The weights of a model in memory, from evenly spaced values of each tensor."""
+
+    def samples(value: Any) -> Iterator[bytes]:
+        if isinstance(value, tuple):  # torch's packed weight and bias
+            for part in value:
+                yield from samples(part)
+        elif hasattr(value, "__tensor_flatten__"):  # a quantised tensor's values and scales
+            yield from samples(tuple(getattr(value, n) for n in value.__tensor_flatten__()[0]))
+        elif hasattr(value, "is_meta") and not value.is_meta:
+            flat = (value.dequantize() if value.is_quantized else value).detach().reshape(-1)
+            stride = (len(flat) // _SAMPLES) | 1  # odd, so that it meets every column
+            yield flat[::stride].cpu().double().numpy().tobytes()
+
+    # PEFT keeps which adapters are on, and how strongly, outside the tensors.
+    switches = ("scaling", "active_adapters", "disable_adapters")
+    layers = (layer for layer in net.modules() if hasattr(layer, "base_layer"))
+    adapters = [[getattr(layer, name, None) for name in switches] for layer in layers]
+    return _digest([*samples(tuple(net.state_dict().values())), _of_value(adapters).encode()])
+
+
+def fingerprint(weights: str, config: Mapping[str, Any], tokenizer: Any) -> str:
+    settings = {key: value for key, value in config.items() if key not in _INCIDENTAL}
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    behaviour = {
+        "vocabulary": tokenizer.get_vocab(),
+        "merges": backend and json.loads(backend.to_str())["model"].get("merges"),
+        "special": [getattr(tokenizer, f"{n}_token_id") for n in ("bos", "eos", "sep", "mask")],
+        "chat": tokenizer.chat_template,
+        "probe": encode(tokenizer, _PROBE),
+    }
+    return f"{weights}+config:{_of_value(settings)}+tokenizer:{_of_value(behaviour)}"
+
+
+def _parts(fingerprint: str) -> dict[str, str]:
+    return {"weights": _PART.sub("", fingerprint), **dict(_PART.findall(fingerprint))}
+
+
+def differing_part(stored_name: str, stored: str, name: str, given: str) -> str | None:
+    """How the model at hand differs from a stored one, by their names and fingerprints."""
+    if not (stored and given):
+        return None if stored_name == name else "name"
+    then, now = _parts(stored), _parts(given)
+    if "config" not in then:
+        if then["weights"] == of_files([]) and stored_name != name:  # version 1 saw no file
+            return "name"
+        now = {part: value for part, value in now.items() if part not in _UNKNOWN_TO_VERSION_1}
+    part = next((part for part in then | now if then.get(part) != now.get(part)), None)
+    return "weights" if part == "files" else part

@@ -1,0 +1,120 @@
+"""One query to route, checked once. Nothing is allocated until a `Contest` takes it."""
+
+import dataclasses
+import functools
+import warnings
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Self
+
+import torch
+
+from dllm_fast.checks import check_choice, check_int
+from dllm_fast.declare import values_of
+from dllm_fast.decoding.ending import Ending
+from dllm_fast.decoding.schedule import Pass, plan_passes
+from dllm_fast.decoding.scores import SCORES
+from dllm_fast.decoding.settings import Decoding
+from dllm_fast.models import tokens
+from dllm_fast.models.model import Model, check_model
+from dllm_fast.ops.backends import get_backend
+from dllm_fast.prompts.prompt import Example, Prompt, PromptTooLong
+from dllm_fast.prompts.wording import Wording
+from dllm_fast.routing.settings import Settings
+from dllm_fast.search import Conditions, Search, get_search
+
+
+@dataclass(frozen=True)
+class Request:
+    model: Model
+    prompt: Prompt
+    settings: Settings
+    positions: tuple[int, ...] = field(init=False)
+    plan: Sequence[Pass] = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        model, prompt, settings = self.model, self.prompt, self.settings
+        check_model(model)
+        if not isinstance(prompt, Prompt):
+            raise ValueError(f"prompt must be a dllm_fast.Prompt, got {prompt!r:.80}")
+        length, sampler = settings.gen_length, settings.sampler
+        plan = plan_passes(model.family, length, settings.steps or length, sampler)
+        object.__setattr__(self, "plan", plan)
+        _check_length(model, prompt, length)
+        get_backend(settings.backend, torch.device(model.device))
+        object.__setattr__(self, "positions", _shortlist(settings.positions, self.shots))
+        if len(self.positions) > 1:
+            check_choice("score", settings.score, SCORES)
+        self.search.check(self.conditions)
+        if (sampler.ban_eos or sampler.defer_eos) and not self.ending.end_ids:
+            raise ValueError("ban_eos and defer_eos need a model with eos_ids")
+
+    @classmethod
+    def of(
+        cls, model: Model, query: str | Prompt, examples: Iterable[Example], settings: Settings
+    ) -> Self:
+        """For a query as `route` takes it."""
+        wording = values_of(settings, Wording)
+        if not isinstance(query, Prompt):
+            return cls(model, Prompt.from_text(model, query, examples, **wording), settings)
+        if list(examples) or Wording(**wording) != Wording():
+            raise ValueError(f"a Prompt is complete, so it takes no examples, {', '.join(wording)}")
+        return cls(model, query, settings)
+
+    def under(self, settings: Settings) -> Self:
+        return dataclasses.replace(self, settings=settings)
+
+    @property
+    def shots(self) -> int:
+        return len(self.prompt.examples)
+
+    @property
+    def search(self) -> Search:
+        return get_search(self.settings.search)
+
+    @property
+    def conditions(self) -> Conditions:
+        model, decoding = self.model, values_of(self.settings, Decoding)
+        decoding["positions"] = self.positions
+        return Conditions(
+            model=model.name,
+            fingerprint=model.fingerprint,
+            dtype=model.dtype,
+            shots=self.shots,
+            **decoding,
+        )
+
+    @property
+    def ending(self) -> Ending:
+        tokenizer = self.model.tokenizer
+        return Ending(
+            tuple(dict.fromkeys((*self.model.eos_ids, *self.prompt.end_ids))),
+            self.prompt.stop,
+            None if tokenizer is None else functools.partial(tokens.decode, tokenizer),
+        )
+
+
+def _shortlist(positions: Sequence[int] | None, shots: int) -> tuple[int, ...]:
+    """Sorted positions, with negative ones counted from the end."""
+    if positions is None:
+        return tuple(range(shots + 1))
+    if not isinstance(positions, Sequence) or not positions:
+        raise ValueError(f"positions must be a non-empty list, got {positions!r}")
+    for position in positions:
+        check_int(f"with {shots} examples, a position", position, -shots - 1, shots)
+    return tuple(sorted({int(position) % (shots + 1) for position in positions}))
+
+
+def _check_length(model: Model, prompt: Prompt, gen_length: int) -> None:
+    length = prompt.length + gen_length
+    if model.max_length is not None and length > model.max_length:
+        raise PromptTooLong(
+            f"gen_length {gen_length} and a {prompt.length:,}-token prompt exceed the model's "
+            f"{model.max_length:,} tokens; drop examples or shorten gen_length"
+        )
+    if model.trained_length is not None and length > model.trained_length:
+        warnings.warn(
+            f"the prompt and answer pass the {model.trained_length:,} tokens that "
+            f"{model.name or 'the model'} was trained on; answers may suffer",
+            stacklevel=2,
+        )

@@ -1,0 +1,126 @@
+"""Every setting of `route`, checked as far as it can be without a model."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from dllm_fast.checks import check_choice, check_int
+from dllm_fast.declare import setting, with_section
+from dllm_fast.decoding.sampler import Sampler
+from dllm_fast.decoding.scores import SCORES
+from dllm_fast.decoding.settings import Decoding
+from dllm_fast.prompts.wording import Wording
+from dllm_fast.search import SearchLike, describe, get_search
+from dllm_fast.search.exhaustive import Exhaustive
+
+F = TypeVar("F", bound=Callable[..., Any])
+Extract = Callable[[str], Hashable | None]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(Wording, Decoding):
+    """A field here, or in `Wording`, `Decoding` or `Sampler`, is a setting everywhere."""
+
+    search: SearchLike = setting(
+        "exhaustive", "exhaustive, best_first, beam or race, their settings, or a calibration."
+    )
+    vote: Extract | None = setting(
+        None,
+        "A function from an answer's text to its final answer, or to None for no answer. The final "
+        "answer with the most confidence summed over its placements then wins.",
+        stored=False,
+    )
+    max_rows: int | None = setting(
+        None, "At most this many rows in one pass, and in the cache, to bound memory.", stored=False
+    )
+    backend: str | None = setting(
+        None, "torch, cpu, triton or cuda. By default the device decides.", stored=False
+    )
+
+    def __post_init__(self) -> None:
+        # These bring torch, which the command's --help must not wait for.
+        from dllm_fast.decoding.schedule import resolve_steps
+        from dllm_fast.ops.backends import BACKENDS
+        from dllm_fast.prompts.prompt import split_template
+
+        if not isinstance(self.sampler, Sampler):
+            raise ValueError(f"sampler must be a dllm_fast.Sampler, got {self.sampler!r:.80}")
+        steps = resolve_steps(self.gen_length, self.steps, self.sampler)
+        split_template(self.template)
+        if self.score is not None:
+            check_choice("score", self.score, SCORES)
+        if self.backend is not None:
+            check_choice("backend", self.backend, BACKENDS)
+        if self.max_rows is not None:
+            name = "with guidance, max_rows" if self.sampler.guidance else "max_rows"
+            check_int(name, self.max_rows, self.twins)
+        search = get_search(self.search)
+        if self.vote is not None and not (callable(self.vote) and isinstance(search, Exhaustive)):
+            raise ValueError(
+                "vote must be a function of an answer's text, with search='exhaustive'"
+            )
+        resolved = {"gen_length": int(self.gen_length), "steps": int(steps), "search": search}
+        for name, value in resolved.items():
+            object.__setattr__(self, name, value)
+
+    @property
+    def twins(self) -> int:
+        """Rows that one placement takes in a pass."""
+        return 2 if self.sampler.guidance else 1
+
+    def static(self, position: int = -1, score: str | None = None) -> "Settings":
+        """The same for one placement."""
+        return dataclasses.replace(
+            self, positions=[position], score=score, search="exhaustive", vote=None
+        )
+
+    def stored(self) -> dict[str, Any]:
+        """What a run keeps."""
+        return _stored(vars(self))
+
+
+FIELDS = dataclasses.fields(Settings)
+
+
+def _stored(values: Mapping[str, Any]) -> dict[str, Any]:
+    kept = {field.name: values[field.name] for field in FIELDS if field.metadata["stored"]}
+    sampler, search = dataclasses.asdict(kept["sampler"]), describe(get_search(kept["search"]))
+    return kept | {"sampler": sampler, "search": search}
+
+
+def defaults() -> dict[str, Any]:
+    """Each setting's default, as a run would keep it."""
+    return _stored({field.name: field.default for field in FIELDS})
+
+
+def from_flat(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Arguments of `route`, from ones in which the sampler's stand beside the rest."""
+    own = {field.name for field in dataclasses.fields(Sampler)}
+    sampler = Sampler(**{name: value for name, value in values.items() if name in own})
+    return {name: value for name, value in values.items() if name not in own} | {"sampler": sampler}
+
+
+def takes_settings(*, but: Sequence[str] = ()) -> Callable[[F], F]:
+    """Spell out a function's `**settings` in its signature and its docstring."""
+
+    def decorate(function: F) -> F:
+        signature = inspect.signature(function)
+        own = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
+        offered = [field for field in FIELDS if field.name not in but]
+        added = [
+            inspect.Parameter(
+                field.name,
+                inspect.Parameter.KEYWORD_ONLY,
+                default=field.default,
+                annotation=field.type,
+            )
+            for field in offered
+            if field.name not in signature.parameters
+        ]
+        function.__signature__ = signature.replace(parameters=own + added)  # type: ignore[attr-defined]
+        function.__doc__ = with_section(function.__doc__, "Settings", offered)
+        return function
+
+    return decorate
