@@ -76,7 +76,7 @@ def fraction(text: str) -> float:
 
 @dataclass(frozen=True)
 class ModelOptions:
-    model: Annotated[str | None, Option(help="A hub id or a folder.")] = None
+    model: Annotated[str | None, Option(help="A hub id, a folder, or pocket.")] = None
     device: Annotated[str | None, Option(help="[default: cuda if there is one, else cpu]")] = None
     dtype: Annotated[
         str | None, Option(help="float32, bfloat16 or float16. [default: the checkpoint's]")

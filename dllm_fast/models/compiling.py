@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 _OPTIONS: dict[str, Any] = {
     "emulate_precision_casts": True,  # else fused ops skip the casts back to bfloat16
+    "pattern_matcher": False,  # else a product and its residual become one addmm, rounded once
     "deterministic": True,  # else a reduction's block size is picked by timing, and ranks disagree
 }
 

@@ -25,6 +25,7 @@ from dllm_fast.models.model import Model
 from dllm_fast.models.onednn import pack_linears
 from dllm_fast.models.tokens import end_ids
 
+_POCKET = Path(__file__).with_name("pocket")
 _DTYPES = ("float32", "bfloat16", "float16")
 
 
@@ -38,7 +39,7 @@ def load(
     """Load LLaDA, Dream or any Hugging Face masked LM.
 
     Args:
-        name: A hub id or a folder.
+        name: A hub id, a folder, or "pocket" for the small model that comes with the package.
         device: By default the current CUDA device if there is one, else the CPU.
         dtype: float32, bfloat16 or float16. By default the checkpoint's own.
         compile: Whether to compile LLaDA's or Dream's block. By default, on a GPU.
@@ -47,6 +48,8 @@ def load(
     8192
     """
     name, target = os.fspath(name), _device(device)
+    if name == _POCKET.name and not os.path.isdir(name):
+        name = str(_POCKET)
     if dtype is not None:
         dtype = str(dtype).removeprefix("torch.")
         check_choice("dtype", dtype, _DTYPES)

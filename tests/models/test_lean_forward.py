@@ -4,7 +4,6 @@ import dataclasses
 
 import pytest
 import torch
-from torch._dynamo.utils import counters
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import dllm_fast
@@ -13,7 +12,7 @@ from benchmarks.shapes import SHAPES, TOY, random_model, random_prompt
 from dllm_fast import Router, Sampler
 from dllm_fast.models.transformer import Transformer
 from tests.scripted import EXAMPLES, watched
-from tests.support import FIXTURES, Largest, gpu_backends, needs_gpu, tiny
+from tests.support import Largest, gpu_backends, tiny
 
 
 @pytest.mark.parametrize("name", ["llada-8b", "dream-7b"])
@@ -70,22 +69,6 @@ def test_a_fixed_schedule_never_waits_for_the_gpu(name, sampler):
         assert drive(model, second) == 9
     finally:
         torch.cuda.set_sync_debug_mode("default")
-
-
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
-def test_one_compiled_block_serves_every_layer_and_length(device):
-    torch._dynamo.reset()
-    counters.clear()
-    compiled = dllm_fast.load(FIXTURES / "tiny-dream", device, compile=True).forward
-    for batch, length, answer in ((5, 40, 8), (3, 77, 8), (2, 16, 16), (4, 130, 5)):
-        ids = torch.arange(batch * length, device=device).view(batch, length) % 400
-        rows = torch.arange(answer, device=device).repeat(batch, 1)
-        wanted = tiny("dream", device).forward(ids, rows)
-        torch.testing.assert_close(compiled(ids, rows), wanted, atol=1e-3, rtol=0)
-    with torch.inference_mode():
-        compiled(ids.clone(), rows.clone())
-    assert not counters["graph_break"]
-    assert counters["stats"]["unique_graphs"] == 2  # the halves before and after attention
 
 
 def test_max_rows_caps_every_pass_and_changes_no_answer(family):

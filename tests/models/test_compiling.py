@@ -1,0 +1,65 @@
+"""The compiled block: how it rounds, and how few graphs it needs."""
+
+import dataclasses
+
+import pytest
+import torch
+from torch._dynamo.utils import counters
+from torch.utils._pytree import tree_leaves
+
+import dllm_fast
+from benchmarks.shapes import TOY, random_model
+from dllm_fast.models import compiling
+from dllm_fast.models.transformer import Block
+from tests.support import FIXTURES, needs_gpu, tiny
+
+pytestmark = pytest.mark.slow
+devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+
+
+@devices
+def test_one_compiled_block_serves_every_layer_and_length_and_cache(device):
+    torch._dynamo.reset()
+    counters.clear()
+    compiled = dllm_fast.load(FIXTURES / "tiny-dream", device, compile=True).forward
+    for batch, length, answer in ((5, 40, 8), (3, 77, 8), (2, 16, 16), (4, 130, 5)):
+        ids = torch.arange(batch * length, device=device).view(batch, length) % 400
+        rows = torch.arange(answer, device=device).repeat(batch, 1)
+        wanted = tiny("dream", device).forward(ids, rows)
+        torch.testing.assert_close(compiled(ids, rows), wanted, atol=1e-3, rtol=0)
+    with torch.inference_mode():
+        compiled(ids.clone(), rows.clone())
+    cached = compiled.with_cache(4, 130)
+    for window in (None, rows):
+        torch.testing.assert_close(cached(ids, rows, window, range(4)), wanted, atol=1e-3, rtol=0)
+    assert not counters["graph_break"]
+    assert counters["stats"]["unique_graphs"] == 2  # the halves before and after attention
+
+
+@devices
+def test_bfloat16_rounds_as_it_does_uncompiled(device):
+    block = random_model(TOY, device, torch.bfloat16).forward.blocks[0]
+    generator = torch.Generator(device).manual_seed(0)
+    x, attended = torch.randn(2, 300, TOY.width, generator=generator, device=device).bfloat16()
+    for half, second in ((Block.mix, attended), (Block.project, attended[:, :32].float())):
+        with torch.no_grad():
+            results = compiling.compile_rowwise(half)(block, x, second), half(block, x, second)
+        for compiled, eager in zip(*map(tree_leaves, results), strict=True):
+            assert (compiled != eager).float().mean() < 0.01  # by default it is over 0.1
+
+
+def test_many_models_in_one_process_all_stay_compiled(monkeypatch):
+    graphs, compile = [], torch.compile
+
+    def counted(function, options, **settings):  # Dynamo has the limit; Inductor only takes time
+        return compile(function, backend=lambda g, _: graphs.append(g) or g.forward, **settings)
+
+    monkeypatch.setattr(torch, "compile", counted)
+    monkeypatch.setattr(torch._dynamo.config, "recompile_limit", 2)
+    for mlp in (8, 16, 24):
+        net = random_model(dataclasses.replace(TOY, mlp=mlp), "cpu", torch.bfloat16).forward
+        net.compiled = True
+        for batch, length in ((2, 9), (1, 5), (3, 7)):
+            ids = torch.zeros(batch, length, dtype=torch.int64)
+            net(ids, ids[:, :1])
+    assert len(graphs) == 3 * 3  # both halves, and the second again for a lone row
