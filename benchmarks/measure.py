@@ -39,16 +39,20 @@ class Stopwatch:
 
 
 def medians(
-    works: Mapping[str, Work], device: torch.device | str, rounds: int, before: Work = lambda: None
+    works: Mapping[str, Work],
+    device: torch.device | str,
+    rounds: int,
+    before: Work = lambda: None,
+    warm: bool = True,
 ) -> dict[str, float]:
     """Seconds for each work. They take turns, so that a drifting machine favours none."""
     watches = {name: Stopwatch(device) for name in works}
-    for _ in range(1 + rounds):  # the first round warms up
+    for _ in range(warm + rounds):  # the first round warms up
         for name, work in works.items():
             before()
             with watches[name]:
                 work()
-    return {name: median(watch.spans[1:]) for name, watch in watches.items()}
+    return {name: median(watch.spans[warm:]) for name, watch in watches.items()}
 
 
 class _LiveTensors(TorchDispatchMode):

@@ -12,14 +12,19 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from benchmarks.measure import peak_bytes
 from benchmarks.shapes import SHAPES, TASKS, random_model, random_prompt
-from dllm_fast import Model, Router
+from dllm_fast import Model, Router, Sampler
 from dllm_fast.formats.tables import Table, show
 
 
-def first_passes(model: Model, router: Router) -> None:
-    """Every pass needs the same memory."""
+def first_passes(model: Model, router: Router, cache_rows: int | None) -> None:
+    """Later passes need no more memory."""
+    cached = cache_rows and model.forward.with_cache(cache_rows, router.input_ids.shape[1])
     for _ in range(2):
-        router.advance(model.forward(router.input_ids, router.answer_positions))
+        inputs = router.input_ids, router.answer_positions
+        if cached:
+            router.advance(cached(*inputs, router.window, router.cache_rows))
+        else:
+            router.advance(model.forward(*inputs))
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -44,19 +49,20 @@ def main(arguments: list[str] | None = None) -> None:
     with FakeTensorMode() if options.fake else contextlib.nullcontext():
         model = random_model(SHAPES[options.model], device, torch.bfloat16)
 
-        def run(shots: int, length: int, max_rows: int | None) -> None:
-            router = Router(model, prompts[shots], length, max_rows=max_rows)
-            first_passes(model, router)
+        def run(shots: int, length: int, rows: int, cache: str | None) -> None:
+            sampler = Sampler(cache=cache, block_length=32)
+            router = Router(model, prompts[shots], length, sampler=sampler, max_rows=rows)
+            first_passes(model, router, rows if cache else None)
 
         rows = []
         for shots, factor, max_rows in cases:
-            length = usual * factor
-            peak = peak_bytes(partial(run, shots, length, max_rows), device)
-            sizes = shots, prompts[shots].length + length, length, max_rows or shots + 1
-            rows.append((*map(str, sizes), f"{peak / 2**20:,.0f}"))
+            sizes = shots, usual * factor, max_rows or shots + 1
+            peaks = (peak_bytes(partial(run, *sizes, cache), device) for cache in (None, "block"))
+            cells = shots, prompts[shots].length + sizes[1], *sizes[1:]
+            rows.append((*map(str, cells), *(f"{peak / 2**20:,.0f}" for peak in peaks)))
     weights = sum(weight.nbytes for weight in model.forward.parameters())
     title = f"{options.model} in bfloat16: {weights / 2**20:,.0f} MiB of weights, and besides"
-    show(Table(title, ("Shots", "Tokens", "G", "Rows a pass", "Peak MiB"), rows))
+    show(Table(title, ("Shots", "Tokens", "G", "Rows a pass", "Peak MiB", "With a cache"), rows))
 
 
 if __name__ == "__main__":

@@ -7,13 +7,13 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from benchmarks import evaluation, frontier, gpu_suite, memory, overhead
+from benchmarks import caches, evaluation, gpu_suite, host, memory, overhead
 from benchmarks.measure import peak_bytes
 from benchmarks.plain import PlainTransformer, plain_decode, plain_route
 from dllm_fast import Prompt, route
 from dllm_fast.decoding.schedule import commit_counts
 from dllm_fast.models.checkpoint import DREAM, LLADA
-from tests.support import FIXTURES, ROOT, expected, tiny
+from tests.support import FIXTURES, expected, tiny
 
 TINY = ["--model", str(FIXTURES / "tiny-llada"), "--device", "cpu", "--gen-length", "4"]
 
@@ -91,7 +91,9 @@ def test_the_overhead_table(capsys, monkeypatch):
 def test_the_smaller_benchmarks(capsys):
     memory.main(["--model", "toy", "--task", "toy", "--fake"])
     assert re.search(r"^40 +335 +40 +1 ", capsys.readouterr().out, re.MULTILINE)
-    frontier.main([str(ROOT / "tests/stored/run-v1"), "--splits", "3", "--coverage", "0.8"])
-    assert re.search(r"exhaustive +3.00 +100.0%", capsys.readouterr().out)
+    host.main(["--steps", "2", "4"])
+    assert re.search(r"^best_first +\d+ +\d+ ", capsys.readouterr().out, re.MULTILINE)
+    caches.main(["--toy", "--device", "cpu"])
+    assert capsys.readouterr().out.count("at most") == 5
     evaluation.main([*TINY, "--records", "7"])
     assert "report: 7 records" in capsys.readouterr().out

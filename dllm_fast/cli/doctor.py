@@ -1,10 +1,11 @@
 import typer
 
+from dllm_fast.cli.options import ModelOptions
 from dllm_fast.formats.tables import Table, show
 
 
-def command() -> None:
-    """List devices and backends, and check each against the reference."""
+def command(*, model: ModelOptions) -> None:
+    """Check each backend against the reference and, with --model, each way to run that model."""
     import torch
 
     from dllm_fast.evaluation import environment
@@ -31,4 +32,28 @@ def command() -> None:
     title = ", ".join(f"{name} {value}" for name, value in environment.versions().items() if value)
     notes = [f"{device}: {environment.device_name(device)}" for device in devices]
     show(Table(title, ("Backend", "Device", "Result"), rows, notes))
+    if model.model is not None:
+        sound &= _check_model(model)
     raise typer.Exit(0 if sound else 1)
+
+
+def _check_model(options: ModelOptions) -> bool:
+    from dllm_fast.routing.checkup import check_up
+
+    model = options.load()
+    findings, rows = list(check_up(model)), []
+    for mode, seconds, deviation, same, fault in findings:
+        figures = (
+            ("", "", "")
+            if seconds is None
+            else (f"{seconds:.3g}", f"{deviation:.1e}", f"{same:.0%}")
+        )
+        rows.append((mode, *figures, "ok" if fault is None else f"MISMATCH: {fault}"))
+    notes = [
+        "Each mode routes one short query. Its first logits must match the eager ones; its later "
+        "tokens may differ, under a cache or in half precision. Graphs need a GPU."
+    ]
+    columns = ("Mode", "Seconds", "Logit deviation", "Same tokens", "Result")
+    print()
+    show(Table(f"{model.name}, {model.dtype}, on {model.device}", columns, rows, notes))
+    return all(finding.fault is None for finding in findings)

@@ -47,3 +47,14 @@ def pack_linears(module: nn.Module) -> None:
             pack_linears(child)
         elif child.weight.is_cpu and child.weight.dtype == torch.float32:
             setattr(module, name, PackedLinear(child))
+
+
+def unpack_linears(module: nn.Module) -> None:
+    """The reverse, for the compiler, which can't read a packed weight."""
+    for name, child in list(module.named_children()):
+        if isinstance(child, PackedLinear):
+            plain = nn.Linear(1, 1, bias=False, device="meta")
+            plain.weight, plain.bias = nn.Parameter(child.weight, requires_grad=False), child.bias
+            setattr(module, name, plain)
+        else:
+            unpack_linears(child)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dllm_fast.analysis.comparison import describe
 from dllm_fast.analysis.figures import style
 from dllm_fast.analysis.subsets import spread
+from dllm_fast.decoding.scores import SCORES
 from dllm_fast.evaluation.store import Run
 from dllm_fast.search import Beam, BestFirst, Race, Search
 from dllm_fast.search.conformal import tradeoff
@@ -33,6 +34,8 @@ def cost_against_agreement(run: Run) -> Iterator[style.Chart]:
     figure = style.canvas(title, describe(run), height=4.4)
     axes = figure.subplots()
     for index, (name, searches) in enumerate(_CURVES.items()):
+        if searches == [BestFirst()] and not SCORES[run.settings["score"]].only_grows:
+            continue
         points = [tradeoff(name, search, sample, run.settings["score"]) for search in searches]
         look = style.hollow_look(index)
         if len(points) == 1:

@@ -1,0 +1,163 @@
+"""Cached decoding and routing, against exact and plain static decodes. The weights are random.
+
+On a CPU it runs a LLaDA an eighth as wide as the real one; on a GPU, the real shape.
+"""
+
+import argparse
+import dataclasses
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from benchmarks.measure import medians
+from benchmarks.plain import plain_cached_decode, plain_decode
+from benchmarks.shapes import LLADA_8B, TASKS, TOY, plain_twin, random_model, random_prompt
+from dllm_fast import Model, Sampler, decode, route
+from dllm_fast.decoding.schedule import commit_counts
+from dllm_fast.evaluation import environment
+from dllm_fast.formats.tables import Table, show
+from dllm_fast.models.transformer import Shape
+
+EIGHTH = dataclasses.replace(
+    LLADA_8B, width=512, layers=4, heads=4, kv_heads=4, mlp=1536, vocab=LLADA_8B.vocab // 8
+)
+
+
+class Case(NamedTuple):
+    tokens: int
+    length: int
+    steps: int
+    block: int
+    cache: str
+
+
+class Result(NamedTuple):
+    work: str
+    against: str
+    ratio: float  # of the times, unless `against` says otherwise
+    target: str = ""
+
+
+def time_case(model: Model, case: Case, wanted: list[str], rounds: int) -> dict[str, float]:
+    """Static decodes skip the scoring pass, as their users would."""
+    prompt, net = random_prompt(case.tokens, case.length), plain_twin(model.forward)
+    row, device = prompt.row(4, case.length, model.mask_id), model.device
+    exact = Sampler(block_length=case.block)
+    cached = dataclasses.replace(exact, cache=case.cache)
+
+    def works(steps: int) -> dict[str, Any]:
+        counts = commit_counts(model.family, case.length, steps, case.block)
+        size = dict(gen_length=case.length, steps=steps)
+        every = {
+            "exact static": partial(decode, model, prompt, sampler=exact, score=None, **size),
+            "cached static": partial(decode, model, prompt, sampler=cached, score=None, **size),
+            "exact route": partial(route, model, prompt, sampler=exact, **size),
+            "cached route": partial(route, model, prompt, sampler=cached, **size),
+            "plain static": partial(plain_decode, net, row, counts, device),
+            "plain dual-cache static": partial(
+                plain_cached_decode, net, row, counts, device, "block", case.block
+            ),
+        }
+        return {name: every[name] for name in wanted}
+
+    if device == "cpu":  # one pass warms a CPU, and whole decodes are long there
+        decode(model, prompt, gen_length=case.length, steps=1)
+    return medians(works(case.steps), device, rounds, warm=device != "cpu")
+
+
+def _ratio(
+    seconds: dict[str, float], label: str, work: str, against: str, goal: str = ""
+) -> Result:
+    return Result(f"{work}, {label}", against, seconds[work] / seconds[against], goal)
+
+
+def on_cpu(shape: Shape, long: Case, short: Case, rounds: int) -> list[Result]:
+    model = random_model(shape, "cpu", torch.float32)
+    names = ["exact static", "cached static", "plain static", "plain dual-cache static"]
+    ratio = partial(_ratio, time_case(model, long, names, rounds), f"block, {long.steps} steps")
+    found = [
+        ratio("cached static", "exact static", "at most 0.143"),
+        ratio("cached static", "plain dual-cache static"),
+        ratio("plain dual-cache static", "exact static"),
+        ratio("exact static", "plain static"),
+    ]
+    longer = long._replace(steps=long.length)
+    seconds = time_case(model, longer, ["exact static", "cached route", names[-1]], rounds)
+    ratio = partial(_ratio, seconds, f"block, {longer.steps} steps")
+    found += [
+        ratio("cached route", "exact static", "at most 0.5"),
+        ratio("cached route", names[-1]),
+    ]
+    seconds = time_case(model, short, ["exact static", "cached route", "exact route"], 3 * rounds)
+    ratio = partial(_ratio, seconds, f"examples, {short.tokens} tokens")
+    return [
+        *found,
+        ratio("cached route", "exact static", "at most 1.6"),
+        ratio("exact route", "exact static"),
+    ]
+
+
+def on_gpu(shape: Shape, case: Case, device: str, rounds: int) -> list[Result]:
+    model = random_model(shape, device, torch.bfloat16)
+    net, passes = model.forward, {}
+    for rows in (1, 5):
+        ids = torch.zeros(rows, case.tokens, dtype=torch.int64, device=device)
+        window = torch.arange(case.block, device=device).repeat(rows, 1)
+        forward = net.with_cache(rows, case.tokens)
+        forward(ids, window, None, range(rows))
+        passes[rows] = partial(forward, ids, window, window, range(rows))
+        for _ in range(5):  # past the capture of its graph
+            passes[rows]()
+    source = torch.ones(2**28 if device == "cuda" else 2**16, device=device)
+    seconds = medians(
+        {"one": passes[1], "five": passes[5], "read": source.sum}, device, 10 * rounds
+    )
+    weights = sum(x.nbytes for x in net.parameters()) - net.embedding.weight.nbytes
+    read = weights + 5 * shape.layers * 2 * shape.kv_width * case.tokens * 2
+    bandwidth, five = source.nbytes / seconds["read"], "window pass of five placements"
+    del passes, forward
+
+    times = time_case(model, case, ["cached route", "plain dual-cache static"], rounds)
+    return [
+        Result(five, "one placement", seconds["five"] / seconds["one"], "at most 1.25"),
+        Result(
+            five, "bytes over the bandwidth", read / seconds["five"] / bandwidth, "at least 0.7"
+        ),
+        _ratio(times, f"{case.steps + 1} passes", *times, "at most 0.7"),
+    ]
+
+
+def measure(
+    device: str, toy: bool = False, rounds: int = 1, vocab: int | None = None
+) -> list[Result]:
+    if toy:
+        case = Case(40, 8, 4, 4, "block")
+        short = case._replace(cache="examples")
+        return [*on_cpu(TOY, case, short, 1), *on_gpu(TOY, case, device, 1)]
+    if device != "cpu":
+        return on_gpu(LLADA_8B, Case(*TASKS["gsm8k"], 80, 32, "block"), device, 3 * rounds)
+    shape = dataclasses.replace(EIGHTH, vocab=vocab or EIGHTH.vocab)
+    long, short = (
+        Case(*TASKS["gsm8k"], 128, 32, "block"),
+        Case(*TASKS["sudoku"], 24, 24, "examples"),
+    )
+    return on_cpu(shape, long, short, rounds)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--rounds", type=int, default=1)
+    parser.add_argument("--vocab", type=int, help=f"on a CPU; by default {EIGHTH.vocab}")
+    parser.add_argument("--toy", action="store_true", help="every row, tiny")
+    options = parser.parse_args(arguments)
+    found = measure(options.device, options.toy, options.rounds, options.vocab)
+    rows = [(r.work, r.against, f"{r.ratio:.3f}", r.target) for r in found]
+    show(
+        Table(environment.device_name(options.device), ("Work", "Against", "Ratio", "Target"), rows)
+    )
+
+
+if __name__ == "__main__":
+    main()
