@@ -1,195 +1,145 @@
-"""The one reader of users' files: JSON Lines, a JSON array, CSV or TSV."""
+"""The one reader of users' files: it opens them, and hands each to the parser of its format."""
 
-import csv
-import json
+import gzip
+import io
 import os
 import re
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+import sys
+import warnings
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
-from dllm_fast.checks import check_unicode
+from dllm_fast.formats.binary import read_parquet, read_workbook
+from dllm_fast.formats.conversations import with_turns
+from dllm_fast.formats.delimited import delimiter_of, read_delimited
+from dllm_fast.formats.json_rows import read_json
+from dllm_fast.formats.rows import Record, fold_key, listing
 
+File = str | os.PathLike[str]
 
-@dataclass(frozen=True)
-class Record:
-    """One row of a file. Its keys are stripped and case-folded, and its numbers are text."""
-
-    fields: dict[str, Any]
-    where: str  # "shots.csv, line 7"
-
-    def text(self, key: str) -> str:
-        """The stripped text under `key`, in any letter case.
-
-        >>> Record({"input": "France"}, "shots.csv, line 2").text("Input")
-        'France'
-        """
-        if fold_key(key) not in self.fields:
-            present = ", ".join(map(repr, self.fields)) or "none"
-            raise ValueError(f"{self.where}: no {key!r} key; the keys here are {present}")
-        value = self.fields[fold_key(key)]
-        if isinstance(value, bool):
-            return json.dumps(value)
-        if not isinstance(value, str):
-            raise ValueError(f"{self.where}: {key!r} is {_kind(value)}, where text is wanted")
-        check_unicode(f"{self.where}: {key!r}", value)
-        return value.strip()
+_STDIN = "-"
+_BINARY = {".parquet": read_parquet, ".xlsx": read_workbook}
+_JSON_LINES = (".jsonl", ".ndjson")
+_OPENS_JSON = re.compile(r'\s*(\{\s*("|$)|\[\s*(\{|$))')
 
 
-def fold_key(key: str) -> str:
-    """`key` as `Record.fields` spells it."""
-    return key.strip().casefold()
+def read_records(
+    path: File, keys: Sequence[str] = ("input", "output"), *, lines_too: bool = False
+) -> Iterator[Record]:
+    """Yield the rows of a file, reading JSON Lines, CSV and Parquet only as far as asked.
 
-
-def read_records(path: str | os.PathLike[str]) -> Iterator[Record]:
-    """Yield the rows of a UTF-8 file, reading JSON Lines and tables only as far as asked.
-
-    Content that can't be understood is a one-line ValueError with the file, line and cause.
+    `keys` are the columns that will be used. With `lines_too`, a .txt file or a pipe that doesn't
+    name its columns has an input on each line. Content that can't be understood is a one-line
+    ValueError with the file, the line and the cause.
     """
-    name = os.fspath(path)
+    name = "standard input" if os.fspath(path) == _STDIN else os.fspath(path)
+    zipped = name.lower().endswith(".gz")
+    suffix = Path(name.lower().removesuffix(".gz")).suffix
     record = None
-    # Universal newlines, which the csv module advises against, make a CRLF inside a cell an LF.
-    with open(path, encoding="utf-8-sig") as file:
-        for record in _parse(_decoded(file, name), name):
-            yield record
+    try:
+        with _open(path, zipped) as file:
+            if suffix in _BINARY:
+                records = _BINARY[suffix](file, name, keys)
+            else:
+                records = _read_text(_decoded(file, name), name, suffix, keys, lines_too)
+            for record in with_turns(records, keys):
+                yield record
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise ValueError(f"{name} can't be read as gzip ({error})") from None
     if record is None:
         raise ValueError(f"{name}, line 1: the file has no rows of data")
 
 
+def pairs_of(records: Iterable[Record], input_key: str, output_key: str) -> list[tuple[str, str]]:
+    """Each row as an (input, output) pair. Empty cells get one warning in all."""
+    pairs, keys = [], (input_key, output_key)
+    empty: list[tuple[Record, str]] = []
+    for record in records:
+        pairs.append((record.text(input_key), record.text(output_key)))
+        empty += [(record, key) for key, text in zip(keys, pairs[-1], strict=True) if not text]
+    if empty:
+        _warn_empty(*empty[0], others=len(empty) - 1)
+    return pairs
+
+
 def read_pairs(
-    path: str | os.PathLike[str], input_key: str = "input", output_key: str = "output"
+    path: File, input_key: str = "input", output_key: str = "output"
 ) -> list[tuple[str, str]]:
-    """Every row of a file as an (input, output) pair."""
-    return [(record.text(input_key), record.text(output_key)) for record in read_records(path)]
+    return pairs_of(read_records(path, (input_key, output_key)), input_key, output_key)
 
 
-def _decoded(file: Iterable[str], name: str) -> Iterator[str]:
+def read_queries(path: File, key: str = "input") -> Iterator[str]:
+    """Each row's input, as it is asked for."""
+    for record in read_records(path, (key,), lines_too=key == "input"):
+        if not (text := record.text(key)):
+            _warn_empty(record, key)
+        yield text
+
+
+def _warn_empty(record: Record, key: str, others: int = 0) -> None:
+    more = f", as are {others:,} more cell(s)" if others else ""
+    warnings.warn(
+        f"{record.where}: {key!r} is empty{more}; the keys here are {listing(record.fields)}",
+        stacklevel=1,
+    )
+
+
+def _open(path: File, zipped: bool) -> Any:
+    if os.fspath(path) != _STDIN:
+        return gzip.open(path) if zipped else open(path, "rb")
+    if sys.stdin is None or sys.stdin.closed:
+        raise ValueError("standard input is closed or already read; only one file can be '-'")
+    return sys.stdin.buffer
+
+
+def _decoded(file: IO[bytes], name: str) -> Iterator[str]:
     number = 1
     try:
-        for line in file:
-            yield line
-            number += 1
+        # Universal newlines, which the csv module advises against, make a CRLF in a cell an LF.
+        with io.TextIOWrapper(file, encoding="utf-8") as text:
+            for line in text:
+                yield line.removeprefix("\ufeff")  # each of several joined files may have a BOM
+                number += 1
     except UnicodeDecodeError as error:
         # The decoder works a chunk ahead of the lines that it has handed over.
         number += error.object.count(b"\n", 0, error.start)
-        raise ValueError(f"{name}, line {number}: not UTF-8 text; save the file as UTF-8") from None
+        raise ValueError(
+            f"{name}, line {number}: not UTF-8 text; save the file as UTF-8, or end its name in "
+            ".parquet, .xlsx or .gz if it is one of those"
+        ) from None
 
 
-def _parse(lines: Iterator[str], name: str) -> Iterator[Record]:
+def _read_text(
+    lines: Iterator[str], name: str, suffix: str, keys: Sequence[str], lines_too: bool
+) -> Iterator[Record]:
     """Choose the format by the suffix, or by the first line where that says nothing (a pipe)."""
     start, first = next(((n, line) for n, line in enumerate(lines, 1) if _has_data(line)), (0, ""))
     if not first:
         return iter(())
-    lines = chain([first], lines)
-    suffix, opening = Path(name).suffix.lower(), first.lstrip()[0]
-    is_json = suffix in (".json", ".jsonl", ".ndjson") or opening in "[{"
-    if suffix in (".csv", ".tsv") or not is_json:
-        return _table(lines, first, name, start)
-    if opening == "[":
-        return _json_array("".join(lines), name, start)
-    return _json_lines(lines, name, start)
+    lines, first = chain([first], lines), first.strip("\n ")
+    if suffix not in (".csv", ".tsv") and (
+        suffix in (".json", *_JSON_LINES) or _OPENS_JSON.match(first)
+    ):
+        whole_object = first.endswith("}") or (suffix in _JSON_LINES and first != "{")
+        return read_json(lines, first.startswith("{") and whole_object, name, start, keys)
+
+    delimiter = "\t" if suffix == ".tsv" else delimiter_of(first)
+    cells = [fold_key(cell).strip('"') for cell in first.split(delimiter)]
+    if lines_too and suffix in (".txt", "") and keys[0] not in cells:
+        if len(cells) > 1 and all(cell.isidentifier() for cell in cells):
+            warnings.warn(
+                f"{name}, line {start}: no {keys[0]!r} among {listing(cells)}, so this is no "
+                "header, and each line is a query",
+                stacklevel=1,
+            )
+        numbered = ((n, line) for n, line in enumerate(lines, start) if line.strip())
+        return (Record({keys[0]: line}, f"{name}, line {n}") for n, line in numbered)
+    return read_delimited(lines, delimiter, name, start, keys)
 
 
 def _has_data(line: str) -> bool:
     """False for a blank line, and for a spreadsheet's empty row."""
     return re.search(r'[^\s,;"]', line) is not None
-
-
-def _table(lines: Iterable[str], header: str, name: str, start: int) -> Iterator[Record]:
-    unquoted = re.sub(r'"[^"]*"', "", header)
-    delimiter = "\t" if name.lower().endswith(".tsv") else max(",\t;", key=unquoted.count)
-    # A header typed as "input, output" shows that the space belongs to the delimiter.
-    spaced = f"{delimiter} " in unquoted
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True)
-    keys: list[str] = []
-    where = f"{name}, line {start}"
-    try:
-        for cells in reader:
-            if not keys:
-                keys = cells
-                _record(((key, "") for key in keys if key.strip()), where)
-            elif any(cell.strip() for cell in cells):
-                yield _table_row(keys, cells, delimiter, where)
-            where = f"{name}, line {start + reader.line_num}"
-    except csv.Error as error:
-        cause = "a quote is never closed" if "end of data" in str(error) else repr(str(error))
-        raise ValueError(f"{where}: not valid CSV: {cause}") from None
-
-
-def _table_row(keys: list[str], cells: list[str], delimiter: str, where: str) -> Record:
-    if len(cells) != len(keys):
-        raise ValueError(
-            f"{where}: {len(cells)} cell(s) under a header of {len(keys)}; the first line must "
-            f"name the columns, and a cell that holds {delimiter!r} must be in double quotes"
-        )
-    columns = list(zip(keys, cells, strict=True))
-    # Spreadsheets leave empty columns unnamed, and pandas its index, which comes first.
-    for key, cell in columns[1:]:
-        if cell.strip() and not key.strip():
-            raise ValueError(f"{where}: a cell has text in a column that the header doesn't name")
-    return _record(((key, cell) for key, cell in columns if key.strip()), where)
-
-
-class _Object(dict[str, Any]):
-    """A JSON object that remembers its pairs, since a dict silently drops a repeated key."""
-
-    def __init__(self, pairs: list[tuple[str, Any]]) -> None:
-        super().__init__(pairs)
-        self.pairs = pairs
-
-
-_JSON = json.JSONDecoder(object_pairs_hook=_Object, parse_int=str, parse_float=str)
-_ITEM_START = re.compile(r"[^\s,]")
-
-
-def _json_lines(lines: Iterable[str], name: str, start: int) -> Iterator[Record]:
-    for number, line in enumerate(lines, start):
-        if line.strip():
-            value = _json_value(line.rstrip(), name, number)
-            yield _json_record(value, f"{name}, line {number}")
-
-
-def _json_array(text: str, name: str, start: int) -> Iterator[Record]:
-    number, counted, end = start, 0, text.index("[") + 1
-    # The json module tells no positions, so a second walk finds the line that each item opens on.
-    for value in _json_value(text, name, start):
-        item = next(_ITEM_START.finditer(text, end)).start()
-        number += text.count("\n", counted, item)
-        counted, end = item, _JSON.raw_decode(text, item)[1]
-        yield _json_record(value, f"{name}, line {number}")
-
-
-def _json_value(text: str, name: str, start: int) -> Any:
-    try:
-        return _JSON.decode(text)
-    except json.JSONDecodeError as error:
-        raise ValueError(
-            f"{name}, line {start + error.lineno - 1}: not valid JSON ({error.msg}: column "
-            f"{error.colno}); the file must hold one object a line, or one array of objects"
-        ) from None
-    except RecursionError:
-        raise ValueError(f"{name}, line {start}: the JSON is nested too deeply") from None
-
-
-def _json_record(value: Any, where: str) -> Record:
-    if not isinstance(value, _Object):
-        raise ValueError(f"{where}: a row must be a JSON object, and this is {_kind(value)}")
-    return _record(value.pairs, where)
-
-
-def _record(pairs: Iterable[tuple[str, Any]], where: str) -> Record:
-    fields: dict[str, Any] = {}
-    for key, value in pairs:
-        if fold_key(key) in fields:
-            raise ValueError(f"{where}: the key {fold_key(key)!r} appears twice")
-        fields[fold_key(key)] = value
-    return Record(fields, where)
-
-
-def _kind(value: Any) -> str:
-    for cls, kind in ((dict, "an object"), (list, "a list"), (str, "text or a number")):
-        if isinstance(value, cls):
-            return kind
-    return json.dumps(value)  # null, true, false, NaN, Infinity
