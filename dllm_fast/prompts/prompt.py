@@ -10,9 +10,11 @@ from dllm_fast.checks import check_int
 from dllm_fast.models.model import Model, check_model
 from dllm_fast.models.tokens import decode, encode
 from dllm_fast.prompts.chat import read_chat_markup
+from dllm_fast.prompts.template import split_template, warn_of_unfilled
 from dllm_fast.prompts.wording import SEPARATOR, TEMPLATE
 
 _MAX_CHARACTERS_A_TOKEN = 100  # text past this times the context is refused untokenized
+_CONTEXT = 32  # characters on either side that may decide how a space is tokenized
 
 Example = Sequence[Any] | Mapping[str, Any]
 
@@ -94,7 +96,7 @@ class Prompt:
         tokenizer = model.tokenizer
         if tokenizer is None:
             raise ValueError("this model has no tokenizer; give the query as a Prompt of token ids")
-        query, pairs = _text("query", query), read_examples(examples)
+        query, pairs = _text("query", query), read_examples(examples, template)
         instruction, separator = _text("instruction", instruction), _text("separator", separator)
         _refuse_huge(model, [query, instruction, *(text for pair in pairs for text in pair)])
 
@@ -121,7 +123,7 @@ class Prompt:
                 end_ids=markup.end_ids,
             )
 
-        before, after = split_template(template)
+        before, after = split_template(_text("template", template))
         if stop is None:
             ending = after.split("{input}")[0] or separator + before.split("{input}")[0].rstrip(" ")
             stop = [ending] if ending else []
@@ -129,8 +131,9 @@ class Prompt:
         def fill(part: str, text: str) -> str:
             return part.replace("{input}", text)
 
+        lead = before if keeps_space(tokenizer, before, pairs, query) else before.rstrip(" ")
         return cls(
-            query=plain(fill(before.rstrip(" "), query)),
+            query=plain(fill(lead, query)),
             examples=[plain(fill(before, x) + y + fill(after, x) + separator) for x, y in pairs],
             after=plain(fill(after, query) + separator),
             opening=(*model.opening_ids, *plain(instruction + separator if instruction else "")),
@@ -139,22 +142,33 @@ class Prompt:
         )
 
 
-def split_template(template: str) -> tuple[str, str]:
-    """What comes before and after {output}. No other braces but {input} mean anything."""
-    parts = _text("template", template).split("{output}")
-    if len(parts) != 2 or "{input}" not in template:
-        raise ValueError(f"template must hold {{input}}, and {{output}} once, got {template!r}")
-    return parts[0], parts[1]
+def keeps_space(tokenizer: Any, before: str, pairs: Sequence[tuple[str, str]], query: str) -> bool:
+    """Whether the query keeps the spaces that end `before`, the template up to {output}.
+
+    Most tokenizers join a space to the word after it, and then the answer must bring its own.
+    Some never join one to a digit, and then it would waste one of the answer's positions. The
+    examples show which; without any, a query that has no letter stands in for its answer.
+    """
+    if not before.endswith(" "):
+        return False
+    answers = [y for _, y in pairs if y] or ([] if any(map(str.isalpha, query)) else [query])
+    lead = before.replace("{input}", query)[-_CONTEXT:]
+    spaced = encode(tokenizer, lead)
+    return any(answers) and all(
+        encode(tokenizer, lead + answer[:_CONTEXT])[: len(spaced)] == spaced for answer in answers
+    )
 
 
-def read_examples(examples: Iterable[Example]) -> list[tuple[str, str]]:
+def read_examples(examples: Iterable[Example], template: str = TEMPLATE) -> list[tuple[str, str]]:
     if isinstance(examples, str | Mapping) or not isinstance(examples, Iterable):
         raise ValueError(
             f"examples must be a list of (input, output) pairs, got {type(examples).__name__}"
         )
     pairs = []
+    keys: set[object] = set()
     for i, example in enumerate(examples):
         if isinstance(example, Mapping) and {"input", "output"} <= example.keys():
+            keys.update(example)
             example = example["input"], example["output"]
         if isinstance(example, str) or not isinstance(example, Sequence) or len(example) != 2:
             raise ValueError(
@@ -163,12 +177,15 @@ def read_examples(examples: Iterable[Example]) -> list[tuple[str, str]]:
             )
         x, y = example
         pairs.append((_text(f"example {i}'s input", x), _text(f"example {i}'s output", y)))
+    warn_of_unfilled(_text("template", template), keys)
     return pairs
 
 
 def _text(name: str, value: object) -> str:
     if isinstance(value, bool) or not isinstance(value, str | Real | Decimal):
         raise ValueError(f"{name} must be text or a number, got {value!r:.80}")
+    if not isinstance(value, str) and str(value).lower() == "nan":
+        raise ValueError(f"{name} is NaN, which is how pandas reads an empty cell; fill or drop it")
     return str(value)
 
 
