@@ -36,6 +36,33 @@ def test_an_unfinished_part_cannot_swallow_the_next():
     assert not runs_to_end("f = lambda: \\", "1 / 0")
 
 
+THREADS = """
+import threading
+gate = threading.Barrier(33)
+for _ in range(32):
+    threading.Thread(target=lambda: (bytearray(4096), gate.wait())).start()
+gate.wait()
+"""
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        pytest.param(THREADS, id="32 threads"),
+        "import sys; sys.stdout.close()",
+        "import os; print(1); os.close(1)",
+        "import sys; sys.stdout = None",
+        "import os; os.rmdir(os.getcwd())",
+        "import os; os.mkdir = None",
+        "import os; os.makedirs('a/b'); os.chmod('a', 0)",
+        "import os\nfor _ in range(1500): os.mkdir('deep'); os.chdir('deep')",
+    ],
+)
+def test_an_unusual_program_is_judged_by_its_tests(program):
+    assert runs_to_end(program, "assert True")
+    assert not runs_to_end(program, "assert False")
+
+
 def test_a_main_guard_is_not_entered():
     assert runs_to_end("if __name__ == '__main__':\n    input()")
 
