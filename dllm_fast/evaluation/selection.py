@@ -3,8 +3,8 @@
 import hashlib
 import json
 import os
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from dllm_fast.evaluation.tasks import Task
 from dllm_fast.evaluation.tasks.draws import permutation
 from dllm_fast.evaluation.tasks.sources import Source
 from dllm_fast.formats.records import read_records
+from dllm_fast.formats.rows import Record
 
 _PLAIN_COLUMNS = ("input", "output")
 
@@ -22,7 +23,7 @@ class Query:
     id: int  # the row's index in its source
     input: str
     gold: str  # the output as an example would show it; grading takes `row`
-    row: dict[str, Any]
+    row: dict[str, Any]  # only the columns that the task reads
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,16 @@ class Selection:
     examples: list[tuple[str, str]]
     queries: list[Query]  # in the source's order
     identity: dict[str, Any]  # the name, row count and digest of the queries' source
+    columns: frozenset[str] = frozenset()  # of the examples' source, used or not
+    whole_digest: str = ""  # counts unused columns too, as the digest of a version 1 run does
+
+
+@dataclass
+class _Table:
+    name: str
+    rows: list[Query] = field(default_factory=list)
+    columns: set[str] = field(default_factory=set)
+    whole_digest: str = ""
 
 
 def select(
@@ -57,32 +68,33 @@ def select(
     task, keys = task.seeded(seed), (input_key, output_key)
     _check_arguments(task, shots, limit, keys)
     if data is not None:
-        name, rows = Path(data).name, _read(task, data, keys)
+        table = _read(task, data, keys)
     elif task.test is not None:
-        name, rows = task.test.name, _load(task, task.test, graded=True)
+        table = _load(task, task.test, graded=True)
     else:
         raise ValueError(f"the {task.name} task has no data of its own; give it a data file")
 
     if pool is not None:
-        pool_name, candidates = Path(pool).name, _read(task, pool, keys)
+        shown = _read(task, pool, keys)
     elif data is None and task.train is not None and shots:
-        pool_name, candidates = task.train.name, _load(task, task.train, graded=False)
+        shown = _load(task, task.train, graded=False)
     else:
-        pool_name, candidates = name, rows
+        shown = table
 
-    examples = _draw_examples(candidates, shots, seed if example_seed is None else example_seed)
+    examples = _draw_examples(shown.rows, shots, seed if example_seed is None else example_seed)
     if len(examples) < shots:
         raise ValueError(
-            f"shots is {shots}, but {pool_name} has only {len(examples)} distinct inputs; "
+            f"shots is {shots}, but {shown.name} has only {len(examples)} distinct inputs; "
             "use fewer shots or a larger pool"
         )
-    queries = _draw_queries(rows, examples, limit, seed)
+    queries = _draw_queries(table.rows, examples, limit, seed)
     if not queries:
         raise ValueError(
-            f"the {shots} examples leave no row of {name} to score; "
+            f"the {shots} examples leave no row of {table.name} to score; "
             "use fewer shots or a separate pool"
         )
-    return Selection(list(examples.items()), queries, _identity(name, rows))
+    columns = frozenset(shown.columns)
+    return Selection(list(examples.items()), queries, _identity(table), columns, table.whole_digest)
 
 
 def _check_arguments(task: Task, shots: int, limit: int | None, keys: tuple[str, str]) -> None:
@@ -97,36 +109,45 @@ def _check_arguments(task: Task, shots: int, limit: int | None, keys: tuple[str,
         )
 
 
-def _read(task: Task, path: str | os.PathLike[str], keys: tuple[str, str]) -> list[Query]:
-    rows = []
-    for record in read_records(path):
-        row = record.fields
-        if task.columns == _PLAIN_COLUMNS:
-            row = row | {"input": record.text(keys[0]), "output": record.text(keys[1])}
-        rows.append((record.where, row))
-    return _validated(task, rows, graded=True)
+def _read(task: Task, path: str | os.PathLike[str], keys: tuple[str, str]) -> _Table:
+    plain, used = task.columns == _PLAIN_COLUMNS, (*task.columns, *task.other_columns)
+
+    def rows() -> Iterator[Record]:
+        for record in read_records(path, keys if plain else used):
+            if plain:
+                values = {"input": record.text(keys[0]), "output": record.text(keys[1])}
+            else:
+                values = {key: record.value(key) for key in used if record.has(key)}
+            yield Record(record.fields | values, record.where)
+
+    return _validated(task, Path(path).name, rows(), graded=True)
 
 
-def _load(task: Task, source: Source, *, graded: bool) -> list[Query]:
+def _load(task: Task, source: Source, *, graded: bool) -> _Table:
     place = f"{source.name}, {source.split} row"
-    rows = [(f"{place} {index}", row) for index, row in enumerate(source.load())]
-    return _validated(task, rows, graded=graded)
+    rows = (Record(row, f"{place} {index}") for index, row in enumerate(source.load()))
+    return _validated(task, source.name, rows, graded=graded)
 
 
-def _validated(
-    task: Task, rows: Iterable[tuple[str, dict[str, Any]]], *, graded: bool
-) -> list[Query]:
+def _validated(task: Task, name: str, records: Iterable[Record], *, graded: bool) -> _Table:
     """Rows that are only shown skip the check of their gold: a user can't mend the hub's."""
-    queries = []
-    for index, (where, row) in enumerate(rows):
+    table, whole = _Table(name), hashlib.sha256(b"[")
+    for index, record in enumerate(records):
+        row = record.fields
         try:
-            queries.append(Query(index, *task.pair(row), row))
-            check_unicode("the row", queries[-1].input + queries[-1].gold)
+            text, gold = task.pair(row)
+            check_unicode("the row", text + gold)
             if graded:
                 task.check(row)
         except ValueError as error:
-            raise ValueError(f"{where}: {error}") from None
-    return queries
+            raise ValueError(f"{record.where}: {error}") from None
+        used = {key: row[key] for key in (*task.columns, *task.other_columns) if key in row}
+        table.rows.append(Query(index, text, gold, used))
+        table.columns.update(row)
+        whole.update(b", " * bool(index) + json.dumps(row, sort_keys=True, default=repr).encode())
+    whole.update(b"]")
+    table.whole_digest = whole.hexdigest()
+    return table
 
 
 def _draw_examples(candidates: list[Query], shots: int, seed: int) -> dict[str, str]:
@@ -148,7 +169,7 @@ def _draw_queries(
     return [rows[index] for index in sorted(sample)]
 
 
-def _identity(name: str, rows: list[Query]) -> dict[str, Any]:
-    content = json.dumps([query.row for query in rows], sort_keys=True)
+def _identity(table: _Table) -> dict[str, Any]:
+    content = json.dumps([query.row for query in table.rows], sort_keys=True, default=repr)
     digest = hashlib.sha256(content.encode()).hexdigest()
-    return {"source": name, "rows": len(rows), "digest": digest}
+    return {"source": table.name, "rows": len(table.rows), "digest": digest}

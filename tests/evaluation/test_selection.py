@@ -122,6 +122,15 @@ def test_the_digest_follows_the_rows_not_the_bytes(data, write):
     assert select(CUSTOM, data=edited).identity["digest"] != identity["digest"]
 
 
+def test_only_columns_in_use_count_in_the_digest(write):
+    def digest(**changes):
+        row = {"prompt": "Go.", "code": "x = 1", "test_list": ["assert x"]} | changes
+        return select(TASKS["mbpp"], data=write("a.jsonl", [row]), shots=0).identity["digest"]
+
+    assert digest() == digest(note="new", ID=1, id=2)
+    assert digest() != digest(test_imports=["import math"])
+
+
 def test_named_keys_reach_the_grader(write):
     data = write("reversed.csv", [{"Input": "Peru", "Output": "Lima"}])
     (query,) = select(CUSTOM, data=data, shots=0, input_key="OUTPUT", output_key="input").queries
@@ -187,6 +196,8 @@ def test_an_unreachable_hub_points_to_a_local_file(hub, monkeypatch):
         ("sudoku", {"input": "123", "output": "1234"}, "'input' must be a 4x4 grid"),
         ("countdown", {"input": "1 2 3", "output": "1+2=3"}, "'input' must be whole numbers"),
         ("countdown", {"input": "1,2,4", "output": "1+2=4"}, "the row's own 'output' is not"),
+        ("countdown", {"input": "9,4,2", "output": "11"}, "'output' holds the target"),
+        ("gsm8k", {"question": "a", "answer": "4", "Answer": "5"}, "'answer' appears twice"),
     ],
 )
 def test_an_unusable_row_is_refused_with_its_place(write, name, row, cause):

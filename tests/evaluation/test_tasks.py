@@ -65,6 +65,7 @@ def test_garbage_is_wrong_and_never_raises_in_any_thread(name):
     rng = random.Random(0)
     noise = "".join(rng.choices("0123456789+-*/=,.(){}\\$^ \n\0é٣", k=2000))
     repeats = [unit * 3000 for unit in ("99", ",111", "1+1=2,", "(", " ", "-", "#", "```\n")]
+    repeats += [unit * 3000 for unit in ("#### ", "\\boxed{", "`", "~", "x\n\n")]
     texts = ["", "\ud800", "1/0=0", "1/0+1=1", "\\boxed{", "\\boxed{}", noise, *repeats]
 
     def judge(text):
@@ -94,6 +95,17 @@ def test_garbage_is_wrong_and_never_raises_in_any_thread(name):
         ("#### 18/5", "18/5"),
         ("#### 9007199254740993", "9007199254740993"),
         ("no idea", None),
+        ("#### Step 1\n6 * 7 = 42\n#### 42", "42"),
+        ("#### Solution\n6 rows of 7.\nThe answer is 42.", "42"),
+        ("#### 1. Count\n6 * 7 = 42", "42"),
+        ("##### 6 rows\nhold 42", "42"),
+        ("#### Answer\n6 * 7 = 42", "42"),
+        ("#### **Final answer:** $42\nThat fills 6 rows.", "42"),
+        ("#### 42 seats in 6 rows", "42"),
+        ("That is $\\boxed{42}$ seats in 6 rows.", "42"),
+        ("\\boxed{6}, no: \\boxed{6 \\times 7 = \\mathbf{42} \\text{ in 6 rows}}", "42"),
+        ("\\boxed{-\\$1{,}200} in 3 days", "-1200"),
+        ("\\boxed{\\frac{18}{5}}", "18/5"),
     ],
 )
 def test_gsm8k_reads_the_marked_number_else_the_last(text, answer):
@@ -137,6 +149,7 @@ def test_the_math_judge_gives_up_on_a_tower_and_recovers():
     [
         ("Here:\n```python\ndef f(x): return x + 1\n```\nDone.", True),
         ("def f(x): return x + 1\n[DONE]\n\nTask: more", True),
+        ("```python\nassert f(1) == 2\n```\n```python\ndef f(x): return x\n```", False),
         ("def f(x): return x", False),
         ("import sys; sys.exit(0)", False),
     ],
@@ -144,6 +157,50 @@ def test_the_math_judge_gives_up_on_a_tower_and_recovers():
 def test_mbpp_runs_the_tests_from_a_list_or_a_csv_cell(text, right):
     assert grade("mbpp", text, ROWS["mbpp"]) is right
     assert grade("mbpp", text, {"test_list": '["assert f(1) == 2"]'}) is right
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "```python\n{}```",
+        "```python\n{}``` That adds 1.",
+        "Here: ```python\n{}\n    ```\nIt's `f`.",
+        "Here:\n```\n{}",
+        "```py\n{}\n\nThis adds 1.\n\nIt is `f`.",
+        "~~~python\n{}\n~~~",
+        "````python\n{}\n``",
+        "{}\n```\nThat adds 1.",
+        "{}\n```",
+        "{}",
+        "```python\n{}\n```\nUse it so:\n```python\nf(1)\n```",
+    ],
+)
+@pytest.mark.parametrize("line_end", ["\n", "\r\n"])
+def test_mbpp_finds_the_code_however_it_is_fenced(reply, line_end):
+    code = 'def f(x):\n    """As in\n    ```\n    f(1)\n    ```\n    """\n    return x + 1'
+    for program in (code, "import re  # `re`\ndef f(x):\n    return re.sub('\\d', '', x)"):
+        assert TASKS["mbpp"].extract(reply.format(program).replace("\n", line_end)) == program
+
+
+@pytest.mark.parametrize(
+    "reply", ["1. So:\n   ```python\n   def f(): pass\n   ```", "So: ```python def f(): pass```"]
+)
+def test_mbpp_finds_a_fence_in_a_list_or_on_one_line(reply):
+    assert TASKS["mbpp"].extract(reply) == "def f(): pass"
+
+
+def test_sanitized_mbpp_has_a_prompt_and_imports():
+    row = {"prompt": "Halve.", "code": "def f(n): return n / 2", "test_imports": ["import math"]}
+    row["test_list"] = ["assert math.isclose(f(3), 1.5)"]
+    assert TASKS["mbpp"].pair(row)[0].startswith("Halve.\nTests:")
+    assert grade("mbpp", row["code"], row)
+    assert not grade("mbpp", row["code"], row | {"test_imports": []})
+
+
+def test_countdown_never_takes_an_operand_for_a_target_that_is_in_the_output():
+    with pytest.raises(ValueError, match="'output' holds the target"):
+        grade("countdown", "9+4=13,13-2=11", {"input": "9,4,2", "output": 11})
+    assert grade("countdown", "9+4=13,13-2=11", {"input": "9,4,2,11", "output": 11})
 
 
 def test_mbpp_sets_up_after_the_solution():

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from dllm_fast.evaluation.tasks.sources import Source
+from dllm_fast.formats.rows import missing
 
 Row = Mapping[str, Any]
 
@@ -24,6 +25,8 @@ class Task(ABC):
     stop: tuple[str, ...] | None  # None leaves the choice to the router
     gen_length: int
     columns: tuple[str, str] = ("input", "output")
+    other_columns: tuple[str, ...] = ()  # that it also reads, where a row has them
+    grader: int = 1  # goes up whenever `grade` or `extract` would judge a stored answer anew
     test: Source | None = None
     train: Source | None = None
     runs_code: bool = False
@@ -53,7 +56,7 @@ class Task(ABC):
 def column(row: Row, key: str) -> str:
     """A column that must hold text or a number, stripped and with LF line ends."""
     if key not in row:
-        raise ValueError(f"no {key!r} key; the keys here are {', '.join(map(repr, row)) or 'none'}")
+        raise ValueError(missing(key, row))
     value = row[key]
     if value is not None and not isinstance(value, str | int | float):
         raise ValueError(f"{key!r} is a {type(value).__name__}, where text is wanted")

@@ -5,7 +5,7 @@ import re
 from fractions import Fraction
 from typing import NamedTuple
 
-from dllm_fast.evaluation.tasks.base import Row, Task, column
+from dllm_fast.evaluation.tasks.base import Row, Task, column, has
 from dllm_fast.evaluation.tasks.draws import choice, permutation
 from dllm_fast.evaluation.tasks.sources import Generated
 
@@ -15,6 +15,10 @@ _OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": ope
 _DIGITS = r"-?\d{1,30}(?:\.\d{1,30}|/[1-9]\d{0,29})?"
 _NUMBER = rf"({_DIGITS}|\({_DIGITS}\))"
 _STEP = re.compile(rf"{_NUMBER} ?([-+*/]) ?{_NUMBER} ?= ?{_NUMBER}", re.ASCII)
+_TARGET_IN_OUTPUT = (
+    "'output' holds the target, and no solution for an example to show; end 'input' with the "
+    "target (15,44,79,50) and put the equations in 'output' (44-15=29,79-29=50)"
+)
 
 
 class _Step(NamedTuple):
@@ -29,10 +33,17 @@ class _Step(NamedTuple):
 
 
 class Countdown(Task):
+    def check(self, row: Row) -> None:
+        if _bare_target(row):
+            raise ValueError(_TARGET_IN_OUTPUT)
+        super().check(row)
+
     def grade(self, text: str, row: Row) -> bool:
         given = [number.strip() for number in column(row, "input").split(",")]
         if len(given) < 3 or not all(number.isdecimal() for number in given):
             raise ValueError("'input' must be whole numbers, the target last, as in 15,44,79,50")
+        if (stated := _bare_target(row)) and stated != given[-1]:
+            raise ValueError(_TARGET_IN_OUTPUT)
         *unused, target = map(Fraction, given)
         for left, symbol, right, result in _steps(text):
             for operand in (left, right):
@@ -46,6 +57,11 @@ class Countdown(Task):
 
     def extract(self, text: str) -> str | None:
         return ",".join(map(str, _steps(text))) or None
+
+
+def _bare_target(row: Row) -> str | None:
+    output = str(row["output"]).strip() if has(row, "output") else ""
+    return output if output.isdecimal() else None
 
 
 def _steps(text: str) -> list[_Step]:

@@ -15,21 +15,55 @@ _NUMBER = re.compile(
     """,
     re.VERBOSE | re.ASCII,
 )
+# The mark is also Markdown's fourth heading, so only a label, bold or money may precede its number.
+_MARKED = re.compile(
+    _MARK + r"(?!#)[\s*]*+(?:(?:the )?(?:final )?answer(?: is)?[\s*:]*+)?(?:[$`]|\\\()*+", re.I
+)
+_LINE_END = re.compile(r"(?:[ \t\r*$`.%#]|\\\))*+(?:\n|\Z)")
+_UNIT = re.compile(r"[*$`%]*+ [(a-zA-Z]")
+_BOX = re.compile(r"\\boxed *\{((?:[^{}]|\{(?:[^{}]|\{[^{}]*+\})*+\})*+)\}")
+_FRACTION = re.compile(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}")
+_THOUSANDS = re.compile(r"(?<=\d)(?:\{,\}|,\\!|\\,)(?=\d{3})")
 
 
 class Gsm8k(Task):
     def grade(self, text: str, row: Row) -> bool:
         answer = column(row, "answer")
-        gold = _NUMBER.search(answer.partition(_MARK)[2]) or _NUMBER.fullmatch(answer)
+        gold = _NUMBER.fullmatch(answer) or _alone(answer) or _with_unit(answer)
         if gold is None:
             raise ValueError(f"'answer' must be a number, or have one after {_MARK!r}")
         return self.extract(text) == _canonical(gold)
 
     def extract(self, text: str) -> str | None:
-        if marked := _NUMBER.search(text.partition(_MARK)[2]):
-            return _canonical(marked)
-        numbers = list(_NUMBER.finditer(text))
-        return _canonical(numbers[-1]) if numbers else None
+        text = _THOUSANDS.sub(",", _FRACTION.sub(r"\1/\2", text)).replace("\\$", "$")
+        number = _alone(text) or _boxed(text) or _with_unit(text) or _last(text)
+        return _canonical(number) if number else None
+
+
+def _marked(text: str) -> list[re.Match[str]]:
+    return [number for m in _MARKED.finditer(text) if (number := _NUMBER.match(text, m.end()))]
+
+
+def _alone(text: str) -> re.Match[str] | None:
+    """The first marked number that has its line to itself."""
+    return next((n for n in _marked(text) if _LINE_END.match(text, n.end())), None)
+
+
+def _with_unit(text: str) -> re.Match[str] | None:
+    """As in "#### 42 seats in 6 rows". If a later line has a number, this one is a heading."""
+    last = _last(text)
+    last_line = text.rfind("\n", 0, last.start()) if last else len(text)
+    units = (n for n in _marked(text) if n.start() > last_line and _UNIT.match(text, n.end()))
+    return next(units, None)
+
+
+def _boxed(text: str) -> re.Match[str] | None:
+    numbers = (_NUMBER.search(box.rpartition("=")[2]) for box in reversed(_BOX.findall(text)))
+    return next(filter(None, numbers), None)
+
+
+def _last(text: str) -> re.Match[str] | None:
+    return next(reversed(list(_NUMBER.finditer(text))), None)
 
 
 def _canonical(number: re.Match[str]) -> str:
@@ -47,6 +81,7 @@ GSM8K = Gsm8k(
     stop=("Question:",),
     gen_length=256,
     columns=("question", "answer"),
+    grader=2,
     test=Hub("openai/gsm8k", "test", ("main",)),
     train=Hub("openai/gsm8k", "train", ("main",)),
 )

@@ -54,6 +54,7 @@ MATH = Math(
     stop=("Problem:",),  # not a blank line, which three solutions in ten contain
     gen_length=512,
     columns=("problem", "solution"),
+    other_columns=("answer",),
     test=Hub("EleutherAI/hendrycks_math", "test", _SUBJECTS),
     train=Hub("EleutherAI/hendrycks_math", "train", _SUBJECTS),
 )
