@@ -20,6 +20,7 @@ from dllm_fast.checks import check_choice
 from dllm_fast.evaluation.metrics import summarize
 from dllm_fast.evaluation.report import accuracy_table
 from dllm_fast.evaluation.store import Json, Run
+from dllm_fast.formats.files import write_whole
 from dllm_fast.formats.tables import Table, printable
 
 MOST_DISAGREEMENTS = 20  # a run
@@ -63,12 +64,12 @@ def publish(
             wanted = ["png"] * (html is not None) + [fmt] * (figures_dir is not None)
             images = {kind: chart.render(kind) for kind in dict.fromkeys(wanted)}
             if figures_dir is not None:
-                (figures_dir / f"{name}.{fmt}").write_bytes(images[fmt])
+                write_whole(figures_dir / f"{name}.{fmt}", images[fmt])
             if html is not None:
                 png = base64.b64encode(images["png"]).decode()
                 pictures.append(_Picture(run, chart.title, chart.caption, png))
     if html is not None:
-        html.write_text(_render(runs, pictures, lead), encoding="utf-8")
+        write_whole(html, _render(runs, pictures, lead))
 
 
 def _named_charts(runs: Sequence[Run]) -> Iterator[tuple[str, Run | None, Chart]]:

@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from dllm_fast.checks import check_choice
 from dllm_fast.decoding.scores import SCORES
+from dllm_fast.formats.files import write_whole
 from dllm_fast.models.identity import differing_part
 from dllm_fast.search.base import Conditions, Rounds, Scoreboard, Search
 from dllm_fast.search.race import Race
@@ -72,10 +73,8 @@ class Calibration(Search):
         return {"format": FORMAT, "version": VERSION, **dataclasses.asdict(self)}
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        scratch = Path(f"{os.fspath(path)}.partial")  # a failed write must not cost the old file
         text = json.dumps(self.to_dict(), indent=1, default=lambda number: number.item())  # numpy's
-        scratch.write_text(text + "\n", encoding="utf-8")
-        scratch.replace(path)
+        write_whole(path, text + "\n")
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
