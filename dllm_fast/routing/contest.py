@@ -47,6 +47,9 @@ class _Board:
             return self.running[position].update(history)
         return self.score.curve(history).at(upto)
 
+    def leap(self, positions: Sequence[int], progress: int) -> None:
+        """Live, every pass has to be run."""
+
 
 class Contest:
     def __init__(self, request: Request) -> None:

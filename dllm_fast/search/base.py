@@ -24,6 +24,9 @@ class Scoreboard(Protocol):
     def shortfall(self, position: int, upto: int | None = None) -> float:
         """The score lost so far or by progress `upto`; finally 1 - score. Waits for the GPU."""
 
+    def leap(self, positions: Sequence[int], progress: int) -> None:
+        """Skip to `progress` if the passes up to it are already known, as in a replay."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Conditions(Decoding):
@@ -66,6 +69,7 @@ def checkpoint(fraction: float, total: int) -> int:
 
 def advance_to(board: Scoreboard, positions: Sequence[int], progress: int) -> Rounds:
     """Advance `positions` until each has reached `progress`, together as far as room allows."""
+    board.leap(positions, progress)
     while behind := [
         p for p in positions if board.progress(p) < progress and not board.finished(p)
     ]:

@@ -37,7 +37,7 @@ class BestFirst(Search):
         shortfalls = dict.fromkeys(board.positions, 0.0)
         while True:
             ranked = sorted(shortfalls, key=lambda p: (shortfalls[p], -p))
-            contenders = list(takewhile(lambda p: not board.finished(p), ranked))[: self.width]
+            contenders = list(takewhile(lambda p: not board.finished(p), ranked[: self.width]))
             if not contenders:
                 return
             yield contenders

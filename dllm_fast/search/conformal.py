@@ -7,19 +7,23 @@ score as the margin the winner survives at least as often.
 """
 
 import math
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from fractions import Fraction
 from statistics import fmean
+from typing import Protocol
 
 from dllm_fast.checks import check_real
-from dllm_fast.decoding.scores import SCORES
+from dllm_fast.decoding.scores import SCORES, best
 from dllm_fast.search.base import Conditions, Search
 from dllm_fast.search.beam import Beam
 from dllm_fast.search.best_first import BestFirst
 from dllm_fast.search.calibrated import Calibration, Tradeoff
 from dllm_fast.search.exhaustive import Exhaustive
 from dllm_fast.search.race import CHECKPOINTS, Race, deficits
-from dllm_fast.search.replay import Histories, replay, winner
+from dllm_fast.search.replay import Histories, Replay
+
+_FIRST_ROUND = 0.7  # about its share of `fit`'s time
 
 SHORTCUTS: dict[str, Search] = {
     "exhaustive": Exhaustive(),
@@ -30,6 +34,12 @@ SHORTCUTS: dict[str, Search] = {
         for part in (16, 4, 2)
     },
 }
+
+
+class Queries(Protocol):
+    def __len__(self) -> int: ...
+
+    def __iter__(self) -> Iterator[Histories]: ...
 
 
 def shortcuts(score: str) -> dict[str, Search]:
@@ -59,11 +69,14 @@ def check_placements(conditions: Conditions) -> None:
 
 
 def furthest_behind(histories: Histories, score: str, checkpoints: Sequence[float]) -> float:
-    champion = winner(histories, score)
-    curves = {p: SCORES[score].curve(history) for p, history in histories.items()}
+    return _furthest_behind(Replay(histories, score), checkpoints)
+
+
+def _furthest_behind(query: Replay, checkpoints: Sequence[float]) -> float:
+    champion = best(query.finals)
     return max(
-        deficits({p: curve.at(cut) for p, curve in curves.items()})[champion]
-        for cut in Race(checkpoints=checkpoints).cuts(histories[champion].total)
+        deficits({p: query.shortfall(p, cut) for p in query.positions})[champion]
+        for cut in Race(checkpoints=checkpoints).cuts(query.total)
     )
 
 
@@ -78,26 +91,45 @@ def fit_race(
     return Race(scores[rank - 1], checkpoints)
 
 
+def _trial(search: Search, query: Replay) -> tuple[float, bool]:
+    """Its cost in decodes, and whether it finds the exhaustive winner."""
+    outcome = query.run(search)
+    return outcome.passes / query.total, outcome.position == best(query.finals)
+
+
+def _mean(name: str, trials: Iterable[tuple[float, bool]]) -> Tradeoff:
+    return Tradeoff(name, *map(fmean, zip(*trials, strict=True)))
+
+
 def tradeoff(name: str, search: Search, queries: Sequence[Histories], score: str) -> Tradeoff:
-    outcomes = [(replay(search, histories, score), histories) for histories in queries]
-    return Tradeoff(
-        name,
-        fmean(outcome.passes / h[outcome.position].total for outcome, h in outcomes),
-        fmean(outcome.position == winner(h, score) for outcome, h in outcomes),
-    )
+    return _mean(name, (_trial(search, Replay(histories, score)) for histories in queries))
 
 
 def fit(
-    queries: Sequence[Histories],
+    queries: Queries,
     conditions: Conditions,
     coverage: float,
     checkpoints: Sequence[float] = CHECKPOINTS,
+    progress: Callable[[float], object] | None = None,
 ) -> Calibration:
+    """Goes through `queries` twice, since the race needs its margin, and holds one at a time."""
     check_placements(conditions)
-    score = conditions.score
-    race = fit_race(queries, score, coverage, checkpoints)
-    searches = shortcuts(score) | {"race, calibrated": race}
-    tradeoffs = tuple(tradeoff(name, search, queries, score) for name, search in searches.items())
+    rank, searches = conformal_rank(len(queries), coverage), shortcuts(conditions.score)
+
+    def replays(start: float, end: float) -> Iterator[Replay]:
+        for done, histories in enumerate(queries, 1):
+            yield Replay(histories, conditions.score)
+            if progress is not None:
+                progress(start + (end - start) * done / len(queries))
+
+    behind, trials = [], defaultdict(list)
+    for query in replays(0, _FIRST_ROUND):
+        behind.append(_furthest_behind(query, checkpoints))
+        for name, search in searches.items():
+            trials[name].append(_trial(search, query))
+    race = Race(sorted(behind)[rank - 1], checkpoints)
+    trials["race, calibrated"] = [_trial(race, query) for query in replays(_FIRST_ROUND, 1)]
+    tradeoffs = tuple(_mean(name, found) for name, found in trials.items())
     return Calibration(
         race.margin, tuple(race.checkpoints), coverage, len(queries), conditions, tradeoffs
     )

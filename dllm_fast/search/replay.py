@@ -1,5 +1,6 @@
 """Run a search on finished decodes, with no model."""
 
+import bisect
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -15,9 +16,12 @@ class Outcome(NamedTuple):
     passes: int
 
 
-class _Replay:
+class Replay:
+    """One query's finished decodes, as a `Scoreboard` for any number of searches in turn."""
+
     def __init__(self, histories: Histories, score: str) -> None:
         self.curves = {p: SCORES[score].curve(history) for p, history in histories.items()}
+        self.finals = {p: SCORES[score].shortfall(history) for p, history in histories.items()}
         self.room = len(histories)
         self.positions: Sequence[int] = sorted(histories)
         self.total = histories[self.positions[0]].total
@@ -34,15 +38,22 @@ class _Replay:
         upto = self.progress(position) if upto is None else upto
         return self.curves[position].at(upto)
 
+    def leap(self, positions: Sequence[int], progress: int) -> None:
+        for p in positions:
+            self.passes[p] = bisect.bisect_left(self.ends[p], progress, self.passes[p])
+
+    def run(self, search: Search) -> Outcome:
+        self.passes = dict.fromkeys(self.positions, 0)
+        for positions in search.rounds(self):
+            for position in positions:
+                self.passes[position] += 1
+        finished = {p: final for p, final in self.finals.items() if self.finished(p)}
+        return Outcome(best(finished), sum(self.passes.values()))
+
 
 def winner(histories: Histories, score: str) -> int:
     return best({p: SCORES[score].shortfall(history) for p, history in histories.items()})
 
 
 def replay(search: Search, histories: Histories, score: str) -> Outcome:
-    board = _Replay(histories, score)
-    for positions in search.rounds(board):
-        for position in positions:
-            board.passes[position] += 1
-    finished = {p: history for p, history in histories.items() if board.finished(p)}
-    return Outcome(winner(finished, score), sum(board.passes.values()))
+    return Replay(histories, score).run(search)
