@@ -15,18 +15,21 @@ from benchmarks.measure import Stopwatch
 from dllm_fast import load
 from dllm_fast.decoding.history import History
 from dllm_fast.evaluation.runner import evaluate, plan_job
-from dllm_fast.evaluation.store import read_run, trace_record
+from dllm_fast.evaluation.store import MANIFEST, read_run, trace_record
 
 
 def inflate(folder: Path, records: int, length: int = 256) -> None:
     """Repeat the run's first record, with traces and texts of GSM8K's size."""
-    record, rng = read_run(folder).scored[0], np.random.default_rng(0)
+    run, rng = read_run(folder), np.random.default_rng(0)
     history = History(rng.random(length + 1), rng.permutation(length), rng.random(length), 0, False)
+    record = {key: value for key, value in run.scored[0].items() if key != "id"}
     record["placements"] = [p | {"text": "word " * 100} for p in record["placements"]]
     record["traces"] = [trace_record(history)] * len(record["placements"])
-    rest = json.dumps(record | {"id": 0}, separators=(",", ":")).removeprefix('{"id":0')
+    rest = json.dumps(record, separators=(",", ":")).removeprefix("{")
     with (folder / "records-0.jsonl").open("w") as file:
-        file.writelines(f'{{"id":{i}{rest}\n' for i in range(records))
+        file.writelines(f'{{"id":{i},{rest}\n' for i in range(records))
+    run.manifest["queries"] = run.manifest["data"]["rows"] = records
+    (folder / MANIFEST).write_text(json.dumps(run.manifest))
 
 
 def main(arguments: list[str] | None = None) -> None:

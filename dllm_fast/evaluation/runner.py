@@ -14,12 +14,15 @@ import torch.distributed as dist
 from dllm_fast.decoding.ledger import NoSoftmax
 from dllm_fast.decoding.scores import SCORES
 from dllm_fast.evaluation import environment, store
+from dllm_fast.evaluation.resuming import Resumed, is_right, start_or_resume
 from dllm_fast.evaluation.selection import Query, Selection, select
 from dllm_fast.evaluation.store import Json
 from dllm_fast.evaluation.tasks import Task, get_task
 from dllm_fast.evaluation.tasks.sudoku import with_clues
 from dllm_fast.models.model import Model
-from dllm_fast.prompts.prompt import Prompt, PromptTooLong
+from dllm_fast.models.tokens import encode
+from dllm_fast.prompts.prompt import Prompt, PromptTooLong, keeps_space
+from dllm_fast.prompts.template import split_template, warn_of_unfilled
 from dllm_fast.prompts.wording import SEPARATOR
 from dllm_fast.routing.distributed import gather
 from dllm_fast.routing.request import Request
@@ -42,9 +45,15 @@ class Job:
     draw: Json  # the limit and seeds of `selection`, for the manifest
     settings: Settings
     attention: int  # queries whose attention flow is recorded
+    trims_space: bool = False  # a run of version 1 ends no query with a space, and goes on so
 
     def request(self, model: Model, text: str) -> Request:
-        return Request.of(model, text, self.selection.examples, self.settings)
+        request = Request.of(model, text, self.selection.examples, self.settings)
+        if not self.trims_space or self.settings.chat:
+            return request
+        lead = split_template(self.settings.template)[0].rstrip(" ").replace("{input}", text)
+        prompt = dataclasses.replace(request.prompt, query=encode(model.tokenizer, lead))
+        return dataclasses.replace(request, prompt=prompt)
 
 
 def task_settings(task: Task, options: Json) -> Settings:
@@ -85,7 +94,9 @@ def plan_job(
     draw: Json = {"limit": limit, "seed": seed}
     draw["example_seed"] = seed if example_seed is None else example_seed
     settings = task_settings(task, options)
-    return Job(task, select(task, **draw, **source), folder, draw, settings, attention)
+    selection = select(task, **draw, **source)
+    warn_of_unfilled(settings.template, selection.columns)
+    return Job(task, selection, folder, draw, settings, attention)
 
 
 def evaluate(
@@ -106,13 +117,18 @@ def evaluate(
 
     with ExitStack() as stack:
         everywhere(lambda: None if rank else stack.enter_context(store.sole_writer(job.folder)))
-        manifest = everywhere(lambda: _manifest(job, load(), ranks))[0]
+        manifests = everywhere(lambda: _manifest(job, load(), ranks))
+        if len({manifest["data"]["digest"] for manifest in manifests}) > 1:
+            raise ValueError("the ranks read different data; give them one file, and no pipe")
 
-        def resume() -> dict[int, bool | None]:
-            records = store.start_or_resume(job.folder, manifest).records
-            return {record["id"]: _correct(record) for record in records}
+        def resume() -> Resumed:
+            if rank:
+                return Resumed({}, {})
+            return start_or_resume(job.folder, manifests[0], job.task, job.selection)
 
-        done = everywhere(lambda: {} if rank else resume())[0]
+        stored, done = everywhere(resume)[0]
+        job = dataclasses.replace(job, trims_space=stored["version"] == 1)
+        stamp = {"run": stored["run"]} if "run" in stored else {}
         todo = [item for item in enumerate(job.selection.queries) if item[1].id not in done]
         mine, grades = todo[rank::ranks], list(done.values())
 
@@ -122,14 +138,16 @@ def evaluate(
                 progress(len(grades), len(done) + len(mine), scored, grades.count(True))
 
         def work() -> None:
+            if mine and rank == 0:
+                _warn_of_long_golds(job, load())
             if mine:
                 _warm_up(job, load())
             report()
             with store.appender(job.folder, rank) as append:
                 for index, query in mine:
                     record = _record(job, load(), index, query, watch)
-                    append(record)
-                    grades.append(_correct(record))
+                    append(stamp | record)
+                    grades.append(is_right(record))
                     report()
 
         def work_aloud() -> None:
@@ -143,8 +161,18 @@ def evaluate(
         everywhere(work_aloud)
 
 
-def _correct(record: Json) -> bool | None:
-    return None if "error" in record else record["placements"][record["position"]]["correct"]
+def _warn_of_long_golds(job: Job, model: Model) -> None:
+    settings, queries = job.settings, job.selection.queries
+    before, examples = split_template(settings.template)[0], job.selection.examples
+    kept = not job.trims_space and keeps_space(model.tokenizer, before, examples, queries[0].input)
+    space = " " if before.endswith(" ") and not (kept or settings.chat) else ""
+    lengths = [len(encode(model.tokenizer, space + query.gold)) for query in queries]
+    if long := sum(length > settings.gen_length for length in lengths):
+        warnings.warn(
+            f"{long:,} of {len(queries):,} gold answers don't fit gen_length "
+            f"{settings.gen_length}; the longest needs --gen-length {max(lengths)}",
+            stacklevel=1,
+        )
 
 
 def _manifest(job: Job, model: Model, ranks: int) -> Json:

@@ -1,29 +1,24 @@
-"""A run on disk: manifest.json, and a records-RANK.jsonl for each rank with a line a query.
-
-Lines are only ever appended, so a crash can damage nothing but the end of the last one.
-"""
+"""A run on disk: manifest.json, and a file of records for each rank."""
 
 import fcntl
 import json
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import numpy as np
 
-from dllm_fast.decoding.history import Floats, History
-from dllm_fast.models.identity import differing_part
+from dllm_fast.decoding.history import History
+from dllm_fast.evaluation.record_files import Line, mend_end, read_records
+from dllm_fast.evaluation.shapes import Json, check_manifest
 from dllm_fast.routing.settings import defaults
 from dllm_fast.search import Conditions
 
 FORMAT, VERSION = "dllm-fast run", 2
 MANIFEST = "manifest.json"
-_TRACES_KEY, _TRACES_END = b',"traces":', b"]}]"
-
-Json = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -53,26 +48,61 @@ class Run:
 
     def histories(self, record: Json) -> dict[int, History]:
         """Of a record's finished placements, by position."""
-        traces = record["traces"]
-        traces = json.loads(traces) if isinstance(traces, bytes) else traces
+        line = record["traces"]
+        if not isinstance(line, Line):
+            return self._histories(record)
+        try:
+            return self._histories(record | {"traces": line.read()["traces"]})
+        except KeyError as error:
+            raise line.damaged(f"a trace has no {error}") from None
+        except (TypeError, ValueError) as error:
+            raise line.damaged(f"{error!s:.100}") from None
+
+    def _histories(self, record: Json) -> dict[int, History]:
         return {
-            placement["position"]: History(
-                np.array(trace["step_confidence"], float),
-                np.array(trace["unmask_step"]),
-                np.array(trace["token_confidence"], float),
-                total=self.settings["steps"] + 1,
-                by_tokens=self.settings["sampler"]["threshold"] is not None,
-                masked_confidence=_array(trace.get("masked_confidence")),
-                answer_confidence=placement.get("answer_confidence"),
-                stopped=-1 in trace["unmask_step"],
-            )
-            for placement, trace in zip(record["placements"], traces, strict=True)
+            placement["position"]: _history(placement, trace, self.settings)
+            for placement, trace in zip(record["placements"], record["traces"], strict=True)
             if placement["finished"]
         }
 
 
-def _array(values: list[float] | None) -> Floats | None:
-    return None if values is None else np.array(values, float)
+class StoredHistories:
+    """Those of each scored query, read as they are reached and as often as they are asked for."""
+
+    def __init__(self, run: Run) -> None:
+        self.run, self.records = run, run.scored
+
+    def __len__(self) -> int:
+        return len(self.records)
+
+    def __iter__(self) -> Iterator[dict[int, History]]:
+        return map(self.run.histories, self.records)
+
+
+def _history(placement: Json, trace: Json, settings: Json) -> History:
+    by_step = np.array(trace["step_confidence"], float)
+    by_token = np.array(trace["token_confidence"], float)
+    unmask_step = np.array(trace["unmask_step"], np.int64)
+    stored_masked = trace.get("masked_confidence")
+    masked = None if stored_masked is None else np.array(stored_masked, float)
+    if (
+        not unmask_step.shape == by_token.shape == (settings["gen_length"],)
+        or by_step.ndim != 1
+        or not 0 <= unmask_step.max() < len(by_step) - 1 <= settings["steps"]
+        or (masked is not None and masked.shape != by_step.shape)
+        or not np.isfinite(by_step.sum() + by_token.sum())
+    ):
+        raise ValueError(f"the trace of placement {placement['position']} doesn't fit the run")
+    return History(
+        by_step,
+        unmask_step,
+        by_token,
+        total=settings["steps"] + 1,
+        by_tokens=settings["sampler"]["threshold"] is not None,
+        masked_confidence=masked,
+        answer_confidence=placement.get("answer_confidence"),
+        stopped=bool(unmask_step.min() < 0),
+    )
 
 
 def trace_record(history: History | None) -> Json:
@@ -90,19 +120,12 @@ def trace_record(history: History | None) -> Json:
 
 def read_run(folder: str | os.PathLike[str]) -> Run:
     folder = Path(folder)
-    manifest = _read_manifest(folder)
-    records: dict[int, Json] = {}
-    for path in _record_files(folder):
-        for record in _read_records(path):
-            records.setdefault(record["id"], record)
-    return Run(folder, manifest, [records[key] for key in sorted(records)])
+    manifest = read_manifest(folder)
+    records = sorted(read_records(folder, manifest), key=lambda record: record["id"])
+    return Run(folder, manifest, records)
 
 
-def _record_files(folder: Path) -> list[Path]:
-    return sorted(folder.glob("records-*.jsonl"))
-
-
-def _read_manifest(folder: Path) -> Json:
+def read_manifest(folder: Path) -> Json:
     path = folder / MANIFEST
     if not path.is_file():
         raise ValueError(f"{folder} has no {MANIFEST}, so it is not a run; make one with eval")
@@ -117,52 +140,20 @@ def _read_manifest(folder: Path) -> Json:
             f"{path} has format version {manifest.get('version')!r}, and this release reads up to "
             f"{VERSION}; upgrade dllm-fast"
         )
-    # A setting that is newer than the run was at its default.
-    settings = manifest["settings"]
+    try:
+        if isinstance(settings := manifest.get("settings"), dict):
+            _add_defaults(settings)
+        check_manifest(manifest)
+    except ValueError as error:
+        raise ValueError(f"{path} is damaged: {error}") from None
+    return manifest
+
+
+def _add_defaults(settings: Json) -> None:
+    """A setting that is newer than the run was at its default."""
     settings |= {name: value for name, value in defaults().items() if name not in settings}
-    settings["sampler"] = defaults()["sampler"] | settings["sampler"]
-    return manifest | {"settings": settings}
-
-
-def _split_off_traces(line: bytes) -> tuple[bytes, bytes | None]:
-    """A record's JSON without its traces, and the traces' own JSON.
-
-    They are the last key and most of the line, and tables don't need them, so they are parsed
-    only on demand. A line that isn't laid out as we write it is left whole.
-    """
-    others, key, rest = line.rstrip().partition(_TRACES_KEY)
-    traces, closing_brace = rest[:-1], rest[-1:]
-    if key and closing_brace == b"}" and traces.endswith(_TRACES_END) and key not in traces:
-        return others + closing_brace, traces
-    return line, None
-
-
-def _parse(line: bytes) -> Json:
-    others, traces = _split_off_traces(line)
-    record = json.loads(others)
-    if traces is not None:
-        record["traces"] = traces
-    if (
-        not isinstance(record, dict)
-        or "id" not in record
-        or not record.keys() & {"error", "traces"}
-    ):
-        raise ValueError("it is no record")
-    return record
-
-
-def _read_records(path: Path) -> Iterator[Json]:
-    with path.open("rb") as file:
-        for number, line in enumerate(file, 1):
-            try:
-                if line.strip():
-                    yield _parse(line)
-            except ValueError as error:
-                if line.endswith(b"\n"):  # else it is a torn last line, and its query is redone
-                    raise ValueError(
-                        f"{path}, line {number} is damaged ({error}); delete that line, and the "
-                        "same eval command will redo its query"
-                    ) from error
+    if isinstance(settings["sampler"], dict):
+        settings["sampler"] = defaults()["sampler"] | settings["sampler"]
 
 
 def _lock(file: BinaryIO, folder: Path) -> None:
@@ -182,51 +173,6 @@ def sole_writer(folder: Path) -> Iterator[None]:
         yield
 
 
-def start_or_resume(folder: Path, manifest: Json) -> Run:
-    """What `folder` already holds. Other settings are refused once it holds a record."""
-    manifest = json.loads(json.dumps({"format": FORMAT, "version": VERSION, **manifest}))
-    if (folder / MANIFEST).exists() or _record_files(folder):
-        run = read_run(folder)
-        if run.records:
-            _refuse_other_model(folder, run.settings, manifest["settings"])
-            _refuse_changes(folder, _identity(run.manifest), _identity(manifest))
-            return run
-    scratch = folder / f"{MANIFEST}.partial"
-    with scratch.open("w", encoding="utf-8") as file:
-        file.write(json.dumps(manifest, indent=1) + "\n")
-        file.flush()
-        os.fsync(file.fileno())
-    scratch.replace(folder / MANIFEST)
-    return Run(folder, manifest, [])
-
-
-def _refuse_other_model(folder: Path, then: Json, now: Json) -> None:
-    part = differing_part(then["model"], then["fingerprint"], now["model"], now["fingerprint"])
-    if part is not None:
-        raise ValueError(
-            f"{folder} holds a run of {then['model']}, and this model differs in its "
-            f"{part}; resume it with its own model, or choose another folder"
-        )
-
-
-def _identity(manifest: Json) -> Json:
-    """What a resumed run must share besides its model. Data counts by content, not by name."""
-    settings = {k: v for k, v in manifest["settings"].items() if k not in ("model", "fingerprint")}
-    return settings | {"data": manifest["data"]["digest"], "examples": manifest["examples"]}
-
-
-def _refuse_changes(folder: Path, stored: Mapping[str, Any], given: Mapping[str, Any]) -> None:
-    for key in {**stored, **given}:
-        then, now = stored.get(key), given.get(key)
-        if isinstance(then, dict) and isinstance(now, dict):
-            _refuse_changes(folder, then, now)
-        elif then != now:
-            raise ValueError(
-                f"{folder} holds a run with {key} {then!r:.60}, not {now!r:.60}; "
-                "resume it with its own settings, or choose another folder"
-            )
-
-
 @contextmanager
 def appender(folder: Path, rank: int) -> Iterator[Callable[[Json], None]]:
     """A function that adds a record to this rank's file, and returns once it is on the disk."""
@@ -235,7 +181,7 @@ def appender(folder: Path, rank: int) -> Iterator[Callable[[Json], None]]:
     path = folder / f"records-{rank}.jsonl"
     with path.open("a+b", buffering=0) as file:
         _lock(file, folder)
-        _mend_end(file, path.read_bytes().rpartition(b"\n")[2])
+        mend_end(file)
 
         def append(record: Json) -> None:
             line = json.dumps(record, separators=(",", ":")).encode() + b"\n"
@@ -250,12 +196,3 @@ def appender(folder: Path, rank: int) -> Iterator[Callable[[Json], None]]:
                 ) from error
 
         yield append
-
-
-def _mend_end(file: BinaryIO, unterminated: bytes) -> None:
-    try:
-        _parse(unterminated)
-    except ValueError:
-        file.truncate(file.seek(0, os.SEEK_END) - len(unterminated))
-    else:
-        file.write(b"\n")
