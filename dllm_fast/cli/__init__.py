@@ -1,5 +1,6 @@
 """The `dllm-fast` command. Commands import torch only once they run, so `--help` is quick."""
 
+import io
 import os
 import sys
 import warnings
@@ -35,17 +36,39 @@ def _say(kind: str, message: object) -> None:
     print(f"{kind}: {printable(line)}", file=sys.stderr)
 
 
+def _out_of_memory(error: Exception) -> bool:
+    """On a CPU, torch raises a bare RuntimeError."""
+    signs = ("DefaultCPUAllocator", "bad_alloc", "Cannot allocate memory")
+    return isinstance(error, MemoryError) or any(sign in str(error) for sign in signs)
+
+
+def _run() -> None:
+    try:
+        app()
+    finally:
+        try:
+            sys.stdout.flush()  # while a full disk can still be reported in a line
+        except OSError as error:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes again
+            raise OSError(f"can't write to standard output: {error.strerror}") from None
+
+
 def main() -> None:
     warnings.showwarning = lambda message, *_, **__: _say("warning", message)
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # spell out what an ASCII terminal can't show
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        app()
+        _run()
     except (ValueError, OSError, ImportError) as error:
         _say("error", error)
         sys.exit(1)
-    except RuntimeError as error:
-        if type(error).__name__ not in ("OutOfMemoryError", "RankFailed"):
+    except (RuntimeError, MemoryError) as error:
+        if _out_of_memory(error):
+            _say("error", "out of memory; try --max-rows 1, or fewer examples or answer positions")
+        elif type(error).__name__ in ("OutOfMemoryError", "RankFailed"):
+            _say("error", error)
+        else:
             raise
-        _say("error", error)
         sys.exit(1)

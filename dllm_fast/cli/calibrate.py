@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 import dllm_fast
+from dllm_fast.cli.examples import check_examples_fit
 from dllm_fast.cli.options import (
     Checkpoints,
     ExampleOptions,
@@ -17,6 +18,7 @@ from dllm_fast.cli.options import (
 from dllm_fast.cli.progress import progress_bar
 from dllm_fast.cli.settings import DecodeOptions, MachineOptions, route_options
 from dllm_fast.formats.tables import Table, show
+from dllm_fast.prompts.wording import TEMPLATE
 
 if TYPE_CHECKING:
     from dllm_fast.search import Calibration
@@ -50,9 +52,12 @@ def command(
     elif queries is not None and run is None:
         from dllm_fast.search.conformal import conformal_rank
 
-        texts, pairs = list(examples.queries(queries)), examples.draw(decoding.seed)
+        options, texts = route_options(machine, decoding), list(examples.queries(queries))
+        pairs = examples.draw(decoding.seed, options.get("template", TEMPLATE))
         conformal_rank(len(texts), coverage)
-        options, loaded = route_options(machine, decoding) | race, model.load()
+        loaded = model.load()
+        check_examples_fit(loaded, pairs, options)
+        options |= race
         with progress_bar("Routing") as progress:
             calibration = dllm_fast.calibrate(loaded, texts, pairs, progress=progress, **options)
     else:
@@ -76,13 +81,14 @@ def _check_out(out: Path) -> None:
 
 
 def _from_run(folder: Path, race: dict[str, Any]) -> "Calibration":
-    from dllm_fast.evaluation.store import read_run
+    from dllm_fast.evaluation.store import StoredHistories, read_run
     from dllm_fast.search.conformal import fit
 
     run = read_run(folder)
     if (search := run.settings["search"]["name"]) != "exhaustive":
         raise ValueError(f"{folder} was run with search {search}; calibration needs 'exhaustive'")
-    return fit([run.histories(record) for record in run.scored], run.conditions, **race)
+    with progress_bar("Replaying") as progress:
+        return fit(StoredHistories(run), run.conditions, progress=progress, **race)
 
 
 def _tradeoffs(calibration: "Calibration") -> Table:

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from dllm_fast.analysis.attention import attention_record
+from dllm_fast.cli.examples import no_room
 from dllm_fast.cli.options import ModelOptions
 from dllm_fast.cli.progress import progress_bar
 from dllm_fast.evaluation.runner import Job, evaluate
@@ -47,5 +48,5 @@ def _run(jobs: Sequence[Job], model: ModelOptions) -> None:
                 evaluate(job, model.load, attention_record, progress)
             except PromptTooLong as error:  # the examples alone are; the other runs may fit
                 if len(jobs) == 1:
-                    raise
+                    raise ValueError(no_room(error, len(job.selection.examples))) from None
                 warnings.warn(f"skipping {job.folder.name}: {error}", stacklevel=1)

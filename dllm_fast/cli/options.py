@@ -13,7 +13,8 @@ from typer import Option
 
 import dllm_fast
 from dllm_fast.checks import check_int
-from dllm_fast.formats.records import read_pairs, read_records
+from dllm_fast.formats.records import pairs_of, read_queries, read_records
+from dllm_fast.prompts.template import warn_of_unfilled
 
 if TYPE_CHECKING:
     from dllm_fast.models.model import Model
@@ -101,26 +102,28 @@ class KeyOptions:
 
 @dataclass(frozen=True)
 class ExampleOptions(KeyOptions):
-    examples: Annotated[Path | None, Option(help="Examples, as JSONL, JSON or CSV.")] = None
+    examples: Annotated[
+        Path | None,
+        Option(help="Examples, as JSONL, JSON, CSV, TSV, Parquet or xlsx; - is standard input."),
+    ] = None
     shots: Annotated[
         int | None, Option(help="Draw this many of the examples, by --seed. [default: all]")
     ] = None
 
-    def draw(self, seed: int) -> list[tuple[str, str]]:
+    def draw(self, seed: int, template: str) -> list[tuple[str, str]]:
         from dllm_fast.evaluation.tasks.draws import permutation
 
-        pairs = (
-            []
-            if self.examples is None
-            else read_pairs(self.examples, self.input_key, self.output_key)
-        )
+        keys = self.input_key, self.output_key
+        records = [] if self.examples is None else list(read_records(self.examples, keys))
+        pairs = pairs_of(records, *keys)
+        warn_of_unfilled(template, {key for record in records for key in record.fields})
         if self.shots is None:
             return pairs
         check_int(f"with {len(pairs)} examples to draw from, --shots", self.shots, 0, len(pairs))
         return [pairs[i] for i in permutation(len(pairs), f"examples/{seed}")[: self.shots]]
 
     def queries(self, path: Path) -> Iterator[str]:
-        return (record.text(self.input_key) for record in read_records(path))
+        return read_queries(path, self.input_key)
 
 
 @dataclass(frozen=True)

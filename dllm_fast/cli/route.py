@@ -1,10 +1,14 @@
+import dataclasses
+import functools
 import json
+import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 import dllm_fast
+from dllm_fast.cli.examples import check_examples_fit
 from dllm_fast.cli.options import ExampleOptions, ModelOptions, SearchOptions
 from dllm_fast.cli.progress import progress_bar
 from dllm_fast.cli.settings import DecodeOptions, MachineOptions, route_options
@@ -12,6 +16,7 @@ from dllm_fast.formats.tables import Table, printable, show
 from dllm_fast.routing.settings import Settings
 
 if TYPE_CHECKING:
+    from dllm_fast.models.model import Model
     from dllm_fast.routing.results import RouteResult
 
 _BAR_WIDTH = 16
@@ -24,7 +29,11 @@ def command(
     machine: MachineOptions,
     examples: ExampleOptions,
     queries: Annotated[
-        Path | None, Option(help="Route each input of this file, and print a JSON line each.")
+        Path | None,
+        Option(
+            help="Route each input of this file, or each line of a .txt, and print a JSON line "
+            "each; - is standard input."
+        ),
     ] = None,
     as_json: Annotated[bool, Option("--json", help="Print the whole result as JSON.")] = False,
     decoding: DecodeOptions,
@@ -33,11 +42,16 @@ def command(
     """Answer a query from its most confident placement."""
     if (query is None) == (queries is None):
         raise ValueError("give either a query or --queries FILE")
-    pairs = examples.draw(decoding.seed)
     options = route_options(machine, decoding, search)
+    pairs = examples.draw(decoding.seed, options.get("template", Settings.template))
+
+    @functools.cache
+    def load() -> "Model":
+        check_examples_fit(model.load(), pairs, options)
+        return model.load()
 
     def answer(text: str) -> "RouteResult":
-        loaded = model.load()
+        loaded = load()
         with progress_bar("Decoding") as progress:
             return dllm_fast.route(loaded, text, pairs, progress=progress, **options)
 
@@ -47,9 +61,7 @@ def command(
         failures = 0
         for text in examples.queries(queries):
             try:
-                outcome = answer(text).to_dict()
-                for placement in () if as_json else outcome["placements"]:
-                    del placement["trace"], placement["input_ids"]  # megabytes a query
+                outcome = answer(text).to_dict() if as_json else _without_traces(answer(text))
             except PromptTooLong as error:
                 outcome, failures = {"error": str(error)}, failures + 1
             print(json.dumps({"query": text, **outcome}), flush=True)
@@ -64,13 +76,23 @@ def command(
             show(_placements(result, str(options.get("score", Settings.score))))
 
 
+def _without_traces(result: "RouteResult") -> dict[str, Any]:
+    """A trace is megabytes as JSON, so it is emptied before that is made of it."""
+    emptied = [dataclasses.replace(p, trace=p.trace[:0]) for p in result.placements]
+    outcome = dataclasses.replace(result, placements=emptied).to_dict()
+    for placement in outcome["placements"]:
+        del placement["trace"], placement["input_ids"]
+    return outcome
+
+
 def _placements(result: "RouteResult", score: str) -> Table:
+    full, empty = "█░" if (sys.stdout.encoding or "utf").lower().startswith("utf") else "#."
     rows = []
     for placement in result.placements:
         label = f"{placement.position}{' *' * (placement.position == result.position)}"
         if placement.finished:
             value = placement.scores[score]
-            bar = ("█" * round(value * _BAR_WIDTH)).ljust(_BAR_WIDTH, "░")
+            bar = (full * round(value * _BAR_WIDTH)).ljust(_BAR_WIDTH, empty)
             text = placement.text if len(placement.text) <= 80 else placement.text[:77] + "..."
             rows.append((label, f"{value:.4f} {bar}", text))
         else:

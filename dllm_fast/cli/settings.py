@@ -26,12 +26,14 @@ class _Spelling(NamedTuple):
     note: str
 
 
-_ESCAPES = r"\n is a newline."
+_ESCAPES = r"Write \n for a newline, \t for a tab and \\ for a backslash."
 _SPELLINGS = {
     "template": _Spelling(str, _unescape, _ESCAPES),
     "separator": _Spelling(str, _unescape, _ESCAPES),
-    "instruction": _Spelling(str, _unescape, _ESCAPES),
-    "stop": _Spelling(list[str], lambda texts: [*map(_unescape, texts)] or None, "Repeatable."),
+    "instruction": _Spelling(str, str, "It is taken as typed, backslashes and all."),
+    "stop": _Spelling(
+        list[str], lambda texts: [*map(_unescape, texts)] or None, f"Repeatable. {_ESCAPES}"
+    ),
     "positions": _Spelling(str, lambda text: listed("--positions", text, int), "Such as 0,-1."),
     "gen_length": _Spelling(int, int, "A task has its own."),
 }

@@ -123,7 +123,7 @@ class Prompt:
                 end_ids=markup.end_ids,
             )
 
-        before, after = split_template(_text("template", template))
+        before, after = split_template(template)
         if stop is None:
             ending = after.split("{input}")[0] or separator + before.split("{input}")[0].rstrip(" ")
             stop = [ending] if ending else []

@@ -11,7 +11,7 @@ _FIELDS = ("input", "output")
 
 def split_template(template: str) -> tuple[str, str]:
     """What comes before and after {output}."""
-    parts = template.split("{output}")
+    parts = template.split("{output}") if isinstance(template, str) else []
     if len(parts) != 2 or "{input}" not in template:
         raise ValueError(
             f"template must hold {{input}}, and {{output}} once, got {template!r:.120}"

@@ -42,10 +42,10 @@ def calibrate(
         raise ValueError("queries must be a list of queries, got one string")
     if refused := options.keys() & {"search", "vote", "group"}:
         raise ValueError(f"calibration routes exhaustively, in one process; drop {min(refused)}=")
-    queries, examples = list(queries), read_examples(examples)
+    settings = Settings(**options)
+    queries, examples = list(queries), read_examples(examples, settings.template)
     conformal_rank(len(queries), coverage)
     Race(checkpoints=checkpoints)
-    settings = Settings(**options)
     requests = [Request.of(model, query, examples, settings) for query in queries]
     conditions, *others = {request.conditions for request in requests}
     if others:

@@ -20,6 +20,7 @@ from dllm_fast.models.model import Model, check_model
 from dllm_fast.ops.backends import get_backend
 from dllm_fast.prompts.prompt import Example, Prompt, PromptTooLong
 from dllm_fast.prompts.wording import Wording
+from dllm_fast.routing.memory import check_memory
 from dllm_fast.routing.settings import Settings
 from dllm_fast.search import Conditions, Search, get_search
 
@@ -43,6 +44,7 @@ class Request:
         _check_length(model, prompt, length)
         get_backend(settings.backend, torch.device(model.device))
         object.__setattr__(self, "positions", _shortlist(settings.positions, self.shots))
+        check_memory(len(self.positions), len(plan), plan[-1].step, length, prompt.length + length)
         if len(self.positions) > 1:
             check_choice("score", settings.score, SCORES)
         self.search.check(self.conditions)

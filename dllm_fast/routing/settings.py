@@ -11,6 +11,7 @@ from dllm_fast.declare import setting, with_section
 from dllm_fast.decoding.sampler import Sampler
 from dllm_fast.decoding.scores import SCORES
 from dllm_fast.decoding.settings import Decoding
+from dllm_fast.prompts.template import split_template
 from dllm_fast.prompts.wording import Wording
 from dllm_fast.search import SearchLike, describe, get_search
 from dllm_fast.search.exhaustive import Exhaustive
@@ -43,7 +44,6 @@ class Settings(Wording, Decoding):
         # These bring torch, which the command's --help must not wait for.
         from dllm_fast.decoding.schedule import resolve_steps
         from dllm_fast.ops.backends import BACKENDS
-        from dllm_fast.prompts.prompt import split_template
 
         if not isinstance(self.sampler, Sampler):
             raise ValueError(f"sampler must be a dllm_fast.Sampler, got {self.sampler!r:.80}")

@@ -1,0 +1,26 @@
+"""What a command checks of its examples, once and not for each query."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from dllm_fast.models.model import Model
+
+
+def check_examples_fit(
+    model: "Model", examples: Sequence[tuple[str, str]], options: dict[str, Any]
+) -> None:
+    from dllm_fast.prompts.prompt import PromptTooLong
+    from dllm_fast.routing.request import Request
+    from dllm_fast.routing.settings import Settings
+
+    try:
+        Request.of(model, "", examples, Settings(**options))
+    except PromptTooLong as error:
+        raise ValueError(no_room(error, len(examples))) from None
+
+
+def no_room(error: Exception, shots: int) -> str:
+    """The message for a prompt that is too long without its query."""
+    advice = f" (--shots draws fewer than these {shots:,})" if shots else ""
+    return f"no query can fit: {error}{advice}"
