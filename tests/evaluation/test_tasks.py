@@ -27,6 +27,8 @@ ROWS = {
     },
     "sudoku": {"input": "1030\n0400\n0000\n0000", "output": GRID},
     "countdown": {"input": "2,3,5,25", "output": "2+3=5,5*5=25"},
+    "arithmetic": {"input": "7+5-8*3", "output": "7\n+5=2\n-8=4\n*3=2\n#### 2"},
+    "cipher": {"input": "ABBA", "output": "CAAC"},
     "custom": {"input": "Peru", "output": "Lima"},
 }
 
