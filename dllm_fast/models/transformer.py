@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
@@ -10,32 +9,11 @@ from torch import Tensor, nn
 
 from dllm_fast.models.cache import KeysAndValues, attend
 from dllm_fast.models.compiling import compile_rowwise
+from dllm_fast.models.experts import Experts
 from dllm_fast.models.graphs import Graphs
+from dllm_fast.models.shape import Shape
 
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]  # layer, q, k, v
-
-
-@dataclass(frozen=True)
-class Shape:
-    width: int
-    layers: int
-    heads: int
-    kv_heads: int
-    mlp: int
-    vocab: int
-    norm_eps: float
-    rope_theta: float
-    qkv_bias: bool
-    rope_float32: bool  # else RoPE rotates in the model's dtype
-    shifted: bool = False  # row i - 1 predicts position i
-
-    @property
-    def head_size(self) -> int:
-        return self.width // self.heads
-
-    @property
-    def kv_width(self) -> int:
-        return self.kv_heads * self.head_size
 
 
 def take_rows(x: Tensor, rows: Tensor) -> Tensor:
@@ -51,10 +29,10 @@ def rotate(x: Tensor, rope: Tensor) -> Tensor:
 
 
 class RMSNorm(nn.Module):
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, shape: Shape, size: int | None = None) -> None:
         super().__init__()
         self.eps = shape.norm_eps
-        self.weight = nn.Parameter(torch.ones(shape.width))
+        self.weight = nn.Parameter(torch.ones(size or shape.width))
 
     def forward(self, x: Tensor) -> Tensor:
         # The weight comes after the cast back, as in the official models.
@@ -68,14 +46,21 @@ class Block(nn.Module):
         super().__init__()
         self.heads, self.kv_heads, self.head_size = shape.heads, shape.kv_heads, shape.head_size
         self.attention_norm, self.mlp_norm = RMSNorm(shape), RMSNorm(shape)
-        self.qkv = nn.Linear(shape.width, shape.width + 2 * shape.kv_width, bias=shape.qkv_bias)
-        self.out = nn.Linear(shape.width, shape.width, bias=False)
-        self.gate_up = nn.Linear(shape.width, 2 * shape.mlp, bias=False)
-        self.down = nn.Linear(shape.mlp, shape.width, bias=False)
+        self.qkv = nn.Linear(shape.width, shape.q_width + 2 * shape.kv_width, bias=shape.qkv_bias)
+        self.q_norm = RMSNorm(shape, shape.head_size) if shape.qk_norm else None
+        self.k_norm = RMSNorm(shape, shape.head_size) if shape.qk_norm else None
+        self.out = nn.Linear(shape.q_width, shape.width, bias=shape.out_bias)
+        self.experts = Experts(shape) if shape.experts else None
+        if self.experts is None:
+            self.gate_up = nn.Linear(shape.width, 2 * shape.mlp, bias=shape.mlp_bias)
+            self.down = nn.Linear(shape.mlp, shape.width, bias=shape.mlp_bias)
 
     def project(self, x: Tensor, rope: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """[N, width] to rotated queries and keys, and values, [N, heads, head_size] each."""
         qkv = self.qkv(self.attention_norm(x)).unflatten(-1, (-1, self.head_size))
+        if self.q_norm is not None and self.k_norm is not None:
+            q, k, v = qkv.split([self.heads, self.kv_heads, self.kv_heads], 1)
+            return rotate(self.q_norm(q), rope), rotate(self.k_norm(k), rope), v
         qk, v = qkv.split([self.heads + self.kv_heads, self.kv_heads], 1)
         q, k = rotate(qk, rope).split([self.heads, self.kv_heads], 1)
         return q, k, v
@@ -83,6 +68,8 @@ class Block(nn.Module):
     def mix(self, x: Tensor, attended: Tensor) -> Tensor:
         """Add attention's result and the MLP to `x`, all [N, width]."""
         x = x + self.out(attended)
+        if self.experts is not None:
+            return x + self.experts(self.mlp_norm(x))
         gate, up = self.gate_up(self.mlp_norm(x)).chunk(2, -1)
         return x + self.down(F.silu(gate) * up)
 
@@ -100,10 +87,13 @@ class Transformer(nn.Module):
     def __init__(self, shape: Shape, compiled: bool = False) -> None:
         super().__init__()
         self.shape, self.compiled = shape, compiled
+        self.quantization: str | None = None
         self.embedding = nn.Embedding(shape.vocab, shape.width)
         self.blocks = nn.ModuleList(Block(shape) for _ in range(shape.layers))
         self.norm = RMSNorm(shape)
         self.head = nn.Linear(shape.width, shape.vocab, bias=False)
+        if shape.tied:
+            self.head.weight = self.embedding.weight
         self.graphs: Graphs | None = Graphs()
         self.requires_grad_(False)
 
@@ -177,7 +167,8 @@ class Transformer(nn.Module):
     ) -> Tensor:
         """Tokens [B, W] at `places` to hidden states. The last layer finishes only `rows`."""
         x, batch = self.embedding(input_ids.flatten()), len(input_ids)
-        project, mix = _compiled_halves(self.shape, x.dtype, x.device) if compiled else _HALVES
+        kind = self.shape, self.quantization, x.dtype, x.device
+        project, mix = _compiled_halves(*kind) if compiled else _HALVES
         rope = self._rope(places.flatten(), x.dtype)
         for layer, block in enumerate(self.blocks):
             q, k, v = (t.unflatten(0, (batch, -1)) for t in project(block, x, rope))
@@ -190,7 +181,8 @@ class Transformer(nn.Module):
     def _rope(self, places: Tensor, dtype: torch.dtype) -> Tensor:
         size = self.shape.head_size
         channels = torch.arange(0, size, 2, device=places.device, dtype=torch.float32) / size
-        angles = places[:, None] * (1 / self.shape.rope_theta**channels)
+        speeds, stretch = 1 / self.shape.rope_theta**channels, self.shape.rope_stretch
+        angles = places[:, None] * (stretch(speeds) if stretch else speeds)
         rope = torch.cat((angles.cos(), angles.sin()), -1)
         return rope if self.shape.rope_float32 else rope.to(dtype)
 

@@ -1,0 +1,53 @@
+"""A mixture of experts as two grouped products. No size in it depends on the tokens' values."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from dllm_fast.models.shape import Shape
+
+
+class GroupedLinear(nn.Module):
+    """A linear layer for each expert."""
+
+    def __init__(self, experts: int, inputs: int, outputs: int) -> None:
+        super().__init__()
+        bound = inputs**-0.5
+        self.weight = nn.Parameter(torch.empty(experts, outputs, inputs).uniform_(-bound, bound))
+
+    def forward(self, x: Tensor, ends: Tensor) -> Tensor:
+        """`x` is sorted by expert, and expert e's rows stop at `ends[e]`."""
+        return F.grouped_mm(x, self.matrices().mT, offs=ends)
+
+    def matrices(self) -> Tensor:
+        return self.weight
+
+
+class Experts(nn.Module):
+    """Each token's likeliest experts, weighted by their softmax among all, not renormalised."""
+
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.count, self.active = shape.experts, shape.active_experts
+        self.router = nn.Linear(shape.width, shape.experts, bias=False)
+        self.gate_up = GroupedLinear(shape.experts, shape.width, 2 * shape.mlp)
+        self.down = GroupedLinear(shape.experts, shape.mlp, shape.width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        """[N, width] to the same."""
+        shares, chosen = self.router(x).softmax(-1, dtype=torch.float32).topk(self.active)
+        experts, order = chosen.flatten().sort(stable=True)  # [N * active]
+        every = torch.arange(self.count, device=x.device)
+        ends = torch.searchsorted(experts, every, right=True, out_int32=True)
+        gate, up = self.gate_up(x[order // self.active], ends).chunk(2, -1)
+        results = self.down(F.silu(gate) * up, ends)
+        # Put back and then summed, since atomic adds would round differently from run to run.
+        results = torch.empty_like(results).index_copy(0, order, results)
+        return (results.unflatten(0, (-1, self.active)) * shares.to(x.dtype)[..., None]).sum(1)
+
+
+def stays_on_device(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether torch has a kernel for grouped products. Without one it reads `ends` on the host."""
+    if device.type != "cuda" or dtype != torch.bfloat16:
+        return False
+    return torch.cuda.get_device_capability(device)[0] in (9, 10)

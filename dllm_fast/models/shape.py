@@ -1,0 +1,62 @@
+"""The sizes and options that tell one transformer from another."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """RoPE slowed by `factor`, for a longer context.
+
+    With `periods`, as in Llama 3, a channel that turns once in fewer tokens than the first keeps
+    its speed, one that needs more than the second is slowed in full, and the rest are blended.
+    """
+
+    factor: float
+    periods: tuple[float, float] | None = None
+
+    def __call__(self, speeds: Tensor) -> Tensor:
+        if self.periods is None:
+            return speeds / self.factor
+        fast, slow = (2 * math.pi / period for period in self.periods)
+        return torch.lerp(
+            speeds / self.factor, speeds, ((speeds - slow) / (fast - slow)).clamp(0, 1)
+        )
+
+
+@dataclass(frozen=True)
+class Shape:
+    width: int
+    layers: int
+    heads: int
+    kv_heads: int
+    mlp: int  # of one expert, if there are any
+    vocab: int
+    norm_eps: float
+    rope_theta: float
+    qkv_bias: bool
+    rope_float32: bool  # else RoPE rotates in the model's dtype
+    shifted: bool = False  # row i - 1 predicts position i
+    head_dim: int | None = None  # by default the heads share out the width
+    qk_norm: bool = False  # each head of queries and keys is normalised before RoPE
+    out_bias: bool = False
+    mlp_bias: bool = False
+    tied: bool = False  # the head's weight is the embedding's
+    experts: int = 0
+    active_experts: int = 0
+    rope_stretch: Stretch | None = None
+
+    @property
+    def head_size(self) -> int:
+        return self.head_dim or self.width // self.heads
+
+    @property
+    def q_width(self) -> int:
+        return self.heads * self.head_size
+
+    @property
+    def kv_width(self) -> int:
+        return self.kv_heads * self.head_size
