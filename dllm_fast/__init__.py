@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from dllm_fast.models.loading import load
     from dllm_fast.models.model import Forward, Model
     from dllm_fast.prompts.prompt import Prompt
-    from dllm_fast.routing.api import decode, route
+    from dllm_fast.routing.api import decode, route, route_many
     from dllm_fast.routing.calibrate import calibrate
     from dllm_fast.routing.results import Placement, RouteResult
     from dllm_fast.routing.router import Router
@@ -36,6 +36,7 @@ __all__ = [
     "load",
     "ops",
     "route",
+    "route_many",
 ]
 
 # Names load on first use: `--help` and reports need no torch, and `ops` no transformers.
@@ -47,7 +48,7 @@ _HOMES = {
     "models.model": ("Forward", "Model"),
     "prompts.prompt": ("Prompt",),
     "routing.results": ("Placement", "RouteResult"),
-    "routing.api": ("decode", "route"),
+    "routing.api": ("decode", "route", "route_many"),
     "decoding.sampler": ("Sampler",),
     "search": ("Beam", "BestFirst", "Calibration", "Race"),
 }

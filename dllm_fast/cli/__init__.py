@@ -11,6 +11,7 @@ import typer
 from dllm_fast.cli import calibrate, doctor, evaluate, report, reproduce, route
 from dllm_fast.cli.options import with_groups
 from dllm_fast.formats.tables import printable
+from dllm_fast.routing.memory import is_out_of_memory
 
 app = typer.Typer(
     help="Auto-ICL for masked-diffusion language models: put the query where the model is surest.",
@@ -36,12 +37,6 @@ def _say(kind: str, message: object) -> None:
     print(f"{kind}: {printable(line)}", file=sys.stderr)
 
 
-def _out_of_memory(error: Exception) -> bool:
-    """On a CPU, torch raises a bare RuntimeError."""
-    signs = ("DefaultCPUAllocator", "bad_alloc", "Cannot allocate memory")
-    return isinstance(error, MemoryError) or any(sign in str(error) for sign in signs)
-
-
 def _run() -> None:
     try:
         app()
@@ -65,10 +60,10 @@ def main() -> None:
         _say("error", error)
         sys.exit(1)
     except (RuntimeError, MemoryError) as error:
-        if _out_of_memory(error):
-            _say("error", "out of memory; try --max-rows 1, or fewer examples or answer positions")
-        elif type(error).__name__ in ("OutOfMemoryError", "RankFailed"):
+        if type(error).__name__ in ("OutOfMemoryError", "RankFailed", "NoRoom"):
             _say("error", error)
+        elif is_out_of_memory(error):
+            _say("error", "out of memory; try --max-rows 1, or fewer examples or answer positions")
         else:
             raise
         sys.exit(1)

@@ -1,6 +1,7 @@
 """The settings of `route` as flags, made from their declarations."""
 
 import codecs
+import csv
 import dataclasses
 import re
 import warnings
@@ -16,6 +17,10 @@ from dllm_fast.routing.settings import FIELDS, Settings, from_flat
 
 def _unescape(text: str) -> str:
     return re.sub(r"\\[nt\\]", lambda match: codecs.decode(match[0], "unicode_escape"), text)
+
+
+def _cells(text: str) -> list[str]:
+    return [cell.strip() for row in csv.reader([text], skipinitialspace=True) for cell in row]
 
 
 class _Spelling(NamedTuple):
@@ -35,10 +40,15 @@ _SPELLINGS = {
         list[str], lambda texts: [*map(_unescape, texts)] or None, f"Repeatable. {_ESCAPES}"
     ),
     "positions": _Spelling(str, lambda text: listed("--positions", text, int), "Such as 0,-1."),
+    "score": _Spelling(str, str, ""),
+    "vote": _Spelling(str, str, ""),
+    "choices": _Spelling(
+        str, _cells, "Put commas between them, and quotes round one with a comma."
+    ),
     "gen_length": _Spelling(int, int, "A task has its own."),
 }
 _DEFAULTS = {"seed": 0}  # a command repeats itself unless it is told otherwise
-_NO_FLAG = ("sampler", "search", "vote")  # the first two are several flags each
+_NO_FLAG = ("sampler", "search")  # each is several flags
 _OF_THE_MACHINE = ("backend", "max_rows")
 
 
@@ -52,11 +62,11 @@ class _Flags:
 
 
 def _flag(field: dataclasses.Field) -> tuple[str, Any, Any]:
-    name, kind, help = field.name, field.type, field.metadata["help"]
+    name, kind, help = field.name, field.type, field.metadata["help"].split(" In Python, ")[0]
     if kind is bool:
         return name, Annotated[bool, Option(f"--{name.replace('_', '-')}", help=help)], False
     if name in _SPELLINGS:
-        kind, help = _SPELLINGS[name].kind, f"{help} {_SPELLINGS[name].note}"
+        kind, help = _SPELLINGS[name].kind, f"{help} {_SPELLINGS[name].note}".strip()
     if field.default not in (None, ""):
         help += " [default: {}]".format(str(field.default).replace("\n", r"\n"))
     # None stands for a flag that wasn't given, so that a task's own value can stand in for it.

@@ -3,6 +3,16 @@
 import bisect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import groupby
+from typing import NamedTuple
+
+MASK = "\u2591"
+
+
+class Answer(NamedTuple):
+    text: str  # before the end, and stripped
+    length: int  # tokens that spell it
+    reason: str  # why it ends
 
 
 @dataclass(frozen=True)
@@ -13,18 +23,30 @@ class Ending:
     stop: Sequence[str]
     decode: Callable[[list[int]], str] | None
 
-    def read(self, tokens: list[int]) -> tuple[str, int]:
-        """The stripped text before the end, and how many tokens spell it."""
-        length = next((i for i, token in enumerate(tokens) if token in self.end_ids), len(tokens))
+    def read(self, tokens: list[int]) -> Answer:
+        length = self._length(tokens)
+        reason = "eos" if length < len(tokens) else "length"
         if (decode := self.decode) is None:
-            return "", length
+            return Answer("", length, reason)
         text = decode(tokens[:length])
         if (cut := self._cut(text)) is not None:
-            text = text[:cut]
+            text, reason = text[:cut], "stop"
             length = bisect.bisect(
                 range(length), False, key=lambda n: decode(tokens[:n]).startswith(text)
             )
-        return text.strip(), length
+        return Answer(text.strip(), length, reason)
+
+    def partial(self, tokens: list[int], mask_id: int) -> str:
+        """An answer under way, with a shaded cell for each mask."""
+        if (decode := self.decode) is None:
+            return ""
+        runs = groupby(tokens[: self._length(tokens)], lambda token: token == mask_id)
+        pieces = ((masked, list(run)) for masked, run in runs)
+        text = "".join(MASK * len(run) if masked else decode(run) for masked, run in pieces)
+        return text[: self._cut(text)].strip()
+
+    def _length(self, tokens: list[int]) -> int:
+        return next((i for i, token in enumerate(tokens) if token in self.end_ids), len(tokens))
 
     def reached(self, tokens: list[int]) -> bool:
         """Whether the answer's text is settled by these, its first tokens."""

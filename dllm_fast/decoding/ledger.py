@@ -13,6 +13,14 @@ class NoSoftmax(ValueError):
     pass
 
 
+def check_softmax(confidence: NDArray[np.float32]) -> None:
+    if np.isnan(confidence).any():
+        raise NoSoftmax(
+            "the model's logits hold NaN or +inf, so there is no answer; check the weights, "
+            "and in float16 try bfloat16 or float32"
+        )
+
+
 class Ledger:
     def __init__(self, length: int, total: int, by_tokens: bool) -> None:
         self.total, self.by_tokens = total, by_tokens
@@ -27,11 +35,7 @@ class Ledger:
         self, trace: NDArray[np.float32], steps: Sequence[int], unmask_step: NDArray[np.int64]
     ) -> None:
         """Add passes, [n, G], given the step that each took and `unmask_step` after the last."""
-        if np.isnan(trace).any():
-            raise NoSoftmax(
-                "the model's logits hold NaN or +inf, so there is no answer; check the weights, "
-                "and in float16 try bfloat16 or float32"
-            )
+        check_softmax(trace)
         self._unmask_step = unmask_step
         for narrow, step in zip(trace, steps, strict=True):
             confidence = narrow.astype(np.float64)

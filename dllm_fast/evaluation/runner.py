@@ -177,7 +177,7 @@ def _warn_of_long_golds(job: Job, model: Model) -> None:
 
 def _manifest(job: Job, model: Model, ranks: int) -> Json:
     request = job.request(model, "")  # an empty query checks every setting before any is stored
-    check_forward(request)
+    check_forward(model, job.settings)
     conditions = dataclasses.asdict(request.conditions)
     return {
         "settings": {

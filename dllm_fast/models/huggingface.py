@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from dllm_fast.models import identity
 from dllm_fast.models.checkpoint import LAYOUTS
 from dllm_fast.models.model import Model
+from dllm_fast.models.parts import take_rows
 from dllm_fast.models.tokens import enclosing_ids, encode, end_ids
-from dllm_fast.models.transformer import take_rows
 
 
 class AnswerRows:

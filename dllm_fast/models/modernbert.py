@@ -6,13 +6,14 @@ rows only.
 """
 
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dllm_fast.models.transformer import take_rows
+from dllm_fast.models.parts import Part, join, places, split, take_rows
 
 _onednn = torch.ops.mkldnn  # the ops that torch.compile lowers a frozen model's linear layers to
 _arange = functools.partial(torch.arange, dtype=torch.float32, device="cpu")
@@ -66,33 +67,42 @@ class LeanModernBert:
         ]
 
     def __call__(self, input_ids: Tensor, positions: Tensor) -> Tensor:
+        return self.together([Part(input_ids, positions)])[0]
+
+    def together(self, parts: Sequence[Part]) -> list[Tensor]:
+        """Each part's logits, from one read of the weights."""
+        tokens, rows = [part.input_ids for part in parts], [part.positions for part in parts]
         with torch.autocast("cpu", enabled=False):
-            return self.head(self.encode(input_ids, positions))
+            return split(self.head(self._layers(tokens, rows)), rows)
+
+    def encode(self, input_ids: Tensor) -> Tensor:
+        """The final hidden states of every row, [B, L, width]."""
+        return self._layers([input_ids], [places(input_ids)]).unflatten(0, input_ids.shape)
 
     @torch.no_grad()
-    def encode(self, input_ids: Tensor, rows: Tensor | None = None) -> Tensor:
-        """The final hidden states, [B, L, width], or of `rows` [B, G] alone."""
-        x, length, linear = (
-            self.embeddings(input_ids),
-            input_ids.shape[1],
-            _onednn._linear_pointwise,
-        )
-        phases = {kind: self._phases(kind, length) for kind in set(self.config.layer_types)}
-        far = (_arange(length)[:, None] - _arange(length)).abs() > self.config.sliding_window
-        window = x.new_zeros(length, length).masked_fill_(far, -torch.inf)
+    def _layers(self, tokens: Sequence[Tensor], rows: Sequence[Tensor]) -> Tensor:
+        """The final hidden states of `rows`, end to end."""
+        x, linear = self.embeddings(join(tokens)[None])[0], _onednn._linear_pointwise
+        at, longest = join([places(ids) for ids in tokens]), max(ids.shape[1] for ids in tokens)
+        phases = {kind: self._phases(kind, longest)[at] for kind in set(self.config.layer_types)}
+        far = (_arange(longest)[:, None] - _arange(longest)).abs() > self.config.sliding_window
+        window = x.new_zeros(longest, longest).masked_fill_(far, -torch.inf)
 
         for layer in self.layers:
             qkv = linear(layer.attention_norm(x), layer.qkv, None, "none", [], "")
-            qkv = qkv.unflatten(-1, (3, -1, self.head_size))  # [B, L, 3, heads, size]
-            torch.view_as_complex(qkv[:, :, :2].unflatten(-1, (-1, 2))).mul_(phases[layer.kind])
-            q, k, v = qkv.unbind(2)
-            if rows is not None and layer is self.layers[-1]:
-                x, window = take_rows(x, rows), window[rows][:, None]
-                q = take_rows(q.flatten(2), rows).unflatten(2, q.shape[2:])
-            mask = window if layer.kind == "sliding_attention" else None
-            q, k, v = (t.transpose(1, 2) for t in (q, k, v))
-            attended = F.scaled_dot_product_attention(q, k, v, mask)
-            x = linear.binary(attended.transpose(1, 2).flatten(2), x, layer.out, None, "add")
+            qkv = qkv.unflatten(-1, (3, -1, self.head_size))  # [N, 3, heads, size]
+            torch.view_as_complex(qkv[:, :2].unflatten(-1, (-1, 2))).mul_(phases[layer.kind])
+            last, attended = layer is self.layers[-1], []
+            for own, wanted in zip(split(qkv, tokens), rows, strict=True):
+                (q, k, v), near = own.unbind(2), window[: own.shape[1], : own.shape[1]]
+                if last:
+                    q, near = take_rows(q, wanted), near[wanted][:, None]
+                mask = near if layer.kind == "sliding_attention" else None
+                q, k, v = (t.transpose(1, 2) for t in (q, k, v))
+                attended.append(F.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2))
+            if last:
+                x = join(list(map(take_rows, split(x, tokens), rows)))
+            x = linear.binary(join(attended).flatten(1), x, layer.out, None, "add")
             h = layer.mlp_norm(x)
             gate = linear(h, layer.gate, None, "gelu", [], "none")
             x = linear.binary(

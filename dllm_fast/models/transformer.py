@@ -2,6 +2,8 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -11,14 +13,10 @@ from dllm_fast.models.cache import KeysAndValues, attend
 from dllm_fast.models.compiling import compile_rowwise
 from dllm_fast.models.experts import Experts
 from dllm_fast.models.graphs import Graphs
+from dllm_fast.models.parts import Part, join, places, split, take_rows
 from dllm_fast.models.shape import Shape
 
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]  # layer, q, k, v
-
-
-def take_rows(x: Tensor, rows: Tensor) -> Tensor:
-    """[B, L, D] and [B, G] to [B, G, D]."""
-    return x.gather(1, rows[..., None].expand(-1, -1, x.shape[-1]))
 
 
 def rotate(x: Tensor, rope: Tensor) -> Tensor:
@@ -81,6 +79,29 @@ def _attend_within(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return attend(q, k.transpose(1, 2), v.transpose(1, 2))
 
 
+class _Segment(NamedTuple):
+    """What the layers compute of one `Part`."""
+
+    tokens: Tensor  # [B, W]
+    places: Tensor  # [B, W]
+    rows: Tensor | None  # [B, G] of those W, which the last layer finishes; None for all
+    attention: Attend
+
+
+@dataclass(frozen=True, eq=False)
+class Cached:
+    """A forward for one query. It also takes a `Router`'s `window` and `cache_rows`."""
+
+    net: "Transformer"
+    kept: KeysAndValues
+    name: object = field(default_factory=object)  # its graphs hold this very cache's addresses
+
+    def __call__(
+        self, input_ids: Tensor, positions: Tensor, window: Tensor | None, slots: Sequence[int]
+    ) -> Tensor:
+        return self.net.together([Part(input_ids, positions, window, slots, self)])[0]
+
+
 class Transformer(nn.Module):
     """A `Forward`. `compiled` fuses each half of a block and, on a GPU, turns on CUDA graphs."""
 
@@ -99,84 +120,68 @@ class Transformer(nn.Module):
 
     def forward(self, input_ids: Tensor, positions: Tensor) -> Tensor:
         """[B, L] and [B, G] to the logits at `positions`, [B, G, V]. Exact, and KV-free."""
-        return self._launch(None, self._whole_pass, input_ids, positions)
+        return self.together([Part(input_ids, positions)])[0]
 
-    def with_cache(self, rows: int, length: int) -> Callable[..., Tensor]:
-        """A forward for one query, with keys and values for `rows` rows of `length` tokens.
+    def with_cache(self, rows: int, length: int) -> Cached:
+        """Keys and values for `rows` rows of `length` tokens."""
+        sizes = self.shape.layers, rows, self.shape.kv_heads, length, self.shape.head_size
+        return Cached(self, KeysAndValues(*sizes, like=self.embedding.weight))
 
-        It also takes a `Router`'s `window` and `cache_rows`.
-        """
-        shape, name = self.shape, object()  # a graph holds the addresses of this very cache
-        sizes = shape.layers, rows, shape.kv_heads, length, shape.head_size
-        cache = KeysAndValues(*sizes, like=self.embedding.weight)
+    def together(self, parts: Sequence[Part]) -> list[Tensor]:
+        """Each part's logits, from one read of the weights."""
+        first, graphs = parts[0], self.graphs
+        # Several parts seldom recur in one shape, and a cache's whole passes are too few.
+        recurs = len(parts) == 1 and (first.cache is None or first.window is not None)
+        if not (recurs and self.compiled and graphs and graphs.serves(first.input_ids.device)):
+            return self._logits(parts)
 
-        def forward(
-            input_ids: Tensor, positions: Tensor, window: Tensor | None, slots: Sequence[int]
-        ) -> Tensor:
-            if window is None:  # too few of these to repay a graph
-                return self._whole_pass(input_ids, positions, cache.attention(slots, None))
-            window_pass = functools.partial(self._window_pass, cache, slots)
-            return self._launch((name, *slots), window_pass, input_ids, positions, window)
+        def work(input_ids: Tensor, positions: Tensor, window: Tensor | None = None) -> Tensor:
+            return self._logits([Part(input_ids, positions, window, first.slots, first.cache)])[0]
 
-        return forward
+        key = first.cache and (first.cache.name, *first.slots)
+        return [graphs.run(key, work, [x for x in first[:3] if isinstance(x, Tensor)])]
 
     def encode(self, input_ids: Tensor) -> Tensor:
         """Every layer on every row, without the final norm, for those who train or watch."""
-        return self._layers(input_ids, _places(input_ids), None, _attend_within, compiled=False)
+        whole = _Segment(input_ids, places(input_ids), None, _attend_within)
+        return self._layers([whole], compiled=False).unflatten(0, input_ids.shape)
 
-    def _launch(self, key: object, work: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-        if self.compiled and self.graphs is not None and self.graphs.serves(inputs[0].device):
-            return self.graphs.run(key, work, inputs)
-        return work(*inputs)
-
-    def _whole_pass(
-        self, input_ids: Tensor, positions: Tensor, attention: Attend = _attend_within
-    ) -> Tensor:
-        rows = (positions - 1).clamp(min=0) if self.shape.shifted else positions
-        return self._logits(input_ids, _places(input_ids), rows, attention)
-
-    def _window_pass(
-        self,
-        cache: KeysAndValues,
-        slots: Sequence[int],
-        input_ids: Tensor,
-        positions: Tensor,
-        window: Tensor,
-    ) -> Tensor:
+    def _segment(self, part: Part) -> _Segment:
+        input_ids, positions, window, slots, cache = part
+        if window is None:
+            rows = (positions - 1).clamp(min=0) if self.shape.shifted else positions
+            attention = _attend_within if cache is None else cache.kept.attention(slots, None)
+            return _Segment(input_ids, places(input_ids), rows, attention)
         rows = positions - window[:, :1]
         if self.shape.shifted:  # at position 0 this repeats the first row, which does no harm
             window = torch.cat(((window[:, :1] - 1).clamp(min=0), window), 1)
-        attention = cache.attention(slots, window)
-        every = rows.shape == window.shape
-        return self._logits(input_ids.gather(1, window), window, None if every else rows, attention)
+        attention, every = cache.kept.attention(slots, window), rows.shape == window.shape
+        return _Segment(input_ids.gather(1, window), window, None if every else rows, attention)
 
-    def _logits(
-        self, input_ids: Tensor, places: Tensor, rows: Tensor | None, attention: Attend
-    ) -> Tensor:
+    def _logits(self, parts: Sequence[Part]) -> list[Tensor]:
         with torch.inference_mode(False), torch.no_grad():  # any other mode would recompile
-            x = self._layers(input_ids, places, rows, attention, self.compiled)
-            return self.head(self.norm(x))
+            x = self._layers([self._segment(one) for one in parts], self.compiled)
+            return split(self.head(self.norm(x)), [one.positions for one in parts])
 
-    def _layers(
-        self,
-        input_ids: Tensor,
-        places: Tensor,
-        rows: Tensor | None,
-        attention: Attend,
-        compiled: bool,
-    ) -> Tensor:
-        """Tokens [B, W] at `places` to hidden states. The last layer finishes only `rows`."""
-        x, batch = self.embedding(input_ids.flatten()), len(input_ids)
+    def _layers(self, segments: Sequence[_Segment], compiled: bool) -> Tensor:
+        """The hidden states of the segments' rows, end to end."""
+        tokens = [segment.tokens for segment in segments]
+        x = self.embedding(join(tokens))
         kind = self.shape, self.quantization, x.dtype, x.device
         project, mix = _compiled_halves(*kind) if compiled else _HALVES
-        rope = self._rope(places.flatten(), x.dtype)
+        rope = self._rope(join([segment.places for segment in segments]), x.dtype)
+
+        def wanted(rows: Tensor) -> list[Tensor]:
+            pairs = zip(split(rows, tokens), segments, strict=True)
+            return [own if s.rows is None else take_rows(own, s.rows) for own, s in pairs]
+
         for layer, block in enumerate(self.blocks):
-            q, k, v = (t.unflatten(0, (batch, -1)) for t in project(block, x, rope))
-            if rows is not None and layer == self.shape.layers - 1:
-                x = take_rows(x.unflatten(0, (batch, -1)), rows).flatten(0, 1)
-                q = take_rows(q.flatten(2), rows).unflatten(2, q.shape[2:])
-            x = mix(block, x, attention(layer, q, k, v).reshape(len(x), -1))
-        return x.unflatten(0, (batch, -1))
+            q, k, v = project(block, x, rope)
+            last = layer == self.shape.layers - 1  # every position is still a key and a value
+            x, queries = (join(wanted(x)), wanted(q)) if last else (x, split(q, tokens))
+            each = zip(segments, queries, split(k, tokens), split(v, tokens), strict=True)
+            x = mix(block, x, join([s.attention(layer, *qkv) for s, *qkv in each]).flatten(1))
+        return x
 
     def _rope(self, places: Tensor, dtype: torch.dtype) -> Tensor:
         size = self.shape.head_size
@@ -185,10 +190,6 @@ class Transformer(nn.Module):
         angles = places[:, None] * (stretch(speeds) if stretch else speeds)
         rope = torch.cat((angles.cos(), angles.sin()), -1)
         return rope if self.shape.rope_float32 else rope.to(dtype)
-
-
-def _places(input_ids: Tensor) -> Tensor:
-    return torch.arange(input_ids.shape[1], device=input_ids.device).expand_as(input_ids)
 
 
 @functools.cache

@@ -159,6 +159,12 @@ def keeps_space(tokenizer: Any, before: str, pairs: Sequence[tuple[str, str]], q
     )
 
 
+def answer_lead(tokenizer: Any, template: str, pairs: Sequence[tuple[str, str]], query: str) -> str:
+    """The spaces that the query leaves for its answer to bring."""
+    before = split_template(template)[0]
+    return "" if keeps_space(tokenizer, before, pairs, query) else before[len(before.rstrip(" ")) :]
+
+
 def read_examples(examples: Iterable[Example], template: str = TEMPLATE) -> list[tuple[str, str]]:
     if isinstance(examples, str | Mapping) or not isinstance(examples, Iterable):
         raise ValueError(

@@ -3,10 +3,13 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from dllm_fast.checks import check_choice
+from dllm_fast.decoding.scores import SCORES
 from dllm_fast.models.model import Model
 from dllm_fast.prompts.prompt import Example, Prompt, read_examples
+from dllm_fast.routing.many import run_many
 from dllm_fast.routing.request import Request
-from dllm_fast.routing.run import run
+from dllm_fast.routing.results import Decodes
 from dllm_fast.routing.settings import Settings
 from dllm_fast.search import Calibration, Race
 from dllm_fast.search.conformal import check_placements, conformal_rank, fit
@@ -30,8 +33,8 @@ def calibrate(
         queries: Like those that you will route. Coverage c needs at least c / (1 - c) of them.
         coverage: How often the exhaustive winner should survive.
         checkpoints: As for `Race`.
-        progress: Called after each pass with the share that is done.
-        options: Those of `route`, less `search`, `vote` and `group`.
+        progress: Called after each query with the share that is done.
+        options: Those of `route`, less `search`, `vote`, `choices` and `group`.
 
     >>> from dllm_fast import load
     >>> model, capitals = load("answerdotai/ModernBERT-base"), [("France", "Paris")]
@@ -40,9 +43,12 @@ def calibrate(
     """
     if isinstance(queries, str):
         raise ValueError("queries must be a list of queries, got one string")
-    if refused := options.keys() & {"search", "vote", "group"}:
-        raise ValueError(f"calibration routes exhaustively, in one process; drop {min(refused)}=")
+    if refused := options.keys() & {"search", "vote", "group", "choices"}:
+        raise ValueError(
+            f"calibration decodes every placement, in one process; drop {min(refused)}="
+        )
     settings = Settings(**options)
+    check_choice("score", settings.score, SCORES)
     queries, examples = list(queries), read_examples(examples, settings.template)
     conformal_rank(len(queries), coverage)
     Race(checkpoints=checkpoints)
@@ -53,11 +59,10 @@ def calibrate(
     check_placements(conditions)
 
     histories: list[Histories] = []
-
-    def report(share: float) -> None:
+    for job in run_many(model, requests):
+        if not isinstance(job.outcome, Decodes):
+            raise ValueError(f"query {len(histories)} failed: {job.outcome}")
+        histories.append(job.outcome.histories)
         if progress is not None:
-            progress((len(histories) + share) / len(requests))
-
-    for request in requests:
-        histories.append(run(request, report).histories)
+            progress(len(histories) / len(requests))
     return fit(histories, conditions, coverage, checkpoints)

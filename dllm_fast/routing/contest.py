@@ -1,10 +1,10 @@
 """One request under way: a search picks placements, and they become the batches of passes."""
 
+import dataclasses
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-import numpy as np
 from torch import Tensor
 
 from dllm_fast.decoding.history import History
@@ -21,6 +21,15 @@ class Batch(NamedTuple):
     inputs: Inputs
     slots: list[int]  # the row of the cache that each row of `inputs` uses
     refill: bool  # it only rebuilds keys and values, so its logits are dropped
+
+    def check(self, logits: Tensor) -> None:
+        positions = self.inputs.positions
+        check_logits(logits)
+        if logits.shape[:-1] != positions.shape or logits.device != positions.device:
+            raise ValueError(
+                f"logits must be {list(positions.shape)} x V on {positions.device}, a row for "
+                f"each answer position, got {list(logits.shape)} on {logits.device}"
+            )
 
 
 class _Board:
@@ -63,7 +72,8 @@ class Contest:
         self._slots = Slots(min(fit, len(rows)))
         self.cache_rows = self._slots.size * settings.twins
         room = self._slots.size if settings.sampler.cache else len(rows)
-        self._board = _Board(self._state, positions, settings.score, room)
+        score = "average" if callable(settings.score) else settings.score
+        self._board = _Board(self._state, positions, score, room)
         self._batches = self._all_batches()
         self.batch = next(self._batches, None)  # None once all is decoded
 
@@ -107,17 +117,19 @@ class Contest:
 
     def advance(self, logits: Tensor) -> None:
         batch = self.pending
-        positions = batch.inputs.positions
-        check_logits(logits)
-        if logits.shape[:-1] != positions.shape or logits.device != positions.device:
-            raise ValueError(
-                f"logits must be {list(positions.shape)} x V on {positions.device}, a row for "
-                f"each answer position, got {list(logits.shape)} on {logits.device}"
-            )
+        batch.check(logits)
         self._state.count_pass(batch.rows)
         if not batch.refill:
             self._state.advance(batch.rows, logits.detach())
         self.batch = next(self._batches, None)
+
+    def leader(self) -> tuple[int, str]:
+        """The best of the placements that have come furthest, and its text so far."""
+        board, state = self._board, self._state
+        position = max(board.positions, key=lambda p: (board.progress(p), -board.shortfall(p), p))
+        return position, state.ending.partial(
+            state.tokens[board.rows[position]].tolist(), state.mask_id
+        )
 
     def decodes(self) -> Decodes:
         if self.batch is not None:
@@ -127,35 +139,34 @@ class Contest:
         return Decodes([placement for placement, _ in pairs], histories)
 
     def _placement(self, position: int) -> tuple[Placement, History | None]:
-        state, board = self._state, self._board
-        tokens, unmask_step = [state.mask_id] * state.length, [-1] * state.length
-        trace, passes = np.empty((0, state.length), np.float32), 0
-        text, length, history, scores = "", 0, None, {}
-        if (row := board.rows.get(position)) is not None:
-            at, ledger = state.cursors[row], state.ledger(row)
-            tokens, unmask_step = state.tokens[row].tolist(), ledger.history.unmask_step.tolist()
-            trace, passes = ledger.trace, at.forward_passes
-            if board.finished(position):
-                text, length = state.ending.read(tokens[: at.settled] if at.stopped else tokens)
-                blank = state.ending.decode is not None and not text
-                history = ledger.closed(0 if blank else length)
-                scores = {
-                    name: 1 - score.shortfall(history)
-                    for name, score in SCORES.items()
-                    if board.scored or not score.needs_final_pass
-                }
-        placement = Placement(
-            position=position,
-            text=text,
-            finished=history is not None,
+        state, board, placement = self._state, self._board, self.request.unstarted(position)
+        if (row := board.rows.get(position)) is None:
+            return placement, None
+        at, ledger, tokens = state.cursors[row], state.ledger(row), state.tokens[row].tolist()
+        placement = dataclasses.replace(
+            placement,
+            tokens=tokens,
+            unmask_step=ledger.history.unmask_step.tolist(),
+            forward_passes=at.forward_passes,
+            trace=ledger.trace,
+        )
+        if not board.finished(position):
+            return placement, None
+        answer = state.ending.read(tokens[: at.settled] if at.stopped else tokens)
+        blank = state.ending.decode is not None and not answer.text
+        history = ledger.closed(0 if blank else answer.length)
+        scores = {
+            name: 1 - score.shortfall(history)
+            for name, score in SCORES.items()
+            if board.scored or not score.needs_final_pass
+        }
+        return dataclasses.replace(
+            placement,
+            text=answer.text,
+            finished=True,
             average_confidence=scores.get("average"),
             decoded_confidence=scores.get("decoded"),
-            input_ids=self.request.prompt.row(position, state.length, state.mask_id).ids,
-            tokens=tokens,
-            unmask_step=unmask_step,
-            answer_length=length,
-            forward_passes=passes,
-            trace=trace,
+            answer_length=answer.length,
             scores=scores,
-        )
-        return placement, history
+            finish_reason=answer.reason,
+        ), history

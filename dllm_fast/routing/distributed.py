@@ -9,7 +9,6 @@ import torch.distributed as dist
 
 from dllm_fast.routing.request import Request
 from dllm_fast.routing.results import Decodes, RouteResult, choose
-from dllm_fast.routing.run import Progress, run
 from dllm_fast.search.exhaustive import Exhaustive
 
 T = TypeVar("T")
@@ -35,7 +34,7 @@ def gather(group: dist.ProcessGroup | None, work: Callable[[], T]) -> list[T]:
 
 
 def run_across(
-    group: dist.ProcessGroup, ask: Callable[[], Request], progress: Progress | None
+    group: dist.ProcessGroup, ask: Callable[[], Request], run: Callable[[Request], Decodes]
 ) -> RouteResult:
     """Decode this rank's share, and exchange results once, at the end."""
     if not isinstance(group, dist.ProcessGroup):
@@ -53,11 +52,11 @@ def run_across(
             raise ValueError(
                 "with a group, search must be 'exhaustive': the ranks exchange no running scores"
             )
-        asked = request.prompt, request.conditions
+        asked = request.prompt, request.conditions, request.choices
         if not (mine := request.positions[rank::ranks]):
             return asked, None
         settings = dataclasses.replace(request.settings, positions=mine)
-        return asked, run(request.under(settings), progress)
+        return asked, run(request.under(settings))
 
     asked, shares = zip(*gather(group, share), strict=True)
     if strays := [rank for rank, theirs in enumerate(asked) if theirs != asked[0]]:

@@ -1,4 +1,4 @@
-"""Refuse a request whose own arrays can't fit, before any of them is allocated."""
+"""Refuse a request whose own arrays can't fit, and know a failed allocation."""
 
 import functools
 import os
@@ -8,6 +8,10 @@ from pathlib import Path
 _CONFIDENCE = 4  # bytes, as float32
 _TOKEN = 24  # bytes: in the row's list, its tensor, and the result's list
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+class NoRoom(MemoryError):
+    """Not even one row fits. The message says what to lower."""
 
 
 def check_memory(placements: int, passes: int, steps: int, gen_length: int, length: int) -> None:
@@ -32,3 +36,9 @@ def _installed() -> int:
     texts = [Path(path).read_text() for path in _CGROUP_LIMITS if os.access(path, os.R_OK)]
     container = [int(text) for text in texts if text.strip().isdecimal()]
     return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *container])
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """On a CPU, torch raises a bare RuntimeError."""
+    signs = ("out of memory", "DefaultCPUAllocator", "bad_alloc", "Cannot allocate memory")
+    return isinstance(error, MemoryError) or any(sign in str(error) for sign in signs)

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
+import numpy as np
 import torch
 
 from dllm_fast.checks import check_choice, check_int
@@ -18,10 +19,12 @@ from dllm_fast.decoding.settings import Decoding
 from dllm_fast.models import tokens
 from dllm_fast.models.model import Model, check_model
 from dllm_fast.ops.backends import get_backend
-from dllm_fast.prompts.prompt import Example, Prompt, PromptTooLong
+from dllm_fast.prompts.choices import Choices
+from dllm_fast.prompts.prompt import Example, Prompt, PromptTooLong, read_examples
 from dllm_fast.prompts.wording import Wording
 from dllm_fast.routing.memory import check_memory
-from dllm_fast.routing.settings import Settings
+from dllm_fast.routing.results import Placement
+from dllm_fast.routing.settings import Settings, name_of
 from dllm_fast.search import Conditions, Search, get_search
 
 
@@ -30,6 +33,7 @@ class Request:
     model: Model
     prompt: Prompt
     settings: Settings
+    choices: Choices | None = None
     positions: tuple[int, ...] = field(init=False)
     plan: Sequence[Pass] = field(init=False, repr=False)
 
@@ -45,7 +49,7 @@ class Request:
         get_backend(settings.backend, torch.device(model.device))
         object.__setattr__(self, "positions", _shortlist(settings.positions, self.shots))
         check_memory(len(self.positions), len(plan), plan[-1].step, length, prompt.length + length)
-        if len(self.positions) > 1:
+        if len(self.positions) > 1 and not callable(settings.score):
             check_choice("score", settings.score, SCORES)
         self.search.check(self.conditions)
         if (sampler.ban_eos or sampler.defer_eos) and not self.ending.end_ids:
@@ -57,6 +61,14 @@ class Request:
     ) -> Self:
         """For a query as `route` takes it."""
         wording = values_of(settings, Wording)
+        if settings.choices is not None:
+            if isinstance(query, Prompt):
+                raise ValueError("choices need the query as text, through route() or decode()")
+            pairs = read_examples(examples, settings.template)
+            prompt = Prompt.from_text(model, query, pairs, **wording)
+            choices = Choices.of(model, settings.choices, str(query), pairs, wording)
+            settings = dataclasses.replace(settings, gen_length=choices.lengths[-1], steps=1)
+            return cls(model, prompt, settings, choices)
         if not isinstance(query, Prompt):
             return cls(model, Prompt.from_text(model, query, examples, **wording), settings)
         if list(examples) or Wording(**wording) != Wording():
@@ -65,6 +77,23 @@ class Request:
 
     def under(self, settings: Settings) -> Self:
         return dataclasses.replace(self, settings=settings)
+
+    def unstarted(self, position: int) -> Placement:
+        """A placement that got no pass."""
+        length, mask_id = self.settings.gen_length, self.model.mask_id
+        return Placement(
+            position=position,
+            text="",
+            finished=False,
+            average_confidence=None,
+            decoded_confidence=None,
+            input_ids=self.prompt.row(position, length, mask_id).ids,
+            tokens=[mask_id] * length,
+            unmask_step=[-1] * length,
+            answer_length=0,
+            forward_passes=0,
+            trace=np.empty((0, length), np.float32),
+        )
 
     @property
     def shots(self) -> int:
@@ -77,7 +106,7 @@ class Request:
     @property
     def conditions(self) -> Conditions:
         model, decoding = self.model, values_of(self.settings, Decoding)
-        decoding["positions"] = self.positions
+        decoding.update(positions=self.positions, score=name_of(self.settings.score))
         return Conditions(
             model=model.name,
             fingerprint=model.fingerprint,

@@ -1,6 +1,9 @@
 """What routing returns, and how the winner is chosen."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass, field, fields
+from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,7 +11,7 @@ from numpy.typing import NDArray
 
 from dllm_fast.decoding.history import History
 from dllm_fast.decoding.scores import SCORES, best, elect
-from dllm_fast.routing.settings import Settings
+from dllm_fast.routing.settings import Settings, extractor
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,9 @@ class Placement:
         forward_passes: Rows that went through the model for this placement.
         trace: [steps + 1, G]: the largest probability at each position, in each step reached.
         scores: Each score that is known, by the name that `score=` takes.
+        finish_reason: Why the text ended: "eos", "stop" (a stop string), "length" (it filled every
+            position, so it may be cut short) or "choice". None if unfinished.
+        probabilities: With `choices`, the probability of each.
     """
 
     position: int
@@ -43,6 +49,8 @@ class Placement:
     forward_passes: int
     trace: NDArray[np.float32] = field(repr=False, compare=False)
     scores: dict[str, float] = field(default_factory=dict, repr=False)
+    finish_reason: str | None = None
+    probabilities: dict[str, float] | None = field(default=None, repr=False)
 
     def to_dict(self) -> dict[str, Any]:
         """The attributes, ready for JSON."""
@@ -58,8 +66,14 @@ class RouteResult:
     placements: list[Placement]
 
     @property
+    def winner(self) -> Placement:
+        """The chosen placement."""
+        return self.placements[self.position]
+
+    @property
     def text(self) -> str:
-        return self.placements[self.position].text
+        """The winner's text."""
+        return self.winner.text
 
     @property
     def forward_passes(self) -> int:
@@ -83,9 +97,21 @@ class Decodes(NamedTuple):
 
 def choose(decodes: Decodes, settings: Settings) -> RouteResult:
     placements, histories = decodes
-    score = SCORES[settings.score or "decoded"]
-    shortfalls = {position: score.shortfall(history) for position, history in histories.items()}
+    if callable(score := settings.score):
+        shortfalls = {
+            position: 1 - _own_score(score, placements[position]) for position in histories
+        }
+    else:
+        shortfalls = {p: SCORES[score or "decoded"].shortfall(h) for p, h in histories.items()}
     if settings.vote is None:
         return RouteResult(best(shortfalls), placements)
-    answers = {position: settings.vote(placements[position].text) for position in shortfalls}
+    extract = extractor(settings.vote)
+    answers = {position: extract(placements[position].text) for position in shortfalls}
     return RouteResult(elect(shortfalls, answers), placements)
+
+
+def _own_score(score: Callable[[Placement], float], placement: Placement) -> float:
+    value = score(placement)
+    if not isinstance(value, Real) or math.isnan(value):
+        raise ValueError(f"score must return a number for each placement, got {value!r:.80}")
+    return float(value)

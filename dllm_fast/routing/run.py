@@ -1,19 +1,23 @@
-"""Drive a contest with the model's own forward."""
+"""Drive one request with the model's own forward."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
-from torch import Tensor
 
-from dllm_fast.routing.contest import Batch, Contest
+from dllm_fast.models.model import Model
+from dllm_fast.routing.contest import Contest
+from dllm_fast.routing.labelling import Labelling, Priors
 from dllm_fast.routing.request import Request
 from dllm_fast.routing.results import Decodes
+from dllm_fast.routing.settings import Settings
 
 Progress = Callable[[float], object]
+OnPass = Callable[[int, str], object]
 
 
-def check_forward(request: Request) -> None:
-    forward, cache = request.model.forward, request.settings.sampler.cache
+def check_forward(model: Model, settings: Settings) -> None:
+    forward, cache = model.forward, settings.sampler.cache
     if forward is None:
         raise ValueError("this model has no forward; give it one, or drive a Router yourself")
     if cache is not None and not hasattr(forward, "with_cache"):
@@ -23,24 +27,33 @@ def check_forward(request: Request) -> None:
         )
 
 
-def _forward(contest: Contest) -> Callable[[Batch], Tensor]:
+def start(request: Request, priors: Priors) -> Contest | Labelling:
+    check_forward(request.model, request.settings)
+    return Contest(request) if request.choices is None else Labelling(request, priors)
+
+
+def new_cache(contest: Contest | Labelling) -> Any:
     request = contest.request
-    check_forward(request)
-    forward, settings = request.model.forward, request.settings
-    assert forward is not None
-    if settings.sampler.cache is None:
-        return lambda batch: forward(batch.inputs.input_ids, batch.inputs.positions)
-    length = request.prompt.length + settings.gen_length
-    cached = forward.with_cache(contest.cache_rows, length)  # type: ignore[attr-defined]
-    return lambda batch: cached(*batch.inputs, batch.slots)
+    if request.settings.sampler.cache is None:
+        return None
+    length = request.prompt.length + request.settings.gen_length
+    return request.model.forward.with_cache(contest.cache_rows, length)  # type: ignore[union-attr]
 
 
 @torch.no_grad()
-def run(request: Request, progress: Progress | None = None) -> Decodes:
-    contest = Contest(request)
-    forward = _forward(contest)
-    while contest.batch is not None:
-        contest.advance(forward(contest.batch))
+def run(
+    request: Request, progress: Progress | None = None, on_pass: OnPass | None = None
+) -> Decodes:
+    contest, forward = start(request, {}), request.model.forward
+    cached = new_cache(contest)
+    assert forward is not None
+    while (batch := contest.batch) is not None:
+        if cached is None:
+            contest.advance(forward(batch.inputs.input_ids, batch.inputs.positions))
+        else:
+            contest.advance(cached(*batch.inputs, batch.slots))
         if progress is not None:
             progress(contest.progress)
+        if on_pass is not None and isinstance(contest, Contest):
+            on_pass(*contest.leader())
     return contest.decodes()

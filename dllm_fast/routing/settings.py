@@ -27,11 +27,14 @@ class Settings(Wording, Decoding):
     search: SearchLike = setting(
         "exhaustive", "exhaustive, best_first, beam or race, their settings, or a calibration."
     )
-    vote: Extract | None = setting(
+    vote: str | Extract | None = setting(
         None,
-        "A function from an answer's text to its final answer, or to None for no answer. The final "
-        "answer with the most confidence summed over its placements then wins.",
-        stored=False,
+        'The final answer with the most confidence summed over its placements wins. "text" takes '
+        "an answer as it is, and a task's name reads it as that task does. In Python, also a "
+        "function from the text to the final answer, or to None for no answer.",
+    )
+    choices: Sequence[str] | None = setting(
+        None, "The answer is one of these, and each gets a probability. They set the length."
     )
     max_rows: int | None = setting(
         None, "At most this many rows in one pass, and in the cache, to bound memory.", stored=False
@@ -49,7 +52,7 @@ class Settings(Wording, Decoding):
             raise ValueError(f"sampler must be a dllm_fast.Sampler, got {self.sampler!r:.80}")
         steps = resolve_steps(self.gen_length, self.steps, self.sampler)
         split_template(self.template)
-        if self.score is not None:
+        if self.score is not None and not callable(self.score):
             check_choice("score", self.score, SCORES)
         if self.backend is not None:
             check_choice("backend", self.backend, BACKENDS)
@@ -57,13 +60,38 @@ class Settings(Wording, Decoding):
             name = "with guidance, max_rows" if self.sampler.guidance else "max_rows"
             check_int(name, self.max_rows, self.twins)
         search = get_search(self.search)
-        if self.vote is not None and not (callable(self.vote) and isinstance(search, Exhaustive)):
-            raise ValueError(
-                "vote must be a function of an answer's text, with search='exhaustive'"
-            )
-        resolved = {"gen_length": int(self.gen_length), "steps": int(steps), "search": search}
+        if self.vote is not None:
+            extractor(self.vote)
+        wholes = {
+            "vote": self.vote,
+            "choices": self.choices,
+            "a score function": callable(self.score) or None,
+        }
+        for name, value in wholes.items():
+            if value is not None and not isinstance(search, Exhaustive):
+                raise ValueError(f"{name} needs every placement, so search must be 'exhaustive'")
+        resolved: dict[str, Any] = {
+            "gen_length": int(self.gen_length),
+            "steps": int(steps),
+            "search": search,
+        }
+        if self.choices is not None:
+            resolved["choices"] = self._checked_choices(self.choices)
         for name, value in resolved.items():
             object.__setattr__(self, name, value)
+
+    def _checked_choices(self, choices: Sequence[str]) -> tuple[str, ...]:
+        texts = not isinstance(choices, str) and isinstance(choices, Sequence)
+        if not (
+            texts and len(choices) > 1 and all(isinstance(c, str) and c.strip() for c in choices)
+        ):
+            raise ValueError(f"choices must be a list of two or more texts, got {choices!r:.80}")
+        for field in dataclasses.fields(Sampler):
+            if field.name != "seed" and getattr(self.sampler, field.name) != field.default:
+                raise ValueError(
+                    f"choices are weighed and not decoded, so {field.name} can't apply"
+                )
+        return tuple(choices)
 
     @property
     def twins(self) -> int:
@@ -84,8 +112,23 @@ class Settings(Wording, Decoding):
 FIELDS = dataclasses.fields(Settings)
 
 
+def extractor(vote: str | Extract) -> Extract:
+    if callable(vote):
+        return vote
+    from dllm_fast.evaluation.tasks import TASKS  # by name alone; tasks know nothing of routing
+
+    by_name = {"text": TASKS["custom"], **TASKS}
+    check_choice("vote", vote, by_name)
+    return by_name[vote].extract
+
+
+def name_of(value: Any) -> Any:
+    """A function is stored by its name."""
+    return getattr(value, "__qualname__", type(value).__qualname__) if callable(value) else value
+
+
 def _stored(values: Mapping[str, Any]) -> dict[str, Any]:
-    kept = {field.name: values[field.name] for field in FIELDS if field.metadata["stored"]}
+    kept = {field.name: name_of(values[field.name]) for field in FIELDS if field.metadata["stored"]}
     sampler, search = dataclasses.asdict(kept["sampler"]), describe(get_search(kept["search"]))
     return kept | {"sampler": sampler, "search": search}
 

@@ -11,7 +11,7 @@ from dllm_fast.routing.results import choose
 from dllm_fast.routing.run import Progress, run
 from dllm_fast.routing.settings import Settings
 
-_EXACT = dict(cache=None, refresh_every=None, threshold=None, stop_early=False)
+_EXACT: dict[str, Any] = dict(cache=None, refresh_every=None, threshold=None, stop_early=False)
 _SHORTCUTS: list[dict[str, Any]] = [
     dict(stop_early=True),
     dict(threshold=0.9),

@@ -17,7 +17,7 @@ def test_every_setting_is_an_argument_and_a_flag(cli):
     flags, sampler = cli("route", "--help"), dataclasses.fields(Sampler)
     for field in FIELDS:
         assert inspect.signature(route).parameters[field.name].default == field.default
-    for name in {field.name for field in (*FIELDS, *sampler)} - {"sampler", "vote"}:
+    for name in {field.name for field in (*FIELDS, *sampler)} - {"sampler"}:
         assert f"--{name.replace('_', '-')} " in flags
 
 
