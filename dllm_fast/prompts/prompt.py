@@ -152,6 +152,8 @@ def keeps_space(tokenizer: Any, before: str, pairs: Sequence[tuple[str, str]], q
     if not before.endswith(" "):
         return False
     answers = [y for _, y in pairs if y] or ([] if any(map(str.isalpha, query)) else [query])
+    if any(answer[:1].isalpha() for answer in answers):
+        answers.append("the")  # the examples' words may be rare ones, and the answer a common one
     lead = before.replace("{input}", query)[-_CONTEXT:]
     spaced = encode(tokenizer, lead)
     return any(answers) and all(

@@ -12,6 +12,7 @@ from tests.support import text_of, tiny
     [
         ("Twice 8?", ["4", "16"], "A: "),  # these tokenizers never join a space to a digit
         ("Twice 8?", ["4", "The answer is 16."], "A:"),
+        ("Twice 8?", ["Add them."], "A:"),  # nor to this word, though they do to others
         ("Twice 8?", [], "A:"),
         ("40,50,90", [], "A: "),
         ("", [], "A:"),
