@@ -19,8 +19,11 @@ from dllm_fast.cli.progress import progress_bar
 from dllm_fast.cli.settings import DecodeOptions, MachineOptions, route_options
 from dllm_fast.formats.tables import Table, show
 from dllm_fast.prompts.wording import TEMPLATE
+from dllm_fast.routing.settings import Settings
 
 if TYPE_CHECKING:
+    from dllm_fast.models.model import Model
+    from dllm_fast.routing.speedups import Speedup
     from dllm_fast.search import Calibration
 
 
@@ -33,6 +36,10 @@ def command(
     out: Annotated[Path | None, Option(help="Save the calibration here, for --search.")] = None,
     coverage: Annotated[float, Option(help="How often the winner should survive.")] = 0.9,
     checkpoints: Checkpoints = None,
+    speedups: Annotated[
+        int,
+        Option(min=0, metavar="N", help="Also time caches and thresholds on the first N queries."),
+    ] = 0,
     as_json: Annotated[bool, Option("--json", help="Print the calibration as JSON.")] = False,
     model: ModelOptions,
     machine: MachineOptions,
@@ -43,7 +50,10 @@ def command(
     if out is not None:
         _check_out(out)
     race = given(coverage=coverage, checkpoints=listed("--checkpoints", checkpoints, fraction))
+    timed: list[Speedup] = []
     if run is not None and queries is None:
+        if speedups:
+            raise ValueError("--speedups decodes anew, so it needs --queries and a model")
         if any(group != type(group)() for group in (model, machine, examples, decoding)):
             raise ValueError(
                 "--run brings its own model, examples and settings; drop those options"
@@ -57,16 +67,27 @@ def command(
         conformal_rank(len(texts), coverage)
         loaded = model.load()
         check_examples_fit(loaded, pairs, options)
-        options |= race
         with progress_bar("Routing") as progress:
-            calibration = dllm_fast.calibrate(loaded, texts, pairs, progress=progress, **options)
+            calibration = dllm_fast.calibrate(
+                loaded, texts, pairs, progress=progress, **options | race
+            )
+        if speedups:
+            timed = _time_speedups(loaded, texts[:speedups], pairs, options)
     else:
         raise ValueError("give either --queries FILE or --run RUN")
 
     if as_json:
-        print(json.dumps(calibration.to_dict()))
+        print(
+            json.dumps(
+                calibration.to_dict()
+                | ({"speedups": [s._asdict() for s in timed]} if timed else {})
+            )
+        )
     else:
         show(_tradeoffs(calibration))
+        if timed:
+            print()
+            show(_speedups(timed, min(speedups, calibration.queries)))
     if out is not None:
         calibration.save(out)
 
@@ -100,3 +121,25 @@ def _tradeoffs(calibration: "Calibration") -> Table:
         "The race's row is measured on the queries that set its margin.",
     ]
     return Table(f"{calibration.queries} queries", ("Search", "Decodes", "Agreement"), rows, notes)
+
+
+def _time_speedups(
+    model: "Model", texts: list[str], pairs: list[tuple[str, str]], options: dict[str, Any]
+) -> list["Speedup"]:
+    from dllm_fast.routing.request import Request
+    from dllm_fast.routing.speedups import compare_speedups
+
+    requests = [Request.of(model, text, pairs, Settings(**options)) for text in texts]
+    with progress_bar("Timing") as progress:
+        return compare_speedups(requests, progress)
+
+
+def _speedups(timed: list["Speedup"], queries: int) -> Table:
+    rows = [
+        (s.setting, f"{s.seconds:.3g}", f"{s.to_static:.2f}", f"{s.same_answer:.0%}") for s in timed
+    ]
+    columns = ("Setting", "Seconds a query", "Over one static decode", "Same answer")
+    note = (
+        "Same answer compares the text with the exact route's. It says nothing of which is right."
+    )
+    return Table(f"Speed-ups on {queries} queries", columns, rows, [note])

@@ -5,8 +5,13 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from rich.console import Console
+from rich.console import Console, Group
+from rich.live import Live
 from rich.progress import BarColumn, Progress, TextColumn
+from rich.text import Text
+
+from dllm_fast.decoding.ending import MASK
+from dllm_fast.formats.tables import printable
 
 _DELAY, _LOG_INTERVAL = 1.0, 60.0  # seconds
 
@@ -41,3 +46,28 @@ def progress_bar(label: str) -> Iterator[Callable[..., None]]:
     finally:
         if bar.live.is_started:
             bar.stop()
+
+
+@contextmanager
+def live_answer(label: str) -> Iterator[tuple[Callable[..., None], Callable[..., None] | None]]:
+    """Yields `progress` and `on_pass` for `route`. On a terminal, the answer fills in."""
+    console = Console(stderr=True)
+    if not console.is_terminal:
+        with progress_bar(label) as update:
+            yield update, None
+        return
+    share = 0.0
+
+    def progress(done: float) -> None:
+        nonlocal share
+        share = done
+
+    def on_pass(position: int, text: str) -> None:
+        heading = Text(f"{label} {share:.0%}, position {position} leads", style="dim")
+        shown = text if console.encoding.startswith("utf") else text.replace(MASK, "_")
+        live.update(Group(heading, Text(printable(shown, keep="\n\t"))))
+
+    with Live(
+        console=console, transient=True, refresh_per_second=15, redirect_stdout=False
+    ) as live:
+        yield progress, on_pass

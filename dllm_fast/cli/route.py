@@ -1,7 +1,8 @@
 import dataclasses
-import functools
 import json
 import sys
+import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -10,9 +11,12 @@ from typer import Argument, Option
 import dllm_fast
 from dllm_fast.cli.examples import check_examples_fit
 from dllm_fast.cli.options import ExampleOptions, ModelOptions, SearchOptions
-from dllm_fast.cli.progress import progress_bar
+from dllm_fast.cli.progress import live_answer
+from dllm_fast.cli.queries import print_line, route_rows, write_row
 from dllm_fast.cli.settings import DecodeOptions, MachineOptions, route_options
+from dllm_fast.formats.answers import AnswerFile
 from dllm_fast.formats.tables import Table, printable, show
+from dllm_fast.models.identity import differing_part
 from dllm_fast.routing.settings import Settings
 
 if TYPE_CHECKING:
@@ -35,6 +39,17 @@ def command(
             "each; - is standard input."
         ),
     ] = None,
+    out: Annotated[
+        Path | None, Option(help="With --queries, write plain answers to this .csv or .jsonl.")
+    ] = None,
+    token_budget: Annotated[
+        int | None,
+        Option(min=1, help="With --queries, the tokens that share a pass. [default: by device]"),
+    ] = None,
+    like: Annotated[
+        Path | None,
+        Option(metavar="RUN", help="Use this run's examples, prompt, sampler and best method."),
+    ] = None,
     as_json: Annotated[bool, Option("--json", help="Print the whole result as JSON.")] = False,
     decoding: DecodeOptions,
     search: SearchOptions,
@@ -42,47 +57,68 @@ def command(
     """Answer a query from its most confident placement."""
     if (query is None) == (queries is None):
         raise ValueError("give either a query or --queries FILE")
-    options = route_options(machine, decoding, search)
-    pairs = examples.draw(decoding.seed, options.get("template", Settings.template))
+    if queries is None and (out or token_budget):
+        raise ValueError("--out and --token-budget go with --queries FILE")
+    if out is not None and as_json:
+        raise ValueError("choose --out for plain answers, or --json for whole results")
+    file = None if out is None else AnswerFile(out)
+    made_by = None
+    if like is None:
+        options = route_options(machine, decoding, search)
+        pairs = examples.draw(decoding.seed, options.get("template", Settings.template))
+    else:
+        from dllm_fast.evaluation.store import read_run
 
-    @functools.cache
+        if any(g != type(g)() for g in (decoding, search)) or examples.examples or examples.shots:
+            raise ValueError("--like brings its own examples and settings; drop those options")
+        run = read_run(like)
+        options, made_by = run.like() | machine.arguments(), run.settings
+        pairs = options.pop("examples")
+        model = dataclasses.replace(model, model=model.model or made_by["model"])
+    score = str(options.get("score") or Settings.score)
+
     def load() -> "Model":
-        check_examples_fit(model.load(), pairs, options)
-        return model.load()
-
-    def answer(text: str) -> "RouteResult":
-        loaded = load()
-        with progress_bar("Decoding") as progress:
-            return dllm_fast.route(loaded, text, pairs, progress=progress, **options)
+        loaded = model.load()
+        if made_by is not None:
+            _warn_of_another_model(made_by, loaded)
+        check_examples_fit(loaded, pairs, options)
+        return loaded
 
     if queries is not None:
-        from dllm_fast.prompts.prompt import PromptTooLong
+
+        def routes(rows: Iterator[Any]) -> Iterator[Any]:
+            return dllm_fast.route_many(load(), rows, pairs, token_budget=token_budget, **options)
 
         failures = 0
-        for text in examples.queries(queries):
-            try:
-                outcome = answer(text).to_dict() if as_json else _without_traces(answer(text))
-            except PromptTooLong as error:
-                outcome, failures = {"error": str(error)}, failures + 1
-            print(json.dumps({"query": text, **outcome}), flush=True)
+        for record, outcome in route_rows(queries, examples, routes):
+            failures += isinstance(outcome, Exception)
+            if file is None:
+                print_line(record, outcome, examples.input_key, as_json)
+            else:
+                write_row(file, record, outcome, score)
         if failures:
-            raise ValueError(f"{failures} of the queries were too long; their lines hold an error")
+            raise ValueError(f"{failures} of the queries failed; their lines hold an error")
     elif query is not None:
-        result = answer(query)
+        loaded = load()
+        with live_answer("Decoding") as (progress, on_pass):
+            result = dllm_fast.route(
+                loaded, query, pairs, progress=progress, on_pass=on_pass, **options
+            )
         if as_json:
             print(json.dumps({"query": query, **result.to_dict()}))
         else:
             print(printable(result.text, keep="\n\t"), end="\n\n")
-            show(_placements(result, str(options.get("score", Settings.score))))
+            show(_placements(result, score))
 
 
-def _without_traces(result: "RouteResult") -> dict[str, Any]:
-    """A trace is megabytes as JSON, so it is emptied before that is made of it."""
-    emptied = [dataclasses.replace(p, trace=p.trace[:0]) for p in result.placements]
-    outcome = dataclasses.replace(result, placements=emptied).to_dict()
-    for placement in outcome["placements"]:
-        del placement["trace"], placement["input_ids"]
-    return outcome
+def _warn_of_another_model(settings: dict[str, Any], model: "Model") -> None:
+    then = settings["model"], settings["fingerprint"]
+    if part := differing_part(*then, model.name, model.fingerprint):
+        warnings.warn(
+            f"the run measured {then[0]}, and this model differs in its {part}; "
+            "its verdict may not hold",
+            stacklevel=1,
+        )
 
 
 def _placements(result: "RouteResult", score: str) -> Table:
@@ -97,5 +133,7 @@ def _placements(result: "RouteResult", score: str) -> Table:
             rows.append((label, f"{value:.4f} {bar}", text))
         else:
             rows.append((label, "unfinished", ""))
-    note = f"* chosen; {result.forward_passes} forward passes"
-    return Table("", ("Position", f"{score.capitalize()} confidence", "Answer"), rows, [note])
+    notes = [f"* chosen; {result.forward_passes} forward passes"]
+    if shares := result.winner.probabilities:
+        notes.append(", ".join(f"{choice} {p:.1%}" for choice, p in shares.items()))
+    return Table("", ("Position", f"{score.capitalize()} confidence", "Answer"), rows, notes)

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from typing import Any
 
-from dllm_fast.formats.rows import Record, folded, kind, listing, unique
+from dllm_fast.formats.rows import Number, Record, folded, kind, listing, unique
 
-_JSON = json.JSONDecoder(object_pairs_hook=unique, parse_int=str, parse_float=str)
+_JSON = json.JSONDecoder(object_pairs_hook=unique, parse_int=Number, parse_float=Number)
 _SPACE, _BETWEEN_ITEMS = re.compile(r"\s*"), re.compile(r"[\s,]*")
 
 

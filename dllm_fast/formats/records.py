@@ -71,12 +71,19 @@ def read_pairs(
     return pairs_of(read_records(path, (input_key, output_key)), input_key, output_key)
 
 
+def read_query_rows(path: File, key: str = "input") -> Iterator[Record]:
+    return read_records(path, (key,), lines_too=key == "input")
+
+
+def query_of(record: Record, key: str) -> str:
+    if not (text := record.text(key)):
+        _warn_empty(record, key)
+    return text
+
+
 def read_queries(path: File, key: str = "input") -> Iterator[str]:
     """Each row's input, as it is asked for."""
-    for record in read_records(path, (key,), lines_too=key == "input"):
-        if not (text := record.text(key)):
-            _warn_empty(record, key)
-        yield text
+    return (query_of(record, key) for record in read_query_rows(path, key))
 
 
 def _warn_empty(record: Record, key: str, others: int = 0) -> None:

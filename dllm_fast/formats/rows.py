@@ -12,10 +12,21 @@ from dllm_fast.checks import check_unicode
 
 _ABSENT = object()
 _KEYS_SHOWN, _CHARACTERS_SHOWN = 6, 24
+
+
+class Number(str):
+    """A number of JSON's, as it was written."""
+
+
+class _Key(str):
+    written: str
+
+
 _KINDS: dict[object, str] = {
     dict: "an object",
     list: "a list",
     str: "text or a number",
+    Number: "text or a number",
     bytes: "binary data",
 }
 
@@ -78,14 +89,28 @@ class Record:
         return value
 
 
+def as_written(value: Any) -> Any:
+    """A row's value for a JSON writer. A number that a float would change stays text."""
+    if isinstance(value, Number):
+        short = len(value) < 100
+        return number if short and json.dumps(number := json.loads(value)) == value else str(value)
+    if isinstance(value, dict):
+        return {key: as_written(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [as_written(inner) for inner in value]
+    return f"<{value.cause}>" if isinstance(value, Unusable) else value
+
+
 def composed(text: str) -> str:
     """An accent as one character with its letter, which is how models have seen it."""
     return unicodedata.normalize("NFC", text)
 
 
 def fold_key(key: str) -> str:
-    """`key` as `Record.fields` spells it."""
-    return composed(key).strip().casefold()
+    """`key` as `Record.fields` spells it. It remembers how it was `written`."""
+    spelled = _Key(composed(key).strip().casefold())
+    spelled.written = key.strip()
+    return spelled
 
 
 def unique(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:

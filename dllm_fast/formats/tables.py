@@ -60,13 +60,13 @@ def markdown(table: Table) -> str:
     return "\n\n".join([f"### {plain(table.title)}", grid, *map(plain, table.notes)]) + "\n"
 
 
-def spreadsheet(rows: Iterable[Sequence[object]]) -> str:
+def spreadsheet(rows: Iterable[Sequence[object]], keep: str = "") -> str:
     """CSV. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
 
     def cell(value: object) -> object:
-        if not isinstance(value, str):
+        if not isinstance(value, str) or re.fullmatch(r"-\d+(\.\d+)?", value):
             return value
-        return "'" * value.lstrip().startswith(("=", "+", "-", "@")) + printable(value)
+        return "'" * value.lstrip().startswith(("=", "+", "-", "@")) + printable(value, keep)
 
     out = io.StringIO()
     csv.writer(out, lineterminator="\n").writerows([cell(value) for value in row] for row in rows)

@@ -204,3 +204,41 @@ def test_two_threads_route_on_one_model(kind):
 
     with ThreadPoolExecutor(2) as pool:
         assert list(pool.map(work, range(24))) == [work(n) for n in range(24)]
+
+
+def test_a_vote_goes_by_name():
+    texts = {9: "#### 1", 8: "so 2.0", 8.1: "#### 2"}  # each placement's, by how sure it is
+    rows = {sure: tiny().tokenizer.encode(text) for sure, text in texts.items()}
+    logits = torch.stack(
+        [sure * torch.eye(448)[[*row, *[401] * 8][:8]] for sure, row in rows.items()]
+    )
+    model = dataclasses.replace(tiny(), forward=lambda *_: logits)
+    winners = [route(model, "q", EXAMPLES[:2], 8, vote=v).text for v in (None, "text", "gsm8k")]
+    assert winners == ["#### 1", "#### 1", "#### 2"]
+    with pytest.raises(ValueError, match="unknown vote 'most'"):
+        route(model, "q", vote="most")
+
+
+def test_a_score_may_be_a_function():
+    result = route(tiny(), "q", EXAMPLES, 6, score=lambda p: -p.trace.mean())
+    assert result.winner == min(result.placements, key=lambda p: p.average_confidence)
+    with pytest.raises(ValueError, match="must return a number"):
+        route(tiny(), "q", EXAMPLES, 2, score=lambda p: math.nan)
+    with pytest.raises(ValueError, match="must be 'exhaustive'"):
+        route(tiny(), "q", EXAMPLES, 2, score=len, search="race")
+
+
+@pytest.mark.parametrize("search", ["exhaustive", "best_first", "beam"])
+def test_each_pass_is_reported_and_the_last_report_is_the_result(search):
+    (model, passes), seen = watched(tiny()), []
+    result = route(model, "q", EXAMPLES, 6, search=search, on_pass=lambda *a: seen.append(a))
+    assert len(seen) == len(passes)
+    assert seen[0][1].count("░") == 5
+    assert seen[-1] == (result.position, result.text)
+
+
+def test_a_result_says_why_its_text_ended():
+    a, bang = tiny().tokenizer.convert_tokens_to_ids(["a", "!"])
+    answers = [a, 401, bang], [a, bang, 401], [a, a, a]
+    reasons = [route(saying(tiny(), x), "q", [], 3, stop="!").winner.finish_reason for x in answers]
+    assert reasons == ["eos", "stop", "length"]

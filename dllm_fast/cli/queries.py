@@ -1,0 +1,128 @@
+"""`route --queries`: from the rows of a file to a line or a row for each."""
+
+import dataclasses
+import json
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import chain
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from dllm_fast.cli.options import KeyOptions
+from dllm_fast.formats.answers import AnswerFile
+from dllm_fast.formats.records import query_of, read_query_rows
+from dllm_fast.formats.rows import Record, as_written, fold_key, folded, kind
+
+if TYPE_CHECKING:
+    from dllm_fast.routing.results import RouteResult
+
+    Outcome = RouteResult | Exception
+    Routes = Callable[[Iterator[Any]], Iterator[Outcome]]
+
+_EXAMPLES = "examples"
+_OUR_KEYS = ("query", "error", "text", "position", "forward_passes", "placements")
+
+
+def _own_examples(record: Record, keys: KeyOptions) -> list[tuple[str, str]] | None:
+    """A list of pairs or of objects; in a table, a cell that holds one as JSON."""
+    examples = record.value(_EXAMPLES) if record.has(_EXAMPLES) else None
+    if isinstance(examples, str):
+        try:
+            examples = json.loads(examples.strip() or "null", parse_int=str, parse_float=str)
+        except ValueError:
+            raise ValueError(
+                f"{record.where}: {_EXAMPLES!r} is text, and no list in JSON"
+            ) from None
+    if examples is None:
+        return None
+    if not isinstance(examples, list):
+        raise ValueError(f"{record.where}: {_EXAMPLES!r} is {kind(examples)}, and no list")
+    names, pairs = (keys.input_key, keys.output_key), []
+    for i, example in enumerate(examples):
+        where = f"{record.where}, example {i}"
+        if isinstance(example, list) and len(example) == 2:
+            example = dict(zip(names, example, strict=True))
+        if not isinstance(example, dict):
+            raise ValueError(f"{where}: it must be an [input, output] pair or an object")
+        own = Record(folded(example.items()), where)
+        pairs.append((own.text(names[0]), own.text(names[1])))
+    return pairs
+
+
+def route_rows(
+    path: Path, keys: KeyOptions, routes: "Routes"
+) -> Iterator[tuple[Record, "Outcome"]]:
+    """Each row with its result, or with what is wrong with it."""
+    records = read_query_rows(path, keys.input_key)
+    first = next(records)
+    first.value(keys.input_key)  # a wrong column name is one error, not one for each row
+    under_way: deque[tuple[Record, ValueError | None]] = deque()
+
+    def queries() -> Iterator[Any]:
+        for record in chain([first], records):
+            query, fault = None, None  # None is no query, so it keeps the row's turn and fails
+            try:
+                text = query_of(record, keys.input_key)
+                query = {"input": text, _EXAMPLES: _own_examples(record, keys)}
+            except ValueError as error:
+                fault = error
+            under_way.append((record, fault))
+            yield query
+
+    for outcome in routes(queries()):
+        record, fault = under_way.popleft()
+        yield record, fault or outcome
+
+
+def _columns(record: Record, *but: str) -> dict[str, Any]:
+    dropped = [fold_key(key) for key in but]
+    kept = ((key, value) for key, value in record.fields.items() if key not in dropped)
+    return {getattr(key, "written", key): as_written(value) for key, value in kept}
+
+
+def _avoiding(reserved: Iterable[str], columns: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+    """`columns`, with `prefix` before each name that is `reserved`."""
+    renamed, taken = {}, {fold_key(key) for key in reserved}
+    for key, value in columns.items():
+        while fold_key(key) in taken:
+            key = prefix + key
+        renamed[key] = value
+        taken.add(fold_key(key))
+    return renamed
+
+
+def print_line(record: Record, outcome: "Outcome", key: str, whole: bool) -> None:
+    try:
+        query = record.text(key)
+    except ValueError:
+        query = None
+    if isinstance(outcome, Exception):
+        ours = {"error": str(outcome)}
+    else:
+        ours = outcome.to_dict() if whole else _without_traces(outcome)
+    own = _avoiding(_OUR_KEYS, _columns(record, key, _EXAMPLES), "row_")
+    print(json.dumps({**own, "query": query, **ours}, default=str), flush=True)
+
+
+def _without_traces(result: "RouteResult") -> dict[str, Any]:
+    """A trace is megabytes as JSON, so it is emptied before that is made of it."""
+    emptied = [dataclasses.replace(p, trace=p.trace[:0]) for p in result.placements]
+    outcome = dataclasses.replace(result, placements=emptied).to_dict()
+    for placement in outcome["placements"]:
+        del placement["trace"], placement["input_ids"]
+    return outcome
+
+
+def write_row(file: AnswerFile, record: Record, outcome: "Outcome", score: str) -> None:
+    ours: dict[str, Any] = dict.fromkeys(
+        ("answer", "position", "confidence", "finish_reason", "error")
+    )
+    if isinstance(outcome, Exception):
+        ours["error"] = str(outcome)
+    else:
+        winner = outcome.winner
+        ours.update(answer=winner.text, position=winner.position, confidence=winner.scores[score])
+        ours["finish_reason"] = winner.finish_reason
+        ours |= {f"p({choice})": p for choice, p in (winner.probabilities or {}).items()}
+    own = _columns(record, _EXAMPLES)
+    file.write(own | _avoiding(own, ours, "routed_"))

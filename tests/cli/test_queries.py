@@ -1,0 +1,89 @@
+"""`route --queries`, `--choices` and the live answer."""
+
+import csv
+import json
+
+import pytest
+
+import dllm_fast
+from dllm_fast import route
+from dllm_fast.cli import progress
+from tests.scripted import EXAMPLES, saying
+from tests.support import MODEL, jsonl, tiny
+
+OWN = [list(EXAMPLES[0]), {"Input": 1, "output": 2}]
+ROWS = [
+    {"ID": 7, "input": "a", "text": "mine", "examples": OWN},
+    {"ID": 8, "input": ["no text"]},
+    {"ID": 9, "input": "b", "price": 1.5, "answer": "=gold", "examples": None},
+]
+
+
+def test_rows_keep_their_columns_and_bring_their_examples(cli, tmp_path):
+    out = cli("route", "--queries", jsonl(tmp_path / "q.jsonl", ROWS), *MODEL, error="1 of the")
+    first, second, third = map(json.loads, out.splitlines())
+    wanted = route(tiny(), "a", [EXAMPLES[0], ("1", "2")], 6)
+    assert (first["ID"], first["row_text"], first["text"]) == (7, "mine", wanted.text)
+    assert (len(first["placements"]), len(third["placements"]), third["price"]) == (3, 1, 1.5)
+    assert second["ID"] == 8
+    assert "q.jsonl, line 2: 'input' is a list" in second["error"]
+
+
+def test_a_table_holds_examples_as_json(cli, tmp_path):
+    with (tmp_path / "q.csv").open("w", newline="") as file:
+        csv.writer(file).writerows(
+            [["input", "examples"], ["a", json.dumps(OWN)], ["b", ""], ["c", "x"]]
+        )
+    out = cli("route", "--queries", tmp_path / "q.csv", *MODEL, error="1 of the")
+    lines = [json.loads(line) for line in out.splitlines()]
+    assert [len(line.get("placements", ())) for line in lines] == [3, 1, 0]
+
+
+@pytest.mark.parametrize("name", ["out.csv", "out.jsonl"])
+def test_plain_answers_go_to_a_file_and_never_over_one(cli, tmp_path, name):
+    command = ["route", "--queries", jsonl(tmp_path / "q.jsonl", ROWS), "--out", tmp_path / name]
+    command += [*MODEL, "--choices", 'yes, "no, sir"']
+    assert cli(*command, error="1 of the") == ""
+    cli(*command, error="exists; remove it")
+    with (tmp_path / name).open(encoding="utf-8-sig", newline="") as file:
+        first, second, third = csv.DictReader(file) if "csv" in name else map(json.loads, file)
+    wanted = route(tiny(), "b", choices=["yes", "no, sir"]).winner
+    assert (third["routed_answer"], str(third["ID"])) == (wanted.text, "9")
+    assert third["answer"] == "'" * ("csv" in name) + "=gold"  # no formula in a spreadsheet
+    assert float(third["p(yes)"]) == pytest.approx(wanted.probabilities["yes"], abs=1e-4)
+    assert (first["text"], first["finish_reason"], bool(second["error"])) == (
+        "mine",
+        "choice",
+        True,
+    )
+
+
+def test_a_wrong_column_is_one_error(cli, tmp_path):
+    queries = jsonl(tmp_path / "q.jsonl", ROWS)
+    assert cli("route", "--queries", queries, "--input-key=q", *MODEL, error="no 'q' key") == ""
+
+
+def test_a_terminal_sees_the_answer_fill_in_as_text(cli, monkeypatch):
+    ids, frames = tiny().tokenizer.encode("[b]\x1b", add_special_tokens=False), []
+    monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    monkeypatch.setattr(
+        progress.Live, "update", lambda _, group: frames.append(group.renderables[1].plain)
+    )
+    monkeypatch.setattr(dllm_fast, "load", lambda *_, **__: saying(tiny(), ids), raising=False)
+    cli("route", "q", "--model", "filling", "--gen-length", 4)
+    assert frames == ["[░░░", "[b░░", "[b]░", r"[b]\x1b", r"[b]\x1b"]
+
+
+def test_calibrate_times_speedups_against_the_exact_route(cli, tmp_path):
+    data = jsonl(tmp_path / "q.jsonl", [{"input": x, "output": y} for x, y in EXAMPLES[:2]])
+    command = ["calibrate", "--queries", data, "--examples", data, "--coverage=0.5", *MODEL]
+    rows = json.loads(cli(*command, "--speedups=2", "--json"))["speedups"]
+    same = {row["setting"]: row["same_answer"] for row in rows}
+    cached = dllm_fast.Sampler(cache="examples")
+    texts = [
+        [route(tiny(), x, EXAMPLES[:2], 6, **s).text for s in ({}, {"sampler": cached})]
+        for x, _ in EXAMPLES[:2]
+    ]
+    assert same["exact route"] == 1
+    assert same["--cache examples"] == sum(a == b for a, b in texts) / 2
+    assert "Same answer" in cli(*command, "--speedups=1")

@@ -1,0 +1,72 @@
+"""Label sets."""
+
+import dataclasses
+
+import pytest
+import torch
+
+from dllm_fast import Prompt, Sampler, decode, route, route_many
+from tests.scripted import EXAMPLES, watched
+from tests.support import tiny
+
+SHOTS = [("up", "yes"), ("down", "no")]
+
+
+def joint(model, query, position, choice):
+    """The log-probability of `choice` under as many masks as it has tokens, in float64."""
+    ids = model.tokenizer.encode(" " + choice, add_special_tokens=False)
+    row = Prompt.from_text(model, query, SHOTS).row(position, len(ids), model.mask_id)
+    logits = model.forward(torch.tensor([row.ids]), torch.tensor([row.answer]))[0]
+    return logits.double().log_softmax(-1)[range(len(ids)), ids].sum()
+
+
+def test_one_token_labels_at_one_placement_cost_one_pass(family):
+    model, passes = watched(tiny(family))
+    placement = decode(model, "q", SHOTS, choices=["a", "the"])
+    wanted = torch.stack([joint(tiny(family), "q", 2, c) for c in ("a", "the")]).softmax(0)
+    assert (len(passes), placement.forward_passes, placement.finish_reason) == (1, 1, "choice")
+    assert list(placement.probabilities.values()) == pytest.approx(wanted.tolist(), rel=1e-3)
+    assert placement.text == ("a", "the")[wanted.argmax()]
+
+
+def test_labels_of_several_lengths_are_weighed_against_an_empty_query(family):
+    model, choices = tiny(family), ["a", "a b", "a c", "sci/tech"]  # three share a first token
+    result = route(model, "q", SHOTS, choices=choices, max_rows=2)
+    for p in result.placements:
+        gains = [
+            joint(model, "q", p.position, c) - joint(model, "", p.position, c) for c in choices
+        ]
+        wanted = torch.stack(gains).softmax(0).tolist()
+        assert [p.probabilities[c] for c in choices] == pytest.approx(wanted, abs=1e-3)
+        assert p.probabilities[p.text] == p.average_confidence == max(p.probabilities.values())
+    assert result.winner == max(result.placements, key=lambda p: p.average_confidence)
+
+
+def test_length_does_not_pick_the_class():
+    def forward(ids, positions):  # it likes the token that fills its masks, whatever is asked
+        return torch.linspace(0, 9, 448).expand(*positions.shape, -1) * positions.shape[1]
+
+    model = dataclasses.replace(tiny(), forward=forward)
+    shares = route(model, "q", SHOTS, choices=["a", "sci/tech", "a b"]).winner.probabilities
+    assert list(shares.values()) == pytest.approx([1 / 3] * 3)
+
+
+def test_queries_share_the_empty_querys_passes():
+    results = route_many(tiny(), ["a", "b", "c"], SHOTS, choices=["a", "a b"], token_budget=1)
+    assert [result.forward_passes for result in results] == [12, 6, 6]
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (dict(choices="yes,no"), "list of two or more"),
+        (dict(choices=["yes", " "]), "list of two or more"),
+        (dict(choices=["yes", "yes"]), "the same tokens"),
+        (dict(search="beam"), "must be 'exhaustive'"),
+        (dict(sampler=Sampler(cache="block")), "cache can't apply"),
+        (dict(query=Prompt([1]), examples=[]), "need the query as text"),
+    ],
+)
+def test_what_cannot_go_with_choices_is_named(change, cause):
+    with pytest.raises(ValueError, match=cause):
+        route(**dict(model=tiny(), query="q", examples=EXAMPLES, choices=["a", "b"]) | change)
