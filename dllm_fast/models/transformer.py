@@ -13,7 +13,7 @@ from dllm_fast.models.cache import KeysAndValues, attend
 from dllm_fast.models.compiling import compile_rowwise
 from dllm_fast.models.experts import Experts
 from dllm_fast.models.graphs import Graphs
-from dllm_fast.models.parts import Part, join, places, split, take_rows
+from dllm_fast.models.parts import Part, join, split, take_rows
 from dllm_fast.models.shape import Shape
 
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]  # layer, q, k, v
@@ -83,7 +83,7 @@ class _Segment(NamedTuple):
     """What the layers compute of one `Part`."""
 
     tokens: Tensor  # [B, W]
-    places: Tensor  # [B, W]
+    rope: Tensor  # [B, W, head_size]
     rows: Tensor | None  # [B, G] of those W, which the last layer finishes; None for all
     attention: Attend
 
@@ -94,6 +94,7 @@ class Cached:
 
     net: "Transformer"
     kept: KeysAndValues
+    rope: Tensor  # [L, head_size]
     name: object = field(default_factory=object)  # its graphs hold this very cache's addresses
 
     def __call__(
@@ -125,7 +126,7 @@ class Transformer(nn.Module):
     def with_cache(self, rows: int, length: int) -> Cached:
         """Keys and values for `rows` rows of `length` tokens."""
         sizes = self.shape.layers, rows, self.shape.kv_heads, length, self.shape.head_size
-        return Cached(self, KeysAndValues(*sizes, like=self.embedding.weight))
+        return Cached(self, KeysAndValues(*sizes, like=self.embedding.weight), self._rope(length))
 
     def together(self, parts: Sequence[Part]) -> list[Tensor]:
         """Each part's logits, from one read of the weights."""
@@ -143,7 +144,8 @@ class Transformer(nn.Module):
 
     def encode(self, input_ids: Tensor) -> Tensor:
         """Every layer on every row, without the final norm, for those who train or watch."""
-        whole = _Segment(input_ids, places(input_ids), None, _attend_within)
+        rope = self._rope(input_ids.shape[1]).expand(*input_ids.shape, -1)
+        whole = _Segment(input_ids, rope, None, _attend_within)
         return self._layers([whole], compiled=False).unflatten(0, input_ids.shape)
 
     def _segment(self, part: Part) -> _Segment:
@@ -151,12 +153,14 @@ class Transformer(nn.Module):
         if window is None:
             rows = (positions - 1).clamp(min=0) if self.shape.shifted else positions
             attention = _attend_within if cache is None else cache.kept.attention(slots, None)
-            return _Segment(input_ids, places(input_ids), rows, attention)
+            rope = self._rope(input_ids.shape[1]) if cache is None else cache.rope
+            return _Segment(input_ids, rope.expand(*input_ids.shape, -1), rows, attention)
         rows = positions - window[:, :1]
         if self.shape.shifted:  # at position 0 this repeats the first row, which does no harm
             window = torch.cat(((window[:, :1] - 1).clamp(min=0), window), 1)
         attention, every = cache.kept.attention(slots, window), rows.shape == window.shape
-        return _Segment(input_ids.gather(1, window), window, None if every else rows, attention)
+        tokens, rope = input_ids.gather(1, window), F.embedding(window, cache.rope)
+        return _Segment(tokens, rope, None if every else rows, attention)
 
     def _logits(self, parts: Sequence[Part]) -> list[Tensor]:
         with torch.inference_mode(False), torch.no_grad():  # any other mode would recompile
@@ -169,7 +173,7 @@ class Transformer(nn.Module):
         x = self.embedding(join(tokens))
         kind = self.shape, self.quantization, x.dtype, x.device
         project, mix = _compiled_halves(*kind) if compiled else _HALVES
-        rope = self._rope(join([segment.places for segment in segments]), x.dtype)
+        rope = join([segment.rope for segment in segments])
 
         def wanted(rows: Tensor) -> list[Tensor]:
             pairs = zip(split(rows, tokens), segments, strict=True)
@@ -183,8 +187,9 @@ class Transformer(nn.Module):
             x = mix(block, x, join([s.attention(layer, *qkv) for s, *qkv in each]).flatten(1))
         return x
 
-    def _rope(self, places: Tensor, dtype: torch.dtype) -> Tensor:
-        size = self.shape.head_size
+    def _rope(self, length: int) -> Tensor:
+        size, dtype = self.shape.head_size, self.embedding.weight.dtype
+        places = torch.arange(length, device=self.embedding.weight.device)
         channels = torch.arange(0, size, 2, device=places.device, dtype=torch.float32) / size
         speeds, stretch = 1 / self.shape.rope_theta**channels, self.shape.rope_stretch
         angles = places[:, None] * (stretch(speeds) if stretch else speeds)
