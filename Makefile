@@ -2,27 +2,43 @@ PYTHON ?= python3
 BIN := .venv/bin
 NATIVE := $(shell find csrc kernels -type f) CMakeLists.txt setup.py
 
-.PHONY: install demo test lint bench gpu-suite
+.PHONY: install demo quick test lint docs bench gpu-suite
 
 install: .venv/installed
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
-# torch goes first and alone, so that no other requirement picks its build. pip would compile the
-# bytecode on one core; like pip, we let pass the files that are written for another Python.
-.venv/installed: pyproject.toml $(NATIVE) | $(BIN)/python
+# torch goes first and alone, so that no other requirement picks its build.
+.venv/torch: | $(BIN)/python
 	$(BIN)/pip install --no-compile torch==2.13.0
-	$(BIN)/pip install --no-compile -e ".[dev]"
-	$(BIN)/python -W ignore -m compileall -qq -j 0 -x /tests/ .venv/lib || true
 	touch $@
 
-demo: install
-	$(BIN)/dllm-fast route Italy --model answerdotai/ModernBERT-base \
-		--examples examples/capitals.csv --gen-length 1
+# Only what routing needs.
+.venv/routing: pyproject.toml $(NATIVE) .venv/torch
+	$(BIN)/pip install --no-compile -e .
+	touch $@
+
+# pip would compile the bytecode on one core. Like pip, we let pass the files that are written for
+# another Python.
+.venv/installed: pyproject.toml $(NATIVE) .venv/torch
+	$(BIN)/pip install --no-compile -e ".[dev]"
+	$(BIN)/python -W ignore -m compileall -qq -j 0 -x /tests/ .venv/lib || true
+	touch .venv/routing $@
+
+demo: .venv/routing
+	@sh examples/demo.sh $(BIN)/dllm-fast
+
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist worksteal
+
+quick: install
+	$(PYTEST) -q -r fE -m "not slow and not gpu"
 
 test: install
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist worksteal
+	$(PYTEST)
+
+docs: install
+	$(BIN)/python -m tools.reference > docs/api.md
 
 lint: install
 	$(BIN)/ruff check .

@@ -2,10 +2,12 @@
 
 import dllm_fast
 
-model = dllm_fast.load("answerdotai/ModernBERT-base")
-prompt = dllm_fast.Prompt.from_text(model, "Italy", [("France", "Paris"), ("Japan", "Tokyo")])
+model = dllm_fast.load("pocket")
+examples = [("DECADEBF", "EBADEBFC"), ("FACEBEAD", "CDABFBDE"), ("CAFEFADE", "ADCBCDEB")]
+instruction = "Replace each letter as the examples do."
+prompt = dllm_fast.Prompt.from_text(model, "BADCAFED", examples, instruction=instruction, chat=True)
 
-router = dllm_fast.Router(model, prompt, gen_length=1, search="best_first")
+router = dllm_fast.Router(model, prompt, gen_length=12, search="best_first")
 while not router.done:
     logits = model.forward(router.input_ids, router.answer_positions)  # your engine goes here
     router.advance(logits)

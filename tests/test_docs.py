@@ -3,6 +3,7 @@
 LLaDA stands in them as users would write it. Here it is the tiny checkpoint, on small runs.
 """
 
+from tools import reference
 import re
 import shlex
 import shutil
@@ -11,7 +12,7 @@ import pytest
 
 from tests.support import FIXTURES, ROOT
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 LLADA = "GSAI-ML/LLaDA-8B-Base"
 SMALLER = {"eval": ["--limit=9", "--gen-length=4"], "reproduce": ["--quick", "--tasks=sudoku"]}
 
@@ -68,3 +69,7 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w ]", "", h).replace(" ", "-") for h in headings]
+
+
+def test_the_api_reference_is_up_to_date():
+    assert (ROOT / "docs/api.md").read_text() == reference.page(), "run make docs"

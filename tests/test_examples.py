@@ -10,7 +10,7 @@ from tests.support import ROOT
 
 @pytest.mark.parametrize(
     ("name", "output"),
-    [("your_model", "Rome\nRome\n"), ("your_loop", "Rome\n"), ("your_sampler", "Rome.\n")],
+    [("your_model", "Rome\nRome\n"), ("your_loop", "FDEADCBE\n"), ("your_sampler", "Rome.\n")],
 )
 def test_python(name, output, capsys):
     runpy.run_path(str(ROOT / "examples" / f"{name}.py"))

@@ -42,10 +42,10 @@ def route(
             no partial text, so they make no call.
 
     >>> from dllm_fast import load
-    >>> model = load("answerdotai/ModernBERT-base")
-    >>> capitals = [("France", "Paris"), ("Japan", "Tokyo")]
-    >>> route(model, "Italy", capitals, gen_length=1).text
-    'Rome'
+    >>> model, examples = load("pocket"), [("DECADEBF", "EBADEBFC"), ("FACEBEAD", "CDABFBDE")]
+    >>> cipher = dict(instruction="Replace each letter as the examples do.", chat=True)
+    >>> route(model, "BADCAFED", examples, gen_length=12, **cipher).text
+    'FDEADCBE'
     """
 
     def ask() -> Request:
@@ -76,10 +76,10 @@ def decode(
     The arguments are those of `route`. `score=None` saves the final pass, which only scores.
 
     >>> from dllm_fast import load
-    >>> model = load("answerdotai/ModernBERT-base")
-    >>> capitals = [("France", "Paris"), ("Japan", "Tokyo")]
-    >>> decode(model, "Italy", capitals, position=1, gen_length=1).text
-    'Rome'
+    >>> model, examples = load("pocket"), [("DECADEBF", "EBADEBFC"), ("FACEBEAD", "CDABFBDE")]
+    >>> cipher = dict(instruction="Replace each letter as the examples do.", chat=True)
+    >>> decode(model, "BADCAFED", examples, position=1, gen_length=12, **cipher).text
+    'FDEADCBE'
     """
     if refused := settings.keys() & _OF_A_SEARCH:
         raise TypeError(f"decode() has one placement, so it takes no {min(refused)}; use route()")
@@ -113,10 +113,11 @@ def route_many(
             out of memory is halved.
 
     >>> from dllm_fast import load
-    >>> model = load("answerdotai/ModernBERT-base")
-    >>> results = route_many(model, ["Italy", "Spain"], [("France", "Paris")], gen_length=1)
+    >>> model, examples = load("pocket"), [("DECADEBF", "EBADEBFC"), ("FACEBEAD", "CDABFBDE")]
+    >>> cipher = dict(instruction="Replace each letter as the examples do.", chat=True)
+    >>> results = route_many(model, ["BADCAFED", "BEEFDEAD"], examples, gen_length=12, **cipher)
     >>> [result.text for result in results]
-    ['Rome', 'Madrid']
+    ['FDEADCBE', 'FBBCEBDE']
     """
     if isinstance(queries, str | Mapping) or not isinstance(queries, Iterable):
         raise ValueError(f"queries must be a list of queries, got {type(queries).__name__}")

@@ -37,8 +37,8 @@ def calibrate(
         options: Those of `route`, less `search`, `vote`, `choices` and `group`.
 
     >>> from dllm_fast import load
-    >>> model, capitals = load("answerdotai/ModernBERT-base"), [("France", "Paris")]
-    >>> calibrate(model, ["Italy", "Spain", "Peru"], capitals, gen_length=2, coverage=0.75).queries
+    >>> queries, examples = ["BADCAFED", "BEEFDEAD", "CAFEFADE"], [("DECADEBF", "EBADEBFC")]
+    >>> calibrate(load("pocket"), queries, examples, gen_length=12, coverage=0.75).queries
     3
     """
     if isinstance(queries, str):
