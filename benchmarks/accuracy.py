@@ -208,7 +208,7 @@ def main(arguments: list[str] | None = None) -> None:
     add = parser.add_argument
     add("out", type=Path, help="a folder for the runs, and for shortcuts.png")
     add("--queries", type=int, default=500, help="a task, for the methods and the searches")
-    add("--shortcut-queries", type=int, default=150)
+    add("--shortcut-queries", type=int, default=99)
     add("--timed-queries", type=int, default=3)
     add(
         "--confirm", nargs="*", default=[], choices=SAMPLERS, help="shortcuts to run on all queries"

@@ -3,7 +3,6 @@
 LLaDA stands in them as users would write it. Here it is the tiny checkpoint, on small runs.
 """
 
-from tools import reference
 import re
 import shlex
 import shutil
@@ -11,6 +10,7 @@ import shutil
 import pytest
 
 from tests.support import FIXTURES, ROOT
+from tools import reference
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 LLADA = "GSAI-ML/LLaDA-8B-Base"

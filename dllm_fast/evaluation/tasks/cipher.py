@@ -9,7 +9,7 @@ from dllm_fast.evaluation.tasks.custom import Custom
 from dllm_fast.evaluation.tasks.draws import choice, permutation
 from dllm_fast.evaluation.tasks.sources import Generated
 
-LETTERS = 11
+LETTERS = 14
 _WORD_LENGTH = 8
 
 

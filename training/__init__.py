@@ -1,0 +1,1 @@
+"""Trains the pocket model: `python -m training.train --help`."""

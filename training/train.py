@@ -1,0 +1,133 @@
+"""Train the pocket model from generated data. The same command resumes."""
+
+import argparse
+import json
+import random
+import time
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from safetensors.torch import save_file
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from dllm_fast import Model
+from dllm_fast.evaluation.tasks import sudoku
+from dllm_fast.formats.records import read_pairs
+from dllm_fast.models.checkpoint import LLADA, read_shape, slots
+from dllm_fast.models.transformer import Transformer
+from training.documents import CLUES, TASKS, Batch, batch
+from training.tokenizer import build_tokenizer
+
+CONFIG = {
+    "architectures": ["LLaDAModelLM"],
+    "model_type": "llada",
+    "d_model": 128,
+    "n_layers": 4,
+    "n_heads": 4,
+    "n_kv_heads": 4,
+    "mlp_hidden_size": 256,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 10000.0,
+    "max_sequence_length": 4096,
+    **LLADA.fixed,
+}
+TOKENS = {"sudoku": 600, "arithmetic": 1800, "cipher": 800}  # in one step
+SAVE_EVERY = 100
+
+
+def held_out_puzzles(files: list[Path]) -> set[str]:
+    """Those of `files`, and the generator's test and validation puzzles."""
+    splits = [sudoku.puzzles(s, 500, n) for s in ("test", "validation") for n in set(CLUES)]
+    generated = {row["input"] for split in splits for row in split.load()}
+    return generated | {puzzle for path in files for puzzle, _ in read_pairs(path)}
+
+
+def optimizers(net: Transformer) -> list[torch.optim.Optimizer]:
+    """Muon for the blocks' matrices, and AdamW for the rest."""
+    matrices = [p for p in net.blocks.parameters() if p.ndim == 2]
+    others = [p for p in net.parameters() if all(p is not matrix for matrix in matrices)]
+    return [
+        torch.optim.Muon(matrices, 3e-3, weight_decay=0.05, adjust_lr_fn="match_rms_adamw"),
+        torch.optim.AdamW(others, 3e-3, betas=(0.9, 0.98), weight_decay=0, fused=True),
+    ]
+
+
+def rate(step: int, steps: int) -> float:
+    """A short warm-up, a plateau, and a straight line down over the last 40%."""
+    return min((step + 1) / 100, 1, (steps - step) / (0.4 * steps))
+
+
+def loss_of(net: Transformer, data: Batch) -> Tensor:
+    masked = data.weights > 0
+    # On a CPU, plain attention's backward pass takes half the time of the fused one's.
+    with torch.autocast("cpu", torch.bfloat16), sdpa_kernel(SDPBackend.MATH):
+        logits = net.head(net.norm(net.encode(data.input_ids)[masked]))
+    losses = F.cross_entropy(logits.float(), data.targets[masked], reduction="none")
+    return losses @ data.weights[masked]
+
+
+def export(net: Transformer, model: Model, config: dict, folder: Path) -> None:
+    model.tokenizer.save_pretrained(folder)
+    (folder / "config.json").write_text(json.dumps(config, indent=1) + "\n")
+    weights = {name: tensor.detach().clone() for name, tensor in slots(LLADA, net).items()}
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+
+
+def train(folder: Path, steps: int, stop_after: int, held_out: set[str], compiled: bool) -> None:
+    tokenizer = build_tokenizer(TASKS)
+    mask_id, eos_id = tokenizer.mask_token_id, tokenizer.eos_token_id
+    model = Model(mask_id=mask_id, eos_ids=(eos_id,), tokenizer=tokenizer)
+    config = CONFIG | dict(vocab_size=len(tokenizer), mask_token_id=mask_id, eos_token_id=eos_id)
+    torch.manual_seed(0)
+    torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)  # the CPU heeds it too
+    net = Transformer(read_shape(LLADA, config)).requires_grad_()
+    nn.init.normal_(net.embedding.weight, std=0.3)
+    parts = [net, *optimizers(net)]
+    saved, first = folder / "state.pt", 0
+    if saved.exists():
+        first, *states = torch.load(saved)
+        for part, state in zip(parts, states, strict=True):
+            part.load_state_dict(state)
+    if compiled:  # the pattern matcher would fuse attention again
+        net.encode = torch.compile(net.encode, dynamic=True, options={"pattern_matcher": False})
+
+    totals, start = dict.fromkeys(TOKENS, 0.0), time.perf_counter()
+    for step in range(first, min(steps, stop_after)):
+        rng = random.Random(step)  # so a resumed run sees the same documents
+        for task in TASKS:
+            data = batch(model, task, TOKENS[task.name], step, held_out, rng)
+            loss = loss_of(net, data)
+            loss.backward()
+            totals[task.name] += loss.item()
+        nn.utils.clip_grad_norm_(net.parameters(), 1.0)
+        for optimizer in parts[1:]:
+            optimizer.param_groups[0]["lr"] = optimizer.defaults["lr"] * rate(step, steps)
+            optimizer.step()
+        net.zero_grad()
+
+        if (step + 1) % SAVE_EVERY == 0 or step + 1 == min(steps, stop_after):
+            export(net, model, config, folder / "pocket")
+            torch.save([step + 1, *(part.state_dict() for part in parts)], folder / "state.partial")
+            (folder / "state.partial").replace(saved)
+            losses = ", ".join(f"{name} {x / (step + 1 - first):.4f}" for name, x in totals.items())
+            print(f"step {step + 1}, {time.perf_counter() - start:.0f} s: {losses}", flush=True)
+            totals, first = dict.fromkeys(TOKENS, 0.0), step + 1
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("out", type=Path, help="gets the checkpoint, in pocket/, and the state to resume from")
+    add("--hold-out", type=Path, nargs="*", default=[], help="files of Sudokus never to train on")
+    add("--steps", type=int, default=7500)
+    add("--stop-after", type=int, help="stop at this step, to resume later")
+    add("--eager", action="store_true", help="don't compile the blocks")
+    options = parser.parse_args(arguments)
+    held_out, last = held_out_puzzles(options.hold_out), options.stop_after or options.steps
+    train(options.out, options.steps, last, held_out, not options.eager)
+
+
+if __name__ == "__main__":
+    main()
