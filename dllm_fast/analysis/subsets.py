@@ -1,6 +1,6 @@
 """Which queries and placements an analysis looks at, where it can't show them all."""
 
-from dllm_fast.evaluation.metrics import known_positions
+from dllm_fast.evaluation.methods import known_positions
 from dllm_fast.evaluation.store import Json, Run
 
 

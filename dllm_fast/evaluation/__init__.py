@@ -1,5 +1,6 @@
-"""Measure routing on a benchmark."""
+"""Measure routing on a benchmark, and read the runs that were stored."""
 
+from dllm_fast.evaluation.store import Run, read_run
 from dllm_fast.evaluation.tasks import grade
 
-__all__ = ["grade"]
+__all__ = ["Run", "grade", "read_run"]

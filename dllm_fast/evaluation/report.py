@@ -24,7 +24,42 @@ def accuracy_table(summary: Json) -> Table:
         for method, value in summary["accuracy"].items()
     ]
     columns = ("Method", "Accuracy", "95% interval", "Average confidence")
-    return Table(title(summary), columns, rows, list(_notes(summary)))
+    return Table(title(summary), columns, rows, list(_notes(summary)), verdict_lines(summary))
+
+
+def verdict_lines(summary: Json) -> list[str]:
+    """The decision, and then the evidence for it."""
+    if (verdict := summary["verdict"]) is None:
+        return []
+    method, best, scored = verdict["method"], verdict["best"], summary["scored"]
+    cost = "one decode a query"
+    if verdict["position"] is None:
+        cost = f"{verdict['placements']} placements a query"
+        if verdict["ratio_to_static"] is not None:
+            cost += f", {verdict['ratio_to_static']:.1f}x the time of a static decode"
+    facts = f"It gets {verdict['accuracy']:.1%} of {scored:,} queries right, and costs {cost}."
+    if verdict["gain"] is None:
+        cause = "has no other placement" if method == "Vanilla" else "didn't always decode Vanilla"
+        return [
+            f"Verdict: none against Vanilla, since this run {cause}.",
+            f"Its best is {method}. {facts}",
+        ]
+
+    gain = (
+        f"Choosing the best method gains {100 * verdict['gain']:+.1f} points over Vanilla, "
+        "by cross-validation"
+    )
+    evidence = f"{gain} (p = {verdict['p_value']:.2g}, corrected for the number of methods)."
+    if verdict["beats_vanilla"]:
+        return [f"Verdict: use {method}. {facts}", evidence]
+    headline = f"Verdict: nothing beats Vanilla, so keep the query last. {facts}"
+    if best == method:
+        return [headline, "No other method got more of them right."]
+    return [
+        headline,
+        f"{best} leads with {summary['accuracy'][best]:.1%}, which may be chance. {evidence} "
+        "More queries would show a smaller gain, if there is one.",
+    ]
 
 
 def _notes(summary: Json) -> Iterator[str]:
@@ -50,9 +85,15 @@ def _notes(summary: Json) -> Iterator[str]:
     elif scored:
         yield "Methods that need placements which this search skipped are left out."
     if cost := summary["cost"]:
+        alone = "" if cost["seconds"] is None else "{seconds:.3g} s alone (median), "
         yield (
-            "A routed query: {seconds:.3g} s (median), {forward_passes:.1f} passes, "
+            "A routed query: " + alone + "{forward_passes:.1f} passes, "
             "{answer_tokens_per_second:.3g} answer tokens/s."
+        ).format(**cost)
+    if cost and cost["shared_queries"]:
+        yield (
+            "{shared_queries:,} queries were batched, at {shared_seconds:.3g} s each "
+            "(the median share of their passes)."
         ).format(**cost)
     if cost and cost["static_queries"]:
         yield (

@@ -7,7 +7,7 @@ from typing import Any
 from dllm_fast.checks import check_choice
 from dllm_fast.decoding.scores import SCORES
 from dllm_fast.formats.rows import brief
-from dllm_fast.search import Conditions
+from dllm_fast.search import SEARCHES, Conditions
 
 Json = dict[str, Any]
 Shape = Mapping[str, type | UnionType]
@@ -28,6 +28,15 @@ _SCORE_KEYS = [f"{name}_confidence" for name in SCORES]
 _SCORE_KEYS_OF_VERSION_1 = ["average_confidence", "decoded_confidence"]
 
 
+def function_name(function: Any) -> str:
+    """All that a run keeps of a function. The brackets tell it from a name of ours."""
+    return f"{getattr(function, '__name__', type(function).__name__)}()"
+
+
+def is_function(stored: object) -> bool:
+    return isinstance(stored, str) and stored.endswith("()")
+
+
 def _check(name: str, value: Any, shape: Shape) -> None:
     if not isinstance(value, dict):
         raise ValueError(f"{name} is {brief(value)}")
@@ -44,7 +53,9 @@ def check_manifest(manifest: Json) -> None:
     _check("'data'", manifest["data"], _DATA)
     _check("'settings'", settings, _SETTINGS)
     _check("'search'", settings["search"], {"name": str})
-    check_choice("score", settings["score"], SCORES)
+    check_choice("search", settings["search"]["name"], SEARCHES)
+    if not is_function(settings["score"]):
+        check_choice("score", settings["score"], SCORES)
     try:
         Conditions.read(settings)
     except TypeError as error:  # a sampler with a setting that we don't have

@@ -22,6 +22,7 @@ class Table:
     columns: Sequence[str]
     rows: Sequence[Sequence[str]]
     notes: Sequence[str] = ()
+    lead: Sequence[str] = ()  # lines before the rows
 
 
 def printable(text: str, keep: str = "") -> str:
@@ -44,6 +45,8 @@ def show(table: Table) -> None:
     )  # a log needn't fold
     if table.title:
         console.print(Text(printable(table.title), style="bold"), soft_wrap=True)
+    for line in table.lead:
+        console.print(Text(printable(line)), soft_wrap=True)
     if table.rows:
         console.print(grid)
     for note in table.notes:
@@ -57,7 +60,8 @@ def markdown(table: Table) -> str:
     rows = [map(plain, table.columns), ["---"] * len(table.columns)]
     rows += [map(plain, row) for row in table.rows]
     grid = "\n".join(f"| {' | '.join(row)} |" for row in rows)
-    return "\n\n".join([f"### {plain(table.title)}", grid, *map(plain, table.notes)]) + "\n"
+    parts = [f"### {plain(table.title)}", *map(plain, table.lead), grid, *map(plain, table.notes)]
+    return "\n\n".join(parts) + "\n"
 
 
 def spreadsheet(rows: Iterable[Sequence[object]], keep: str = "") -> str:

@@ -99,7 +99,7 @@ def choose(decodes: Decodes, settings: Settings) -> RouteResult:
     placements, histories = decodes
     if callable(score := settings.score):
         shortfalls = {
-            position: 1 - _own_score(score, placements[position]) for position in histories
+            position: 1 - own_score(score, placements[position]) for position in histories
         }
     else:
         shortfalls = {p: SCORES[score or "decoded"].shortfall(h) for p, h in histories.items()}
@@ -110,7 +110,7 @@ def choose(decodes: Decodes, settings: Settings) -> RouteResult:
     return RouteResult(elect(shortfalls, answers), placements)
 
 
-def _own_score(score: Callable[[Placement], float], placement: Placement) -> float:
+def own_score(score: Callable[[Placement], float], placement: Placement) -> float:
     value = score(placement)
     if not isinstance(value, Real) or math.isnan(value):
         raise ValueError(f"score must return a number for each placement, got {value!r:.80}")

@@ -7,7 +7,8 @@ import numpy as np
 
 from dllm_fast.analysis.comparison import describe
 from dllm_fast.analysis.figures import style
-from dllm_fast.evaluation.metrics import known_positions, outcomes
+from dllm_fast.evaluation.methods import known_positions
+from dllm_fast.evaluation.metrics import outcomes
 from dllm_fast.evaluation.statistics import wilson
 from dllm_fast.evaluation.store import Run
 

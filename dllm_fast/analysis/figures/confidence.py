@@ -11,7 +11,7 @@ from scipy.stats import spearmanr
 from dllm_fast.analysis.comparison import describe
 from dllm_fast.analysis.disagreements import disagreements
 from dllm_fast.analysis.figures import style
-from dllm_fast.evaluation.metrics import known_positions
+from dllm_fast.evaluation.methods import known_positions
 from dllm_fast.evaluation.store import Run
 
 Values = NDArray[np.float64]

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from dllm_fast.analysis.comparison import describe
 from dllm_fast.analysis.figures import style
 from dllm_fast.analysis.subsets import landmarks
-from dllm_fast.evaluation.metrics import known_positions
+from dllm_fast.evaluation.methods import known_positions
 from dllm_fast.evaluation.store import Json, Run
 
 _EXAMPLE = "Example k"
