@@ -3,23 +3,36 @@
 `python -m dllm_fast.harness` is the `lm_eval` command with that model known.
 """
 
+import atexit
 import dataclasses
+import json
 import re
+import warnings
+from collections import Counter
 from typing import Any
+
+import torch
+import torch.distributed as dist
 
 import dllm_fast
 from dllm_fast.decoding.sampler import Sampler
+from dllm_fast.evaluation import ranks
 from dllm_fast.extras import require
 from dllm_fast.models import tokens
 from dllm_fast.models.model import Model
-from dllm_fast.prompts.prompt import Prompt
+from dllm_fast.prompts.contexts import Contexts, pack_chat
 from dllm_fast.prompts.wording import Wording
-from dllm_fast.routing.settings import FIELDS, from_flat
+from dllm_fast.routing.distributed import gather
+from dllm_fast.routing.many import Job, run_many
+from dllm_fast.routing.request import Request
+from dllm_fast.routing.results import choose
+from dllm_fast.routing.settings import FIELDS, Settings, from_flat
 
 require("lm_eval.models", "lm-eval")  # also registers the harness's own models
 
 from lm_eval.api.model import LM  # noqa: E402
 from lm_eval.api.registry import register_model  # noqa: E402
+from lm_eval.models.utils import normalize_gen_kwargs  # noqa: E402
 from tqdm import tqdm  # noqa: E402
 
 __all__ = ["RoutedLM"]
@@ -27,24 +40,11 @@ __all__ = ["RoutedLM"]
 # The harness words the prompt itself.
 _ARGUMENTS = {f.name for f in (*FIELDS, *dataclasses.fields(Sampler))} - {
     "sampler",
+    "choices",
     *(f.name for f in dataclasses.fields(Wording)),
 }
-
-
-def split_context(context: str, marker: str, separator: str) -> tuple[str, list[str], str]:
-    """The description, the examples and the query. Joined, they are `context` again.
-
-    The first marker to open a line starts an example; later ones must follow `separator`.
-    """
-    first = re.search(f"^{re.escape(marker)}", context, re.MULTILINE)
-    if first is None:
-        raise ValueError(
-            f"no line of the context starts with the marker {marker!r}; set marker= to the text "
-            f"that starts each example of this task. The context ends with {context[-80:]!r}"
-        )
-    boundary = f"(?<={re.escape(separator)})(?={re.escape(marker)})"
-    *examples, query = re.split(boundary, context[first.start() :])
-    return context[: first.start()], examples, query
+_GENERATION = {"until", "max_gen_toks", "do_sample", "temperature", "top_p", "top_k"}
+_REPEAT = 2**64  # between the seeds of a request's repeats, so that they meet no other run's
 
 
 @register_model("dllm_fast")
@@ -53,14 +53,25 @@ class RoutedLM(LM):
 
     Args:
         pretrained: A hub id, a folder or a `Model`.
-        marker: The text that starts each example, and the query.
+        marker: The text that starts each example, and the query. A chat needs none.
         separator: The task's `fewshot_delimiter`.
-        gen_length: By default the task's `max_gen_toks`, or else 256.
-        device: As for `load`.
-        dtype: As for `load`.
-        batch_size: Ignored: the placements of one query are the batch.
+        gen_length: By default the task's `max_gen_toks` or `max_new_tokens`, or else 256.
+        device: As for `load`, but "cuda" and "cuda:0" mean the CPU where there is no GPU. Among
+            several processes, each takes its own GPU.
+        dtype: As for `load`, or "auto" for the checkpoint's own.
+        batch_size: Ignored: `token_budget` sets the batch.
         max_batch_size: Ignored.
+        positions: The placements to consider: a number, a list, or text such as "0;-1". With -1
+            the query stays last, which is Vanilla.
+        token_budget: As for `route_many`.
+        trust_remote_code: Accepted, as the harness passes it on. No model's code is ever run.
         options: Fields of `Sampler`, and the settings of `route` but those that word a prompt.
+            Without a `seed`, draws follow the harness's seed for torch.
+
+    >>> from types import SimpleNamespace
+    >>> vanilla = RoutedLM("tests/fixtures/tiny-llada", positions=-1)
+    >>> request = SimpleNamespace(args=("Question: 1 + 1?\\nAnswer:", {"max_new_tokens": 4}))
+    >>> (answer,) = vanilla.generate_until([request], disable_tqdm=True)
     """
 
     def __init__(
@@ -73,6 +84,10 @@ class RoutedLM(LM):
         dtype: str | None = None,
         batch_size: object = None,
         max_batch_size: object = None,
+        *,
+        positions: int | str | list[int] | None = None,
+        token_budget: int | None = None,
+        trust_remote_code: bool = False,
         **options: Any,
     ) -> None:
         super().__init__()
@@ -83,13 +98,34 @@ class RoutedLM(LM):
         self.options = from_flat(options)
         self.sampler = self.options.pop("sampler")
         self.marker, self.separator, self.gen_length = marker, separator, gen_length
-        loaded = isinstance(pretrained, Model)
-        self.model: Any = pretrained if loaded else dllm_fast.load(str(pretrained), device, dtype)
+        self.positions, self.token_budget = _positions(positions), token_budget
+
+        if ranks.launched_with_others() and not dist.is_initialized():
+            ranks.join()
+            atexit.register(dist.destroy_process_group)
+        if ranks.launched_with_others():
+            self._rank, self._world_size = dist.get_rank(), dist.get_world_size()
+        if not isinstance(pretrained, Model):
+            dtype = None if dtype == "auto" else dtype
+            pretrained = dllm_fast.load(str(pretrained), _device(device), dtype)
+        self.model, self._device = pretrained, torch.device(pretrained.device)
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
+        contexts = Contexts(self.model, self.marker, self.separator, self.positions == [-1])
+        seed = torch.initial_seed() if self.sampler.seed is None else self.sampler.seed
+        repeats: Counter[str] = Counter()
+
+        def ask(request: Any) -> Request:
+            key = json.dumps(request.args, sort_keys=True, default=repr)
+            repeats[key] += 1
+            context, generation = request.args
+            return self._request(contexts, context, generation, seed + _REPEAT * (repeats[key] - 1))
+
         answers = []
-        for request in tqdm(requests, "Routing", disable=disable_tqdm):
-            answers.append(self._answer(*request.args))
+        jobs = run_many(self.model, map(ask, requests), self.token_budget)
+        shown = tqdm(requests, "Routing", disable=disable_tqdm or self.rank > 0)
+        for request, job in zip(shown, jobs, strict=True):
+            answers.append(self._answer(job))
             self.cache_hook.add_partial("generate_until", request.args, answers[-1])
         return answers
 
@@ -101,28 +137,82 @@ class RoutedLM(LM):
 
     loglikelihood_rolling = loglikelihood
 
-    def _answer(self, context: str, settings: dict[str, Any]) -> str:
-        model, sampler, until = self.model, self.sampler, settings.get("until") or []
-        stop = [text for text in ([until] if isinstance(until, str) else until) if text]
-        if settings.get("do_sample", settings.get("temperature")):
-            asked = {name: settings[name] for name in ("top_p", "top_k") if settings.get(name)}
-            temperature = settings.get("temperature", sampler.temperature or 1.0)
-            sampler = dataclasses.replace(sampler, temperature=temperature, **asked)
+    def apply_chat_template(
+        self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
+    ) -> str:
+        """The turns as JSON. The template is applied later, to each placement's order of them."""
+        return pack_chat(chat_history)
 
-        description, examples, query = split_context(context, self.marker, self.separator)
-        opening, asking, after, *shown = (
-            tokens.encode(model.tokenizer, text)
-            for text in (description, query.rstrip(" "), self.separator, *examples)
+    def chat_template(self, chat_template: bool | str = False) -> str | None:
+        if isinstance(chat_template, str):
+            raise ValueError("dllm_fast uses the tokenizer's own chat template; give it no name")
+        return self.model.tokenizer.chat_template if chat_template else None
+
+    @property
+    def tokenizer_name(self) -> str:
+        """It keys the harness's cache of contexts, and ours are the same for every tokenizer."""
+        return "dllm_fast"
+
+    def all_gather(self, tensor: torch.Tensor) -> torch.Tensor:
+        return torch.cat(self.gather_object(torch.atleast_1d(tensor).cpu())).to(tensor.device)
+
+    def gather_object(self, obj: Any, dst: int = 0) -> list[Any]:
+        return gather(None, lambda: obj) if self.world_size > 1 else [obj]
+
+    def barrier(self) -> None:
+        self.gather_object(None)
+
+    def _request(
+        self, contexts: Contexts, context: str, generation: dict[str, Any], seed: int
+    ) -> Request:
+        asked = normalize_gen_kwargs(generation)
+        if ignored := sorted(asked.keys() - _GENERATION):
+            warnings.warn(f"dllm_fast ignores the task's {', '.join(ignored)}", stacklevel=1)
+        changes: dict[str, Any] = {"seed": seed}
+        if asked["do_sample"]:
+            changes |= {n: asked[n] for n in ("top_p", "top_k") if (asked.get(n) or 0) > 0}
+            changes["temperature"] = asked.get("temperature", self.sampler.temperature or 1.0)
+        settings = Settings(
+            gen_length=asked["max_gen_toks"] if self.gen_length is None else self.gen_length,
+            sampler=dataclasses.replace(self.sampler, **changes),
+            positions=self.positions,
+            **self.options,
         )
-        opening = (*model.opening_ids, *opening)
-        prompt = Prompt(asking, shown, after, opening, closing=model.closing_ids, stop=stop)
-        length = settings.get("max_gen_toks", 256) if self.gen_length is None else self.gen_length
-        result = dllm_fast.route(model, prompt, gen_length=length, sampler=sampler, **self.options)
+        stop = [text for text in asked["until"] if text]
+        prompt, shots = contexts.prompt(context, stop, settings.gen_length)
+        if self.positions and (left := len(prompt.examples)) < shots:
+            nearest = [max(-left - 1, min(p, left)) for p in self.positions]
+            settings = dataclasses.replace(settings, positions=nearest)
+        return Request(self.model, prompt, settings)
 
-        # Not `result.text`, which is stripped: a completion of code needs its indentation.
-        winner = result.placements[result.position]
-        text = tokens.decode(model.tokenizer, winner.tokens[: winner.answer_length])
+    def _answer(self, job: Job) -> str:
+        """Not the winner's `text`, which is stripped: a completion of code needs its indent."""
+        if isinstance(job.outcome, Exception):
+            raise job.outcome
+        assert job.outcome is not None
+        assert job.request is not None
+        winner, stop = choose(job.outcome, job.request.settings).winner, job.request.prompt.stop
+        text = tokens.decode(self.model.tokenizer, winner.tokens[: winner.answer_length])
         return text[: min((text.index(s) for s in stop if s in text), default=None)]
+
+
+def _positions(given: object) -> list[int] | None:
+    """The harness splits its arguments at commas, so a list comes as text."""
+    if given is None:
+        return None
+    items = given if isinstance(given, list | tuple) else re.split(r"[;,\s]+", str(given).strip())
+    if not items or not all(re.fullmatch(r"-?\d+", str(item)) for item in items):
+        raise ValueError(f"positions must be whole numbers, such as -1 or 0;-1, got {given!r}")
+    return [int(item) for item in items]
+
+
+def _device(asked: str | None) -> str | None:
+    """The command passes "cuda:0" when it is told nothing."""
+    if asked not in (None, "cuda", "cuda:0"):
+        return asked
+    if not torch.cuda.is_available():
+        return "cpu"
+    return ranks.own_gpu() if ranks.launched_with_others() else asked
 
 
 if __name__ == "__main__":

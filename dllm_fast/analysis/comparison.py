@@ -25,7 +25,7 @@ def _conditions(run: Run) -> Json:
         "data": run.manifest["data"]["digest"],
         "examples": run.manifest["examples"],
     }
-    idle = ["limit", "seed", "attention"]
+    idle = ["limit", "seed", "attention", "traces"]
     if run.exhaustive:  # both scores are stored, and the positions follow from the shots
         idle += ["score", "positions"]
     if not found["sampler"]["temperature"] and found["sampler"]["order"] != "random":

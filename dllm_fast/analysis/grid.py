@@ -4,12 +4,13 @@ import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from dllm_fast.analysis.flops import Size, read_size
 from dllm_fast.checks import check_choice, check_int
 from dllm_fast.decoding.sampler import Sampler
-from dllm_fast.evaluation.runner import STATIC_TIMINGS, Job, plan_job
+from dllm_fast.evaluation.recording import STATIC_TIMINGS
+from dllm_fast.evaluation.runner import Job, plan_job
 from dllm_fast.evaluation.selection import select
 from dllm_fast.evaluation.store import Json
 from dllm_fast.evaluation.tasks import get_task
@@ -71,18 +72,19 @@ class Cell:
     def name(self) -> str:
         return f"{self.task}-{self.shots}shot-len{self.gen_length}-set{self.example_set}"
 
-    def job(self, out: Path, options: Json, seed: int, allow_code_execution: bool) -> Job:
+    def job(self, out: Path, options: Json, seed: int, **how: Any) -> Job:
+        """`how` goes to `plan_job`."""
         return plan_job(
             self.task,
             out / self.name,
             options | {"gen_length": self.gen_length, "sampler": Sampler(seed=seed)},
             attention=self.attention,
-            allow_code_execution=allow_code_execution,
             limit=self.limit,
             seed=seed,
             example_seed=seed + self.example_set,
             shots=self.shots,
             data=self.data,
+            **how,
         )
 
 

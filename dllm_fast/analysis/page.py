@@ -22,6 +22,7 @@ from dllm_fast.evaluation.report import accuracy_table
 from dllm_fast.evaluation.store import Json, Run
 from dllm_fast.formats.files import write_whole
 from dllm_fast.formats.tables import Table, printable
+from dllm_fast.prompts.template import split_template
 
 MOST_DISAGREEMENTS = 20  # a run
 
@@ -38,6 +39,8 @@ class _Section(NamedTuple):
     table: Table
     pictures: list[_Picture]
     disagreements: list[Json]
+    method: str | None  # the verdict's
+    prompt: list[tuple[bool, str]]
 
 
 def publish(
@@ -82,24 +85,46 @@ def _named_charts(runs: Sequence[Run]) -> Iterator[tuple[str, Run | None, Chart]
         yield name if seen[name] == 1 else f"{name}_{seen[name]}", run, chart
 
 
+def _prompt(run: Run, position: int | None) -> list[tuple[bool, str]]:
+    """Each piece in order, after whether it is the query. With no `position` that stands last."""
+    settings = run.settings
+    template, separator = settings["template"], settings["separator"]
+    if settings["chat"]:
+        template, separator = "User: {input}\nAssistant: {output}", "\n\n"
+    before, after = split_template(template)
+
+    def piece(x: str, y: str) -> str:
+        return before.replace("{input}", x) + y + after.replace("{input}", x) + separator
+
+    pieces = [(False, piece(x, y)) for x, y in run.manifest["examples"]]
+    pieces.insert(
+        len(pieces) if position is None else position, (True, piece("[query]", "[answer]"))
+    )
+    return [(False, settings["instruction"] + separator)] * bool(settings["instruction"]) + pieces
+
+
+def _section(run: Run, pictures: list[_Picture]) -> _Section:
+    summary = summarize(run)
+    verdict = summary["verdict"] or {}
+    return _Section(
+        describe(run),
+        accuracy_table(summary),
+        [picture for picture in pictures if picture.run is run],
+        disagreements(run),
+        verdict.get("method"),
+        _prompt(run, verdict.get("position")),
+    )
+
+
 def _render(runs: Sequence[Run], pictures: list[_Picture], lead: Sequence[Table]) -> str:
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     environment.filters["printable"] = lambda text: printable(text, keep="\n\t")
     template = resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
-    sections = [
-        _Section(
-            describe(run),
-            accuracy_table(summarize(run)),
-            [picture for picture in pictures if picture.run is run],
-            disagreements(run),
-        )
-        for run in runs
-    ]
     return environment.from_string(template).render(
         tables=[*lead, *sensitivity_tables(runs), *sweep_tables(runs)],
         pictures=[picture for picture in pictures if picture.run is None],
-        sections=sections,
+        sections=[_section(run, pictures) for run in runs],
         most=MOST_DISAGREEMENTS,
     )

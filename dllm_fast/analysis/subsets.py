@@ -10,6 +10,11 @@ def spread(records: list[Json], most: int) -> list[Json]:
     return [records[i * len(records) // count] for i in range(count)]
 
 
+def grades_vary(run: Run, positions: list[int]) -> bool:
+    """Whether these placements gave both right and wrong answers."""
+    return len({r["placements"][p]["correct"] for r in run.scored for p in positions}) > 1
+
+
 def landmarks(run: Run) -> dict[int, str]:
     """The prefix, middle and trailing placements, as far as every query decoded them."""
     shots = run.settings["shots"]

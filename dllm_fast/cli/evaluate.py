@@ -3,11 +3,13 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from dllm_fast.cli.functions import METAVAR, load_function
 from dllm_fast.cli.options import (
     AllowCode,
     KeyOptions,
     ModelOptions,
     SearchOptions,
+    TokenBudget,
 )
 from dllm_fast.cli.settings import DecodeOptions, MachineOptions, route_options
 from dllm_fast.formats.tables import show
@@ -28,9 +30,18 @@ def command(
     pool: Annotated[
         Path | None, Option(help="Draw examples from here. [default: --data, or the train split]")
     ] = None,
+    examples: Annotated[
+        Path | None, Option(help="Use these examples in their order, and draw none.")
+    ] = None,
     keys: KeyOptions,
-    shots: Annotated[int, Option(help="Examples in the prompt.")] = 4,
-    limit: Annotated[int | None, Option(help="Score a seeded sample of this size.")] = None,
+    grader: Annotated[
+        str | None,
+        Option(metavar=METAVAR, help="Your own function of a text and a row: whether it is right."),
+    ] = None,
+    shots: Annotated[int | None, Option(help="Examples to draw. [default: 4]")] = None,
+    limit: Annotated[
+        int | None, Option(help="Score a seeded sample of this size. Raise it to grow a run.")
+    ] = None,
     example_seed: Annotated[
         int | None, Option(help="Draw other examples for the same queries. [default: --seed]")
     ] = None,
@@ -38,6 +49,10 @@ def command(
     attention: Annotated[
         int, Option(min=0, help="Record attention flow for this many of the queries.")
     ] = 0,
+    traces: Annotated[
+        bool, Option("--traces", help="Store whole traces and tokens, for report --score.")
+    ] = False,
+    token_budget: TokenBudget = None,
     allow_code_execution: AllowCode = False,
     decoding: DecodeOptions,
     search: SearchOptions,
@@ -62,6 +77,10 @@ def command(
         shots=shots,
         data=data,
         pool=pool,
+        examples=examples,
+        grader=None if grader is None else load_function("--grader", grader)[1],
+        traces=traces,
+        token_budget=token_budget,
         **vars(keys),
     )
     if run_jobs([job], model):

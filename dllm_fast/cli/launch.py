@@ -1,8 +1,6 @@
 """Run evaluation jobs in this process, alone or as one rank of `torchrun`."""
 
 import dataclasses
-import datetime
-import os
 import warnings
 from collections.abc import Sequence
 
@@ -13,21 +11,19 @@ from dllm_fast.analysis.attention import attention_record
 from dllm_fast.cli.examples import no_room
 from dllm_fast.cli.options import ModelOptions
 from dllm_fast.cli.progress import progress_bar
+from dllm_fast.evaluation import ranks
 from dllm_fast.evaluation.runner import Job, evaluate
 from dllm_fast.prompts.prompt import PromptTooLong
 
 
 def run_jobs(jobs: Sequence[Job], model: ModelOptions) -> bool:
     """Whether this process is the one that should report."""
-    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+    if not ranks.launched_with_others():
         _run(jobs, model)
         return True
     if model.device in (None, "cuda") and torch.cuda.is_available():
-        local = int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count()
-        torch.cuda.set_device(local)
-        model = dataclasses.replace(model, device=f"cuda:{local}")
-    # Ranks exchange only a few small objects, and one may finish hours before another.
-    dist.init_process_group("gloo", timeout=datetime.timedelta(days=7))
+        model = dataclasses.replace(model, device=ranks.own_gpu())
+    ranks.join()
     try:
         _run(jobs, model)
         return dist.get_rank() == 0

@@ -23,6 +23,13 @@ T = TypeVar("T")
 AllowCode = Annotated[
     bool, Option("--allow-code-execution", help="Let MBPP run the model's code on this machine.")
 ]
+TokenBudget = Annotated[
+    int | None,
+    Option(
+        min=1,
+        help="Queries share a pass up to this many tokens. [default: by device]",
+    ),
+]
 Checkpoints = Annotated[
     str | None,
     Option(metavar="LIST", help="race: fractions of the steps. [default: every 1/16]"),

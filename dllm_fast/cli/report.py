@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option
 
+from dllm_fast.cli.functions import METAVAR, load_function
 from dllm_fast.formats import tables
 
 
@@ -15,6 +16,10 @@ def command(
     ] = False,
     markdown: Annotated[bool, Option("--markdown", help="Print Markdown.")] = False,
     csv: Annotated[bool, Option("--csv", help="Print CSV.")] = False,
+    score: Annotated[
+        list[str] | None,
+        Option(metavar=METAVAR, help="Add a row for your own score of a placement. Repeatable."),
+    ] = None,
     html: Annotated[
         Path | None, Option(help="Write one page with the tables, figures and disagreements.")
     ] = None,
@@ -30,7 +35,10 @@ def command(
 
     if as_json + markdown + csv > 1:
         raise ValueError("choose one of --json, --markdown and --csv")
-    runs = [read_run(folder) for folder in folders]
+    scores = dict(load_function("--score", text) for text in score or ())
+    if len(scores) < len(score or ()):
+        raise ValueError("each --score needs its own NAME, which names its row")
+    runs = [read_run(folder, scores) for folder in folders]
     summaries = [summarize(run) for run in runs]
     if as_json:
         print(*map(json.dumps, summaries), sep="\n")

@@ -3,7 +3,7 @@ from typing import Annotated
 
 from typer import Option
 
-from dllm_fast.cli.options import AllowCode, ModelOptions
+from dllm_fast.cli.options import AllowCode, ModelOptions, TokenBudget
 from dllm_fast.cli.settings import MachineOptions, route_options
 from dllm_fast.formats.tables import show
 
@@ -26,6 +26,7 @@ def command(
     dry_run: Annotated[
         bool, Option("--dry-run", help="Only print the passes and estimated GPU-hours.")
     ] = False,
+    token_budget: TokenBudget = None,
     allow_code_execution: AllowCode = False,
 ) -> None:
     """Run the paper's whole grid, and write the page. Runs under torchrun too."""
@@ -46,7 +47,8 @@ def command(
     from dllm_fast.cli.launch import run_jobs
     from dllm_fast.evaluation.store import MANIFEST, read_run
 
-    jobs = [cell.job(out, route_options(machine), seed, allow_code_execution) for cell in cells]
+    how = {"allow_code_execution": allow_code_execution, "token_budget": token_budget}
+    jobs = [cell.job(out, route_options(machine), seed, **how) for cell in cells]
     if run_jobs(jobs, model):
         cells = [cell for cell in cells if (out / cell.name / MANIFEST).exists()]
         if not cells:

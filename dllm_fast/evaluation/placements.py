@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from dllm_fast.decoding.scores import SCORES, best
-from dllm_fast.evaluation.shapes import Json
+from dllm_fast.evaluation.shapes import Json, function_name
 from dllm_fast.routing.results import Placement, own_score
 
 _PLAIN = ("position", "finished", "text", "answer_length", "finish_reason", "probabilities")
@@ -53,10 +53,11 @@ def pick(score: Callable[[Any], float], placements: list[Placement]) -> int:
     """The position that `route` would take with this score."""
     try:
         return best({p.position: 1 - own_score(score, p) for p in placements})
-    except AttributeError as error:
-        if isinstance(error.obj, Placement) and error.name in _WHOLE:
+    except Exception as error:
+        absent = isinstance(error, AttributeError) and isinstance(error.obj, Placement)
+        if absent and (name := getattr(error, "name", None)) in _WHOLE:
             raise ValueError(
-                f"this score reads a placement's {error.name}, which the run didn't keep; "
+                f"this score reads a placement's {name}, which the run didn't keep; "
                 "make a run with --traces (traces=True in Python)"
             ) from None
-        raise
+        raise ValueError(f"the score {function_name(score)} failed: {error!r:.200}") from error

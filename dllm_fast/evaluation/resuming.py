@@ -2,14 +2,15 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from dllm_fast.evaluation import record_files, store
-from dllm_fast.evaluation.selection import Query, Selection
+from dllm_fast.evaluation.job import Job
+from dllm_fast.evaluation.reading import Query
+from dllm_fast.evaluation.selection import Selection
 from dllm_fast.evaluation.shapes import Json
-from dllm_fast.evaluation.tasks import Task
 from dllm_fast.formats.files import write_whole
 from dllm_fast.models.identity import differing_part
 
@@ -24,44 +25,61 @@ class Resumed(NamedTuple):
     done: dict[int, bool | None]  # by query: whether it was right, or None if it failed
 
 
-def start_or_resume(folder: Path, manifest: Json, task: Task, selection: Selection) -> Resumed:
-    """What `folder` already holds. Other settings are refused once it holds a record."""
+def start_or_resume(job: Job, manifest: Json) -> Resumed:
+    """What the job's folder already holds. Other settings are refused once it holds a record."""
+    folder = job.folder
     manifest = json.loads(json.dumps({"format": store.FORMAT, "version": store.VERSION} | manifest))
     if (folder / store.MANIFEST).exists() or record_files.paths_in(folder):
         stored = store.read_manifest(folder)
         if next(record_files.read_records(folder, stored), None):
-            _refuse_other_run(folder, stored, manifest, selection)
-            return Resumed(stored, _done(folder, stored, task, selection))
+            _refuse_other_run(folder, stored, manifest, job.selection)
+            done = _done(job, stored)
+            if manifest["queries"] > stored["queries"]:
+                stored["queries"] = manifest["queries"]
+                stored["settings"]["limit"] = manifest["settings"]["limit"]
+                _write(folder, stored)
+            return Resumed(stored, done)
     # The same command on the same weights names its run alike, so its records may be pooled.
     whose = json.dumps([_identity(manifest), manifest["settings"]["fingerprint"]], sort_keys=True)
-    manifest |= {"run": hashlib.sha256(whose.encode()).hexdigest()[:12], "grader": task.grader}
-    write_whole(folder / store.MANIFEST, json.dumps(manifest, indent=1) + "\n")
+    manifest |= {"run": hashlib.sha256(whose.encode()).hexdigest()[:12], "grader": job.task.grader}
+    _write(folder, manifest)
     return Resumed(manifest, {})
+
+
+def _write(folder: Path, manifest: Json) -> None:
+    write_whole(folder / store.MANIFEST, json.dumps(manifest, indent=1) + "\n")
 
 
 def is_right(record: Json) -> bool | None:
     return None if "error" in record else record["placements"][record["position"]]["correct"]
 
 
-def _done(folder: Path, stored: Json, task: Task, selection: Selection) -> dict[int, bool | None]:
-    queries = {query.id: query for query in selection.queries}
-    done = {r["id"]: is_right(r) for r in record_files.read_records(folder, stored, queries)}
-    if len(done) < len(queries) and stored.get("grader", 1) != task.grader:
-        for record in record_files.read_records(folder, stored):
-            _refuse_other_grades(folder, task, queries[record["id"]], record)
+def _done(job: Job, stored: Json) -> dict[int, bool | None]:
+    queries = {query.id: query for query in job.selection.queries}
+    ids = queries if len(queries) >= stored["queries"] else None  # a job may be a part of its run
+
+    def records() -> Iterator[Json]:
+        return (r for r in record_files.read_records(job.folder, stored, ids) if r["id"] in queries)
+
+    done = {record["id"]: is_right(record) for record in records()}
+    # A user's function has no version, and may have been edited.
+    own = job.grader is not None or callable(job.settings.vote)
+    if own or (len(done) < len(queries) and stored.get("grader", 1) != job.task.grader):
+        for record in records():
+            _refuse_other_grades(job, queries[record["id"]], record)
     return done
 
 
-def _refuse_other_grades(folder: Path, task: Task, query: Query, record: Json) -> None:
+def _refuse_other_grades(job: Job, query: Query, record: Json) -> None:
     """A corrected grader may finish a run in which it would have changed nothing."""
     placements = record.get("placements", ())
-    verdicts = {p["text"]: (p["answer"], p["correct"]) for p in placements if p["finished"]}
-    for text, verdict in verdicts.items():
-        if verdict != (task.extract(text), task.grade(text, query.row)):
+    judged = {p["text"]: (p["answer"], p["correct"]) for p in placements if p["finished"]}
+    for text, then in judged.items():
+        if then != job.judge(text, query):
             raise ValueError(
-                f"{folder} can't be resumed: {task.name}'s grader has changed since, and reads an "
-                f"answer to query {query.id} differently; report still opens it, and a new run "
-                "needs another folder"
+                f"{job.folder} can't be resumed: {job.task.name}'s grader has changed since, and "
+                f"reads an answer to query {query.id} differently; report still opens it, and a "
+                "new run needs another folder"
             )
 
 
@@ -76,6 +94,8 @@ def _refuse_other_run(folder: Path, stored: Json, manifest: Json, selection: Sel
     given = _identity(manifest)
     if stored["data"]["digest"] == selection.whole_digest:
         given["data"] = selection.whole_digest
+    if manifest["queries"] >= stored["queries"]:  # a larger sample holds every smaller one
+        given["limit"] = then["limit"]
     notes = _CHANGED_SINCE_VERSION_1 if stored["version"] == 1 else {}
     _refuse_changes(folder, _identity(stored), given, notes)
 

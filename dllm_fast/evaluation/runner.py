@@ -1,59 +1,36 @@
 """Route a task's queries into a stored run: resumable, and shared among ranks."""
 
 import dataclasses
-import time
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from dllm_fast.decoding.ledger import NoSoftmax
-from dllm_fast.decoding.scores import SCORES
+from dllm_fast.checks import check_int
 from dllm_fast.evaluation import environment, store
+from dllm_fast.evaluation.classes import warn_of_missing_classes
+from dllm_fast.evaluation.job import Job
+from dllm_fast.evaluation.recording import Watch, records
 from dllm_fast.evaluation.resuming import Resumed, is_right, start_or_resume
-from dllm_fast.evaluation.selection import Query, Selection, select
-from dllm_fast.evaluation.store import Json
-from dllm_fast.evaluation.tasks import Task, get_task
+from dllm_fast.evaluation.selection import select
+from dllm_fast.evaluation.shapes import Json, function_name
+from dllm_fast.evaluation.tasks import Row, Task, get_task
 from dllm_fast.evaluation.tasks.sudoku import with_clues
+from dllm_fast.formats.rows import listing
 from dllm_fast.models.model import Model
 from dllm_fast.models.tokens import encode
-from dllm_fast.prompts.prompt import Prompt, PromptTooLong, keeps_space
+from dllm_fast.prompts.prompt import keeps_space
 from dllm_fast.prompts.template import split_template, warn_of_unfilled
 from dllm_fast.prompts.wording import SEPARATOR
 from dllm_fast.routing.distributed import gather
-from dllm_fast.routing.request import Request
-from dllm_fast.routing.results import Placement, RouteResult, choose
-from dllm_fast.routing.run import check_forward, run
+from dllm_fast.routing.run import check_forward
 from dllm_fast.routing.settings import Settings
 
 T = TypeVar("T")
-STATIC_TIMINGS = 3  # queries on which a static decode is timed too
-
-Watch = Callable[[Model, Prompt, RouteResult], Json]
 Progress = Callable[[int, int, int, int], object]  # done, in all, scored, right
-
-
-@dataclass(frozen=True)
-class Job:
-    task: Task
-    selection: Selection
-    folder: Path
-    draw: Json  # the limit and seeds of `selection`, for the manifest
-    settings: Settings
-    attention: int  # queries whose attention flow is recorded
-    trims_space: bool = False  # a run of version 1 ends no query with a space, and goes on so
-
-    def request(self, model: Model, text: str) -> Request:
-        request = Request.of(model, text, self.selection.examples, self.settings)
-        if not self.trims_space or self.settings.chat:
-            return request
-        lead = split_template(self.settings.template)[0].rstrip(" ").replace("{input}", text)
-        prompt = dataclasses.replace(request.prompt, query=encode(model.tokenizer, lead))
-        return dataclasses.replace(request, prompt=prompt)
 
 
 def task_settings(task: Task, options: Json) -> Settings:
@@ -78,6 +55,9 @@ def plan_job(
     seed: int = 0,
     example_seed: int | None = None,
     clues: int | None = None,
+    grader: Callable[[str, Row], bool] | None = None,
+    traces: bool = False,
+    token_budget: int | None = None,
     **source: Any,
 ) -> Job:
     """Read and check the data, before any model is loaded. `source` goes to `select`."""
@@ -86,17 +66,39 @@ def plan_job(
         if name != "sudoku" or source.get("data") is not None:
             raise ValueError("--clues is for generated Sudokus: task sudoku, with no --data")
         task = with_clues(clues)
-    if task.runs_code and not allow_code_execution:
+    if task.runs_code and grader is None and not allow_code_execution:
         raise ValueError(
             f"{name} grades by running the model's code on this machine; "
             "pass --allow-code-execution to agree"
         )
+    if grader is not None and not callable(grader):
+        raise ValueError(f"grader must be a function of a text and a row, got {grader!r:.80}")
+    if token_budget is not None:
+        check_int("token_budget", token_budget, 1)
     draw: Json = {"limit": limit, "seed": seed}
     draw["example_seed"] = seed if example_seed is None else example_seed
     settings = task_settings(task, options)
-    selection = select(task, **draw, **source)
+    if settings.score is None:
+        raise ValueError("a run stores every score, so score can't be None")
+    source |= {"limit": limit, "seed": seed, "example_seed": example_seed}
+    selection = select(task, whole_rows=grader is not None, **source)
     warn_of_unfilled(settings.template, selection.columns)
-    return Job(task, selection, folder, draw, settings, attention)
+    warn_of_missing_classes(selection.examples, selection.pool, settings.choices)
+    job = Job(task, selection, folder, draw, settings, attention, grader, traces, token_budget)
+    _warn_of_unlisted_golds(job)
+    return job
+
+
+def _warn_of_unlisted_golds(job: Job) -> None:
+    choices, queries = job.settings.choices, job.selection.queries
+    if choices is None or job.grader is not None or job.task.name != "custom":
+        return
+    if unlisted := [query.gold for query in queries if query.gold not in choices]:
+        warnings.warn(
+            f"{len(unlisted):,} of {len(queries):,} gold answers are none of the choices, so those "
+            f"queries can't be right: {listing(dict.fromkeys(unlisted))}",
+            stacklevel=1,
+        )
 
 
 def evaluate(
@@ -124,7 +126,7 @@ def evaluate(
         def resume() -> Resumed:
             if rank:
                 return Resumed({}, {})
-            return start_or_resume(job.folder, manifests[0], job.task, job.selection)
+            return start_or_resume(job, manifests[0])
 
         stored, done = everywhere(resume)[0]
         job = dataclasses.replace(job, trims_space=stored["version"] == 1)
@@ -138,14 +140,11 @@ def evaluate(
                 progress(len(grades), len(done) + len(mine), scored, grades.count(True))
 
         def work() -> None:
-            if mine and rank == 0:
+            if mine and rank == 0 and job.settings.choices is None:
                 _warn_of_long_golds(job, load())
-            if mine:
-                _warm_up(job, load())
             report()
             with store.appender(job.folder, rank) as append:
-                for index, query in mine:
-                    record = _record(job, load(), index, query, watch)
+                for record in records(job, load(), mine, watch) if mine else ():
                     append(stamp | record)
                     grades.append(is_right(record))
                     report()
@@ -178,15 +177,17 @@ def _warn_of_long_golds(job: Job, model: Model) -> None:
 def _manifest(job: Job, model: Model, ranks: int) -> Json:
     request = job.request(model, "")  # an empty query checks every setting before any is stored
     check_forward(model, job.settings)
-    conditions = dataclasses.asdict(request.conditions)
+    own = {"score": job.settings.score, "vote": job.settings.vote, "grader": job.grader}
     return {
         "settings": {
             "task": job.task.name,
             "shots": request.shots,
             **job.settings.stored(),
-            **conditions,
+            **dataclasses.asdict(request.conditions),
+            **{name: function_name(value) for name, value in own.items() if callable(value)},
             **job.draw,
             "attention": job.attention,
+            **({"traces": True} if job.traces else {}),
         },
         "queries": len(job.selection.queries),
         "examples": job.selection.examples,
@@ -194,51 +195,3 @@ def _manifest(job: Job, model: Model, ranks: int) -> Json:
         "versions": environment.versions(),
         "hardware": {"device": environment.device_name(model.device), "ranks": ranks},
     }
-
-
-def _warm_up(job: Job, model: Model) -> None:
-    """One step as a batch and one as a single row, so that no record's time holds a compiler's."""
-    settings = job.settings
-    sampler = dataclasses.replace(settings.sampler, block_length=None, threshold=None)
-    brief = dataclasses.replace(settings, steps=1, sampler=sampler, search="exhaustive")
-    request = job.request(model, "")
-    run(request.under(brief))
-    run(request.under(brief.static()))
-
-
-def _timed(work: Callable[..., T], *arguments: Any, **options: Any) -> tuple[T, float]:
-    start = time.perf_counter()
-    result = work(*arguments, **options)  # results are on the host, so the device has finished
-    return result, time.perf_counter() - start
-
-
-def _record(job: Job, model: Model, index: int, query: Query, watch: Watch | None) -> Json:
-    record: Json = {"id": query.id, "input": query.input, "gold": query.gold}
-    try:
-        request = job.request(model, query.input)
-        decodes, record["seconds"] = _timed(run, request)
-    except (PromptTooLong, NoSoftmax) as error:
-        return record | {"error": str(error)}
-
-    result = choose(decodes, job.settings)
-    if index < STATIC_TIMINGS:
-        _, record["static_seconds"] = _timed(run, request.under(job.settings.static()))
-    if index < job.attention and watch is not None:
-        record["attention"] = watch(model, request.prompt, result)
-
-    texts = {placement.text for placement in result.placements if placement.finished}
-    verdicts = {text: (job.task.extract(text), job.task.grade(text, query.row)) for text in texts}
-    return record | {
-        "position": result.position,
-        "forward_passes": result.forward_passes,
-        "placements": [_placement(placement, verdicts) for placement in result.placements],
-        "traces": [store.trace_record(decodes.histories.get(p)) for p in range(request.shots + 1)],
-    }
-
-
-def _placement(placement: Placement, verdicts: dict[str, tuple[str | None, bool]]) -> Json:
-    answer, correct = verdicts[placement.text] if placement.finished else (None, None)
-    kept = ("position", "finished", "text", "answer_length")
-    stored = {name: getattr(placement, name) for name in kept}
-    stored |= {f"{name}_confidence": placement.scores.get(name) for name in SCORES}
-    return stored | {"answer": answer, "correct": correct}

@@ -2,28 +2,15 @@
 
 import hashlib
 import json
-import os
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
-from pathlib import Path
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from dllm_fast.checks import check_unicode
+from dllm_fast.evaluation.reading import PLAIN_COLUMNS, Query, Reader, Rows, Table
 from dllm_fast.evaluation.tasks import Task
 from dllm_fast.evaluation.tasks.draws import permutation
-from dllm_fast.evaluation.tasks.sources import Source
-from dllm_fast.formats.records import read_records
-from dllm_fast.formats.rows import Record
 
-_PLAIN_COLUMNS = ("input", "output")
-
-
-@dataclass(frozen=True)
-class Query:
-    id: int  # the row's index in its source
-    input: str
-    gold: str  # the output as an example would show it; grading takes `row`
-    row: dict[str, Any]  # only the columns that the task reads
+_SHOTS = 4
 
 
 @dataclass(frozen=True)
@@ -33,32 +20,28 @@ class Selection:
     identity: dict[str, Any]  # the name, row count and digest of the queries' source
     columns: frozenset[str] = frozenset()  # of the examples' source, used or not
     whole_digest: str = ""  # counts unused columns too, as the digest of a version 1 run does
-
-
-@dataclass
-class _Table:
-    name: str
-    rows: list[Query] = field(default_factory=list)
-    columns: set[str] = field(default_factory=set)
-    whole_digest: str = ""
+    pool: Sequence[tuple[str, str]] = ()  # what the examples stand for
 
 
 def select(
     task: Task,
     *,
-    data: str | os.PathLike[str] | None = None,
-    pool: str | os.PathLike[str] | None = None,
-    shots: int = 4,
+    data: Rows | None = None,
+    pool: Rows | None = None,
+    examples: Rows | None = None,
+    shots: int | None = None,
     limit: int | None = None,
     seed: int = 0,
     example_seed: int | None = None,
     input_key: str = "input",
     output_key: str = "output",
+    whole_rows: bool = False,
 ) -> Selection:
     """Draw `shots` ordered examples by `example_seed`, and at most `limit` queries by `seed`.
 
     Queries come from `data`, else the task's test split. Examples come from `pool`, else `data`,
-    else the task's train split. No query has the input of an example.
+    else the task's train split. Given `examples`, none are drawn. No query has an example's input.
+    `whole_rows` is for a grader that is not the task's: it may read any column, and take any gold.
 
     >>> from dllm_fast.evaluation.tasks import get_task
     >>> selection = select(get_task("countdown"), shots=2, limit=5)
@@ -66,35 +49,44 @@ def select(
     (2, 5)
     """
     task, keys = task.seeded(seed), (input_key, output_key)
+    if examples is not None:
+        drawing = {"pool": pool, "shots": shots, "example_seed": example_seed}
+        if clash := [name for name, value in drawing.items() if value is not None]:
+            raise ValueError(f"examples are taken as they are, so {clash[0]} can't apply; drop one")
+    shots = _SHOTS if shots is None else shots
     _check_arguments(task, shots, limit, keys)
+    read = Reader(task, keys, whole_rows)
     if data is not None:
-        table = _read(task, data, keys)
+        table = read.given(data, "data")
     elif task.test is not None:
-        table = _load(task, task.test, graded=True)
+        table = read.own(task.test, graded=True)
     else:
         raise ValueError(f"the {task.name} task has no data of its own; give it a data file")
 
-    if pool is not None:
-        shown = _read(task, pool, keys)
-    elif data is None and task.train is not None and shots:
-        shown = _load(task, task.train, graded=False)
+    if examples is not None:
+        shown = read.given(examples, "examples")
+        pairs, behind = _pairs(shown), _pairs(table)
     else:
         shown = table
+        if pool is not None:
+            shown = read.given(pool, "pool")
+        elif data is None and task.train is not None and shots:
+            shown = read.own(task.train, graded=False)
+        pairs = _draw_examples(shown, shots, seed if example_seed is None else example_seed)
+        behind = _pairs(shown)
 
-    examples = _draw_examples(shown.rows, shots, seed if example_seed is None else example_seed)
-    if len(examples) < shots:
-        raise ValueError(
-            f"shots is {shots}, but {shown.name} has only {len(examples)} distinct inputs; "
-            "use fewer shots or a larger pool"
-        )
-    queries = _draw_queries(table.rows, examples, limit, seed)
+    queries = _draw_queries(table.rows, dict(pairs), limit, seed)
     if not queries:
         raise ValueError(
-            f"the {shots} examples leave no row of {table.name} to score; "
+            f"the {len(pairs)} examples leave no row of {table.name} to score; "
             "use fewer shots or a separate pool"
         )
     columns = frozenset(shown.columns)
-    return Selection(list(examples.items()), queries, _identity(table), columns, table.whole_digest)
+    return Selection(pairs, queries, _identity(table), columns, table.whole_digest, behind)
+
+
+def _pairs(table: Table) -> list[tuple[str, str]]:
+    return [(row.input, row.gold) for row in table.rows]
 
 
 def _check_arguments(task: Task, shots: int, limit: int | None, keys: tuple[str, str]) -> None:
@@ -102,62 +94,26 @@ def _check_arguments(task: Task, shots: int, limit: int | None, keys: tuple[str,
         raise ValueError(f"shots must be a whole number, 0 or more; got {shots!r}")
     if limit is not None and (not isinstance(limit, int) or limit < 1):
         raise ValueError(f"limit must be a whole number, 1 or more; got {limit!r}")
-    if task.columns != _PLAIN_COLUMNS and keys not in (_PLAIN_COLUMNS, task.columns):
+    if task.columns != PLAIN_COLUMNS and keys not in (PLAIN_COLUMNS, task.columns):
         raise ValueError(
             f"input_key and output_key don't apply to {task.name}, whose columns are "
             f"{task.columns[0]!r} and {task.columns[1]!r}; rename the file's columns"
         )
 
 
-def _read(task: Task, path: str | os.PathLike[str], keys: tuple[str, str]) -> _Table:
-    plain, used = task.columns == _PLAIN_COLUMNS, (*task.columns, *task.other_columns)
-
-    def rows() -> Iterator[Record]:
-        for record in read_records(path, keys if plain else used):
-            if plain:
-                values = {"input": record.text(keys[0]), "output": record.text(keys[1])}
-            else:
-                values = {key: record.value(key) for key in used if record.has(key)}
-            yield Record(record.fields | values, record.where)
-
-    return _validated(task, Path(path).name, rows(), graded=True)
-
-
-def _load(task: Task, source: Source, *, graded: bool) -> _Table:
-    place = f"{source.name}, {source.split} row"
-    rows = (Record(row, f"{place} {index}") for index, row in enumerate(source.load()))
-    return _validated(task, source.name, rows, graded=graded)
-
-
-def _validated(task: Task, name: str, records: Iterable[Record], *, graded: bool) -> _Table:
-    """Rows that are only shown skip the check of their gold: a user can't mend the hub's."""
-    table, whole = _Table(name), hashlib.sha256(b"[")
-    for index, record in enumerate(records):
-        row = record.fields
-        try:
-            text, gold = task.pair(row)
-            check_unicode("the row", text + gold)
-            if graded:
-                task.check(row)
-        except ValueError as error:
-            raise ValueError(f"{record.where}: {error}") from None
-        used = {key: row[key] for key in (*task.columns, *task.other_columns) if key in row}
-        table.rows.append(Query(index, text, gold, used))
-        table.columns.update(row)
-        whole.update(b", " * bool(index) + json.dumps(row, sort_keys=True, default=repr).encode())
-    whole.update(b"]")
-    table.whole_digest = whole.hexdigest()
-    return table
-
-
-def _draw_examples(candidates: list[Query], shots: int, seed: int) -> dict[str, str]:
+def _draw_examples(table: Table, shots: int, seed: int) -> list[tuple[str, str]]:
     """The start of one shuffle, so that more shots only add examples."""
     examples: dict[str, str] = {}
-    for index in permutation(len(candidates), f"examples/{seed}"):
+    for index in permutation(len(table.rows), f"examples/{seed}"):
         if len(examples) == shots:
             break
-        examples.setdefault(candidates[index].input, candidates[index].gold)
-    return examples
+        examples.setdefault(table.rows[index].input, table.rows[index].gold)
+    if len(examples) < shots:
+        raise ValueError(
+            f"shots is {shots}, but {table.name} has only {len(examples)} distinct inputs; "
+            "use fewer shots or a larger pool"
+        )
+    return list(examples.items())
 
 
 def _draw_queries(
@@ -169,7 +125,7 @@ def _draw_queries(
     return [rows[index] for index in sorted(sample)]
 
 
-def _identity(table: _Table) -> dict[str, Any]:
+def _identity(table: Table) -> dict[str, Any]:
     content = json.dumps([query.row for query in table.rows], sort_keys=True, default=repr)
     digest = hashlib.sha256(content.encode()).hexdigest()
     return {"source": table.name, "rows": len(table.rows), "digest": digest}

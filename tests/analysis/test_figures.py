@@ -49,14 +49,24 @@ def watched(run):
     [
         (make_run(GRADES, failed={0, 3}), OF_A_FULL_RUN),
         (make_run(GRADES, failed=range(10)), []),
-        (make_run([[False] * 3], gen_length=1), ["accuracy", "confidence", "searches", "steps"]),
-        (watched(make_run([[True]] * 3)), ["accuracy", "order", "steps"]),
+        (make_run([[False] * 3], gen_length=1), []),
+        (make_run(GRADES, gen_length=1), ["accuracy", "confidence"]),
+        (make_run(GRADES, score="mine()"), ["accuracy", "confidence", "order", "steps"]),
+        (watched(make_run([[True]] * 3)), ["order", "steps"]),
         (
             watched(make_run(GRADES, positions=[2], unfinished={0, 1})),
-            ["accuracy", "attention", "attention-layers", "order", "steps"],
+            ["attention", "attention-layers", "order", "steps"],
         ),
     ],
-    ids=["some failed", "all failed", "one wrong token", "no shots", "shortlist"],
+    ids=[
+        "some failed",
+        "all failed",
+        "one wrong token",
+        "one token",
+        "own score",
+        "no shots",
+        "shortlist",
+    ],
 )
 def test_a_run_gets_the_labelled_figures_that_it_allows(run, names):
     drawn = [chart for _, chart in charts([run])]
@@ -78,8 +88,8 @@ def test_a_sweep_draws_each_one_run_figure_for_the_first_run_that_allows_it():
     short, long = make_run(GRADES, gen_length=1), make_run(GRADES)
     owners = {chart.name: run for run, chart in charts([short, long])}
     assert owners.pop("length words.json") is None
-    assert owners.pop("order") is long
-    assert [run is short for run in owners.values()] == [True] * 4
+    assert {name for name, run in owners.items() if run is long} == {"order", "searches", "steps"}
+    assert {name for name, run in owners.items() if run is short} == {"accuracy", "confidence"}
 
 
 def test_accuracy_bars_are_wilson_intervals():
@@ -122,8 +132,8 @@ def test_spearman_is_over_ranks():
     assert rhos == ["0.50", "-0.50", "0.24", "-0.24"]  # decoded confidence is 1 - average here
 
 
-def test_spearman_is_undefined_where_every_answer_is_wrong():
-    (chart,) = confidence.against_accuracy(make_run(grades([0, 0], 3)))
+def test_spearman_is_undefined_where_the_confidence_never_changes():
+    (chart,) = confidence.against_accuracy(make_run(grades([1, 2], 3), confidence=[[0.5] * 2] * 3))
     assert all(axes.get_title().endswith("undefined") for axes in chart.figure.axes)
 
 

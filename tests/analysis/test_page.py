@@ -1,6 +1,7 @@
 """The page and the figures' files."""
 
 import base64
+import re
 import subprocess
 import sys
 from html.parser import HTMLParser
@@ -33,7 +34,7 @@ class Page(HTMLParser):
 
 def small_run(**changes):
     """It allows two figures only."""
-    return make_run([[True]], gen_length=1, **changes)
+    return make_run([[True]], gen_length=2, **changes)
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
@@ -42,12 +43,13 @@ def test_text_stays_text_in_the_page_the_labels_and_the_file_names(tmp_path):
     other = make_run([[False] * 2], gen_length=1, example_seed=1, source=MARKUP)
     run.records[0] |= {"input": f"input {MARKUP}", "gold": f"gold {MARKUP}"}
     run.records[0]["placements"][0]["text"] = f"text {MARKUP}\x1b\ud800"
+    run.manifest["examples"][0][0] = f"example {MARKUP}"
     run.records[1]["error"] = f"error {MARKUP}"
     publish([run, other], tmp_path / "page.html", tmp_path / "figures")
 
     page = Page(tmp_path / "page.html")
     assert "script" not in page.tags
-    for place in ("input", "gold", "text", "error", "Sensitivity:"):
+    for place in ("input", "gold", "text", "error", "example", "Sensitivity:"):
         assert f"{place} {MARKUP}" in page.text
     assert "\\x1b\\ud800" in page.text
     assert (tmp_path / "figures/sensitivity-pre-script-7-7-script-nonsense.png").is_file()
@@ -64,7 +66,7 @@ def test_the_page_embeds_each_figure_and_links_to_nothing(tmp_path):
 def test_runs_in_folders_of_one_name_keep_their_own_figures(tmp_path):
     runs = [small_run(folder=f"{name}/My Run", digest=name) for name in "ab"]
     publish(runs, None, tmp_path, "pdf")
-    names = {f"{kind}-my-run{n}.pdf" for kind in ("accuracy", "steps") for n in ("", "_2")}
+    names = {f"{kind}-my-run{n}.pdf" for kind in ("order", "steps") for n in ("", "_2")}
     assert {path.name for path in tmp_path.iterdir()} == names
     assert all(path.read_bytes().startswith(b"%PDF") for path in tmp_path.iterdir())
 
@@ -76,6 +78,17 @@ def test_disagreements_are_capped_and_counted(tmp_path):
     assert text.count("Gold") == MOST_DISAGREEMENTS
 
 
+def test_the_page_opens_with_the_verdict_and_shows_its_row_and_prompt(tmp_path):
+    run = make_run(grades([0, 20, 0], 20), gen_length=1, instruction="Say.")
+    publish([run], tmp_path / "page.html")
+    html, text = (tmp_path / "page.html").read_text(), Page(tmp_path / "page.html").text
+    assert (
+        html.partition("</h1>")[2].partition("</strong>")[0].count("Verdict: use Position 1") == 1
+    )
+    assert re.findall('<tr class="chosen"><td>(.*?)<', html) == ["Position 1"]
+    assert "Say.\npool 0 0: out\n[query]: [answer]\npool 0 1: out\n" in text
+
+
 def test_a_run_with_nothing_scored_still_gets_its_page(tmp_path):
     publish([small_run(failed={0})], tmp_path / "page.html")
     assert "0 of 1 queries scored" in Page(tmp_path / "page.html").text
@@ -84,7 +97,7 @@ def test_a_run_with_nothing_scored_still_gets_its_page(tmp_path):
 @pytest.mark.parametrize(
     ("options", "drawn"),
     [
-        (["--threshold=0.01"], {"attention", "order", "searches"}),
+        (["--threshold=0.01", "--block-length=3"], {"attention", "order", "searches"}),
         (["--search=best_first", "--temperature=1"], {"steps"}),
     ],
     ids=["threshold", "cheaper search"],

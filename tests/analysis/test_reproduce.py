@@ -64,9 +64,10 @@ def whole(files, tmp_path_factory):
     return out
 
 
-def test_the_quick_grid_ends_in_every_figure(whole):
+def test_the_quick_grid_ends_in_its_figures(whole):
     figures = {path.stem for path in (whole / "figures").glob("*.pdf")}
-    own = ("accuracy", "confidence", "attention", "attention-layers", "order", "searches", "steps")
+    # The tiny model gets nothing right, so one run's accuracy has nothing to show.
+    own = ("attention", "attention-layers", "order", "searches", "steps")
     assert figures == {
         "length-gsm8k",
         *(f"radar-{shots}shot" for shots in (3, 4, 6, 8)),

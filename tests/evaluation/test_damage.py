@@ -165,6 +165,14 @@ def test_version_1_goes_on_with_the_prompt_that_it_began_with(tmp_path):
     assert last_prompt().endswith("Output:__\n\n")
 
 
+def test_version_1_grows(cli, sums, tmp_path):
+    shutil.rmtree(tmp_path / "run")
+    cli(*sums, "--limit", 2)
+    as_version_1(tmp_path / "run", keep=2)
+    assert "3 of 3 queries scored" in cli(*sums, "--limit", 3)
+    assert read_run(tmp_path / "run").manifest["version"] == 1
+
+
 def test_resuming_and_reporting_hold_no_traces(cli, sums, tmp_path):
     records = lines_of(tmp_path / "run")
     for record in records:

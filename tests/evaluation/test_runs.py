@@ -13,8 +13,9 @@ import sys
 import pytest
 
 from dllm_fast import route
-from dllm_fast.evaluation import runner, store
+from dllm_fast.evaluation import evaluate, recording, runner, store
 from dllm_fast.evaluation.store import read_run
+from tests.scripted import watched
 from tests.support import FIXTURES, MODEL, chatting, jsonl, tiny
 
 ROWS = [{"input": f"{i} + {i}", "output": 2 * i} for i in range(10)]
@@ -46,7 +47,7 @@ def test_a_record_holds_what_route_returned(cli, command, tmp_path):
     examples = run.manifest["examples"]
     assert len(run.records) == 5
     assert not {x for x, _ in examples} & {record["input"] for record in run.records}
-    assert sum("static_seconds" in record for record in run.records) == runner.STATIC_TIMINGS
+    assert sum("static_seconds" in record for record in run.records) == recording.STATIC_TIMINGS
     for record in run.records:
         result, histories = route(tiny(), record["input"], examples, 6), run.histories(record)
         assert record["position"] == result.position
@@ -60,9 +61,9 @@ def test_a_run_resumes_after_kill_9(cli, command, whole, tmp_path):
     program = """
 import os
 from dllm_fast.cli import main
-from dllm_fast.evaluation import runner
-record = runner._record
-runner._record = lambda *a: os.kill(os.getpid(), 9) if a[2] == 3 else record(*a)
+from dllm_fast.evaluation import recording
+record = recording._record
+recording._record = lambda *a: os.kill(os.getpid(), 9) if a[2] == 3 else record(*a)
 main()
 """
     killed = subprocess.run([sys.executable, "-c", program, *command("run")])
@@ -145,6 +146,54 @@ def test_a_query_with_nan_logits_fails_alone(tmp_path):
     failed, scored = read_run(job.folder).records
     assert "NaN" in failed["error"]
     assert scored["placements"][0]["finished"]
+
+
+def test_a_run_grows_with_its_limit_and_redoes_nothing(cli, command, whole, tmp_path):
+    path, before = tmp_path / "run/records-0.jsonl", b""
+    for limit, scored in ((["--limit", 2], 2), (["--limit", 5], 5), ([], 8)):
+        assert f"{scored} of {scored} queries scored." in cli(*command("run"), *limit)
+        assert path.read_bytes().startswith(before)
+        before = path.read_bytes()
+    assert results(path.parent) == whole
+    assert read_run(path.parent).settings["limit"] is None
+
+
+def test_a_job_may_be_a_part_of_its_run_or_extend_it(tmp_path):
+    job = runner.plan_job("custom", tmp_path, {"gen_length": 2}, data=ROWS, shots=1)
+    for asked, stored in ((3, 3), (6, 6), (2, 6)):
+        part = dataclasses.replace(job.selection, queries=job.selection.queries[:asked])
+        runner.evaluate(dataclasses.replace(job, selection=part), tiny)
+        assert len(read_run(tmp_path).records) == stored
+
+
+@pytest.mark.parametrize(("budget", "rows"), [(None, 5 * 3), (1, 3)])
+def test_queries_share_passes_but_for_those_that_are_timed(tmp_path, budget, rows):
+    model, passes = watched(tiny())
+    data = [(letter, 1) for letter in "abcdefghij"]
+    run = evaluate(model, data=data, shots=2, gen_length=2, token_budget=budget, out=tmp_path)
+    assert max(map(len, passes)) == rows
+    assert [(r["shared"], "static_seconds" in r) for r in run.records] == (
+        [(False, True)] * 3 + [(True, False)] * 5
+    )
+    for record in run.records:
+        record |= {"seconds": 1} if record["shared"] else {"seconds": 6, "static_seconds": 2}
+    cost = run.summary()["cost"]
+    assert (cost["seconds"], cost["shared_seconds"], cost["ratio_to_static"]) == (6, 1, 3)
+
+
+@pytest.mark.parametrize("place", [0, 4])
+def test_a_query_that_ran_out_of_memory_is_tried_again(tmp_path, place):
+    def forward(ids, positions):
+        if ids.shape[1] > 100:
+            raise RuntimeError("CUDA out of memory")
+        return tiny().forward(ids, positions)
+
+    data = [*ROWS[:place], {"input": "z " * 100, "output": 1}, *ROWS[place:6]]
+    how = dict(data=data, shots=0, gen_length=3, out=tmp_path)
+    with pytest.raises(MemoryError, match=f"query {place}: out of memory.*tries again"):
+        evaluate(dataclasses.replace(tiny(), forward=forward), **how)
+    assert len(read_run(tmp_path).records) == 6
+    assert len(evaluate(tiny(), **how).scored) == 7
 
 
 def test_half_an_emoji_is_named_before_the_run_starts(cli, command, tmp_path):

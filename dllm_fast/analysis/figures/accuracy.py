@@ -7,6 +7,7 @@ import numpy as np
 
 from dllm_fast.analysis.comparison import describe
 from dllm_fast.analysis.figures import style
+from dllm_fast.analysis.subsets import grades_vary
 from dllm_fast.evaluation.methods import known_positions
 from dllm_fast.evaluation.metrics import outcomes
 from dllm_fast.evaluation.statistics import wilson
@@ -15,7 +16,7 @@ from dllm_fast.evaluation.store import Run
 
 def by_position(run: Run) -> Iterator[style.Chart]:
     positions, found, queries = known_positions(run), outcomes(run), len(run.scored)
-    if not positions:
+    if len(positions) < 2 or not grades_vary(run, positions):
         return
     accuracy = np.array([fmean(found[f"Position {p}"]) for p in positions])
     bounds = np.array([wilson(value, queries) for value in accuracy]).T

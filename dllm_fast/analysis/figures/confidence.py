@@ -11,6 +11,7 @@ from scipy.stats import spearmanr
 from dllm_fast.analysis.comparison import describe
 from dllm_fast.analysis.disagreements import disagreements
 from dllm_fast.analysis.figures import style
+from dllm_fast.analysis.subsets import grades_vary
 from dllm_fast.evaluation.methods import known_positions
 from dllm_fast.evaluation.store import Run
 
@@ -21,7 +22,7 @@ _BINS = 10
 
 def against_accuracy(run: Run) -> Iterator[style.Chart]:
     positions = known_positions(run)
-    if len(positions) < 2:
+    if len(positions) < 2 or not grades_vary(run, positions):
         return
 
     def column(key: str) -> Values:
@@ -69,6 +70,8 @@ def _by_decode(axes: Axes, confidence: Values, correct: Values) -> None:
 
 
 def over_steps(run: Run) -> Iterator[style.Chart]:
+    if run.settings["steps"] == 1:  # a line would only join the guess to its own echo
+        return
     record = (disagreements(run) or run.scored)[0]
     histories = run.histories(record)
     title = f"Confidence over the steps of query {record['id']}"

@@ -31,6 +31,8 @@ def decoding_order(run: Run) -> Iterator[style.Chart]:
     sample = [run.histories(record) for record in spread(run.scored, _MOST_QUERIES)]
     unmasked = [np.array([histories[p].unmask_step for histories in sample]) for p in names]
     steps = 1 + int(np.max(unmasked))  # a threshold needs fewer than the settings allow
+    if steps == 1:
+        return
 
     title = "Decoding order"
     figure = style.canvas(title, describe(run), width=8, height=3.6)

@@ -25,7 +25,10 @@ _CURVES: dict[str, list[Search]] = {
 
 
 def cost_against_agreement(run: Run) -> Iterator[style.Chart]:
-    if not (run.exhaustive and run.settings["shots"]):
+    settings = run.settings  # after a single step, a search has nothing left to save
+    if not (run.exhaustive and settings["shots"] and settings["steps"] > 1):
+        return
+    if settings["score"] not in SCORES:  # a function of the user's has no running value
         return
     most = min(_MOST_QUERIES, max(_LEAST_QUERIES, _MOST_STEPS // run.settings["steps"]))
     sample = [run.histories(record) for record in spread(run.scored, most)]

@@ -10,7 +10,7 @@ from dllm_fast.evaluation.tasks.math import MATH, MATH500
 from dllm_fast.evaluation.tasks.mbpp import MBPP
 from dllm_fast.evaluation.tasks.sudoku import SUDOKU
 
-__all__ = ["TASKS", "Task", "get_task", "grade"]
+__all__ = ["TASKS", "Row", "Task", "get_task", "grade"]
 
 TASKS: dict[str, Task] = {
     task.name: task

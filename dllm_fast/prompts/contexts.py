@@ -1,0 +1,128 @@
+"""A few-shot context that lm-evaluation-harness has already worded, taken apart into a `Prompt`."""
+
+import dataclasses
+import json
+import re
+import warnings
+from dataclasses import dataclass
+
+from dllm_fast.models.model import Model
+from dllm_fast.models.tokens import encode
+from dllm_fast.prompts.chat import read_chat_markup
+from dllm_fast.prompts.prompt import Prompt, PromptTooLong, keeps_space
+
+_CHAT = '{"dllm_fast chat": '
+
+
+def pack_chat(messages: list[dict[str, str]]) -> str:
+    """A context must be one string. Once rendered, turns couldn't be told from users' text."""
+    return f"{_CHAT}{json.dumps(messages, ensure_ascii=False)}}}"
+
+
+def split_context(context: str, marker: str, separator: str) -> tuple[str, list[str], str]:
+    """The description, the examples and the query. Joined, they are `context` again.
+
+    The first marker to open a line starts an example; later ones must follow `separator`. With no
+    marker, all is query.
+    """
+    first = re.search(f"^{re.escape(marker)}", context, re.MULTILINE)
+    if first is None:
+        return "", [], context
+    boundary = f"(?<={re.escape(separator)})(?={re.escape(marker)})"
+    *examples, query = re.split(boundary, context[first.start() :])
+    return context[: first.start()], examples, query
+
+
+@dataclass(frozen=True)
+class Contexts:
+    model: Model
+    marker: str
+    separator: str
+    last_only: bool  # the query stays last, so examples that aren't found do no harm
+
+    def prompt(self, context: str, stop: list[str], gen_length: int) -> tuple[Prompt, int]:
+        """One that leaves room for the answer, and how many examples the context had."""
+        read = self._chat if context.startswith(_CHAT) else self._plain
+        prompt, bare_opening = read(context)
+        prompt = dataclasses.replace(prompt, stop=(*prompt.stop, *stop))
+        return self._fitted(prompt, bare_opening, gen_length), len(prompt.examples)
+
+    def _encode(self, text: str) -> tuple[int, ...]:
+        return encode(self.model.tokenizer, text)
+
+    def _plain(self, context: str) -> tuple[Prompt, tuple[int, ...]]:
+        model = self.model
+        description, examples, query = split_context(context, self.marker, self.separator)
+        if not (query.startswith(self.marker) or self.last_only):
+            self._check_zero_shot(context)
+        # Each example's answer follows the word that ends the query, such as "Answer: ".
+        cue = query[len(query.rstrip()) - len("".join(query.split()[-1:])) :]
+        pairs = [("", example.partition(cue)[2]) for example in examples if cue]
+        asked = query.removeprefix(self.marker).removesuffix(cue)
+        kept = keeps_space(model.tokenizer, query, pairs, asked.strip())
+        prompt = Prompt(
+            query=self._encode(query if kept else query.rstrip(" ")),
+            examples=[*map(self._encode, examples)],
+            after=self._encode(self.separator),
+            opening=(*model.opening_ids, *self._encode(description)),
+            closing=model.closing_ids,
+        )
+        return prompt, model.opening_ids
+
+    def _check_zero_shot(self, context: str) -> None:
+        """The harness doesn't say how many examples it gave, but they repeat the query's end."""
+        earlier, _, cue = context.rstrip().rpartition("\n")
+        absent = f"no line of the context starts with the marker {self.marker!r}"
+        cure = "set marker= to the text that starts each example of this task"
+        if self.separator in earlier and f"\n{cue}" in earlier:
+            raise ValueError(
+                f"{absent}, yet it seems to hold examples; {cure}, or positions=-1 to keep the "
+                f"query last. The context ends with {context[-80:]!r}"
+            )
+        warnings.warn(f"{absent}, so it runs zero-shot; if it has examples, {cure}", stacklevel=1)
+
+    def _chat(self, context: str) -> tuple[Prompt, tuple[int, ...]]:
+        (messages,) = json.loads(context).values()
+        roles = "".join(f"{message['role']} " for message in messages)
+        if not re.fullmatch("(system )?(user assistant )*user (assistant )?", roles):
+            raise ValueError(f"a chat's user and assistant must take turns, got {roles:.120}")
+        texts = [message["content"] for message in messages]
+        instruction = texts.pop(0) if roles.startswith("system") else ""
+        begun = texts.pop() if roles.endswith("assistant ") else ""  # the task's gen_prefix
+        query, pairs = texts.pop(), list(zip(texts[::2], texts[1::2], strict=True))
+        if not (pairs or self.last_only) and split_context(query, self.marker, self.separator)[1]:
+            raise ValueError(
+                "the examples share the query's turn of the chat, so it can't move among them; "
+                "pass --fewshot_as_multiturn true, or positions=-1 to keep the query last"
+            )
+        markup = read_chat_markup(self.model, instruction, len(pairs))
+        prompt = Prompt(
+            query=self._encode(query) + markup.reply + self._encode(begun),
+            examples=[self._encode(x) + markup.reply + self._encode(y) for x, y in pairs],
+            **{name: value for name, value in markup._asdict().items() if name != "reply"},
+        )
+        bare = read_chat_markup(self.model, "", len(pairs)) if instruction else markup
+        return prompt, min(bare.opening, markup.opening, key=len)
+
+    def _fitted(self, prompt: Prompt, bare_opening: tuple[int, ...], gen_length: int) -> Prompt:
+        """Drop the earliest examples, then the description, then the start of the query."""
+        limit = self.model.max_length
+        if limit is None or prompt.length + gen_length <= limit:
+            return prompt
+        excess, examples = prompt.length + gen_length - limit, list(prompt.examples)
+        while excess > 0 and examples:
+            excess -= len(examples.pop(0)) + len(prompt.joint)
+        opening = bare_opening if excess > 0 else prompt.opening
+        excess -= len(prompt.opening) - len(opening)
+        if excess >= len(prompt.query):
+            raise PromptTooLong(
+                f"an answer of {gen_length:,} tokens leaves no room for a query in the model's "
+                f"{limit:,}; lower gen_length or the task's max_gen_toks"
+            )
+        warnings.warn(
+            f"some contexts leave no room for the answer in the model's {limit:,} tokens, so they "
+            "lose their earliest examples and, if that is not enough, the start of their text",
+            stacklevel=1,
+        )
+        query = prompt.query[max(0, excess) :]
+        return dataclasses.replace(prompt, query=query, examples=examples, opening=opening)
