@@ -63,6 +63,7 @@ def test_a_newer_format_and_a_stray_folder_are_named(cli, tmp_path):
         (["--positions", "1,4"], {"Vanilla", "Position 1", "Position 4", "Routed (shortlist)"}),
     ],
 )
+@pytest.mark.slow
 def test_a_cheaper_search_reports_only_what_it_can_know(cli, tmp_path, options, methods):
     cli("eval", "sudoku", *MODEL, "--limit", 12, "--out", tmp_path, *options)
     assert json.loads(cli("report", tmp_path, "--json"))["accuracy"].keys() == methods

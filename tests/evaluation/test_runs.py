@@ -57,6 +57,7 @@ def test_a_record_holds_what_route_returned(cli, command, tmp_path):
             assert histories[p.position].step_confidence == pytest.approx(p.trace.mean(1))
 
 
+@pytest.mark.slow
 def test_a_run_resumes_after_kill_9(cli, command, whole, tmp_path):
     program = """
 import os
@@ -169,7 +170,7 @@ def test_a_job_may_be_a_part_of_its_run_or_extend_it(tmp_path):
 @pytest.mark.parametrize(("budget", "rows"), [(None, 5 * 3), (1, 3)])
 def test_queries_share_passes_but_for_those_that_are_timed(tmp_path, budget, rows):
     model, passes = watched(tiny())
-    data = [(letter, 1) for letter in "abcdefghij"]
+    data = [(digit, 1) for digit in range(10)]  # of one length, as this forward needs
     run = evaluate(model, data=data, shots=2, gen_length=2, token_budget=budget, out=tmp_path)
     assert max(map(len, passes)) == rows
     assert [(r["shared"], "static_seconds" in r) for r in run.records] == (
@@ -216,6 +217,7 @@ def test_mbpp_needs_consent(cli, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_ranks_resume_one_processs_run_with_its_results(command, whole, tmp_path):
     path = tmp_path / "whole/records-0.jsonl"
     path.write_bytes(b"".join(path.read_bytes().splitlines(keepends=True)[:3]) + b'{"id":')
