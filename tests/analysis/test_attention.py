@@ -101,6 +101,7 @@ def assert_flow_is_naive(model, attention, steps):
 
 @pytest.mark.parametrize("steps", [2, 3, 7], ids=["few steps", "a token a step", "idle steps"])
 @pytest.mark.parametrize("name", ["tiny-llada", "tiny-dream"])
+@pytest.mark.slow
 def test_flow_of_a_diffusion_model_is_the_naive_mean(name, steps):
     model = dllm_fast.load(FIXTURES / name, device="cpu")
     assert_flow_is_naive(model, written_out(model.forward), steps)
@@ -108,6 +109,7 @@ def test_flow_of_a_diffusion_model_is_the_naive_mean(name, steps):
 
 @pytest.mark.parametrize("implementation", ["sdpa", "eager"])
 @pytest.mark.parametrize("kind", ["bert", "modernbert"])
+@pytest.mark.slow
 def test_flow_of_a_masked_lm_is_the_mean_of_what_transformers_reports(llada, kind, implementation):
     model = dllm_fast.adapt(masked_lm(kind, implementation), llada.tokenizer, mask_id=2)
     assert_flow_is_naive(model, reported_by(masked_lm(kind, "eager")), LENGTH)

@@ -68,6 +68,7 @@ def watched(run):
         "shortlist",
     ],
 )
+@pytest.mark.slow
 def test_a_run_gets_the_labelled_figures_that_it_allows(run, names):
     drawn = [chart for _, chart in charts([run])]
     assert [chart.name for chart in drawn] == names

@@ -63,6 +63,7 @@ def test_the_page_embeds_each_figure_and_links_to_nothing(tmp_path):
     assert len(embedded) == 2
 
 
+@pytest.mark.slow
 def test_runs_in_folders_of_one_name_keep_their_own_figures(tmp_path):
     runs = [small_run(folder=f"{name}/My Run", digest=name) for name in "ab"]
     publish(runs, None, tmp_path, "pdf")
@@ -102,6 +103,7 @@ def test_a_run_with_nothing_scored_still_gets_its_page(tmp_path):
     ],
     ids=["threshold", "cheaper search"],
 )
+@pytest.mark.slow
 def test_report_draws_what_eval_stored(tmp_path, options, drawn):
     data = tmp_path / "data.csv"
     data.write_text("input,output\n" + "".join(f"{n},{n + 1}\n" for n in range(6)))

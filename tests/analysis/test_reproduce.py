@@ -11,6 +11,7 @@ import pytest
 from typer.testing import CliRunner
 
 from dllm_fast.analysis import grid, paper
+from dllm_fast.analysis.figures.style import Chart
 from dllm_fast.analysis.flops import read_size
 from dllm_fast.cli import app
 from dllm_fast.evaluation.store import read_run
@@ -57,6 +58,21 @@ def quick(files, out, tasks):
     return ["reproduce", "--quick", f"--tasks={','.join(tasks)}", *where, *data]
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _one_image_of_each_kind():
+    """Every figure is built, but laying one out is slow, and the tasks' figures are alike."""
+    render, images = Chart.render, {}
+
+    def once(chart, fmt):
+        if (key := (chart.name.split()[0], fmt)) not in images:
+            images[key] = render(chart, fmt)
+        return images[key]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Chart, "render", once)
+        yield
+
+
 @pytest.fixture(scope="module")
 def whole(files, tmp_path_factory):
     out = tmp_path_factory.mktemp("grid")
@@ -64,6 +80,7 @@ def whole(files, tmp_path_factory):
     return out
 
 
+@pytest.mark.slow
 def test_the_quick_grid_ends_in_its_figures(whole):
     figures = {path.stem for path in (whole / "figures").glob("*.pdf")}
     # The tiny model gets nothing right, so one run's accuracy has nothing to show.
@@ -80,12 +97,14 @@ def test_the_quick_grid_ends_in_its_figures(whole):
     assert "<td>The paper&#39;s: LLaDA</td><td>70.8</td>" in page
 
 
+@pytest.mark.slow
 def test_report_prints_the_sensitivity_and_sweeps_of_the_grids_runs(whole):
     text = run_command("report", *sorted(whole.glob("gsm8k-*")), "--markdown")
     for title in ("Sensitivity", "Accuracy by shots", "Accuracy by generation length"):
         assert text.count(f"### {title}: gsm8k") == 1
 
 
+@pytest.mark.slow
 def test_the_estimate_counts_the_passes_that_were_run(whole, files):
     cells = grid.plan(list(paper.TABLE_1), files, quick=True)
     spent = 0
@@ -96,6 +115,7 @@ def test_the_estimate_counts_the_passes_that_were_run(whole, files):
     assert grid.estimate(cells, str(FIXTURES / "tiny-llada")).rows[-1][4] == f"{spent:,}"
 
 
+@pytest.mark.slow
 def test_a_second_call_does_only_what_is_missing(whole, files, tmp_path):
     for folder in whole.glob("countdown-*"):
         shutil.copytree(folder, tmp_path / folder.name)
@@ -112,6 +132,7 @@ def test_a_second_call_does_only_what_is_missing(whole, files, tmp_path):
     assert all(path.read_bytes() == content for path, content in untouched.items())
 
 
+@pytest.mark.slow
 def test_two_ranks_share_the_grid_and_one_writes_the_page(whole, files, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
