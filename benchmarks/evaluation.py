@@ -15,7 +15,8 @@ from benchmarks.measure import Stopwatch
 from dllm_fast import load
 from dllm_fast.decoding.history import History
 from dllm_fast.evaluation.runner import evaluate, plan_job
-from dllm_fast.evaluation.store import MANIFEST, read_run, trace_record
+from dllm_fast.evaluation.store import MANIFEST, read_run
+from dllm_fast.evaluation.traces import trace_record
 
 
 def inflate(folder: Path, records: int, length: int = 256) -> None:

@@ -150,7 +150,7 @@ class RoutedLM(LM):
 
     @property
     def tokenizer_name(self) -> str:
-        """It keys the harness's cache of contexts, and ours are the same for every tokenizer."""
+        # It keys the harness's cache of contexts, and ours are the same for every tokenizer.
         return "dllm_fast"
 
     def all_gather(self, tensor: torch.Tensor) -> torch.Tensor:

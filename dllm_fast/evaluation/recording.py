@@ -8,7 +8,8 @@ from dllm_fast.decoding.ledger import NoSoftmax
 from dllm_fast.evaluation.job import Job
 from dllm_fast.evaluation.placements import placement_record, whole_trace
 from dllm_fast.evaluation.reading import Query
-from dllm_fast.evaluation.store import Json, trace_record
+from dllm_fast.evaluation.shapes import Json
+from dllm_fast.evaluation.traces import trace_record
 from dllm_fast.models.model import Model
 from dllm_fast.prompts.prompt import Prompt, PromptTooLong
 from dllm_fast.routing import many

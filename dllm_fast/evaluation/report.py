@@ -92,8 +92,8 @@ def _notes(summary: Json) -> Iterator[str]:
         ).format(**cost)
     if cost and cost["shared_queries"]:
         yield (
-            "{shared_queries:,} queries were batched, at {shared_seconds:.3g} s each "
-            "(the median share of their passes)."
+            "{shared_queries:,} queries could share passes, and took {shared_seconds:.3g} s each "
+            "(the median share)."
         ).format(**cost)
     if cost and cost["static_queries"]:
         yield (

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 
 from dllm_fast.checks import check_int
-from dllm_fast.evaluation import environment, store
+from dllm_fast.evaluation import environment, writing
 from dllm_fast.evaluation.classes import warn_of_missing_classes
 from dllm_fast.evaluation.job import Job
 from dllm_fast.evaluation.recording import Watch, records
@@ -118,7 +118,7 @@ def evaluate(
         return gather(None, work) if ranks > 1 else [work()]
 
     with ExitStack() as stack:
-        everywhere(lambda: None if rank else stack.enter_context(store.sole_writer(job.folder)))
+        everywhere(lambda: None if rank else stack.enter_context(writing.sole_writer(job.folder)))
         manifests = everywhere(lambda: _manifest(job, load(), ranks))
         if len({manifest["data"]["digest"] for manifest in manifests}) > 1:
             raise ValueError("the ranks read different data; give them one file, and no pipe")
@@ -143,7 +143,7 @@ def evaluate(
             if mine and rank == 0 and job.settings.choices is None:
                 _warn_of_long_golds(job, load())
             report()
-            with store.appender(job.folder, rank) as append:
+            with writing.appender(job.folder, rank) as append:
                 for record in records(job, load(), mine, watch) if mine else ():
                     append(stamp | record)
                     grades.append(is_right(record))

@@ -1,22 +1,19 @@
 """A run on disk: manifest.json, and a file of records for each rank."""
 
-import fcntl
 import json
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple, TypeVar
-
-import numpy as np
+from typing import Any, NamedTuple
 
 from dllm_fast.decoding.history import History
 from dllm_fast.decoding.scores import SCORES
 from dllm_fast.evaluation.placements import pick, restore
-from dllm_fast.evaluation.record_files import Line, mend_end, read_records
+from dllm_fast.evaluation.record_files import read_records
 from dllm_fast.evaluation.shapes import Json, check_manifest, is_function
+from dllm_fast.evaluation.traces import from_traces, history
 from dllm_fast.routing.results import Placement
 from dllm_fast.routing.settings import defaults
 from dllm_fast.search import Conditions
@@ -25,7 +22,6 @@ FORMAT, VERSION = "dllm-fast run", 2
 MANIFEST = "manifest.json"
 _OTHER_ROWS = r"Vanilla|Prefix|Random|Position \d+|Best static|Vote|Oracle|Routed.*"
 
-T = TypeVar("T")
 Score = Callable[[Placement], float]
 
 
@@ -102,14 +98,14 @@ class Run:
 
     @property
     def exhaustive(self) -> bool:
-        """Whether every placement of every query was decoded."""
+        # Whether every placement of every query was decoded.
         settings = self.settings
         every = len(settings["positions"]) == settings["shots"] + 1
         return every and settings["search"]["name"] == "exhaustive"
 
     @property
     def conditions(self) -> Conditions:
-        """Of a calibration on this run."""
+        # Of a calibration on this run.
         if is_function(self.settings["score"]) or self.settings.get("choices"):
             raise ValueError(
                 f"{self.folder} was made with choices or a score function, which need every "
@@ -118,26 +114,8 @@ class Run:
         return Conditions.read(self.settings)
 
     def histories(self, record: Json) -> dict[int, History]:
-        """Of a record's finished placements, by position."""
-        return _from_traces(record, lambda stored, trace: _history(stored, trace, self.settings))
-
-
-def _from_traces(record: Json, build: Callable[[Json, Json], T]) -> dict[int, T]:
-    """`build` of each finished placement and its trace, which may still be on the disk."""
-
-    def built(traces: list[Json]) -> dict[int, T]:
-        pairs = zip(record["placements"], traces, strict=True)
-        return {p["position"]: build(p, trace) for p, trace in pairs if p["finished"]}
-
-    line = record["traces"]
-    if not isinstance(line, Line):
-        return built(line)
-    try:
-        return built(line.read()["traces"])
-    except KeyError as error:
-        raise line.damaged(f"a trace has no {error}") from None
-    except (TypeError, ValueError) as error:
-        raise line.damaged(f"{error!s:.100}") from None
+        # Of a record's finished placements, by position.
+        return from_traces(record, lambda stored, trace: history(stored, trace, self.settings))
 
 
 class StoredHistories:
@@ -151,47 +129,6 @@ class StoredHistories:
 
     def __iter__(self) -> Iterator[dict[int, History]]:
         return map(self.run.histories, self.records)
-
-
-def _history(placement: Json, trace: Json, settings: Json) -> History:
-    by_step = np.array(trace["step_confidence"], float)
-    by_token = np.array(trace["token_confidence"], float)
-    unmask_step = np.array(trace["unmask_step"], np.int64)
-    stored_masked = trace.get("masked_confidence")
-    masked = None if stored_masked is None else np.array(stored_masked, float)
-    # How many tokens a choice has may depend on the query before it.
-    length = by_token.size if settings.get("choices") else settings["gen_length"]
-    if (
-        not unmask_step.shape == by_token.shape == (length,)
-        or by_step.ndim != 1
-        or not 0 <= unmask_step.max() < len(by_step) - 1 <= settings["steps"]
-        or (masked is not None and masked.shape != by_step.shape)
-        or not np.isfinite(by_step.sum() + by_token.sum())
-    ):
-        raise ValueError(f"the trace of placement {placement['position']} doesn't fit the run")
-    return History(
-        by_step,
-        unmask_step,
-        by_token,
-        total=settings["steps"] + 1,
-        by_tokens=settings["sampler"]["threshold"] is not None,
-        masked_confidence=masked,
-        answer_confidence=placement.get("answer_confidence"),
-        stopped=bool(unmask_step.min() < 0),
-    )
-
-
-def trace_record(history: History | None) -> Json:
-    """An unfinished placement has no history, and keeps nothing."""
-    if history is None:
-        return {"unmask_step": []}
-    masked = history.masked_confidence
-    return {
-        "masked_confidence": None if masked is None else masked.round(8).tolist(),
-        "step_confidence": history.step_confidence.round(8).tolist(),
-        "token_confidence": history.token_confidence.round(8).tolist(),
-        "unmask_step": history.unmask_step.tolist(),
-    }
 
 
 def read_run(folder: str | os.PathLike[str], scores: Mapping[str, Score] | None = None) -> Run:
@@ -225,7 +162,7 @@ def _add_scores(run: Run, scores: Mapping[str, Score]) -> dict[str, AddedScore]:
             raise ValueError(f"{name!r} can't name a new row of a report; choose another name")
     added = {name: AddedScore(function, {}) for name, function in scores.items()}
     for record in run.scored if added else ():
-        placements = list(_from_traces(record, restore).values())
+        placements = list(from_traces(record, restore).values())
         for function, picks in added.values():
             picks[record["id"]] = pick(function, placements)
     return added
@@ -260,45 +197,3 @@ def _add_defaults(settings: Json) -> None:
     settings |= {name: value for name, value in defaults().items() if name not in settings}
     if isinstance(settings["sampler"], dict):
         settings["sampler"] = defaults()["sampler"] | settings["sampler"]
-
-
-def _lock(file: BinaryIO, folder: Path) -> None:
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # the kernel frees it, even on kill -9
-    except BlockingIOError:
-        raise ValueError(
-            f"another process is writing to {folder}; wait for it, or choose another folder"
-        ) from None
-
-
-@contextmanager
-def sole_writer(folder: Path) -> Iterator[None]:
-    folder.mkdir(parents=True, exist_ok=True)
-    with (folder / ".lock").open("ab") as file:
-        _lock(file, folder)
-        yield
-
-
-@contextmanager
-def appender(folder: Path, rank: int) -> Iterator[Callable[[Json], None]]:
-    """A function that adds a record to this rank's file, and returns once it is on the disk."""
-    if not (folder / MANIFEST).exists():
-        raise ValueError(f"rank {rank} can't see {folder}; every node needs the same file system")
-    path = folder / f"records-{rank}.jsonl"
-    with path.open("a+b", buffering=0) as file:
-        _lock(file, folder)
-        mend_end(file)
-
-        def append(record: Json) -> None:
-            line = json.dumps(record, separators=(",", ":")).encode() + b"\n"
-            try:
-                while line:
-                    line = line[file.write(line) :]
-                os.fsync(file.fileno())
-            except OSError as error:
-                raise OSError(
-                    f"can't write to {path}: {error.strerror}; finished queries are kept, "
-                    "and the same command resumes"
-                ) from error
-
-        yield append

@@ -13,7 +13,7 @@ import sys
 import pytest
 
 from dllm_fast import route
-from dllm_fast.evaluation import evaluate, recording, runner, store
+from dllm_fast.evaluation import evaluate, recording, runner, writing
 from dllm_fast.evaluation.store import read_run
 from tests.scripted import watched
 from tests.support import FIXTURES, MODEL, chatting, jsonl, tiny
@@ -119,7 +119,7 @@ def test_changed_data_is_refused_and_a_moved_model_is_not(cli, command, whole, t
 
 
 def test_a_second_writer_is_refused(cli, command, tmp_path):
-    with store.sole_writer(tmp_path / "run"):
+    with writing.sole_writer(tmp_path / "run"):
         cli(*command("run"), error="another process is writing")
 
 
