@@ -31,7 +31,7 @@ endfunction()
 
 # One source, compiled for each instruction set; ops.cpp picks among them at run time.
 function(add_cpu_path isa)
-  add_library(dllm_fast_${isa} OBJECT kernels/cpu/scan.cpp)
+  add_library(dllm_fast_${isa} OBJECT kernels/cpu/path.cpp)
   target_include_directories(dllm_fast_${isa} PRIVATE kernels kernels/include)
   target_compile_definitions(dllm_fast_${isa} PRIVATE DLLM_ISA=${isa})
   target_compile_options(dllm_fast_${isa} PRIVATE -ffp-contract=fast ${ARGN})
@@ -42,7 +42,7 @@ add_kernels(cpu kernels/cpu/ops.cpp)
 add_cpu_path(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_cpu_path(avx2 -mavx2 -mfma -mf16c)
-  add_cpu_path(avx512 -mavx512f -mfma -mf16c)
+  add_cpu_path(avx512 -mavx512f -mavx512dq -mfma -mf16c)
   target_compile_definitions(dllm_fast_cpu PRIVATE DLLM_X86)
 endif()
 

@@ -20,8 +20,10 @@ using MatrixTuple = std::tuple<uintptr_t, int64_t, int64_t>;
 using PerRowTuple = std::tuple<int64_t, uintptr_t, int64_t>;
 using RuleTuple =
     std::tuple<int, int32_t, float, int32_t, std::array<int32_t, kMaxSuppressed>, uint32_t>;
-using StepTuple =
-    std::tuple<MatrixTuple, MatrixTuple, MatrixTuple, PerRowTuple, PerRowTuple, RuleTuple>;
+using SamplingTuple = std::tuple<float, float, int32_t, bool, PerRowTuple, int32_t>;
+using GuidanceTuple = std::tuple<uintptr_t, int64_t, int64_t, float>;
+using StepTuple = std::tuple<MatrixTuple, MatrixTuple, MatrixTuple, PerRowTuple, PerRowTuple,
+                             RuleTuple, SamplingTuple, GuidanceTuple>;
 
 template <class T>
 T* pointer(uintptr_t address) {
@@ -44,15 +46,27 @@ inline PerRow to_per_row(const PerRowTuple& tuple) {
   return {value, pointer<int64_t>(data), stride};
 }
 
+inline Rule to_rule(const RuleTuple& tuple) {
+  const auto& [order, block_length, threshold, mask_id, ids, deferred] = tuple;
+  return {Order{order}, block_length, threshold, mask_id, {ids[0], ids[1], ids[2]}, deferred};
+}
+
+inline Sampling to_sampling(const SamplingTuple& tuple) {
+  const auto& [temperature, top_p, top_k, rank_tempered, seed, offset] = tuple;
+  return {temperature, top_p, top_k, rank_tempered, to_per_row(seed), offset};
+}
+
+inline Guidance to_guidance(const GuidanceTuple& tuple) {
+  const auto& [unconditional, batch_stride, position_stride, weight] = tuple;
+  return {pointer<void>(unconditional), batch_stride, position_stride, weight};
+}
+
 inline Step to_step(const StepTuple& tuple) {
-  const auto& [tokens, unmask_step, trace, k, step, rule] = tuple;
-  const auto& [order, block_length, threshold, mask_id, ids, deferred] = rule;
-  return {to_matrix<int64_t>(tokens),
-          to_matrix<int64_t>(unmask_step),
-          to_matrix<float>(trace),
-          to_per_row(k),
-          to_per_row(step),
-          {Order{order}, block_length, threshold, mask_id, {ids[0], ids[1], ids[2]}, deferred}};
+  const auto& [tokens, unmask_step, trace, k, step, rule, sampling, guidance] = tuple;
+  return {to_matrix<int64_t>(tokens), to_matrix<int64_t>(unmask_step),
+          to_matrix<float>(trace),    to_per_row(k),
+          to_per_row(step),           to_rule(rule),
+          to_sampling(sampling),      to_guidance(guidance)};
 }
 
 }  // namespace dllm_fast::python

@@ -45,18 +45,6 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if "backend" in getattr(item, "fixturenames", ())]
 
 
-def _call_helpers_directly(monkeypatch):
-    """The interpreter patches triton.language at each launch, and again at each helper's call.
-
-    Our helpers share the kernel's module, so for them the second time only costs minutes.
-    """
-    from dllm_fast.ops import triton_kernels
-
-    for name, helper in list(vars(triton_kernels).items()):
-        if name.startswith("_") and isinstance(helper, type(triton_kernels.scan_kernel)):
-            monkeypatch.setattr(triton_kernels, name, helper.rewrite())
-
-
 @pytest.fixture
 def backend(request, monkeypatch):
     name, where = request.param.split("-")
@@ -70,7 +58,9 @@ def backend(request, monkeypatch):
 
         cuda_shim.install(request.config.getoption("emulate"), monkeypatch)
     if request.param == "triton-host":
-        _call_helpers_directly(monkeypatch)
+        from tests.ops import interpreter
+
+        interpreter.hasten()
     return Target(name, "cuda" if where == "cuda" else "cpu", where == "host")
 
 

@@ -7,12 +7,11 @@ import torch
 from torch import Tensor
 
 from dllm_fast import ops
-from dllm_fast.decoding.draws import row_generator, sample_step
-from dllm_fast.decoding.sampler import Sampler, is_greedy
+from dllm_fast.decoding.draws import row_seed
+from dllm_fast.decoding.sampler import Sampler
 from dllm_fast.decoding.schedule import Pass
 from dllm_fast.models.family import FAMILIES
 from dllm_fast.models.model import Model
-from dllm_fast.ops.step import MAX_LENGTH, NO_THRESHOLD, Rule, Step
 from dllm_fast.prompts.prompt import Row
 
 
@@ -42,10 +41,10 @@ class Stepper:
         self.family = FAMILIES[model.family]
         self.banned = tuple(end_ids[:1]) if sampler.ban_eos else ()
         self.deferred = tuple(end_ids[len(self.banned) :]) if sampler.defer_eos else ()
-        self.generators = [
-            row_generator(sampler.seed, row.ids, torch.device(model.device))
-            for row in (() if is_greedy(sampler) else rows)
-        ]
+        self.seeds = None
+        if sampler.temperature or sampler.order == "random":
+            seeds = [row_seed(sampler.seed, row.ids) for row in rows]
+            self.seeds = torch.tensor(seeds, device=model.device)
 
     def score(self, patch: Patch, logits: Tensor) -> None:
         """Write the trace, and commit nothing."""
@@ -54,50 +53,27 @@ class Stepper:
     def step(self, patch: Patch, logits: Tensor, unconditional: Tensor | None, now: Pass) -> None:
         """Write the trace, and commit. `unconditional` are the logits of the guidance twins."""
         sampler = self.sampler
-        if unconditional is None and is_greedy(sampler):
-            self._fused(patch, logits, now, patch.trace)
-            return
-
-        # The score is the model's own confidence, whatever the sampler then makes of the logits.
-        self.score(patch, logits)
-        if unconditional is not None:
-            logits = _guide(logits, unconditional, sampler.guidance)
-            twin_has_no_softmax = ops.confidence(logits, self.backend)[0].isnan()
-            patch.trace.masked_fill_(twin_has_no_softmax, torch.nan)
-        if is_greedy(sampler):
-            self._fused(patch, logits, now, None)
-            return
-        rule = Rule(
-            block_length=sampler.block_length or MAX_LENGTH,
-            threshold=NO_THRESHOLD if sampler.threshold is None else sampler.threshold,
-            mask_id=self.mask_id,
-            banned=self.banned,
-            deferred=self.deferred,
-        )
-        step = Step(patch.tokens, patch.unmask_step, patch.trace, now.commits, now.step, rule)
-        sample_step(logits, step, sampler, self.family, self.generators[patch.rows])
-
-    def _fused(self, patch: Patch, logits: Tensor, now: Pass, trace: Tensor | None) -> None:
-        # A head may have no row for the mask, and then can't predict it.
-        mask_id = self.mask_id if self.mask_id < logits.shape[2] else None
         ops.unmask_step(
             logits,
             patch.tokens,
             patch.unmask_step,
             now.commits,
             now.step,
-            order=self.sampler.order,
-            block_length=self.sampler.block_length,
-            threshold=self.sampler.threshold,
-            mask_id=mask_id,
+            order=sampler.order,
+            block_length=sampler.block_length,
+            threshold=sampler.threshold,
+            # A head may have no row for the mask, and then can't predict it.
+            mask_id=self.mask_id if self.mask_id < logits.shape[2] else None,
             banned=self.banned,
             deferred=self.deferred,
-            trace=trace,
+            trace=patch.trace,
             backend=self.backend,
+            temperature=sampler.temperature,
+            top_p=sampler.top_p,
+            top_k=sampler.top_k,
+            rank_tempered=self.family.ranks_tempered,
+            seed=None if self.seeds is None else self.seeds[patch.rows],
+            offset=patch.columns.start,
+            unconditional=unconditional,
+            guidance=sampler.guidance,
         )
-
-
-def _guide(conditional: Tensor, unconditional: Tensor, weight: float) -> Tensor:
-    logits = conditional.float()
-    # A token that both rule out stays ruled out, where -inf - -inf would be NaN.
-    return torch.where(logits.isneginf(), logits, logits + weight * (logits - unconditional))

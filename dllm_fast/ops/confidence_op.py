@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from dllm_fast.ops.backends import get_backend
+from dllm_fast.ops.memory import check_storage
 from dllm_fast.ops.step import as_rows, check_logits
 
 
@@ -35,6 +36,7 @@ def _run(logits: Tensor, backend: str | None) -> tuple[Tensor, Tensor]:
     implementation = get_backend(backend, logits.device)
     out, token = _outputs(logits)
     if out.numel():
+        check_storage("logits", logits)
         rows = as_rows(logits)
         implementation.confidence(rows, out.view(rows.shape[:2]), token.view(rows.shape[:2]))
     return out, token

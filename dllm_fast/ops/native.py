@@ -21,8 +21,13 @@ def _per_row(values: int | Tensor) -> tuple[int, int, int]:
     )
 
 
+def _guidance(step: Step) -> tuple[float, ...]:
+    twin = step.unconditional
+    return (0, 0, 0, 0.0) if twin is None else (twin.data_ptr(), *twin.stride()[:2], step.guidance)
+
+
 def _step(step: Step) -> tuple[object, ...]:
-    rule = step.rule
+    rule, sampling = step.rule, step.sampling
     return (
         *((x.data_ptr(), *x.stride()) for x in (step.tokens, step.unmask_step, step.trace)),
         _per_row(step.k),
@@ -35,6 +40,15 @@ def _step(step: Step) -> tuple[object, ...]:
             rule.suppressed,
             2 ** len(rule.deferred) - 1,
         ),
+        (
+            1 / sampling.scale if sampling.temperature else 0.0,
+            sampling.top_p,
+            sampling.top_k,
+            sampling.rank_tempered,
+            _per_row(sampling.seed),
+            sampling.offset,
+        ),
+        _guidance(step),
     )
 
 

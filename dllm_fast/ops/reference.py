@@ -6,10 +6,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dllm_fast.ops.step import Step
+from dllm_fast.ops.step import Rule, Sampling, Step
+
+_CHUNK = 2**24  # logits that are sorted at a time
 
 
-class Summary(NamedTuple):
+class _Summary(NamedTuple):
     """A row of logits, [...] each. The sums run over d = logit - max, less one maximal entry."""
 
     max: Tensor
@@ -25,65 +27,170 @@ class Summary(NamedTuple):
     def doubt(self, lead: Tensor, order: str) -> Tensor:
         """Low for a position that should go first; `lead` is its token's logit less the max."""
         mass = 1 + self.tail
-        if order == "confidence":  # -log p
-            return self.tail.log1p() - lead
         if order == "entropy":
             return self.tail.log1p() - self.weighted / mass
+        if order != "margin":  # -log p
+            return self.tail.log1p() - lead
         # 1 - margin. A token that trails the mask has a negative margin.
         return torch.where(
             lead < 0, 1 - lead.expm1() / mass, (self.tail + self.second.exp()) / mass
         )
 
 
-def summarize(logits: Tensor) -> Summary:
+class _Choice(NamedTuple):
+    """[...] each."""
+
+    token: Tensor
+    probability: Tensor
+    doubt: Tensor
+
+
+def _ids(logits: Tensor) -> Tensor:
+    return torch.arange(logits.shape[-1], device=logits.device)
+
+
+def _summarize(logits: Tensor) -> _Summary:
     peak, argmax = logits.max(-1)
-    ids = torch.arange(logits.shape[-1], device=logits.device)
-    d = (logits - peak[..., None]).masked_fill(ids == argmax[..., None], -math.inf)
+    d = (logits - peak[..., None]).masked_fill(_ids(logits) == argmax[..., None], -math.inf)
     e = d.exp()
-    return Summary(peak, argmax, d.amax(-1), e.sum(-1), (d.clamp(min=-1000) * e).sum(-1))
+    return _Summary(peak, argmax, d.amax(-1), e.sum(-1), (d.clamp(min=-1000) * e).sum(-1))
 
 
-def without(logits: Tensor, ids: tuple[int, ...]) -> Tensor:
+def _without(logits: Tensor, ids: tuple[int, ...]) -> Tensor:
     for token in ids:
-        vocabulary = torch.arange(logits.shape[-1], device=logits.device)
-        logits = logits.masked_fill(vocabulary == token, -math.inf)
+        logits = logits.masked_fill(_ids(logits) == token, -math.inf)
     return logits
 
 
-def commit(step: Step, token: Tensor, probability: Tensor, doubt: Tensor, last: Tensor) -> None:
-    """Write `token` where `probability` passes and at the k least doubts; `last` goes last."""
-    rule, masked = step.rule, step.unmask_step < 0  # [B, G]
-    block = torch.arange(masked.shape[1], device=masked.device) // rule.block_length
-    first = torch.where(masked, block, masked.shape[1]).amin(-1, keepdim=True)
-    eligible = masked & (block == first)
+def _top_bits(z: Tensor, count: int) -> Tensor:
+    return (z >> (64 - count)) & (2**count - 1)
 
-    passed = (probability >= rule.threshold) & ~last
-    key = doubt.masked_fill(last, torch.finfo(doubt.dtype).max).masked_fill(passed, -math.inf)
-    rank = key.masked_fill(~eligible, math.inf).argsort(stable=True).argsort()
-    k, now = (x[:, None] if isinstance(x, Tensor) else x for x in (step.k, step.step))
-    chosen = eligible & (passed | (rank < k) | (rank < int(rule.threshold <= 1)))
 
-    step.tokens.copy_(torch.where(chosen, token, step.tokens))
+def _scramble(z: Tensor) -> Tensor:
+    """A round of SplitMix64, in int64's wrapping arithmetic."""
+    z = z + (0x9E3779B97F4A7C15 - 2**64)
+    z = (z ^ _top_bits(z, 34)) * (0xBF58476D1CE4E5B9 - 2**64)
+    z = (z ^ _top_bits(z, 37)) * (0x94D049BB133111EB - 2**64)
+    return z ^ _top_bits(z, 33)
+
+
+def _column(values: int | Tensor, step: Step) -> Tensor:
+    """A number for each row, [B, 1]."""
+    if isinstance(values, Tensor):
+        return values[:, None]
+    return step.tokens.new_full((len(step.tokens), 1), values)
+
+
+def _noise(step: Step) -> Tensor:
+    """64 random bits a position, [B, G]."""
+    seed, offset = step.sampling.seed, step.sampling.offset
+    rows, positions = (torch.arange(n, device=step.tokens.device) for n in step.tokens.shape)
+    own = 0 if isinstance(seed, Tensor) else rows[:, None]
+    stream = _scramble(_scramble(_column(seed, step)) + own)
+    return _scramble(stream + (_column(step.step, step).clamp(min=0) << 32) + offset + positions)
+
+
+def _cutoff(allowed: Tensor, sampling: Sampling) -> Tensor:
+    """The least logit that top-p and top-k keep, [rows, 1]."""
+    cutoff = torch.full_like(allowed[:, :1], -math.inf)
+    if sampling.top_p < 1:
+        ranked = allowed.sort(descending=True).values
+        mass = ((ranked - ranked[:, :1]) * sampling.scale).exp().cumsum(-1)
+        kept = (mass[:, :-1] <= sampling.top_p * mass[:, -1:]).sum(-1, keepdim=True)
+        cutoff = ranked.gather(-1, kept)
+    if sampling.top_k:
+        cutoff = cutoff.maximum(allowed.topk(sampling.top_k).values[:, -1:])
+    return cutoff
+
+
+def _log_doubt(ranking: Tensor, row: _Summary, order: str) -> Tensor:
+    """The logarithm of a doubt that is too small for float32, to first order."""
+    rivals = _summarize(ranking.masked_fill(_ids(ranking) == row.argmax[:, None], -math.inf))
+    factor = 1 + rivals.tail + (order == "margin")
+    if order == "entropy":
+        factor = factor * (1 - row.second) - rivals.weighted
+    return torch.where(row.second > -math.inf, row.second + factor.log(), -math.inf)
+
+
+def _draw(logits: Tensor, uniform: Tensor, rule: Rule, sampling: Sampling) -> _Choice:
+    """For logits [rows, V] and a uniform number a row."""
+    allowed = _without(logits, (rule.mask_id, *rule.banned))
+    dropped = logits < _cutoff(allowed, sampling)
+    best, token = allowed.max(-1, keepdim=True)
+    if sampling.temperature:
+        mass = ((allowed - best) * sampling.scale).exp().masked_fill(dropped, 0).cumsum(-1)
+        token = (mass <= uniform[:, None] * mass[:, -1:]).sum(-1, keepdim=True)  # the inverse CDF
+
+    ranking = _without(logits.masked_fill(dropped, -math.inf), (*rule.banned, *rule.deferred))
+    ranking = (ranking - ranking.amax(-1, keepdim=True)) * sampling.rank_scale
+    row, lead = _summarize(ranking), ranking.gather(-1, token)[:, 0]
+    # Margin and entropy describe the row, whichever token was drawn.
+    judged = lead if rule.order == "confidence" else _without(ranking, (rule.mask_id,)).amax(-1)
+    doubt = row.doubt(judged, rule.order)
+    doubt = torch.where(doubt > 1e-30, doubt, _log_doubt(ranking, row, rule.order))
+    return _Choice(token[:, 0], lead.exp() / (1 + row.tail), doubt)
+
+
+def _draw_all(logits: Tensor, step: Step) -> _Choice:
+    uniform = (_top_bits(_noise(step), 24) | 1) * 2.0**-24
+    rows = max(1, _CHUNK // logits.shape[-1])
+    chunks = zip(logits.flatten(0, 1).split(rows), uniform.flatten().split(rows), strict=True)
+    drawn = [_draw(x, u, step.rule, step.sampling) for x, u in chunks]
+    return _Choice(*(torch.cat(parts).view_as(uniform) for parts in zip(*drawn, strict=True)))
+
+
+def _eligible(step: Step) -> Tensor:
+    """The masks of the first block that has any, [B, G]."""
+    masked = step.unmask_step < 0
+    block = _ids(masked) // step.rule.block_length
+    return masked & (block == torch.where(masked, block, masked.shape[1]).amin(-1, keepdim=True))
+
+
+def _commit(step: Step, choice: _Choice, eligible: Tensor, last: Tensor) -> None:
+    """Write the tokens that pass and those of the k least doubts; `last` goes last."""
+    rule = step.rule
+    passed = (choice.probability >= rule.threshold) & ~last
+    doubt = _noise(step) & (2**30 - 1) if rule.order == "random" else choice.doubt
+    # By group, then by doubt, then by position: two stable sorts, the minor key's first.
+    group = torch.where(eligible, 1 + last.long() - passed.long(), 3)
+    order = doubt.masked_fill(group != 1, 0).argsort(stable=True)
+    rank = order.gather(1, group.gather(1, order).argsort(stable=True)).argsort()
+    quota = _column(step.k, step).clamp(min=int(rule.threshold <= 1))
+    chosen = eligible & (passed | (rank < quota))
+
+    now = _column(step.step, step).clamp(min=0)
+    step.tokens.copy_(torch.where(chosen, choice.token, step.tokens))
     step.unmask_step.copy_(torch.where(chosen, now, step.unmask_step))
 
 
 def confidence(logits: Tensor, out: Tensor, token: Tensor) -> None:
-    row = summarize(logits.float())
+    row = _summarize(logits.float())
     out.copy_(row.confidence)
     token.copy_(row.argmax.masked_fill(out.isnan(), 0))
 
 
 def unmask_step(logits: Tensor, step: Step) -> None:
-    rule, logits = step.rule, logits.float()
-    suppressed = (*rule.banned, *rule.deferred)
-    whole = summarize(logits)
-    ranked = summarize(without(logits, suppressed)) if suppressed else whole
-    best, token = without(logits, (rule.mask_id, *rule.banned)).max(-1)
-    step.trace.copy_(whole.confidence)
+    rule, logits, eligible = step.rule, logits.float(), _eligible(step)
+    whole = _summarize(logits)
+    trace = whole.confidence
+    if step.unconditional is not None:
+        mixed = logits + step.guidance * (logits - step.unconditional)
+        logits = torch.where(logits.isneginf(), logits, mixed)  # -inf - -inf would be NaN
+        whole = _summarize(logits)
+        trace = trace.masked_fill(eligible & whole.confidence.isnan(), math.nan)
+    step.trace.copy_(trace)
 
-    last = step.trace.isnan() | (best == -math.inf)
-    token = token.masked_fill(last, rule.spare_id)
+    best, token = _without(logits, (rule.mask_id, *rule.banned)).max(-1)
+    if step.sampling.needs_draw:
+        choice = _draw_all(logits, step)
+    else:
+        suppressed = (*rule.banned, *rule.deferred)
+        ranked = _summarize(_without(logits, suppressed)) if suppressed else whole
+        lead = best - ranked.max
+        choice = _Choice(token, lead.exp() / (1 + ranked.tail), ranked.doubt(lead, rule.order))
+
+    last = trace.isnan() | (best == -math.inf)
+    choice = choice._replace(token=choice.token.masked_fill(last, rule.spare_id))
     for deferred in rule.deferred:
-        last |= token == deferred
-    lead = best - ranked.max
-    commit(step, token, lead.exp() / (1 + ranked.tail), ranked.doubt(lead, rule.order), last)
+        last |= choice.token == deferred
+    _commit(step, choice, eligible, last)

@@ -1,23 +1,23 @@
 """The checked arguments that every backend receives; kernels.h has the same for C++."""
 
 import math
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 # The position in each tuple is the value of the C++ enum.
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-ORDERS = ("confidence", "margin", "entropy")
+ORDERS = ("confidence", "margin", "entropy", "random")
 
 MAX_LENGTH = 4096
 MAX_VOCAB = 2**30
+MAX_SEED = 2**63 - 1
 MAX_SUPPRESSED = 3
 NO_THRESHOLD = math.inf
 
 
-@dataclass(frozen=True)
-class Rule:
+class Rule(NamedTuple):
     order: str = "confidence"
     block_length: int = MAX_LENGTH
     threshold: float = NO_THRESHOLD
@@ -33,18 +33,45 @@ class Rule:
     @property
     def spare_id(self) -> int:
         """The token of a position that has nothing to choose from."""
-        held_out = (self.mask_id, *self.suppressed)
-        return next(i for i in range(len(held_out) + 1) if i not in held_out)
+        token = 0
+        while token == self.mask_id or token in self.banned or token in self.deferred:
+            token += 1
+        return token
 
 
-@dataclass(frozen=True)
-class Step:
+class Sampling(NamedTuple):
+    temperature: float = 0.0
+    top_p: float = 1.0  # 1 keeps every token
+    top_k: int = 0  # and so does 0; any other is less than the vocabulary
+    rank_tempered: bool = False
+    seed: int | Tensor = 0  # or [B] int64
+    offset: int = 0
+
+    @property
+    def needs_draw(self) -> bool:
+        """Whether a row's summary alone won't do."""
+        return self.temperature > 0 or self.top_p < 1 or self.top_k > 0
+
+    @property
+    def scale(self) -> float:
+        """What logits are multiplied by for the draw. It is finite and above 0 in float32."""
+        return 1 / min(max(self.temperature, 1e-30), 1e30) if self.temperature else 1.0
+
+    @property
+    def rank_scale(self) -> float:
+        return self.scale if self.rank_tempered else 1.0
+
+
+class Step(NamedTuple):
     tokens: Tensor  # [B, G] int64
     unmask_step: Tensor  # [B, G] int64
     trace: Tensor  # [B, G] float32
     k: int | Tensor  # or [B] int64
     step: int | Tensor  # or [B] int64
     rule: Rule
+    sampling: Sampling = Sampling()
+    unconditional: Tensor | None = None  # like the logits; None without guidance
+    guidance: float = 0.0
 
 
 def check_logits(logits: Tensor) -> None:
@@ -62,4 +89,6 @@ def as_rows(logits: Tensor) -> Tensor:
     """[..., V] as [B, G, V] with a contiguous vocabulary. A view, for all but exotic strides."""
     if logits.stride(-1) != 1:
         logits = logits.contiguous()
-    return logits.flatten(0, -3) if logits.ndim > 2 else logits[(None,) * (3 - logits.ndim)]
+    if logits.ndim == 3:
+        return logits
+    return logits.flatten(0, -3) if logits.ndim > 3 else logits[(None,) * (3 - logits.ndim)]

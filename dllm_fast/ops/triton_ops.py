@@ -1,78 +1,99 @@
-"""Backend "triton": the two launches of each op."""
+"""Backend "triton": the launches of each op."""
+
+from typing import NamedTuple
 
 import torch
 import triton
 from torch import Tensor
 
-from dllm_fast.ops import triton_kernels as kernels
 from dllm_fast.ops.step import ORDERS, Rule, Step
+from dllm_fast.ops.triton_kernels import draw, finish, reader, scan, summary
 
-INTERPRETED = not isinstance(kernels.scan_kernel, triton.JITFunction)  # TRITON_INTERPRET=1
-_TILE, _POSITIONS = kernels.TILE.value, kernels.POSITIONS.value
-_SCAN = {"num_warps": 4, "enable_fp_fusion": True}
-_FINISH = _SCAN | {"num_warps": 8}
+INTERPRETED = not isinstance(scan.scan_kernel.jitted, triton.JITFunction)  # TRITON_INTERPRET=1
+_WARP = 32
+_POSITIONS, _DRAW_WARPS = finish.POSITIONS.value, reader.THREADS.value // _WARP
 
 
-def _scan(logits: Tensor, rule: Rule) -> Tensor:
-    """The summaries of each row's pieces, [splits, fields, rows]."""
-    batch, length, vocab = logits.shape
-    piece = triton.cdiv(vocab, kernels.MAX_SPLITS.value * _TILE) * _TILE
-    rows, splits = batch * length, triton.cdiv(vocab, piece)
-    partials = logits.new_empty((splits, kernels.FIELDS.value, rows), dtype=torch.float32)
-    kernels.scan_kernel[rows, splits](
-        logits,
-        partials,
-        rows,
-        length,
-        vocab,
-        piece,
-        *logits.stride()[:2],
-        rule.mask_id,
-        *rule.suppressed,
-        ORDER=ORDERS.index(rule.order),
-        **_SCAN,
-    )
-    return partials
+class ScanSettings(NamedTuple):
+    """They decide the order of a row's sums, so they never depend on the batch or on a timing."""
+
+    warps: int = 2
+    splits: int = summary.MAX_SPLITS.value  # the most pieces of a row; the workspace holds no more
+
+    @property
+    def lanes(self) -> int:
+        return 8 * _WARP * self.warps
+
+    @property
+    def tile(self) -> int:
+        return scan.LOADS.value * self.lanes
+
+    def cut(self, vocab: int) -> tuple[int, int]:
+        """The pieces of a row, and the tiles of a piece."""
+        tiles = (vocab - 1) // self.tile + 1
+        each = (tiles - 1) // self.splits + 1
+        return (tiles - 1) // each + 1, each
+
+
+SCAN = ScanSettings()
+
+
+def _strided(x: Tensor) -> tuple[Tensor, int, int]:
+    strides = x.stride()
+    return x, strides[0], strides[1]
 
 
 def _per_row(values: int | Tensor, unused: Tensor) -> tuple[Tensor, int, int]:
     return (values, values.stride(0), -1) if isinstance(values, Tensor) else (unused, 0, values)
 
 
+def _scan(
+    logits: Tensor, twin: Tensor | None, weight: float, rule: Rule, order: str
+) -> tuple[tuple, int]:
+    """Returns the arguments that the step's later launches also start with, and the splits."""
+    batch, length, vocab = logits.shape
+    splits, tiles = SCAN.cut(vocab)
+    workspace = logits.new_empty(summary.PLANES * batch * length, dtype=torch.int32)
+    own = _strided(logits)
+    rows = *own, *(own if twin is None else _strided(twin)), weight, length, vocab
+    shared = workspace, *rows, rule.mask_id, *rule.suppressed
+    constants = ORDERS.index(order), twin is not None, SCAN.lanes
+    grid = batch * length, splits
+    scan.scan_kernel.launch(grid, SCAN.warps, logits, (*shared, tiles), *constants)
+    return shared, splits
+
+
 def confidence(logits: Tensor, out: Tensor, token: Tensor) -> None:
     with torch.cuda.device_of(logits):
-        partials = _scan(logits, Rule())
-        splits, _, rows = partials.shape
-        grid = (triton.cdiv(rows, _POSITIONS),)
-        kernels.confidence_kernel[grid](partials, out, token, rows, splits, **_FINISH)
+        (workspace, *_), splits = _scan(logits, None, 0.0, Rule(), "confidence")
+        grid = (out.numel() - 1) // _POSITIONS + 1, 1
+        arguments = workspace, out, token, out.numel(), splits
+        finish.confidence_kernel.launch(grid, _POSITIONS // _WARP, workspace, arguments)
 
 
 def unmask_step(logits: Tensor, step: Step) -> None:
-    rule, (batch, length, _) = step.rule, logits.shape
-    outputs = step.tokens, step.unmask_step, step.trace
-    ks, *k = _per_row(step.k, step.tokens)
-    steps, *now = _per_row(step.step, step.tokens)
-    verdicts = logits.new_empty((batch, length, 2), dtype=torch.int32)
+    rule, sampling, (batch, length, _) = step.rule, step.sampling, logits.shape
+    drawn = sampling.needs_draw
+    # A draw makes its own sums, and needs of the scan only the runner-up.
+    order = "margin" if drawn else "confidence" if rule.order == "random" else rule.order
     with torch.cuda.device_of(logits):
-        partials = _scan(logits, rule)
-        kernels.unmask_kernel[(batch,)](
-            logits,
-            partials,
-            verdicts,
-            *outputs,
-            ks,
-            steps,
-            *(stride for x in (logits, *outputs) for stride in x.stride()[:2]),
-            *k,
-            *now,
-            length,
-            len(partials),
+        shared, splits = _scan(logits, step.unconditional, step.guidance, rule, order)
+        shared += (
+            len(rule.deferred),
+            ORDERS.index(rule.order),
             rule.block_length,
             rule.threshold,
-            rule.mask_id,
-            *rule.suppressed,
-            len(rule.deferred),
-            rule.spare_id,
-            ORDER=ORDERS.index(rule.order),
-            **_FINISH,
+            int(step.unconditional is not None),
+            splits,
+            *_strided(step.unmask_step),
+            *_per_row(step.step, step.tokens),
+            *_per_row(sampling.seed, step.tokens),
+            sampling.offset,
         )
+        if drawn:
+            scales = int(sampling.temperature > 0), sampling.scale, sampling.rank_scale
+            arguments = *shared, *scales, sampling.top_p, sampling.top_k
+            draw.draw_kernel.launch((batch * length, 1), _DRAW_WARPS, logits, arguments)
+        outputs = *_strided(step.tokens), *_strided(step.trace)
+        arguments = *shared, *outputs, *_per_row(step.k, step.tokens), rule.spare_id, int(drawn)
+        finish.unmask_kernel.launch((batch, 1), _POSITIONS // _WARP, logits, arguments)

@@ -7,16 +7,23 @@ from torch import Tensor
 
 from dllm_fast.checks import check_choice, check_int, check_real
 from dllm_fast.ops.backends import get_backend
+from dllm_fast.ops.memory import check_memory
 from dllm_fast.ops.step import (
     MAX_LENGTH,
+    MAX_SEED,
     MAX_SUPPRESSED,
     NO_THRESHOLD,
     ORDERS,
     Rule,
+    Sampling,
     Step,
     as_rows,
     check_logits,
 )
+
+_MAX_COUNT = 2**31 - 1
+_MAX_OFFSET = 2**30
+_MAX_FLOAT = torch.finfo(torch.float32).max
 
 
 def unmask_step(
@@ -34,8 +41,16 @@ def unmask_step(
     deferred: Sequence[int] = (),
     trace: Tensor | None = None,
     backend: str | None = None,
+    temperature: float = 0.0,
+    top_p: float | None = None,
+    top_k: int | None = None,
+    rank_tempered: bool = False,
+    seed: int | Tensor | None = None,
+    offset: int = 0,
+    unconditional: Tensor | None = None,
+    guidance: float = 0.0,
 ) -> Tensor:
-    """Commit the best token at the `k` best masked positions of each row, in place.
+    """Commit a token at the `k` best masked positions of each row, in place.
 
     Ties go to the lowest token id and the lowest position. Nothing waits for the device.
 
@@ -46,8 +61,9 @@ def unmask_step(
         unmask_step: [B, G] int64; -1 while a position is masked, and set to `step` on commit.
         k: Positions to commit: an int, or [B] int64. A row with fewer masks commits them all.
         step: The step's number, from 0: an int, or [B] int64. A CUDA graph freezes ints, so
-            give it `k` and `step` as tensors.
-        order: Highest "confidence" first, widest "margin" or lowest "entropy".
+            give it `k` and `step` as tensors. A negative entry is an error on a CPU; a GPU,
+            which can't report it without waiting, takes it for 0.
+        order: Highest "confidence" first, widest "margin", lowest "entropy", or "random".
         block_length: Unmask only within the first block of this length that still holds a mask.
         threshold: Also commit every position whose token has at least this probability. Those
             count towards `k`, and a row commits at least one.
@@ -57,11 +73,25 @@ def unmask_step(
             `banned` and `deferred` hold at most three ids together.
         trace: [B, G] float32 to write the result into.
         backend: As for `confidence`.
+        temperature: 0 takes the best token; above 0, the token is drawn.
+        top_p: Keep the fewest best tokens whose probabilities add up to more than this.
+        top_k: Keep this many best tokens. Both filters keep a tie with their last token.
+            Positions are ranked by what is kept, so filters matter at temperature 0 too.
+        rank_tempered: Rank positions by the softmax at `temperature`, as Dream does, and not by
+            the one at 1, as LLaDA does.
+        seed: An int, or [B] int64 to give each row its own wherever it stands in the batch.
+            Draws and random turns are a function of the seed, `step` and the position, so count
+            the steps. None takes new seeds from torch's generator at every call.
+        offset: The place of `logits[:, 0]` in the answer, if this is a window of it. A position
+            then draws the same in every window.
+        unconditional: Logits like `logits`, from a pass with the prompt masked.
+        guidance: w, to take tokens and turns from logits + w (logits - unconditional).
 
     Returns:
         The trace, [B, G] float32: the largest probability of the whole softmax at every
-        position, masked or not. It is NaN where a row has no softmax, and such a position goes
-        last, with a valid but meaningless token. So one check after the last step is enough.
+        position, masked or not, before any guidance, temperature or filter. It is NaN where a row
+        has no softmax, or a position that may be committed has none once guided. Such a position
+        goes last, with a valid but meaningless token. So one check after the last step is enough.
 
     >>> logits = torch.tensor([[[1.0, 3.0], [9.0, 1.0]]]).log()
     >>> tokens, when = torch.full((1, 2), 7), torch.full((1, 2), -1)
@@ -76,25 +106,32 @@ def unmask_step(
             f"logits must be [B, G, V] with G at most {MAX_LENGTH:,}, got {list(logits.shape)}; "
             "pass the answer's positions only"
         )
+    shape, device = logits.shape, logits.device
     if trace is None:
-        trace = logits.new_empty(logits.shape[:2], dtype=torch.float32)
-    _check_output("tokens", tokens, logits, torch.int64)
-    _check_output("unmask_step", unmask_step, logits, torch.int64)
-    _check_output("trace", trace, logits, torch.float32)
+        trace = logits.new_empty(shape[:2], dtype=torch.float32)
+    _check_tensor("tokens", tokens, shape[:2], torch.int64, device)
+    _check_tensor("unmask_step", unmask_step, shape[:2], torch.int64, device)
+    _check_tensor("trace", trace, shape[:2], torch.float32, device)
     check_choice("order", order, ORDERS)
     if block_length is not None:
         check_int("block_length", block_length, 1)
     if threshold is not None:
         check_real("threshold", threshold, 0, 1)
-    _check_ids(mask_id, banned, deferred, logits.shape[2])
+    _check_ids(mask_id, banned, deferred, shape[2])
+    _check_sampling(temperature, top_p, top_k, rank_tempered, offset)
+    check_real("guidance", guidance, 0, _MAX_FLOAT)
+    if guidance or unconditional is not None:
+        _check_tensor("unconditional", unconditional, shape, logits.dtype, device)
+    if seed is None and (temperature or order == "random"):
+        seed = torch.randint(MAX_SEED, shape[:1], device=device)
 
-    torch.ops.dllm_fast.unmask_step(
-        logits.detach(),
+    torch.ops.dllm_fast.unmask_step.default(
+        _detached(logits),
         tokens,
         unmask_step,
         trace,
-        *_per_row("k", k, logits),
-        *_per_row("step", step, logits),
+        *_per_row("k", k, _MAX_COUNT, logits),
+        *_per_row("step", step, _MAX_COUNT, logits),
         order,
         min(block_length or MAX_LENGTH, MAX_LENGTH),
         NO_THRESHOLD if threshold is None else threshold,
@@ -102,25 +139,45 @@ def unmask_step(
         list(banned),
         list(deferred),
         backend,
+        temperature,
+        1.0 if top_p is None else top_p,
+        0 if top_k is None or top_k >= shape[2] else top_k,
+        rank_tempered,
+        *_per_row("seed", 0 if seed is None else seed, MAX_SEED, logits),
+        offset,
+        _detached(unconditional) if guidance and unconditional is not None else None,
+        guidance,
     )
     return trace
 
 
-def _check_tensor(name: str, x: object, logits: Tensor, ndim: int, dtype: torch.dtype) -> None:
-    shape = logits.shape[:ndim]
+def _detached(x: Tensor) -> Tensor:
+    return x.detach() if x.requires_grad else x
+
+
+def _check_tensor(
+    name: str, x: object, shape: torch.Size, dtype: torch.dtype, device: torch.device
+) -> None:
     if not isinstance(x, Tensor):
         got = type(x).__name__
-    elif x.shape != shape or x.dtype != dtype or x.device != logits.device:
+    elif x.shape != shape or x.dtype != dtype or x.device != device:
         got = f"{list(x.shape)} {x.dtype} on {x.device}"
     else:
         return
-    raise ValueError(f"{name} must be a {list(shape)} {dtype} tensor on {logits.device}, got {got}")
+    raise ValueError(f"{name} must be a {list(shape)} {dtype} tensor on {device}, got {got}")
 
 
-def _check_output(name: str, x: Tensor, logits: Tensor, dtype: torch.dtype) -> None:
-    _check_tensor(name, x, logits, 2, dtype)
-    if any(stride == 0 and size > 1 for size, stride in zip(x.shape, x.stride(), strict=True)):
-        raise ValueError(f"{name} is written in place, so it can't be an expanded view; clone it")
+def _check_sampling(
+    temperature: float, top_p: float | None, top_k: int | None, rank_tempered: bool, offset: int
+) -> None:
+    check_real("temperature", temperature, 0)
+    if top_p is not None:
+        check_real("top_p", top_p, 0, 1, open_low=True)
+    if top_k is not None:
+        check_int("top_k", top_k, 1)
+    if not isinstance(rank_tempered, bool):
+        raise ValueError(f"rank_tempered must be True or False, got {rank_tempered!r}")
+    check_int("offset", offset, 0, _MAX_OFFSET)
 
 
 def _check_ids(
@@ -141,11 +198,13 @@ def _check_ids(
         )
 
 
-def _per_row(name: str, value: int | Tensor, logits: Tensor) -> tuple[Tensor | None, int]:
+def _per_row(
+    name: str, value: int | Tensor, high: int, logits: Tensor
+) -> tuple[Tensor | None, int]:
     if isinstance(value, Tensor):
-        _check_tensor(name, value, logits, 1, torch.int64)
+        _check_tensor(name, value, logits.shape[:1], torch.int64, logits.device)
         return value, 0
-    check_int(name, value, 0, 2**31 - 1)
+    check_int(name, value, 0, high)
     return None, value
 
 
@@ -165,21 +224,52 @@ def _run(
     banned: list[int],
     deferred: list[int],
     backend: str | None,
+    temperature: float = 0.0,
+    top_p: float = 1.0,
+    top_k: int = 0,
+    rank_tempered: bool = False,
+    seeds: Tensor | None = None,
+    seed: int = 0,
+    offset: int = 0,
+    unconditional: Tensor | None = None,
+    guidance: float = 0.0,
 ) -> None:
+    """The op on real tensors, and the checks that only they allow."""
     implementation = get_backend(backend, logits.device)
-    if trace.numel():
-        rule = Rule(order, block_length, threshold, mask_id, tuple(banned), tuple(deferred))
-        per_row = (k if ks is None else ks), (step if steps is None else steps)
-        implementation.unmask_step(
-            as_rows(logits), Step(tokens, unmask_step, trace, *per_row, rule)
-        )
+    if not trace.numel():
+        return
+    check_memory(
+        written=dict(tokens=tokens, unmask_step=unmask_step, trace=trace),
+        read=dict(logits=logits, unconditional=unconditional, k=ks, step=steps, seed=seeds),
+    )
+    if steps is not None and steps.is_cpu and (least := int(steps.min())) < 0:
+        raise ValueError(f"step must be at least 0, since -1 marks a mask; got {least}")
+
+    arguments = Step(
+        tokens,
+        unmask_step,
+        trace,
+        k if ks is None else ks,
+        step if steps is None else steps,
+        Rule(order, block_length, threshold, mask_id, tuple(banned), tuple(deferred)),
+        Sampling(
+            temperature, top_p, top_k, rank_tempered, seed if seeds is None else seeds, offset
+        ),
+        None if unconditional is None else as_rows(unconditional),
+        guidance,
+    )
+    implementation.unmask_step(as_rows(logits), arguments)
+    # The kernels write behind torch's back, and autograd must learn that a saved tensor changed.
+    torch.autograd.graph.increment_version((tokens, unmask_step, trace))
 
 
 torch.library.define(
     "dllm_fast::unmask_step",
     "(Tensor logits, Tensor(a!) tokens, Tensor(b!) unmask_step, Tensor(c!) trace, Tensor? ks,"
     " SymInt k, Tensor? steps, SymInt step, str order, SymInt block_length, float threshold,"
-    " SymInt mask_id, SymInt[] banned, SymInt[] deferred, str? backend) -> ()",
+    " SymInt mask_id, SymInt[] banned, SymInt[] deferred, str? backend, float temperature=0.0,"
+    " float top_p=1.0, SymInt top_k=0, bool rank_tempered=False, Tensor? seeds=None,"
+    " SymInt seed=0, SymInt offset=0, Tensor? unconditional=None, float guidance=0.0) -> ()",
 )
 torch.library.impl("dllm_fast::unmask_step", "default", _run)
 torch.library.register_fake("dllm_fast::unmask_step", lambda *arguments: None)

@@ -53,18 +53,20 @@ DLLM_INLINE float widen(Float16 x) {
 #endif
 }
 
+// Floats as integers in the same order, with both zeros at 0. Neighbours differ by one.
+DLLM_INLINE int32_t ordinal(float x) {
+  const auto bits = bit_cast<int32_t>(x);
+  return bits < 0 ? INT32_MIN - bits : bits;
+}
+
+DLLM_INLINE float from_ordinal(int32_t n) { return bit_cast<float>(n < 0 ? INT32_MIN - n : n); }
+
 // Calls `body` with a value of the element type.
 template <class Body>
 inline auto with_dtype(DType dtype, Body body) {
   if (dtype == DType::kBFloat16) return body(BFloat16{});
   if (dtype == DType::kFloat16) return body(Float16{});
   return body(float{});
-}
-
-template <class T>
-DLLM_INLINE const T* row_of(const Logits& logits, int64_t b, int64_t position) {
-  return static_cast<const T*>(logits.data) + b * logits.batch_stride +
-         position * logits.position_stride;
 }
 
 template <class T>

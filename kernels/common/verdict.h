@@ -1,81 +1,92 @@
-// From a row's summary to its token and its place in the unmasking order.
+// From a row's summary to its best token and its place in the unmasking order.
 //
 // The long scan skips the rule's few ids, which are "held out", and `judge` folds them back in.
 #pragma once
 
+#include "common/noise.h"
+#include "common/row.h"
 #include "common/summary.h"
 
 namespace dllm_fast {
 
-// Whether any id in [begin, end) is held out.
-DLLM_INLINE bool holds_out(const Rule& rule, int32_t begin, int32_t end) {
-  bool any = begin <= rule.mask_id && rule.mask_id < end;
-  for (int i = 0; i < kMaxSuppressed; ++i) {
-    any |= begin <= rule.suppressed[i] && rule.suppressed[i] < end;
-  }
-  return any;
+// Positions are committed in the order of a key, (rank << 32) + position. A rank is the ordinal
+// of a doubt, or one of these, which lie beyond every float's.
+inline constexpr int32_t kPassed = INT32_MIN, kLast = INT32_MAX - 1, kIneligible = INT32_MAX;
+
+DLLM_INLINE int64_t order_key(int32_t rank, int32_t position) {
+  return rank * (int64_t{1} << 32) + position;
 }
 
-// A logit as the scan sees it: -inf if it is held out or past the row's end.
-template <class T>
-DLLM_INLINE float scanned_logit(const T* row, int32_t id, int32_t vocab, const Rule& rule) {
-  return id < vocab && !holds_out(rule, id, id + 1) ? widen(row[id]) : -kInf;
-}
-
-// Positions are committed in the order of a key, (rank << 32) | position. Rank 0 passes the
-// threshold; any other is 1 + the bits of the doubt, which sort as the non-negative floats do.
-inline constexpr uint32_t kPassed = 0, kIneligible = UINT32_MAX;
-
-DLLM_INLINE uint64_t order_key(uint32_t rank, int32_t position) {
-  return uint64_t{rank} << 32 | static_cast<uint32_t>(position);
-}
+struct Choice {
+  int32_t token, rank;
+};
 
 struct Verdict {
   float confidence;
-  int32_t token;
-  uint32_t rank;
+  Choice choice;
 };
+
+template <class Real, class T>
+DLLM_INLINE Summary<Real> held_entry(const Row<T>& row, int32_t id) {
+  return id < 0 ? Summary<Real>{} : single<Real>(row[id], id);
+}
+
+DLLM_INLINE bool is_deferred(const Rule& rule, int slot) { return rule.deferred >> slot & 1; }
 
 // Low for a position that should go first, and exact near 0, where probabilities round to 1.
 // `lead` <= 0 is the token's logit less the row's maximum: negative when the mask is on top.
 template <class Real>
 DLLM_INLINE Real doubt(const Summary<Real>& row, Real lead, Order order) {
   const Real mass = 1 + row.tail;
-  if (order == Order::kConfidence) return log1p(row.tail) - lead;  // -log p
   if (order == Order::kEntropy) return log1p(row.tail) - row.weighted / mass;
-  if (lead < 0) return 1 + (1 - exponential(lead)) / mass;  // 1 - margin, against the mask
+  if (order != Order::kMargin) return log1p(row.tail) - lead;  // -log p
+  if (lead < 0) return 1 + (1 - exponential(lead)) / mass;     // 1 - margin, against the mask
   return (row.tail + exponential(Real(row.second) - Real(row.max))) / mass;
 }
 
+template <class Real>
+DLLM_INLINE bool passes(const Summary<Real>& row, Real lead, const Rule& rule) {
+  return static_cast<float>(exponential(lead) / (1 + row.tail)) >= rule.threshold;
+}
+
 template <class Real, class T>
-DLLM_INLINE Verdict judge(const Summary<Real>& scanned, const T* row, const Rule& rule) {
-  Summary<Real> ranked = scanned;
-  if (rule.mask_id >= 0) {
-    ranked = merge(ranked, single<Real>(widen(row[rule.mask_id]), rule.mask_id));
-  }
-  Summary<Real> whole = ranked, choice = scanned;
-  for (int i = 0; i < kMaxSuppressed; ++i) {
-    const int32_t id = rule.suppressed[i];
-    if (id < 0) continue;
-    const Summary<Real> entry = single<Real>(widen(row[id]), id);
+DLLM_INLINE Verdict judge(const Summary<Real>& scanned, const Row<T>& row, const Rule& rule) {
+  const Summary<Real> ranked = merge(scanned, held_entry<Real>(row, rule.mask_id));
+  Summary<Real> whole = ranked, best = scanned;
+  for (int slot = 0; slot < kMaxSuppressed; ++slot) {
+    const Summary<Real> entry = held_entry<Real>(row, rule.suppressed[slot]);
     whole = merge(whole, entry);
-    if ((rule.deferred >> i & 1) && beats(entry, choice)) choice = entry;
+    if (is_deferred(rule, slot) && beats(entry, best)) best = entry;
   }
 
   const float confidence = confidence_of(whole);
-  const uint32_t last = bit_cast<uint32_t>(float{kInf}) + 1;
-  if (!sound(whole) || choice.max == -kInf) {
+  if (!sound(whole) || best.max == -kInf) {
     int32_t token = 0;  // nothing to choose from; any id that the next pass can embed will do
-    while (holds_out(rule, token, token + 1)) ++token;
-    return {confidence, token, last};
+    while (HeldOut(rule).has(token)) ++token;
+    return {confidence, {token, kLast}};
   }
-  if (choice.index != scanned.index) return {confidence, choice.index, last};
+  if (best.index != scanned.index) return {confidence, {best.index, kLast}};
 
   const Real lead = Real(scanned.max) - Real(ranked.max);
-  const float probability = static_cast<float>(exponential(lead) / (1 + ranked.tail));
-  if (probability >= rule.threshold) return {confidence, choice.index, kPassed};
-  const float value = static_cast<float>(doubt(ranked, lead, rule.order));
-  return {confidence, choice.index, bit_cast<uint32_t>(value) + 1};
+  if (passes(ranked, lead, rule)) return {confidence, {best.index, kPassed}};
+  return {confidence, {best.index, ordinal(static_cast<float>(doubt(ranked, lead, rule.order)))}};
+}
+
+// The trace is the unguided row's confidence. It also reports a guided row that has no softmax.
+DLLM_INLINE float with_guided(float own, float guided) { return guided == guided ? own : guided; }
+
+// A random order takes the place of the doubt. What passes still goes first, and what is last,
+// last.
+DLLM_INLINE int32_t final_rank(int32_t rank, const Step& step, int64_t b, int32_t position) {
+  const bool shuffled = step.rule.order == Order::kRandom && rank != kPassed && rank != kLast;
+  return shuffled ? noise_of(step, b, position).turn : rank;
+}
+
+// Where the block ends that holds a row's first mask. The masks before there are eligible.
+DLLM_INLINE int32_t open_block_end(int32_t first_masked, int32_t length, const Rule& rule) {
+  if (rule.block_length >= length) return length;
+  const int32_t end = (first_masked / rule.block_length + 1) * rule.block_length;
+  return end < length ? end : length;
 }
 
 // How many positions of row b are committed whether or not they pass the threshold.

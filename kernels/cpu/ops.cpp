@@ -1,8 +1,7 @@
-// The two CPU operations. One thread scans a whole row, so no bit depends on the thread count.
+// The two CPU operations. One thread takes a whole row, so no bit depends on the thread count.
 #include <algorithm>
 
-#include "common/verdict.h"
-#include "cpu/scan.h"
+#include "cpu/path.h"
 
 namespace dllm_fast::cpu {
 namespace {
@@ -10,49 +9,44 @@ namespace {
 constexpr int64_t kThreadedEntries = 1 << 15;  // below this, waking a thread costs more
 
 struct Candidate {
-  uint64_t key;
-  int64_t token;
+  int64_t key;
+  int32_t token;
+  bool eligible;
 };
 
-Scan* scan_for([[maybe_unused]] Isa isa) {
+const Path& path_for([[maybe_unused]] Isa isa) {
 #ifdef DLLM_X86
-  if (isa == Isa::kAvx512) return avx512::scan;
-  if (isa == Isa::kAvx2) return avx2::scan;
+  if (isa == Isa::kAvx512) return avx512::path;
+  if (isa == Isa::kAvx2) return avx2::path;
 #endif
-  return portable::scan;
+  return portable::path;
 }
 
-// Calls visit(b, position, summary) for every row of logits.
+// Calls visit(b, position) for every row of logits. A row that is drawn from costs several that
+// are not, and such rows lie together, so threads take small shares as they come free.
 template <class Visit>
-void scan_rows(const Logits& logits, const Rule& rule, [[maybe_unused]] int threads, Isa isa,
-               Visit visit) {
-  Scan* const scan = scan_for(isa);
+void for_each_row(const Logits& logits, [[maybe_unused]] int threads, Visit visit) {
   const int64_t rows = logits.batch * logits.length;
   [[maybe_unused]] const bool threaded = rows > 1 && rows * logits.vocab >= kThreadedEntries;
-#pragma omp parallel for schedule(guided) num_threads(threads) if (threaded)
-  for (int64_t row = 0; row < rows; ++row) {
-    const int64_t b = row / logits.length, position = row % logits.length;
-    visit(b, position, scan(logits, b, position, rule));
-  }
+  [[maybe_unused]] const int64_t share = 1 + kThreadedEntries / 2 / logits.vocab;
+#pragma omp parallel for schedule(dynamic, share) num_threads(threads) if (threaded)
+  for (int64_t row = 0; row < rows; ++row) visit(row / logits.length, row % logits.length);
 }
 
-void commit_row(const Step& step, int64_t b, int64_t length, Candidate* row) {
-  const auto masked = [&](int64_t position) { return at(step.unmask_step, b, position) < 0; };
-  int64_t first = 0;
+void mark_eligible(const Step& step, int64_t b, int32_t length, Candidate* row) {
+  const auto masked = [&](int32_t position) { return at(step.unmask_step, b, position) < 0; };
+  int32_t first = 0;
   while (first < length && !masked(first)) ++first;
-  const int64_t block = step.rule.block_length;
-  const int64_t end = std::min(length, (first / block + 1) * block);
+  const int32_t end = open_block_end(first, length, step.rule);
+  for (int32_t i = 0; i < length; ++i) row[i].eligible = i < end && masked(i);
+}
 
-  int64_t eligible = 0, passed = 0;
-  for (int64_t position = first; position < end; ++position) {
-    if (!masked(position)) continue;
-    passed += row[position].key >> 32 == kPassed;
-    row[eligible++] = row[position];
-  }
-  const int64_t count = std::min(eligible, std::max(passed, quota(step, b)));
-  std::nth_element(row, row + count, row + eligible,
-                   [](const Candidate& x, const Candidate& y) { return x.key < y.key; });
-  const int64_t now = at(step.step, b);
+void commit(const Step& step, int64_t b, int32_t length, Candidate* row) {
+  Candidate* const end = std::partition(row, row + length, [](auto& x) { return x.eligible; });
+  const int64_t passed = std::count_if(row, end, [](auto& x) { return x.key >> 32 == kPassed; });
+  const int64_t count = std::min<int64_t>(end - row, std::max(passed, quota(step, b)));
+  std::nth_element(row, row + count, end, [](auto& x, auto& y) { return x.key < y.key; });
+  const int64_t now = step_number(step, b);
   for (int64_t i = 0; i < count; ++i) {
     const int64_t position = static_cast<uint32_t>(row[i].key);
     at(step.tokens, b, position) = row[i].token;
@@ -66,7 +60,7 @@ Isa best_isa() {
 #ifdef DLLM_X86
   // Every CPU with AVX2 and FMA has F16C, which not every compiler can ask about.
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    return __builtin_cpu_supports("avx512f") ? Isa::kAvx512 : Isa::kAvx2;
+    return __builtin_cpu_supports("avx512dq") ? Isa::kAvx512 : Isa::kAvx2;
   }
 #endif
   return Isa::kPortable;
@@ -75,7 +69,8 @@ Isa best_isa() {
 size_t workspace_bytes(int64_t batch, int64_t length) { return batch * length * sizeof(Candidate); }
 
 void confidence(const Logits& logits, float* confidence, int64_t* token, int threads, Isa isa) {
-  scan_rows(logits, Rule{}, threads, isa, [&](int64_t b, int64_t position, const auto& summary) {
+  for_each_row(logits, threads, [&](int64_t b, int64_t position) {
+    const Summary<double> summary = path_for(isa).summarize(logits, b, position);
     confidence[b * logits.length + position] = confidence_of(summary);
     token[b * logits.length + position] = token_of(summary);
   });
@@ -83,17 +78,19 @@ void confidence(const Logits& logits, float* confidence, int64_t* token, int thr
 
 void unmask_step(const Logits& logits, const Step& step, void* workspace, int threads, Isa isa) {
   auto* const candidates = static_cast<Candidate*>(workspace);  // [batch, length]
-  scan_rows(logits, step.rule, threads, isa, [&](int64_t b, int64_t position, const auto& summary) {
-    const Verdict verdict = with_dtype(logits.dtype, [&](auto element) {
-      return judge(summary, row_of<decltype(element)>(logits, b, position), step.rule);
-    });
-    at(step.trace, b, position) = verdict.confidence;
-    candidates[b * logits.length + position] = {
-        order_key(verdict.rank, static_cast<int32_t>(position)), verdict.token};
-  });
+  const auto length = static_cast<int32_t>(logits.length);
   for (int64_t b = 0; b < logits.batch; ++b) {
-    commit_row(step, b, logits.length, candidates + b * logits.length);
+    mark_eligible(step, b, length, candidates + b * length);
   }
+  for_each_row(logits, threads, [&](int64_t b, int32_t position) {
+    Candidate& candidate = candidates[b * length + position];
+    const auto [confidence, choice] =
+        path_for(isa).decide(logits, step, b, position, candidate.eligible);
+    at(step.trace, b, position) = confidence;
+    candidate.key = order_key(final_rank(choice.rank, step, b, position), position);
+    candidate.token = choice.token;
+  });
+  for (int64_t b = 0; b < logits.batch; ++b) commit(step, b, length, candidates + b * length);
 }
 
 }  // namespace dllm_fast::cpu

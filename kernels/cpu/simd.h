@@ -20,6 +20,7 @@ inline constexpr int kLanes = 4;
 
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 
 DLLM_INLINE Floats broadcast(float x) { return x - Floats{}; }
 
@@ -30,12 +31,26 @@ DLLM_INLINE Vector load(const void* x) {
   return v;
 }
 
+template <class Vector>
+DLLM_INLINE void store(void* x, Vector v) {
+  memcpy(x, &v, sizeof v);
+}
+
 // larger(a, b) is b where either is NaN, as x86's max is.
+//
+// append_between(out, x, low, high) writes the lanes in [low, high) to the front of `out` and
+// returns how many there are. It may write anything to the rest of a vector's length.
 #if defined(__AVX512F__)
 DLLM_INLINE Floats larger(Floats a, Floats b) { return _mm512_maskz_max_ps(0xffff, a, b); }
 DLLM_INLINE bool any_above(Floats a, Floats b) { return _mm512_cmp_ps_mask(a, b, _CMP_GT_OQ); }
 DLLM_INLINE Floats load_halves(const Float16* x) {
   return _mm512_maskz_cvtph_ps(0xffff, load<__m256i>(x));
+}
+DLLM_INLINE int append_between(float* out, Floats x, Floats low, Floats high) {
+  const __mmask16 inside =
+      _mm512_mask_cmp_ps_mask(_mm512_cmp_ps_mask(x, low, _CMP_GE_OQ), x, high, _CMP_LT_OQ);
+  store(out, _mm512_mask_compress_ps(x, inside, x));  // compressing to memory is microcoded
+  return __builtin_popcount(inside);
 }
 #elif defined(__AVX2__)
 DLLM_INLINE Floats larger(Floats a, Floats b) { return _mm256_max_ps(a, b); }
@@ -43,6 +58,26 @@ DLLM_INLINE bool any_above(Floats a, Floats b) {
   return _mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_GT_OQ));
 }
 DLLM_INLINE Floats load_halves(const Float16* x) { return _mm256_cvtph_ps(load<__m128i>(x)); }
+
+// For each mask of lanes, the indices of those that are set, a byte each.
+struct SetLanes {
+  uint64_t of[1 << kLanes] = {};
+  constexpr SetLanes() {
+    for (int mask = 0; mask < 1 << kLanes; ++mask) {
+      for (int lane = kLanes - 1; lane >= 0; --lane) {
+        if (mask >> lane & 1) of[mask] = of[mask] << 8 | lane;
+      }
+    }
+  }
+};
+inline constexpr SetLanes kSetLanes;
+
+DLLM_INLINE int append_between(float* out, Floats x, Floats low, Floats high) {
+  const int inside = _mm256_movemask_ps(bit_cast<Floats>((x >= low) & (x < high)));
+  const __m256i lanes = _mm256_cvtepu8_epi32(_mm_cvtsi64_si128(kSetLanes.of[inside]));
+  store(out, _mm256_permutevar8x32_ps(x, lanes));
+  return __builtin_popcount(inside);
+}
 #else
 DLLM_INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
 DLLM_INLINE bool any_above(Floats a, Floats b) {
@@ -52,7 +87,78 @@ DLLM_INLINE bool any_above(Floats a, Floats b) {
 DLLM_INLINE Floats load_halves(const Float16* x) {
   return Floats{widen(x[0]), widen(x[1]), widen(x[2]), widen(x[3])};
 }
+DLLM_INLINE int append_between(float* out, Floats x, Floats low, Floats high) {
+  const Ints inside = (x >= low) & (x < high);  // -1 or 0
+  int count = 0;
+  for (int i = 0; i < kLanes; ++i) {
+    out[count] = x[i];
+    count -= inside[i];
+  }
+  return count;
+}
 #endif
+
+// exp(d * scale) is fine * coarse, a product that its user can fuse with an addition. For d <= 0
+// it is exact at 0, 0 at -inf, NaN at NaN, and otherwise as good as float's d * scale allows.
+struct Exponential {
+  Floats fine, coarse;
+  Floats d;  // raised so that it is finite
+};
+
+#if defined(__AVX512F__)
+struct Roots {
+  float of[32] = {};  // 2^(i / 32)
+  constexpr Roots() {
+    double root = 1;
+    for (float& entry : of) entry = static_cast<float>(root), root *= 1.0218971486541166;
+  }
+};
+alignas(64) inline constexpr Roots kRoots;
+
+// The power of two is t = n + i / 32 + f, with n and i whole and f in [0, 1/32). Two registers hold
+// the table for i, and so small an f needs only a quadratic. Adding 1.5 * 2^18 to t leaves i in the
+// low bits.
+DLLM_INLINE Exponential exponentials(Floats d, float scale) {
+  constexpr int kDown = _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC;
+  const Floats t = d * (scale * kLog2E);
+  const Floats i = _mm512_maskz_add_round_ps(0xffff, t, broadcast(0x1.8p18f), kDown);
+  const Floats f = _mm512_reduce_ps(t, 5 << 4 | kDown);
+  const Floats root = _mm512_permutex2var_ps(load<Floats>(kRoots.of), bit_cast<__m512i>(i),
+                                             load<Floats>(kRoots.of + kLanes));
+  return {(f * 2.42652699e-1f + 6.93123731e-1f) * f + 1, _mm512_maskz_scalef_ps(0xffff, root, t),
+          larger(broadcast(kLowest), d)};
+}
+#else
+// The power of two is t = n + f. Adding 1.5 * 2^23 + 127 rounds t to n and leaves n + 127 in the
+// low bits, one shift away from the float 2^n. At exp(-88) that float is 0.
+DLLM_INLINE Exponential exponentials(Floats d, float scale) {
+  constexpr float kRound = 0x1.8p23f + 127;
+  const float log2_scale = scale * kLog2E;
+  d = larger(broadcast(-88 / scale), d);
+  const Floats rounded = d * log2_scale + kRound, f = d * log2_scale - (rounded - kRound);
+  Floats p = f * 1.32647272e-3f + 9.67151295e-3f;  // minimax for 2^f on [-1/2, 1/2]
+  p = p * f + 5.55073373e-2f;
+  p = p * f + 2.40222421e-1f;
+  p = p * f + 6.93146978e-1f;
+  return {p * f + 1, bit_cast<Floats>(bit_cast<Words>(rounded) << 23), d};
+}
+#endif
+
+// While one lives, this thread's subnormal results are 0. Each would stall an Intel core for
+// over a hundred cycles, and at a low temperature a row's exponentials are full of them.
+class FlushSubnormals {
+#ifdef __SSE2__
+ public:
+  FlushSubnormals() { _mm_setcsr(saved_ | _MM_FLUSH_ZERO_ON); }
+  ~FlushSubnormals() { _mm_setcsr(saved_); }
+
+ private:
+  const unsigned saved_ = _mm_getcsr();
+#else
+ public:
+  FlushSubnormals() {}
+#endif
+};
 
 // 2 * kLanes logits, in no particular order.
 struct Pair {
@@ -74,10 +180,14 @@ DLLM_INLINE float lane_max(Floats v) {
   return max;
 }
 
+// As a tree, whose additions don't wait for each other.
 DLLM_INLINE double lane_sum(Floats v) {
-  double sum = 0;
-  for (int i = 0; i < kLanes; ++i) sum += v[i];
-  return sum;
+  double sums[kLanes];
+  for (int i = 0; i < kLanes; ++i) sums[i] = v[i];
+  for (int half = kLanes / 2; half > 0; half /= 2) {
+    for (int i = 0; i < half; ++i) sums[i] += sums[i + half];
+  }
+  return sums[0];
 }
 
 }  // namespace dllm_fast::cpu::DLLM_ISA

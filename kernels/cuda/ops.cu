@@ -1,21 +1,29 @@
 // The launchers of the two CUDA operations.
 #include <cuda_runtime.h>
 
-#include <type_traits>
-
+#include "cuda/draw.cuh"
 #include "cuda/finish.cuh"
 #include "cuda/scan.cuh"
 
 namespace dllm_fast::cuda {
 namespace {
 
+constexpr int64_t kFloatsPerRow = kMaxSplits * Partials::kFields;
+
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
-template <class Body>
-auto with_order(Order order, Body body) {
-  if (order == Order::kMargin) return body(std::integral_constant<Order, Order::kMargin>{});
-  if (order == Order::kEntropy) return body(std::integral_constant<Order, Order::kEntropy>{});
-  return body(std::integral_constant<Order, Order::kConfidence>{});
+int32_t piece_of(const Logits& logits) {
+  return static_cast<int32_t>(ceil_div(logits.vocab, kMaxSplits * kScanTile) * kScanTile);
+}
+
+// `order` is the one that the scan's summaries must serve.
+Workspace lay_out(void* memory, const Logits& logits, Order order, bool guided, bool drawn) {
+  const int64_t rows = logits.batch * logits.length;
+  const auto splits = static_cast<int32_t>(ceil_div(logits.vocab, piece_of(logits)));
+  float *const own = static_cast<float*>(memory), *const mixed = own + rows * kFloatsPerRow;
+  return {{own, rows, splits, guided ? Order::kConfidence : order},
+          {mixed, rows, splits, order},
+          drawn ? reinterpret_cast<Choice*>(mixed + rows * kFloatsPerRow) : nullptr};
 }
 
 template <class... Args>
@@ -29,49 +37,57 @@ const char* launch(void (*kernel)(Args...), dim3 grid, int threads, cudaStream_t
   return status == cudaSuccess ? nullptr : cudaGetErrorString(status);
 }
 
-// Launches the scan, then whatever `finish` launches on its partial summaries.
-template <class T, Order kOrder, class Finish>
-const char* scan_then(const Logits& logits, const Rule& rule, void* workspace, cudaStream_t stream,
-                      Finish finish) {
-  const int64_t rows = logits.batch * logits.length;
-  if (rows == 0) return nullptr;
-  const auto piece = static_cast<int32_t>(ceil_div(logits.vocab, kMaxSplits * kTile) * kTile);
-  const Partials partials{static_cast<float*>(workspace), rows,
-                          static_cast<int32_t>(ceil_div(logits.vocab, piece))};
-  const char* error = launch(scan_kernel<T, kOrder>, dim3(rows, partials.splits), kScanThreads,
-                             stream, logits, rule, piece, partials);
-  return error ? error : finish(partials);
+template <class T, bool kGuided>
+auto scan_for(Order order) {
+  if (order == Order::kMargin) return scan_kernel<T, Order::kMargin, kGuided>;
+  if (order == Order::kEntropy) return scan_kernel<T, Order::kEntropy, kGuided>;
+  return scan_kernel<T, Order::kConfidence, kGuided>;
+}
+
+template <class T>
+const char* scan(const Logits& logits, const Guidance& guidance, const Rule& rule,
+                 const Workspace& workspace, cudaStream_t stream) {
+  const Order order = workspace.guided.order;
+  const auto kernel = guidance.unconditional ? scan_for<T, true>(order) : scan_for<T, false>(order);
+  return launch(kernel, dim3(workspace.own.rows, workspace.own.splits), kScanThreads, stream,
+                logits, guidance, rule, piece_of(logits), workspace);
 }
 
 }  // namespace
 
 size_t workspace_bytes(int64_t batch, int64_t length) {
-  return batch * length * kMaxSplits * Partials::kFields * sizeof(float);
+  return batch * length * (2 * kFloatsPerRow * sizeof(float) + sizeof(Choice));
 }
 
-const char* confidence(const Logits& logits, float* confidence, int64_t* token, void* workspace,
+const char* confidence(const Logits& logits, float* confidence, int64_t* token, void* memory,
                        cudaStream_t stream) {
-  return with_dtype(logits.dtype, [&](auto element) {
-    return scan_then<decltype(element), Order::kConfidence>(
-        logits, Rule{}, workspace, stream, [&](const Partials& partials) {
-          return launch(confidence_kernel, dim3(ceil_div(partials.rows, kFinishThreads)),
-                        kFinishThreads, stream, partials, confidence, token);
-        });
+  const Workspace workspace = lay_out(memory, logits, Order::kConfidence, false, false);
+  const int64_t rows = workspace.own.rows;
+  if (rows == 0) return nullptr;
+  const char* error = with_dtype(logits.dtype, [&](auto element) {
+    return scan<decltype(element)>(logits, {}, {}, workspace, stream);
   });
+  if (error) return error;
+  return launch(confidence_kernel, dim3(ceil_div(rows, kFinishThreads)), kFinishThreads, stream,
+                workspace.own, confidence, token);
 }
 
-const char* unmask_step(const Logits& logits, const Step& step, void* workspace,
-                        cudaStream_t stream) {
+const char* unmask_step(const Logits& logits, const Step& step, void* memory, cudaStream_t stream) {
+  // A draw makes its own sums, and needs of the scan only the runner-up.
+  const bool drawn = needs_draw(step.sampling, logits.vocab);
+  const Workspace workspace = lay_out(memory, logits, drawn ? Order::kMargin : step.rule.order,
+                                      step.guidance.unconditional, drawn);
+  const int64_t rows = workspace.own.rows;
+  if (rows == 0) return nullptr;
   return with_dtype(logits.dtype, [&](auto element) {
-    return with_order(step.rule.order, [&](auto order) {
-      using T = decltype(element);
-      const auto kernel = unmask_kernel<T, decltype(order)::value>;
-      return scan_then<T, decltype(order)::value>(
-          logits, step.rule, workspace, stream, [&](const Partials& partials) {
-            return launch(kernel, dim3(logits.batch), kFinishThreads, stream, logits, step,
-                          partials);
-          });
-    });
+    using T = decltype(element);
+    const char* error = scan<T>(logits, step.guidance, step.rule, workspace, stream);
+    if (!error && drawn) {
+      error = launch(draw_kernel<T>, dim3(rows), kDrawThreads, stream, logits, step, workspace);
+    }
+    if (error) return error;
+    return launch(unmask_kernel<T>, dim3(logits.batch), kFinishThreads, stream, logits, step,
+                  workspace);
   });
 }
 

@@ -1,40 +1,37 @@
-// What the first launch hands to the second: the summary of each piece of each row.
+// What one launch hands to the next: the summary of each piece of each row, and the draws.
 #pragma once
 
-#include "common/summary.h"
+#include "common/verdict.h"
 
 namespace dllm_fast::cuda {
-
-inline constexpr int kWarp = 32;
-inline constexpr unsigned kAllLanes = 0xffffffffu;
 
 // A long row is always cut into about this many pieces. 24 rows then make more blocks than an
 // H100 has SMs, a large batch ends without a long last wave, and no bit depends on the batch.
 inline constexpr int kMaxSplits = 8;
 
-// [split, field, row], so that the second launch's loads coalesce. A field that the order does
-// not use is neither stored nor loaded, and the compiler drops the arithmetic behind it.
+// [split, field, row], so that the last launch's loads coalesce. kExtra is the runner-up for
+// Order::kMargin and the weighted tail for kEntropy. In the scan the order is a constant, and the
+// compiler drops the arithmetic behind whatever is not stored.
 struct Partials {
   enum Field { kMax, kIndex, kTail, kExtra, kFields };
 
   float* data;
   int64_t rows;
   int32_t splits;
+  Order order;
 
   __device__ float& cell(int split, Field field, int64_t row) const {
     return data[(split * kFields + field) * rows + row];
   }
 
-  template <Order kOrder>
   __device__ void store(int split, int64_t row, const Summary<float>& piece) const {
     cell(split, kMax, row) = piece.max;
     cell(split, kIndex, row) = bit_cast<float>(piece.index);
     cell(split, kTail, row) = piece.tail;
-    if constexpr (kOrder == Order::kMargin) cell(split, kExtra, row) = piece.second;
-    if constexpr (kOrder == Order::kEntropy) cell(split, kExtra, row) = piece.weighted;
+    if (order == Order::kMargin) cell(split, kExtra, row) = piece.second;
+    if (order == Order::kEntropy) cell(split, kExtra, row) = piece.weighted;
   }
 
-  template <Order kOrder>
   __device__ Summary<float> merged(int64_t row) const {
     Summary<float> pieces[kMaxSplits];  // all loads first: one trip to L2, not eight
 #pragma unroll
@@ -44,14 +41,19 @@ struct Partials {
       piece.max = cell(split, kMax, row);
       piece.index = bit_cast<int32_t>(cell(split, kIndex, row));
       piece.tail = cell(split, kTail, row);
-      if constexpr (kOrder == Order::kMargin) piece.second = cell(split, kExtra, row);
-      if constexpr (kOrder == Order::kEntropy) piece.weighted = cell(split, kExtra, row);
+      if (order == Order::kMargin) piece.second = cell(split, kExtra, row);
+      if (order == Order::kEntropy) piece.weighted = cell(split, kExtra, row);
     }
     Summary<float> whole = pieces[0];
 #pragma unroll
     for (int split = 1; split < kMaxSplits; ++split) whole = merge(whole, pieces[split]);
     return whole;
   }
+};
+
+struct Workspace {
+  Partials own, guided;
+  Choice* drawn;  // [row]; null if nothing is drawn
 };
 
 }  // namespace dllm_fast::cuda

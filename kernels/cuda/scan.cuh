@@ -1,40 +1,34 @@
-// First launch: a block reads one piece of one row, once, and writes its summary.
+// First launch: a block reads one piece of one row, once, and writes its summary. With guidance it
+// reads the unconditional piece too, and writes the summary of their mix as well.
 #pragma once
 
-#include "common/verdict.h"
+#include "cuda/collectives.cuh"
 #include "cuda/partials.cuh"
+#include "cuda/tile.cuh"
 
 namespace dllm_fast::cuda {
 
 inline constexpr int kScanThreads = 128;
 inline constexpr int kPerThread = 32;  // four 128-bit loads in flight, or eight for float32
-inline constexpr int kTile = kScanThreads * kPerThread;
+inline constexpr int kScanTile = kScanThreads * kPerThread;
 
 template <class T>
-struct Vector {
-  static constexpr int kWidth = sizeof(uint4) / sizeof(T);
-  T entries[kWidth];
-
-  // How far a thread's i-th logit of a tile lies behind its first.
-  __host__ __device__ static constexpr int offset(int i) {
-    return i / kWidth * kWidth * kScanThreads + i % kWidth;
-  }
-};
+using ScanTile = Tile<T, kScanThreads, kPerThread>;
 
 // One sweep carries the maximum along and leaves each loser behind in x. What is then left in
 // x[1..] is every entry but one maximal one, so the sums need no test for "is this the maximum".
 template <class T>
-__device__ __forceinline__ Summary<float> summarize(float (&x)[kPerThread], int32_t first) {
+__device__ __forceinline__ Summary<float> summarize(float (&x)[kPerThread], int32_t begin) {
   Summary<float> summary = single<float>(x[0], 0);
 #pragma unroll
   for (int i = 1; i < kPerThread; ++i) {
     const float entry = x[i];
     const bool wins = entry > summary.max;  // a NaN loses, and so reaches the tail
     x[i] = wins ? summary.max : entry;
-    summary.index = wins ? Vector<T>::offset(i) : summary.index;
+    summary.index = wins ? ScanTile<T>::offset(i) : summary.index;
     summary.max = fmaxf(summary.max, entry);
   }
-  summary.index += first;
+  summary.index += begin + threadIdx.x * ScanTile<T>::kWidth;
   const float from = origin(summary.max);
 #pragma unroll
   for (int i = 1; i < kPerThread; ++i) {
@@ -62,46 +56,38 @@ __device__ __forceinline__ Summary<float> merge_warp(Summary<float> mine) {
   return mine;
 }
 
-// Grid: (rows, splits). `piece` is a multiple of kTile.
-template <class T, Order kOrder>
-__global__ void __launch_bounds__(kScanThreads)
-    scan_kernel(Logits logits, Rule rule, int32_t piece, Partials partials) {
-  constexpr int kWidth = Vector<T>::kWidth, kWarps = kScanThreads / kWarp;
-  const auto length = static_cast<uint32_t>(logits.length);
-  const auto vocab = static_cast<int32_t>(logits.vocab);
-  const T* const row = row_of<T>(logits, blockIdx.x / length, blockIdx.x % length);
-  const bool aligned = reinterpret_cast<uintptr_t>(row) % sizeof(uint4) == 0;
-  const int32_t begin = blockIdx.y * piece, end = min(begin + piece, vocab);
-
-  Summary<float> summary;
-#pragma unroll 1
-  for (int32_t tile = begin; tile < end; tile += kTile) {
-    const int32_t first = tile + threadIdx.x * kWidth;
-    // Both branches give a thread the same entries, so alignment changes no bit.
-    float x[kPerThread];
-    if (aligned && tile + kTile <= end && !holds_out(rule, tile, tile + kTile)) {
-#pragma unroll
-      for (int i = 0; i < kPerThread; i += kWidth) {
-        const auto* address = reinterpret_cast<const uint4*>(row + first + Vector<T>::offset(i));
-        const auto vector = bit_cast<Vector<T>>(__ldcs(address));  // streaming: evicted first
-#pragma unroll
-        for (int j = 0; j < kWidth; ++j) x[i + j] = widen(vector.entries[j]);
-      }
-    } else {
-#pragma unroll
-      for (int i = 0; i < kPerThread; ++i) {
-        x[i] = scanned_logit(row, first + Vector<T>::offset(i), vocab, rule);
-      }
-    }
-    summary = merge(summary, summarize<T>(x, first));
-  }
-
+// Merges the block's summaries into its place in `out`. Each kSlot has its own shared memory.
+template <Order kOrder, int kSlot>
+__device__ __forceinline__ void publish(Summary<float> summary, Partials out) {
+  constexpr int kWarps = kScanThreads / kWarp;
   __shared__ float scratch[Partials::kFields * kWarps];
-  const Partials warps{scratch, 1, kWarps};
+  const Partials warps{scratch, 1, kWarps, kOrder};
   summary = merge_warp<kOrder>(summary);
-  if (threadIdx.x % kWarp == 0) warps.store<kOrder>(threadIdx.x / kWarp, 0, summary);
+  if (threadIdx.x % kWarp == 0) warps.store(threadIdx.x / kWarp, 0, summary);
   __syncthreads();
-  if (threadIdx.x == 0) partials.store<kOrder>(blockIdx.y, blockIdx.x, warps.merged<kOrder>(0));
+  out.order = kOrder;
+  if (threadIdx.x == 0) out.store(blockIdx.y, blockIdx.x, warps.merged(0));
+}
+
+// Grid: (rows, splits). `piece` is a multiple of kScanTile. With guidance, the row's own summary
+// serves only the trace.
+template <class T, Order kOrder, bool kGuided>
+__global__ void __launch_bounds__(kScanThreads)
+    scan_kernel(Logits logits, Guidance guidance, Rule rule, int32_t piece, Workspace workspace) {
+  const auto length = static_cast<uint32_t>(logits.length);
+  const Row<T> row = row_of<T>(logits, guidance, blockIdx.x / length, blockIdx.x % length);
+  const int32_t start = blockIdx.y * piece, end = min(start + piece, row.vocab);
+
+  Summary<float> own, guided;
+#pragma unroll 1
+  for (int32_t begin = start; begin < end; begin += kScanTile) {
+    ScanTile<T> tile;
+    tile.template load<true>(row, kGuided, begin, threadIdx.x, HeldOut(rule));
+    own = merge(own, summarize<T>(tile.own, begin));
+    if constexpr (kGuided) guided = merge(guided, summarize<T>(tile.guided, begin));
+  }
+  publish<kGuided ? Order::kConfidence : kOrder, 0>(own, workspace.own);
+  if constexpr (kGuided) publish<kOrder, 1>(guided, workspace.guided);
 }
 
 }  // namespace dllm_fast::cuda

@@ -3,6 +3,8 @@ import pytest
 import torch
 
 from dllm_fast import Model, Prompt, Sampler, decode, route
+from dllm_fast.decoding.schedule import Pass
+from dllm_fast.decoding.step import Patch, Stepper
 from tests.scripted import EXAMPLES, fixed, watched
 from tests.support import tiny
 
@@ -50,6 +52,36 @@ def test_seeded_draws_do_not_depend_on_the_batch_or_the_search(family, other):
         assert not p.finished or p.tokens == whole.placements[p.position].tokens
 
 
+@pytest.mark.parametrize("order", ["confidence", "random"])
+def test_seeded_draws_do_not_depend_on_the_window_that_a_cache_predicts(order):
+    table = torch.randn(12, 30, generator=torch.Generator().manual_seed(0))
+    sampler = Sampler(order=order, temperature=1, block_length=4, seed=3)
+    stepper = Stepper(fixed(table), [Prompt([1]).row(0, 12, 0)], sampler, (), None)
+    outcomes = []
+    for windows in ([slice(0, 12)] * 3, [slice(0, 4), slice(4, 8), slice(8, 12)]):
+        tokens, when, trace = *torch.full((2, 1, 12), -1), torch.zeros(1, 12)
+        for step in range(6):
+            columns = windows[step // 2]
+            patch = Patch(slice(0, 1), columns, *(x[:, columns] for x in (tokens, when, trace)))
+            stepper.step(patch, table[None, columns], None, Pass(step=step, commits=2))
+        outcomes.append((tokens.tolist(), when.tolist()))
+    assert outcomes[0] == outcomes[1]
+    assert -1 not in tokens
+
+
+def test_dream_ranks_by_the_tempered_softmax_and_llada_by_the_plain_one():
+    """Position 0 has one close rival, and position 1 many distant ones that cooling removes."""
+    logits = torch.zeros(3, 42)
+    logits[0, 2], logits[0, 3:], logits[1, 2:], logits[:, 0] = -1, -99, -2, -99
+    sampler = Sampler(temperature=0.05, seed=0)
+    orders = {
+        family: decode(fixed(logits, family=family), Prompt([1]), [], 0, 3, 30, sampler=sampler)
+        for family in ("llada", "dream")
+    }
+    first = {family: np.argmin(placement.unmask_step) for family, placement in orders.items()}
+    assert first == {"llada": 0, "dream": 1}
+
+
 def test_the_global_generator_is_left_alone():
     model, before = tiny(), torch.get_rng_state()
     unseeded = [decode(model, "q", gen_length=16, sampler=Sampler(temperature=2)) for _ in range(2)]
@@ -82,12 +114,12 @@ def test_filters_change_the_order_at_temperature_zero():
 @pytest.mark.parametrize(
     "rule", [{}, dict(block_length=3), dict(threshold=0.6), dict(defer_eos=True)]
 )
-def test_a_filter_that_keeps_everything_equals_the_fused_step(family, order, rule):
-    fused, filtered = (
+def test_a_filter_that_keeps_everything_equals_the_greedy_step(family, order, rule):
+    greedy, filtered = (
         decode(tiny(family), "q", gen_length=8, sampler=Sampler(order=order, top_k=k, **rule))
-        for k in (None, 448)
+        for k in (None, 447)
     )
-    assert (fused.tokens, fused.unmask_step) == (filtered.tokens, filtered.unmask_step)
+    assert (greedy.tokens, greedy.unmask_step) == (filtered.tokens, filtered.unmask_step)
 
 
 def test_guidance_is_lladas_formula_against_a_masked_prompt():

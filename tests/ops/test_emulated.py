@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 import subprocess
 import sys
 
@@ -11,6 +10,7 @@ import pytest
 from tests.ops import cuda_shim
 from tests.support import ROOT
 
+pytestmark = pytest.mark.slow
 SUITE = ["tests/ops", "tests/decoding/test_parity.py", "tests/decoding/test_pitfalls.py"]
 
 
@@ -30,35 +30,27 @@ def assert_all_passed(code, output):
 
 
 @pytest.fixture(scope="module")
-def binding(tmp_path_factory):
-    return cuda_shim.compile_binding(tmp_path_factory.mktemp("shim") / "binding.o")
+def extension(tmp_path_factory):
+    return cuda_shim.build(tmp_path_factory.mktemp("shim"))
 
 
 def test_triton_conforms_in_its_interpreter():
     assert_all_passed(*conformance("triton", os.environ | {"TRITON_INTERPRET": "1"}, *SUITE))
 
 
-def test_cuda_conforms_on_the_host_under_asan(binding, tmp_path):
-    extension = cuda_shim.link(ROOT / "kernels", binding, tmp_path / "_cuda.so")
+def test_cuda_conforms_on_the_host_under_asan(extension):
     assert_all_passed(*conformance(extension, cuda_shim.sanitized_environment(), *SUITE))
 
 
 @pytest.mark.parametrize(
-    ("sound", "planted", "symptom"),
+    ("fault", "test", "symptom"),
     [
-        ("__syncthreads();", "", "AssertionError"),
-        ("tile + kTile <= end && ", "", "AddressSanitizer: heap-buffer-overflow"),
+        ("missing barrier", "vocabularies_around", "AssertionError"),
+        ("overrun", "whole_number_of_tiles", "AddressSanitizer: heap-buffer-overflow"),
     ],
-    ids=["missing barrier", "overrun"],
 )
-def test_the_shim_catches_a_planted_fault(binding, tmp_path, sound, planted, symptom):
-    kernels = shutil.copytree(ROOT / "kernels", tmp_path / "kernels")
-    source = (kernels / "cuda/scan.cuh").read_text()
-    assert source.count(sound) == 1
-    (kernels / "cuda/scan.cuh").write_text(source.replace(sound, planted))
-    extension = cuda_shim.link(kernels, binding, tmp_path / "_cuda.so")
-    code, output = conformance(
-        extension, cuda_shim.sanitized_environment(), "tests/ops/test_confidence.py"
-    )
+def test_the_shim_catches_a_planted_fault(extension, fault, test, symptom):
+    environment = cuda_shim.sanitized_environment() | {"SHIM_FAULT": fault}
+    code, output = conformance(extension, environment, "tests/ops/test_confidence.py", "-k", test)
     assert code != 0
     assert symptom in output

@@ -1,92 +1,127 @@
 """Both GPU backends compile for sm_80 and sm_90 with no spills and wide loads. It needs no GPU."""
 
+import collections
 import itertools
 import re
 import shutil
 import subprocess
-from types import SimpleNamespace
 
 import pytest
 import torch
-import triton
-from triton.backends.compiler import GPUTarget
 
-from dllm_fast.ops import triton_kernels, triton_ops
-from dllm_fast.ops.step import DTYPES, ORDERS, Rule, Step
+from benchmarks import instructions
+from benchmarks.gpu_code import WIDE_LOAD, disassemble, dry_triton, dump
+from dllm_fast import ops
+from dllm_fast.ops.step import DTYPES, ORDERS
 from tests.support import ROOT
 
 architectures = pytest.mark.parametrize("arch", [80, 90])
 needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="no nvcc")
-WIDE_LOAD = r"LDG(STS)?\.E[.\w]*\.128"
 
 
-def dump(path, *flags):
-    return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, *flags, path], text=True)
-
-
-def assert_lean(cubin):
-    """No kernel has a stack, local memory or a float atomic. Returns each one's disassembly."""
-    usage = re.findall(r"STACK:(\d+) SHARED:\d+ LOCAL:(\d+)", dump(cubin, "-res-usage"))
-    kernels = dict(re.findall(r"Function : (\w+)(.*?)\.{10}", dump(cubin, "-sass"), re.S))
+def assert_lean(binary, *flags):
+    """No kernel has a stack, local memory or an atomic. Returns each one's disassembly."""
+    usage = re.findall(r"STACK:(\d+) SHARED:\d+ LOCAL:(\d+)", dump(binary, "-res-usage", *flags))
+    kernels = disassemble(binary, *flags)
     assert usage == [("0", "0")] * len(kernels)
     assert kernels
-    for sass in kernels.values():
+    for name, sass in kernels.items():
         assert not re.search(r"\b(STL|LDL|ATOM[GS]?|RED|REDG)\b", sass)
+        if "scan_kernel" in name or "draw_kernel" in name:
+            assert len(re.findall(WIDE_LOAD, sass)) >= 4
     return kernels
 
 
+def census(names):
+    return collections.Counter(re.search("(scan|draw|unmask|confidence)_k", n)[1] for n in names)
+
+
+@pytest.mark.slow
 @architectures
-def test_every_triton_specialisation(arch, monkeypatch, tmp_path):
+def test_every_triton_specialisation(arch):
     """The real launchers run against a driver that only compiles, so their arguments count too."""
-    driver = SimpleNamespace(
-        get_current_device=lambda: f"sm_{arch}",
-        get_current_stream=lambda device: 0,
-        get_current_target=lambda: GPUTarget("cuda", arch, 32),
-    )
-    monkeypatch.setattr(triton.runtime.driver, "_active", driver)
-    compiled, run = {}, triton.JITFunction.run
+    with dry_triton(arch) as launched:
+        for dtype, order, unaligned in itertools.product(DTYPES, ORDERS, (0, 1)):
+            logits = torch.empty(2, 3, 126464 + unaligned, dtype=dtype)[..., unaligned:]
+            tokens, when = torch.zeros(2, 2, 3, dtype=torch.int64)
+            ops.confidence(logits, "triton")
+            # Only guidance may cost a compilation of its own.
+            for settings in (
+                {},
+                dict(k=torch.ones(2).long(), step=16, block_length=1, threshold=0.5, mask_id=16),
+                dict(temperature=1, top_k=1),
+                dict(top_p=0.5, seed=2**40, offset=1),
+                dict(unconditional=logits, guidance=1),
+            ):
+                ops.unmask_step(logits, tokens, when, order=order, backend="triton", **settings)
+    assert census(x.name for x in launched) == dict(scan=18, draw=3, unmask=3, confidence=1)
+    for binary in launched:
+        assert_lean(binary.asm["cubin"])
 
-    def compile_only(self, *arguments, warmup, **options):
-        kernel = run(self, *arguments, warmup=True, **options)
-        compiled[kernel.hash] = kernel, aligned
 
-    monkeypatch.setattr(triton.JITFunction, "run", compile_only)
-    for dtype, order, aligned in itertools.product(DTYPES, ORDERS, (True, False)):
-        logits = torch.empty(2, 3, 126464 + (not aligned), dtype=dtype)[..., not aligned :]
-        tokens, trace = torch.zeros(2, 3, dtype=torch.int64), torch.zeros(2, 3)
-        triton_ops.confidence(logits, trace, tokens)
-        # None of these may cost a compilation in the middle of a decode.
-        for k, step, rule in ((1, 0, Rule(order)), (tokens[:, 0], 16, Rule(order, 1, 0.5, 16))):
-            triton_ops.unmask_step(logits, Step(tokens, tokens, trace, k, step, rule))
+def test_a_later_triton_launch_hands_the_driver_what_the_first_did():
+    """The first goes through Triton's own search for a binary; later ones skip it."""
+    calls, logits = [], torch.empty(2, 3, 9000, dtype=torch.bfloat16)
+    tokens, when, trace = *torch.zeros(2, 2, 3, dtype=torch.int64), torch.zeros(2, 3)
+    with dry_triton(90, lambda *arguments: calls.append(arguments)):
+        for _ in range(2):
+            ops.unmask_step(logits, tokens, when, 2, 5, mask_id=7, trace=trace, backend="triton")
 
-    names = [kernel.name for kernel, _ in compiled.values()]
-    counts = {name: names.count(name) for name in dir(triton_kernels) if name.endswith("_kernel")}
-    assert counts == {"scan_kernel": 18, "unmask_kernel": 9, "confidence_kernel": 1}
-    for kernel, aligned in compiled.values():
-        (tmp_path / "kernel.cubin").write_bytes(kernel.asm["cubin"])
-        sass = assert_lean(tmp_path / "kernel.cubin")[kernel.name]
-        if kernel.name == "scan_kernel" and aligned:
-            assert re.search(WIDE_LOAD, sass)
+    def plain(x):
+        if isinstance(x, torch.Tensor):
+            return x.shape, x.dtype
+        return x if isinstance(x, int | float | tuple) else type(x)
+
+    seen = [list(map(plain, call)) for call in calls]
+    assert len(seen) == 4
+    assert seen[:2] == seen[2:]
 
 
 @needs_nvcc
+@pytest.mark.slow
 @architectures
-def test_every_cuda_instantiation(arch, tmp_path):
-    flags = ["-std=c++17", "-O3", "-cubin", f"-arch=sm_{arch}", "-Werror=all-warnings"]
-    flags += ["-Ikernels", "-Ikernels/include", "-o", tmp_path / "ops.cubin"]
-    subprocess.run(["nvcc", *flags, "kernels/cuda/ops.cu"], cwd=ROOT, check=True)
-    kernels = assert_lean(tmp_path / "ops.cubin")
-    scans = [sass for name, sass in kernels.items() if "scan_kernel" in name]
-    assert (len(scans), len(kernels)) == (9, 19)
-    assert all(len(re.findall(WIDE_LOAD, sass)) >= 4 for sass in scans)
-
-
-@needs_nvcc
-def test_the_extension_holds_both_architectures_ptx_and_its_own_runtime():
+def test_every_cuda_instantiation(arch):
     from dllm_fast import _cuda
 
-    assert set(re.findall(r"(sm_\d+)\.cubin", dump(_cuda.__file__, "-lelf"))) >= {"sm_80", "sm_90"}
+    kernels = assert_lean(_cuda.__file__, "-arch", f"sm_{arch}")
+    assert census(kernels) == dict(scan=18, draw=3, unmask=3, confidence=1)
+
+
+@needs_nvcc
+def test_nvcc_has_no_warning(tmp_path):
+    flags = ["-std=c++17", "-ptx", "-fdevice-syntax-only", "-Werror=all-warnings"]
+    flags += ["-Ikernels", "-Ikernels/include", "-o", tmp_path / "ops.ptx"]
+    assert subprocess.run(["nvcc", *flags, "kernels/cuda/ops.cu"], cwd=ROOT).returncode == 0
+
+
+@needs_nvcc
+def test_the_extension_holds_ptx_and_its_own_runtime():
+    from dllm_fast import _cuda
+
     assert "sm_90.ptx" in dump(_cuda.__file__, "-lptx")
     assert not re.search(
         "cudart|torch", subprocess.check_output(["ldd", _cuda.__file__], text=True)
     )
+
+
+def test_instructions_are_counted_along_the_path_of_a_plain_tile():
+    program = [
+        "MOV R1, R2",
+        "@P0 BRA 0x40",  # the loop's head, and its way to the slow path
+        "LDG.E.128 R4, [R2]",
+        "BRA 0x60",
+        "LDG.E.U16 R4, [R2]",
+        "LDG.E.U16 R5, [R2+0x2]",
+        "@P1 BRA 0x10",
+        "STG.E [R2], R4",
+        "EXIT",
+    ]
+    sass = "\n".join(f"/*{16 * i:04x}*/ {text} ;" for i, text in enumerate(program))
+    assert instructions.per_logit(sass, tiles=3) == (1 + 3 * 4 + 1) / (3 * 32)
+
+
+@pytest.mark.slow
+def test_the_scan_has_few_enough_instructions_to_keep_up_with_memory():
+    for counts in instructions.measure().values():
+        assert list(counts) == ["confidence", "margin", "entropy"]
+        assert 8 < min(counts.values()) <= max(counts.values()) <= instructions.TARGET

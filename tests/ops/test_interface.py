@@ -35,25 +35,32 @@ def test_opcheck(target):
     name, device = target
     logits, tokens, when = fresh(device)
     step = logits, tokens, when, torch.zeros(2, 6, device=device), tokens[:, 0] - 3, 0, None, 4
-    rule = "margin", 4, 0.9, 5, [1], [2]
-    for op, arguments in (("confidence", (logits,)), ("unmask_step", (*step, *rule))):
-        verdicts = torch.library.opcheck(getattr(torch.ops.dllm_fast, op), (*arguments, name))
+    rule = "margin", 4, 0.9, 5, [1], [2], name
+    sampling = 0.7, 0.9, 50, True, tokens[:, 0] + 1, 0, 2, logits.flip(1), 1.5
+    for op, arguments in (
+        ("confidence", (logits, name)),
+        ("unmask_step", (*step, *rule)),
+        ("unmask_step", (*step, *rule, *sampling)),
+    ):
+        verdicts = torch.library.opcheck(getattr(torch.ops.dllm_fast, op), arguments)
         assert set(verdicts.values()) == {"SUCCESS"}
 
 
+@pytest.mark.slow
 def test_a_whole_graph_compiles_and_new_steps_do_not_recompile(target):
     name, device = target
     torch._dynamo.reset()
     counter = CompileCounterWithBackend("inductor")
+    settings = dict(mask_id=5, temperature=0.7, top_k=9, seed=1)
 
     @torch.compile(fullgraph=True, backend=counter)
     def step(logits, tokens, when, now):
-        trace = ops.unmask_step(logits, tokens, when, 1, now, mask_id=5, backend=name)
+        trace = ops.unmask_step(logits, tokens, when, 1, now, backend=name, **settings)
         return trace, ops.confidence(logits, name)[0]
 
     logits, tokens, when = fresh(device)
     for now in range(6):
-        wanted = oracle_step(logits, tokens, when, 1, now, mask_id=5)
+        wanted = oracle_step(logits, tokens, when, 1, now, **settings)
         trace, confidence = step(logits, tokens, when, now)
         assert (tokens.tolist(), when.tolist()) == (wanted[0].tolist(), wanted[1].tolist())
         torch.testing.assert_close(trace, confidence)
@@ -61,17 +68,18 @@ def test_a_whole_graph_compiles_and_new_steps_do_not_recompile(target):
 
 
 @gpu_backends
-def test_a_cuda_graph_replays_a_whole_decode(name):
+@pytest.mark.parametrize("settings", [{}, dict(temperature=1, top_k=9, seed=1)], ids=str)
+def test_a_cuda_graph_replays_a_whole_decode(name, settings):
     logits, tokens, when = fresh("cuda")
     k, now = torch.tensor([[1, 2], [0, 0]], device="cuda")
-    ops.unmask_step(*fresh("cuda"), k, now, backend=name)  # Triton compiles here
+    ops.unmask_step(*fresh("cuda"), k, now, backend=name, **settings)  # Triton compiles here
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        trace = ops.unmask_step(logits, tokens, when, k, now, backend=name)
+        trace = ops.unmask_step(logits, tokens, when, k, now, backend=name, **settings)
     for step in range(6):
         logits.copy_(3 * noise(step, *logits.shape))
         now.fill_(step)
-        wanted = oracle_step(logits, tokens, when, k, now)
+        wanted = oracle_step(logits, tokens, when, k, now, **settings)
         graph.replay()
         assert (tokens.tolist(), when.tolist()) == (wanted[0].tolist(), wanted[1].tolist())
         torch.testing.assert_close(trace.cpu().double(), wanted[2], rtol=1e-5, atol=0)
@@ -93,9 +101,11 @@ def test_work_is_queued_on_the_tensors_device_and_current_stream(name):
 def test_the_cpu_kernel_allocates_nothing_of_vocabulary_size():
     logits = noise(1, 2, 3, 50000).bfloat16()
     tokens, when = torch.full((2, 2, 3), -1)
+    sampling = dict(temperature=1, top_p=0.9, top_k=50)
     with torch.profiler.profile(profile_memory=True) as profile:
         ops.confidence(logits)
         ops.unmask_step(logits, tokens, when)
+        ops.unmask_step(logits, tokens, when, unconditional=logits, guidance=1, **sampling)
     assert 0 < max(event.cpu_memory_usage for event in profile.events()) < 1000
 
 
@@ -118,6 +128,18 @@ def test_the_cpu_kernel_allocates_nothing_of_vocabulary_size():
         (dict(mask_id=300), "mask_id"),
         (dict(banned=[1, 2], deferred=[3, 4]), "at most 3"),
         (dict(mask_id=1, banned=[1]), "must differ"),
+        (dict(step=-1), "step must be"),
+        (dict(step=torch.tensor([0, -1])), "step must be at least 0"),
+        (dict(temperature=-1), "temperature"),
+        (dict(top_p=0), "top_p"),
+        (dict(top_k=0), "top_k"),
+        (dict(rank_tempered="yes"), "rank_tempered"),
+        (dict(seed=2**63), "seed must be"),
+        (dict(seed=torch.zeros(2)), r"seed must be a \[2\] torch.int64"),
+        (dict(offset=-1), "offset"),
+        (dict(guidance=float("inf")), "guidance"),
+        (dict(guidance=1), "unconditional must be a .* got NoneType"),
+        (dict(guidance=1, unconditional=torch.zeros(2, 6, 300).half()), "unconditional.*float16"),
         (dict(backend="gpu"), "unknown backend 'gpu'"),
         (dict(backend="triton"), "needs CUDA tensors"),
     ],
@@ -128,6 +150,92 @@ def test_bad_arguments_are_named(change, cause):
         ops.unmask_step(**arguments | change)
 
 
+def test_outputs_that_share_memory_are_refused():
+    logits, tokens, when = fresh("cpu")
+    buffer = torch.full((2, 12), -1)
+    for change, cause in [
+        (dict(unmask_step=tokens), "unmask_step .* share memory with tokens"),
+        (dict(tokens=buffer[:, :6], unmask_step=buffer[:, 5:11]), "share memory with tokens"),
+        (dict(tokens=buffer.as_strided((2, 6), (3, 1))), "tokens .* overlapping view"),
+        (dict(trace=logits[..., 7]), "trace .* share memory with logits"),
+        (dict(trace=tokens.view(torch.float32)[:, 1::2]), "trace .* share memory with tokens"),
+        (dict(k=tokens[:, 0]), "share memory with k"),
+    ]:
+        with pytest.raises(ValueError, match=cause):
+            ops.unmask_step(**dict(logits=logits, tokens=tokens, unmask_step=when) | change)
+
+
+def test_outputs_may_interleave_in_one_buffer():
+    logits, tokens, when = fresh("cpu")
+    padded = torch.cat([logits, torch.zeros(2, 6, 1)], -1)
+    wanted = oracle_step(logits, tokens, when)
+    for views in (torch.full((2, 12), -1).chunk(2, 1), torch.full((2, 6, 2), -1).unbind(2)):
+        ops.unmask_step(padded[..., :-1], *views, trace=padded[..., -1])
+        assert views[1].equal(wanted[1])
+
+
+@pytest.mark.parametrize("name", ["logits", "tokens", "trace", "unconditional", "seed"])
+def test_a_tensor_whose_storage_was_freed_is_refused(name):
+    arguments = dict(zip(("logits", "tokens", "unmask_step"), fresh("cpu"), strict=True))
+    arguments |= dict(trace=torch.zeros(2, 6), unconditional=fresh("cpu")[0], seed=torch.arange(2))
+    arguments[name].untyped_storage().resize_(8)
+    with pytest.raises(ValueError, match=f"{name} has shape .* freed or resized"):
+        ops.unmask_step(guidance=1, **arguments)
+
+
+def test_confidence_refuses_freed_storage_too():
+    logits = torch.zeros(3, 9)
+    logits.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match=r"logits has shape .* freed or resized"):
+        ops.confidence(logits)
+
+
+@pytest.mark.parametrize("output", range(3), ids=["tokens", "unmask_step", "trace"])
+def test_autograd_learns_that_an_output_it_saved_was_overwritten(target, output):
+    name, device = target
+    logits, *outputs = *fresh(device), torch.zeros(2, 6, device=device)
+    loss = (torch.ones(2, 6, device=device, requires_grad=True) * outputs[output]).sum()
+    ops.unmask_step(logits.requires_grad_(), *outputs[:2], trace=outputs[2], backend=name)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_inference_tensors_are_welcome():
+    with torch.inference_mode():
+        logits, tokens, when = fresh("cpu")
+        ops.unmask_step(logits, tokens, when)
+    assert (when == 0).sum() == 2
+
+
+def test_without_a_seed_torchs_generator_decides():
+    def draw(seed=None):
+        logits, tokens, when = fresh("cpu")
+        if seed is not None:
+            torch.manual_seed(seed)
+        ops.unmask_step(logits, tokens, when, 6, temperature=2)
+        return tokens.tolist()
+
+    assert draw(1) != draw() != draw(2) != draw(1) == draw(1)
+
+
+def test_draws_are_independent_across_rows_steps_and_positions():
+    """16 equally likely tokens: each pair of neighbours should fill a 16 x 16 table evenly."""
+    logits, tokens = torch.zeros(8, 512, 16), torch.empty(8, 8, 512, dtype=torch.int64)
+    for now, drawn in enumerate(tokens):
+        ops.unmask_step(logits, drawn, torch.full_like(drawn, -1), 512, now, temperature=1, seed=0)
+    for axis in range(3):
+        first, second = tokens.movedim(axis, -1).reshape(-1, 2).T
+        counts, expected = torch.bincount(16 * first + second, minlength=256), len(first) / 256
+        chi_square = ((counts - expected) ** 2 / expected).sum()
+        assert abs(chi_square - 255) < 4 * (2 * 255) ** 0.5
+
+
+def test_the_cpu_kernel_leaves_the_floating_point_mode_as_it_was():
+    logits, tokens, when = fresh("cpu")
+    ops.unmask_step(logits, tokens, when, temperature=0.01)
+    assert torch.tensor(1e-30) * 1e-10 > 0
+
+
 def test_a_build_without_nvcc_says_why_cuda_is_missing(monkeypatch):
     monkeypatch.setitem(sys.modules, "dllm_fast._cuda", None)
     monkeypatch.setattr(backends, "_load", backends._load.__wrapped__)
@@ -135,6 +243,7 @@ def test_a_build_without_nvcc_says_why_cuda_is_missing(monkeypatch):
         ops.confidence(torch.zeros(3), "cuda")
 
 
+@pytest.mark.slow
 def test_the_ops_need_no_transformers_and_share_torchs_threads():
     program = """
 import sys, torch, dllm_fast.ops

@@ -5,27 +5,10 @@ import pytest
 import torch
 
 from dllm_fast import ops
-from dllm_fast.ops.step import DTYPES, ORDERS
+from dllm_fast.ops.backends import get_backend
+from dllm_fast.ops.step import DTYPES, Rule, Step
 from tests.ops.oracle import noise, oracle_step
-
-orders = pytest.mark.parametrize("order", ORDERS)
-
-
-def step(backend, logits, when=None, k=1, now=0, **rule):
-    """Take a step, check it against the oracle, and return the tokens and unmask steps."""
-    tokens = torch.full(logits.shape[:2], -7)
-    when = torch.full_like(tokens, -1) if when is None else when
-    wanted = oracle_step(logits, tokens, when, k, now, **rule)
-    arguments = [
-        x.to(backend.device, copy=True) if isinstance(x, torch.Tensor) else x
-        for x in (logits, tokens, when, k, now)
-    ]
-    trace = ops.unmask_step(*arguments, backend=backend.name, **rule).cpu()
-    tokens, when = arguments[1].cpu(), arguments[2].cpu()
-    assert when.tolist() == wanted[1].tolist()
-    assert tokens.tolist() == wanted[0].tolist()
-    torch.testing.assert_close(trace.double(), wanted[2], rtol=1e-5, atol=0)
-    return tokens, when
+from tests.ops.steps import orders, random_case, step
 
 
 @orders
@@ -33,27 +16,8 @@ def step(backend, logits, when=None, k=1, now=0, **rule):
 def test_random_rules_match_float64(backend, dtype, order):
     rng = random.Random(f"{dtype} {order}")
     for _ in range(4 if backend.emulated else 40):
-        batch, length = rng.randint(1, 3), rng.randint(1, 9)
-        vocab = rng.choice([11, 300, 1025, 4100])
-        logits = rng.choice([1, 3, 5]) * noise(rng.getrandbits(32), batch, length, vocab)
-        mask_id, *ids = rng.sample(range(vocab), rng.randint(1, 4))
-        for token in (mask_id, *ids):  # often on top, so that the rule has work to do
-            logits[..., token] += logits.amax(-1) * noise(token, batch, length).abs()
-        cut = rng.randint(0, len(ids))
-        when = torch.tensor([rng.choices([-1, -1, 2], k=length) for _ in range(batch)])
-        step(
-            backend,
-            logits.to(dtype),
-            when,
-            rng.choice([rng.randint(0, 4), torch.tensor(rng.choices(range(12), k=batch))]),
-            rng.choice([3, torch.tensor(rng.choices(range(3, 99), k=batch))]),
-            order=order,
-            block_length=rng.choice([None, None, 1, 4, 5000]),
-            threshold=rng.choice([None, None, 0.3, 0.9]),
-            mask_id=rng.choice([None, mask_id, mask_id]),
-            banned=ids[:cut],
-            deferred=ids[cut:],
-        )
+        logits, arguments = random_case(rng)
+        step(backend, logits.to(dtype), order=order, **arguments)
 
 
 @orders
@@ -141,6 +105,15 @@ def test_positions_with_nothing_to_choose_go_last_with_a_valid_token(backend, or
     assert trace.isnan().tolist() == [[True, True, False, False, False]]
     assert when.tolist() == [[1, 1, 1, 0, 0]]
     assert all(0 < token < 20 for token in tokens[0].tolist())
+
+
+def test_a_kernel_takes_a_negative_step_for_0_so_that_a_commit_is_no_mask(backend):
+    logits = noise(8, 2, 1, 9).to(backend.device)
+    tokens, when = torch.full((2, 2, 1), -1, device=backend.device)
+    now, trace = torch.tensor([-1, 4], device=backend.device), logits.new_empty(2, 1)
+    arguments = Step(tokens, when, trace, 1, now, Rule())
+    get_backend(backend.name, logits.device).unmask_step(logits, arguments)
+    assert when.tolist() == [[0], [4]]
 
 
 @pytest.mark.parametrize("shape", [(0, 4), (3, 0)])

@@ -13,7 +13,7 @@ struct CUstream_st;  // cudaStream_t points to this; declared so that the header
 namespace dllm_fast {
 
 enum class DType : int32_t { kFloat32, kBFloat16, kFloat16 };
-enum class Order : int32_t { kConfidence, kMargin, kEntropy };
+enum class Order : int32_t { kConfidence, kMargin, kEntropy, kRandom };
 
 inline constexpr int kMaxLength = 4096;  // answer positions of one row in unmask_step
 inline constexpr int kMaxSuppressed = 3;
@@ -55,13 +55,37 @@ struct Rule {
   uint32_t deferred = 0;
 };
 
+// How a position gets its token. By default it takes the best.
+struct Sampling {
+  float temperature = 0;  // above 0, the token is drawn
+  // Keep the fewest best tokens whose probabilities add up to more than top_p, and the top_k best;
+  // 1 and 0 keep all. A tie with the last one kept is kept. Positions are ranked by what is left.
+  float top_p = 1;
+  int32_t top_k = 0;
+  // Rank by the softmax at `temperature`, as Dream does, and not at 1, as LLaDA does.
+  bool rank_tempered = false;
+  // A draw, and a turn in Order::kRandom, is a function of the row's seed, the step and
+  // offset + position. Where all rows have one seed, it is one of the row's index too.
+  PerRow seed = {0};
+  int32_t offset = 0;
+};
+
+// Tokens and turns come from logits + weight * (logits - unconditional). The trace does not.
+struct Guidance {
+  const void* unconditional = nullptr;  // of the logits' type and shape; null for no guidance
+  int64_t batch_stride = 0, position_stride = 0;
+  float weight = 0;
+};
+
 struct Step {
   Matrix<int64_t> tokens;       // written where a position is committed
   Matrix<int64_t> unmask_step;  // -1 while masked; set to `step` on commit
   Matrix<float> trace;          // the largest softmax probability, at every position
   PerRow k;                     // positions to commit
-  PerRow step;
+  PerRow step;                  // a negative one counts as 0
   Rule rule;
+  Sampling sampling = {};
+  Guidance guidance = {};
 };
 
 // In both namespaces, `confidence` fills two contiguous [batch, length] arrays. A row with a NaN,
@@ -84,7 +108,8 @@ void unmask_step(const Logits& logits, const Step& step, void* workspace, int th
 
 }  // namespace cpu
 
-// Two launches each, on the current device. They return null, or the runtime's error message.
+// Two launches each on the current device, and a third for a temperature or a filter. They return
+// null, or the runtime's error message.
 namespace cuda {
 
 size_t workspace_bytes(int64_t batch, int64_t length);

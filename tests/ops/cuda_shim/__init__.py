@@ -13,20 +13,18 @@ from dllm_fast.ops import backends, native
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[2]
-GXX = ["g++", "-std=c++17", "-fPIC", "-fcf-protection=none", "-fsanitize=address", "-g1"]
+GXX = ["g++", "-std=c++17", "-fPIC", "-fcf-protection=none", f"-I{ROOT}/kernels/include"]
 
 
-def compile_binding(out):
-    includes = [ROOT / "kernels/include", pybind11.get_include(), sysconfig.get_path("include")]
-    flags = [f"-I{folder}" for folder in includes]
-    subprocess.run([*GXX, *flags, "-c", ROOT / "csrc/cuda.cpp", "-o", out], check=True)
-    return out
-
-
-def link(kernels, binding, out):
-    flags = ["-O1", "-shared", f"-I{HERE}", f"-I{kernels}", f"-I{kernels}/include"]
-    subprocess.run([*GXX, *flags, binding, "-xc++", kernels / "cuda/ops.cu", "-o", out], check=True)
-    return out
+def build(folder):
+    """The extension's path. Only the kernels are optimised and sanitised."""
+    binding, extension = folder / "binding.o", folder / "_cuda.so"
+    includes = [f"-I{pybind11.get_include()}", f"-I{sysconfig.get_path('include')}"]
+    subprocess.run([*GXX, *includes, "-c", ROOT / "csrc/cuda.cpp", "-o", binding], check=True)
+    flags = ["-O1", "-g1", "-fsanitize=address", "-shared", f"-I{HERE}", f"-I{ROOT}/kernels"]
+    sources = [binding, "-xc++", ROOT / "kernels/cuda/ops.cu"]
+    subprocess.run([*GXX, *flags, *sources, "-o", extension], check=True)
+    return extension
 
 
 def sanitized_environment():

@@ -56,6 +56,12 @@ static Fiber fibers[kMaxThreads];
 static void* scheduler[5];
 static std::function<void()> kernel;
 
+// SHIM_FAULT plants a fault in every kernel, to show that the suite would catch it.
+inline bool planted(const char* fault) {
+  static const char* const chosen = getenv("SHIM_FAULT");
+  return chosen && !strcmp(chosen, fault);
+}
+
 [[noreturn]] inline void fail(const char* fault) {
   fprintf(stderr, "CUDA shim: %s\n", fault);
   abort();
@@ -120,7 +126,9 @@ static void run_block(unsigned threads) {
 
 }  // namespace shim
 
-static inline void __syncthreads() { shim::wait(shim::kAtBarrier); }
+static inline void __syncthreads() {
+  if (!shim::planted("missing barrier")) shim::wait(shim::kAtBarrier);
+}
 
 template <class T>
 static T __shfl_xor_sync(unsigned lanes, T value, int distance) {
@@ -134,8 +142,10 @@ static T __shfl_xor_sync(unsigned lanes, T value, int distance) {
 
 inline uint4 __ldcs(const uint4* address) {
   if (reinterpret_cast<uintptr_t>(address) % sizeof(uint4)) shim::fail("misaligned vector load");
-  return *address;
+  return address[shim::planted("overrun")];
 }
+
+inline uint4 __ldg(const uint4* address) { return __ldcs(address); }
 
 inline const char* cudaGetErrorString(cudaError_t) { return "invalid configuration argument"; }
 

@@ -1,0 +1,63 @@
+// A filter's cut-off, by radix selection. A pass makes a histogram of the entries in a bracket of
+// ordinals, and the bin that holds the cut-off is the next bracket. bfloat16 takes at most two
+// passes and float32 three, and an entry outside the bracket costs only its comparison.
+#pragma once
+
+#include "cpu/blocks.h"
+
+namespace dllm_fast::cpu::DLLM_ISA {
+
+inline constexpr int kBins = 2048;
+
+DLLM_INLINE Ints ordinals(Floats x) {
+  const auto bits = bit_cast<Words>(x);
+  return bit_cast<Ints>(bit_cast<Ints>(bits) < 0 ? 0x80000000u - bits : bits);
+}
+
+// The greatest logit in [least, max] such that those from it up weigh more than `target`, or
+// about `least` if there is none. weights_of(x) weighs a vector of logits.
+template <class T, class Weights>
+float find_cutoff(const Row<T>& row, const HeldOut& held, float least, float max, double target,
+                  Weights weights_of) {
+  const int grain = row.grain();
+  const auto logit_at = [&](int64_t key) { return from_ordinal(key * (int64_t{1} << grain)); };
+  int64_t low = ordinal(least) >> grain, high = (ordinal(max) >> grain) + 1;
+  while (high - low > 1) {
+    int shift = 0;
+    while ((high - low - 1) >> shift >= kBins) ++shift;
+    const auto last = static_cast<uint32_t>((high - low - 1) >> shift);
+    double bins[kBins];
+    for (uint32_t bin = 0; bin <= last; ++bin) bins[bin] = 0;
+
+    // As soon as the bins above the lowest pass the target alone, it is dropped, and the rest of
+    // the row is sifted more finely. The one that is lowest at the end holds the cut-off.
+    uint32_t lowest = 0;
+    double total = 0;  // of the bins from `lowest` up
+    float floor = logit_at(low);
+    sift(row, 0, row.vocab, held, floor, logit_at(high), [&](const float* x, int count) {
+      alignas(64) float weights[2 * kBlock];
+      alignas(64) uint32_t places[2 * kBlock];
+      Floats sum = {};
+      for (int i = 0; i < count; i += kLanes) {
+        const auto logits = load<Floats>(x + i);
+        const Floats weight = weights_of(logits);
+        const Words key = bit_cast<Words>(ordinals(logits) >> grain);
+        const Words place = (key - static_cast<uint32_t>(low)) >> shift;
+        store(weights + i, weight);
+        store(places + i, place < last ? place : last);  // a thread may compare subnormals as 0
+        sum += weight;
+      }
+      for (int i = 0; i < count; ++i) bins[places[i]] += weights[i];
+      total += lane_sum(sum);
+      while (lowest < last && total - bins[lowest] > target) total -= bins[lowest++];
+      floor = logit_at(low + (int64_t{lowest} << shift));
+    });
+
+    target -= total - bins[lowest];
+    low += int64_t{lowest} << shift;
+    if (lowest < last) high = low + (int64_t{1} << shift);
+  }
+  return logit_at(low);
+}
+
+}  // namespace dllm_fast::cpu::DLLM_ISA

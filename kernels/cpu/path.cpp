@@ -1,0 +1,56 @@
+// One position, from its logits to its verdict. Only the first read of a row comes from memory:
+// guidance and a draw follow at once, while it is still in the core's cache.
+#include "cpu/path.h"
+
+#include "cpu/reader.h"
+#include "cpu/scan.h"
+
+namespace dllm_fast::cpu::DLLM_ISA {
+namespace {
+
+Summary<double> summarize(const Logits& logits, int64_t b, int64_t position) {
+  const FlushSubnormals flush;
+  return with_dtype(logits.dtype, [&](auto element) {
+    return scan<false>(row_of<decltype(element)>(logits, {}, b, position), HeldOut(Rule{}));
+  });
+}
+
+template <class T>
+Verdict decide_row(const Row<T>& row, const Step& step, int64_t b, int32_t position,
+                   bool eligible) {
+  const Rule& rule = step.rule;
+  const bool drawn = needs_draw(step.sampling, row.vocab);
+  const auto summary_of = [&](const Row<T>& row, bool ranks) {
+    const bool weighted = ranks && rule.order == Order::kEntropy;
+    return weighted ? scan<true>(row, HeldOut(rule)) : scan<false>(row, HeldOut(rule));
+  };
+
+  Summary<double> scanned = summary_of(row.unguided(), eligible && !drawn && !row.unconditional);
+  Verdict verdict = judge(scanned, row.unguided(), rule);
+  if (!eligible) return verdict;
+  if (row.unconditional) {
+    scanned = summary_of(row, !drawn);
+    const Verdict guided = judge(scanned, row, rule);
+    verdict = {with_guided(verdict.confidence, guided.confidence), guided.choice};
+  }
+  if (drawn) {
+    Reader<T> reader(row);
+    const float uniform = noise_of(step, b, position).uniform;
+    verdict.choice = draw(reader, row, scanned, rule, step.sampling, uniform);
+  }
+  return verdict;
+}
+
+Verdict decide(const Logits& logits, const Step& step, int64_t b, int32_t position, bool eligible) {
+  const FlushSubnormals flush;
+  return with_dtype(logits.dtype, [&](auto element) {
+    const auto row = row_of<decltype(element)>(logits, step.guidance, b, position);
+    return decide_row(row, step, b, position, eligible);
+  });
+}
+
+}  // namespace
+
+const Path path = {summarize, decide};
+
+}  // namespace dllm_fast::cpu::DLLM_ISA

@@ -1,0 +1,70 @@
+// A tile of a row, dealt to kThreads threads so that their loads are wide and coalesce.
+#pragma once
+
+#include "common/row.h"
+
+namespace dllm_fast::cuda {
+
+template <class T, int kThreads, int kPerThread>
+struct Tile {
+  static constexpr int kSize = kThreads * kPerThread;
+  static constexpr int kWidth = sizeof(uint4) / sizeof(T);
+
+  // How far a thread's i-th logit lies behind its first, which is thread * kWidth.
+  __host__ __device__ static constexpr int offset(int i) {
+    return i / kWidth * kWidth * kThreads + i % kWidth;
+  }
+
+  float own[kPerThread];     // -inf where an id is held out or past the row's end
+  float guided[kPerThread];  // a copy of `own` without guidance
+
+  // Both branches give a thread the same entries, so alignment changes no bit. `kLast` is for a
+  // row that won't be read again: its lines are the first to leave the cache.
+  template <bool kLast>
+  __device__ void load(const Row<T>& row, bool with_guidance, int32_t begin, int thread,
+                       const HeldOut& held) {
+    const int32_t first = begin + thread * kWidth;
+    const auto addresses = reinterpret_cast<uintptr_t>(row.logits) |
+                           (with_guidance ? reinterpret_cast<uintptr_t>(row.unconditional) : 0);
+    const bool aligned = addresses % sizeof(uint4) == 0;
+    const bool plain = aligned && begin + kSize <= row.vocab && !held.any_in_tile<kSize>(begin);
+    if (plain && with_guidance) {
+      load_wide<kLast>(row.logits + first, own);
+      load_wide<kLast>(row.unconditional + first, guided);
+#pragma unroll
+      for (int i = 0; i < kPerThread; ++i) guided[i] = guide(own[i], guided[i], row.weight);
+    } else if (plain) {
+      load_wide<kLast>(row.logits + first, own);
+#pragma unroll
+      for (int i = 0; i < kPerThread; ++i) guided[i] = own[i];
+    } else {
+#pragma unroll
+      for (int i = 0; i < kPerThread; ++i) {
+        const int32_t id = first + offset(i);
+        const bool seen = id < row.vocab && !held.has(id);
+        guided[i] = own[i] = seen ? widen(row.logits[id]) : -kInf;
+        if (seen && with_guidance) {
+          guided[i] = guide(own[i], widen(row.unconditional[id]), row.weight);
+        }
+      }
+    }
+  }
+
+ private:
+  struct Vector {
+    T entries[kWidth];
+  };
+
+  template <bool kLast>
+  __device__ static void load_wide(const T* first, float (&x)[kPerThread]) {
+#pragma unroll
+    for (int i = 0; i < kPerThread; i += kWidth) {
+      const auto* address = reinterpret_cast<const uint4*>(first + offset(i));
+      const auto vector = bit_cast<Vector>(kLast ? __ldcs(address) : __ldg(address));
+#pragma unroll
+      for (int j = 0; j < kWidth; ++j) x[i + j] = widen(vector.entries[j]);
+    }
+  }
+};
+
+}  // namespace dllm_fast::cuda
