@@ -47,9 +47,13 @@ lint: install
 
 bench: install
 	$(BIN)/python -m pytest benchmarks/test_cpu.py --benchmark-columns=median,iqr
+	$(BIN)/python -m benchmarks.step
+	$(BIN)/python -m benchmarks.launch
+	$(BIN)/python -m benchmarks.instructions
 
 # No network. With no .venv, this builds for the Python and torch that the machine has.
-GPU_SUITE := -m benchmarks.gpu_suite --out benchmarks/results/gpu.json
+# `make gpu-suite ONLY="smoke sweep" OUT=FILE` picks the stages and the results' file.
+GPU_SUITE := -m benchmarks.gpu_suite $(if $(ONLY),--only $(ONLY)) $(if $(OUT),--out $(OUT))
 ifneq ($(wildcard .venv/installed),)
 gpu-suite: install
 	$(BIN)/python $(GPU_SUITE)

@@ -1,81 +1,113 @@
-"""Conformance, graph capture and the benchmarks on a GPU, into one JSON file. No network."""
+"""Conformance and the benchmarks on a GPU, into one JSON file. It needs no network or weights."""
 
 import argparse
-import json
 import subprocess
 import sys
-import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
 import torch
 
-from benchmarks import overhead, passes, step, workload
+from benchmarks import instructions, launch, step
+from benchmarks.stages import Figure, Stage, run
 from dllm_fast.evaluation import environment
-from dllm_fast.ops.backends import get_backend
+from dllm_fast.ops.selfcheck import find_fault
 
-GPU_TESTS = ["tests/ops", "tests/decoding/test_parity.py", "tests/decoding/test_pitfalls.py"]
-GPU_TESTS += ["tests/models/test_lean_forward.py"]
-STEP_SHAPES = [(5, 256, 126464), (9, 512, 152064), (5, 24, 126464)]
-WORKLOADS = [("llada-8b", "gsm8k"), ("llada-8b", "sudoku"), ("dream-7b", "sudoku")]
+ROOT = Path(__file__).parents[1]
 
 
-def conformance(toy: bool) -> str:
-    selection = ["-k", "ties and torch-cpu"] if toy else ["-m", "gpu"]
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", *selection, *GPU_TESTS]
-    done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
-    if done.returncode:
-        raise RuntimeError(done.stdout[-8000:] + done.stderr[-2000:])
-    return done.stdout.splitlines()[-1]
+def smoke(device: str) -> Iterator[Figure]:
+    for backend in step.backends_on(device):
+        if fault := find_fault(backend, torch.device(device)):
+            raise RuntimeError(f"backend {backend!r} is wrong: {fault}")
+        yield Figure(f"{backend} agrees with the reference", True)
 
 
-def routing(model: str, task: str, device: str) -> dict:
+def tests(device: str, selection: Sequence[str]) -> Iterator[Figure]:
+    """pytest's own output streams through."""
+    step.backends_on(device)  # or a missing CUDA backend would only be skipped
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
+    subprocess.run([*command, *selection], cwd=ROOT, check=True)
+    yield Figure("passed", True)
+
+
+def routing(device: str, model: str, task: str) -> Iterator[Figure]:
+    from benchmarks import overhead, passes, workload  # transformers takes seconds to import
+
     options = ["--model", model, "--task", task, "--device", device]
     work = workload.load(workload.parser(None).parse_args(options))
-    return {"pass": passes.measure(work), "overhead": overhead.measure(work)}
+    targets = {
+        "of_matmul_peak": dict(at_least=0.75),
+        "exhaustive_to_static": dict(at_most=len(work.prompts[0].examples) + 1),
+        "outside_forward": dict(at_most=0.02),
+    }
+    for name, value in passes.measure(work).items():
+        yield Figure(name, value, **targets.get(name, {}))
+    for row in overhead.measure(work):
+        method = row.pop("method")
+        yield Figure(method, row)
+        if method == "beam 1 after 1/16":
+            yield Figure(f"{method}, over plain static", row["to_plain_static"], at_most=1)
 
 
-def usable(backends: list[str], device: str) -> Iterator[str]:
-    for name in backends:
-        try:
-            get_backend(name, torch.device(device))
-            yield name
-        except ValueError as error:
-            print(error, file=sys.stderr)
+LLADA, DREAM, SHORT = step.LLADA_STEP, (9, 512, 152064), (5, 24, 126464)
+OPS_TESTS = ["-m", "gpu", "tests/ops"]
+OTHER_TESTS = ["-m", "gpu", "tests/decoding", "tests/models"]
+
+# The most telling first. A stage is a name, a limit in seconds, and a function of the device.
+STAGES = [
+    Stage("smoke", 90, smoke),
+    Stage("bandwidth", 60, partial(step.against_bandwidth, shape=LLADA)),
+    Stage("sampling", 60, partial(step.against_greedy, shape=LLADA)),
+    Stage("sweep", 60, partial(step.sweep, shape=LLADA)),
+    Stage("conformance", 240, partial(tests, selection=OPS_TESTS)),
+    Stage("routing-llada-sudoku", 180, partial(routing, model="llada-8b", task="sudoku")),
+    Stage("rivals", 90, partial(step.against_rivals, shape=LLADA)),
+    Stage("latency", 30, partial(step.latency, shape=SHORT)),
+    Stage("launch", 30, launch.measure),
+    Stage("decoding", 300, partial(tests, selection=OTHER_TESTS)),
+    Stage("routing-llada-gsm8k", 360, partial(routing, model="llada-8b", task="gsm8k")),
+    Stage("routing-dream-sudoku", 180, partial(routing, model="dream-7b", task="sudoku")),
+    Stage("bandwidth-dream", 60, partial(step.against_bandwidth, shape=DREAM)),
+    Stage("rivals-dream", 90, partial(step.against_rivals, shape=DREAM)),
+    Stage("instructions", 60, instructions.figures),
+]
+
+# What --toy puts in place of a stage's keyword arguments.
+TOY = dict(
+    shape=(2, 4, 512),
+    model="toy",
+    task="toy",
+    selection=["-k", "ties and torch-cpu", "tests/ops/test_confidence.py"],
+)
+NEEDS_GPU = {"sweep"}
 
 
-def stages(toy: bool, device: str) -> Iterator[tuple[str, Callable[[], object]]]:
-    backends = list(usable(["cpu"] if toy else ["triton", "cuda"], device))
-    yield "conformance", partial(conformance, toy)
-    for shape in [(2, 4, 512)] if toy else STEP_SHAPES:
-        yield f"step {list(shape)}", partial(step.measure, shape, device, backends, 30)
-    for model, task in [("toy", "toy")] if toy else WORKLOADS:
-        yield f"routing {model} {task}", partial(routing, model, task, device)
+def toy(stage: Stage) -> Stage:
+    if not isinstance(stage.figures, partial):
+        return stage
+    smaller = {name: TOY[name] for name in stage.figures.keywords if name in TOY}
+    return stage._replace(figures=partial(stage.figures, **smaller))
 
 
 def main(arguments: list[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("--toy", action="store_true", help="the same code, tiny and on the CPU")
+    names = [stage.name for stage in STAGES]
+    parser = argparse.ArgumentParser(description=__doc__, epilog=f"Stages: {', '.join(names)}.")
+    add = parser.add_argument
+    add("--out", type=Path, default=ROOT / "benchmarks/results/gpu.json", help="the results' file")
+    add("--only", nargs="+", action="extend", choices=names, metavar="STAGE", help="run just these")
+    add("--toy", action="store_true", help="the same code, tiny and on the CPU")
     options = parser.parse_args(arguments)
     if not options.toy and not torch.cuda.is_available():
         parser.error("torch sees no GPU; --toy runs the same code on the CPU")
 
+    stages = [stage for stage in STAGES if stage.name in (options.only or names)]
+    if options.toy:
+        stages = [toy(stage) for stage in stages if stage.name not in NEEDS_GPU]
     device = "cpu" if options.toy else "cuda"
-    report: dict = {"device": environment.device_name(device), "versions": environment.versions()}
-    report |= {"results": {}, "failures": {}}
-    options.out.parent.mkdir(parents=True, exist_ok=True)
-    for name, stage in stages(options.toy, device):
-        torch.compiler.reset()  # or earlier stages would use up the limit on recompilations
-        try:
-            report["results"][name] = stage()
-            print(name, json.dumps(report["results"][name], indent=1), flush=True)
-        except Exception:  # GPU time is scarce, so one failure must not cost the other stages
-            report["failures"][name] = traceback.format_exc()
-            print(name, report["failures"][name], flush=True)
-        options.out.write_text(json.dumps(report, indent=1) + "\n")
-    return len(report["failures"])
+    machine = {"device": environment.device_name(device), **environment.versions()}
+    return run(stages, device, options.out, machine)
 
 
 if __name__ == "__main__":

@@ -8,10 +8,12 @@ which every tile is whole, aligned and free of held-out ids; one tile of a row i
 import heapq
 import importlib.util
 import re
+from collections.abc import Iterator
 
 import torch
 
 from benchmarks.gpu_code import WIDE_LOAD, disassemble, dry_triton
+from benchmarks.stages import Figure
 from dllm_fast import ops
 from dllm_fast.ops import triton_ops
 
@@ -76,7 +78,11 @@ def measure() -> dict[str, dict[str, float]]:
     return counts
 
 
-if __name__ == "__main__":
+def figures(device: str = "cpu") -> Iterator[Figure]:
     for backend, counts in measure().items():
         for order, count in counts.items():
-            print(f"{backend:8}{order:12}{count:5.1f}  (target: at most {TARGET})")
+            yield Figure(f"{backend}, {order}", count, at_most=TARGET)
+
+
+if __name__ == "__main__":
+    print(*figures(), sep="\n")

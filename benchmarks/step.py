@@ -1,16 +1,73 @@
-"""The step op against the memory bandwidth, the official samplers' step and torch.compile."""
+"""The step op: against the memory bandwidth and its rivals, and sampled against greedy.
 
-from collections.abc import Sequence
+`python -m benchmarks.step` prints the figures of this machine's GPU or, with none, of its CPU.
+"""
+
+import math
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
+from typing import Any
+from unittest import mock
 
 import torch
+from torch import Tensor
 
 from benchmarks.measure import Work, medians
 from benchmarks.plain import plain_step
-from dllm_fast import Sampler, ops
-from dllm_fast.decoding.draws import sample_step
-from dllm_fast.ops import reference
-from dllm_fast.ops.step import Rule, Step
+from benchmarks.stages import Figure
+from dllm_fast import ops
+from dllm_fast.evaluation import environment
+from dllm_fast.ops.backends import get_backend
+
+LLADA_STEP = 5, 256, 126464
+CPU_STEP = 5, 64, 126464
+SWEPT_WARPS, SWEPT_SPLITS = (1, 2, 4, 8), (2, 4, 8)
+
+# Each with the most times the greedy step that it should take.
+SAMPLERS: dict[str, tuple[dict[str, Any], float | None]] = {
+    "temperature 1": (dict(temperature=1.0), 3),
+    "temperature 0.7": (dict(temperature=0.7), 3),
+    "top-p 0.95 by entropy": (dict(top_p=0.95, order="entropy"), 8),
+    "top-p 0.95 at 0.2": (dict(top_p=0.95, temperature=0.2, rank_tempered=True), 8),
+    "top-p 0.95 at 0.8": (dict(top_p=0.95, temperature=0.8), 8),
+    "top-k 50": (dict(top_k=50), 8),
+    "guidance": (dict(guidance=1.0), 3),
+    "random order": (dict(order="random"), None),
+    "top-p 0.95 in blocks of 8": (dict(top_p=0.95, order="entropy", block_length=8), None),
+}
+
+
+def backends_on(device: str) -> list[str]:
+    """Where nvcc exists the CUDA backend should have been built, so its absence is an error."""
+    if device == "cpu":
+        return ["cpu"]
+    try:
+        get_backend("cuda", torch.device(device))
+    except ValueError:
+        if shutil.which("nvcc"):
+            raise
+        return ["triton"]
+    return ["triton", "cuda"]
+
+
+def three_reductions(logits: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
+    """`ops.confidence` in the fastest form that we have found for torch.compile.
+
+    `ids` is the vocabulary's range in float32. A softmax and `max` compile to far slower code.
+    """
+    x = logits.float()
+    peak = x.amax(-1, keepdim=True)
+    mass = ((x - peak) * math.log2(math.e)).exp2().sum(-1)
+    return 1 / mass, torch.where(x == peak, ids, math.inf).amin(-1).long()
+
+
+def _lean_step(logits: Tensor, ids: Tensor, tokens: Tensor, masked: Tensor) -> Tensor:
+    """The least that a step can do: one commit a row, and no rule about any id."""
+    confidence, token = three_reductions(logits, ids)
+    chosen = confidence.masked_fill(~masked, -1).argmax(-1, keepdim=True)
+    tokens.scatter_(1, chosen, token.gather(1, chosen))
+    return confidence
 
 
 def _graphed(work: Work) -> Work:
@@ -21,55 +78,137 @@ def _graphed(work: Work) -> Work:
     return graph.replay
 
 
-def measure(shape: Sequence[int], device: str, backends: Sequence[str], rounds: int) -> dict:
-    """bfloat16 logits of `shape`, one token a row, with a cold cache and every position masked."""
-    on_gpu, mask_id = device == "cuda", shape[2] - 128
-    generator = torch.Generator(device).manual_seed(0)
-    logits = torch.empty(*shape, device=device, dtype=torch.bfloat16).normal_(
-        0, 3, generator=generator
-    )
-    tokens, when = torch.full((2, *shape[:2]), -1, device=device)
-    masked, trace = when < 0, torch.empty(*shape[:2], device=device)
-    step = Step(tokens, when, trace, 1, 0, Rule(mask_id=mask_id))
-    source, target = torch.ones(2, 2**28 if on_gpu else 2**16, device=device)
+class Bench:
+    """Normal bfloat16 logits of `shape`, one commit a row, every position masked."""
 
-    def flush() -> None:
+    def __init__(self, shape: Sequence[int], device: str, spread: float = 3) -> None:
+        self.device, self.on_gpu, self.spread = device, device == "cuda", spread
+        self.generator = torch.Generator(device).manual_seed(0)
+        self.logits = self.normal(shape)
+        self.tokens, self.when = torch.full((2, *shape[:2]), -1, device=device)
+        self.trace = torch.empty(*shape[:2], device=device)
+        size = 2**28 if self.on_gpu else self.logits.numel() // 2
+        self.source, self.target = torch.ones(2, size, device=device)
+
+    def normal(self, shape: Sequence[int]) -> Tensor:
+        noise = torch.randn(*shape, device=self.device, generator=self.generator)
+        return noise.mul_(self.spread).bfloat16()
+
+    def step(self, backend: str, **settings: Any) -> Work:
+        settings |= dict(mask_id=self.logits.shape[2] - 128, trace=self.trace, seed=0)
+        return partial(
+            ops.unmask_step, self.logits, self.tokens, self.when, backend=backend, **settings
+        )
+
+    def _flush(self) -> None:
         # Reading leaves no dirty lines for the timed work to write back. It also keeps the GPU
         # busy while the host launches, so that the events time the kernels and not Python.
-        when.fill_(-1)
-        source.sum()
+        self.when.fill_(-1)
+        self.source.sum()
 
-    ours = {
-        name: partial(
-            ops.unmask_step, logits, tokens, when, mask_id=mask_id, trace=trace, backend=name
+    def seconds(self, works: Mapping[str, Work], rounds: int | None = None) -> dict[str, float]:
+        """Each with a cold cache."""
+        return medians(works, self.device, rounds or (30 if self.on_gpu else 9), self._flush)
+
+    def bandwidth(self) -> float:
+        """Bytes a second: the better of a plain read and a copy."""
+        seconds = self.seconds(
+            {"read": self.target.sum, "copy": lambda: self.target.copy_(self.source)}
         )
-        for name in backends
+        return self.source.nbytes * max(1 / seconds["read"], 2 / seconds["copy"])
+
+
+def against_bandwidth(device: str, shape: Sequence[int]) -> Iterator[Figure]:
+    """Every order on every backend. The faster backend here should be the default."""
+    bench, backends = Bench(shape, device), backends_on(device)
+    bandwidth = bench.bandwidth()
+    yield Figure("bandwidth, GB/s", bandwidth / 1e9)
+    for backend in backends:
+        orders = {name: bench.step(backend, order=name) for name in ("margin", "entropy")}
+        works = {"confidence": bench.step(backend), **orders}
+        # It has the step's scan, and a second launch that does next to nothing.
+        works["ops.confidence"] = partial(ops.confidence, bench.logits, backend)
+        works["32 commits"] = bench.step(backend, k=32)
+        for name, seconds in bench.seconds(works).items():
+            share = bench.logits.nbytes / seconds / bandwidth
+            target = 0.9 if bench.on_gpu and name in ("confidence", *orders) else None
+            yield Figure(f"{backend}, {name}, microseconds", 1e6 * seconds)
+            yield Figure(f"{backend}, {name}, share of the bandwidth", share, at_least=target)
+
+
+def against_rivals(device: str, shape: Sequence[int]) -> Iterator[Figure]:
+    bench = Bench(shape, device)
+    logits, tokens, masked = bench.logits, bench.tokens, bench.when < 0
+    ids = torch.arange(shape[2], dtype=torch.float32, device=device)
+    compiled = torch.compile(_lean_step, fullgraph=True, dynamic=False)
+    rivals: dict[str, tuple[Work, float]] = {
+        "the official step": (partial(plain_step, logits, tokens, masked, 1), 4),
+        "its float64 form": (partial(plain_step, logits, tokens, masked, 1, torch.float64), 15),
+        "torch.compile": (partial(compiled, logits, ids, tokens, masked), 1.2),
     }
-    if on_gpu:
-        ours |= {f"{name}, CUDA graph": _graphed(work) for name, work in ours.items()}
-    compiled = torch.compile(reference.unmask_step, fullgraph=True, dynamic=False)
-    theirs: dict[str, Work] = {
-        "official": lambda: plain_step(logits, tokens, masked, 1),
-        "official_float64": lambda: plain_step(logits, tokens, masked, 1, torch.float64),
-        "torch_compile": lambda: compiled(logits, step),
-    }
-    ceilings: dict[str, Work] = {"read": source.sum, "copy": lambda: target.copy_(source)}
-    dream = Sampler(order="entropy", top_p=0.95)  # Dream's official setting, which isn't fused
-    filtered = {"top_p": partial(sample_step, logits, step, dream, "dream", [generator] * shape[0])}
-    seconds = medians(ours | theirs | ceilings, device, rounds, before=flush)
-    seconds |= medians(filtered, device, 3, before=flush)
-    bandwidth = source.nbytes * max(1 / seconds["read"], 2 / seconds["copy"])
-    return {
-        "shape": list(shape),
-        "bandwidth_bytes_per_second": bandwidth,
-        "baseline_microseconds": {name: 1e6 * seconds[name] for name in theirs},
-        "top_p_step_microseconds": 1e6 * seconds["top_p"],
-        "backends": {
-            name: {
-                "microseconds": 1e6 * seconds[name],
-                "of_bandwidth": logits.nbytes / seconds[name] / bandwidth,
-                **{f"speedup_over_{other}": seconds[other] / seconds[name] for other in theirs},
-            }
-            for name in ours
-        },
-    }
+    ours = {backend: bench.step(backend) for backend in backends_on(device)}
+    seconds = bench.seconds(ours | {name: work for name, (work, _) in rivals.items()})
+    for backend in ours:
+        for name, (_, target) in rivals.items():
+            speedup = seconds[name] / seconds[backend]
+            yield Figure(f"{backend}, speed-up over {name}", speedup, at_least=target)
+
+
+def latency(device: str, shape: Sequence[int]) -> Iterator[Figure]:
+    """A small step, where the launches are all the cost. On a GPU it is a CUDA graph's."""
+    bench = Bench(shape, device)
+    works = {backend: bench.step(backend) for backend in backends_on(device)}
+    if bench.on_gpu:
+        works = {backend: _graphed(work) for backend, work in works.items()}
+    for backend, seconds in bench.seconds(works).items():
+        target = 20 if bench.on_gpu else None
+        yield Figure(f"{backend}, microseconds", 1e6 * seconds, at_most=target)
+
+
+def against_greedy(device: str, shape: Sequence[int], spread: float = 3) -> Iterator[Figure]:
+    """No row is so sure of a token that top-p could skip its search, as most real ones are."""
+    bench = Bench(shape, device, spread)
+    twin = bench.logits + bench.normal(shape) / 3
+    for backend in backends_on(device):
+        works = {"greedy": bench.step(backend)}
+        for name, (settings, _) in SAMPLERS.items():
+            works[name] = bench.step(backend, unconditional=twin, **settings)
+        seconds = bench.seconds(works)
+        yield Figure(f"{backend}, greedy, microseconds", 1e6 * seconds["greedy"])
+        for name, (_, target) in SAMPLERS.items():
+            ratio = seconds[name] / seconds["greedy"]
+            yield Figure(f"{backend}, {name}, over greedy", ratio, at_most=target)
+
+
+def sweep(device: str, shape: Sequence[int]) -> Iterator[Figure]:
+    """The Triton scan's settings. The best of them belongs in `triton_ops.ScanSettings`."""
+    from dllm_fast.ops import triton_ops
+
+    bench = Bench(shape, device)
+
+    def step_with(settings: triton_ops.ScanSettings, order: str) -> None:
+        with mock.patch.object(triton_ops, "SCAN", settings):
+            bench.step("triton", order=order)()
+
+    grid = [triton_ops.ScanSettings(w, s) for w in SWEPT_WARPS for s in SWEPT_SPLITS]
+    for order in ("confidence", "entropy"):
+        works = {str(settings): partial(step_with, settings, order) for settings in grid}
+        if "cuda" in backends_on(device):
+            works["the CUDA backend"] = bench.step("cuda", order=order)
+        seconds = bench.seconds(works, 15)
+        for name, value in seconds.items():
+            yield Figure(f"{order}, {name}, microseconds", 1e6 * value)
+        yield Figure(f"{order}, the fastest", min(seconds, key=seconds.__getitem__))
+
+
+def main() -> None:
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    shape = LLADA_STEP if device == "cuda" else CPU_STEP
+    for spread in (3, 1):
+        print(f"{list(shape)} bfloat16, deviation {spread}, on {environment.device_name(device)}")
+        for figure in against_greedy(device, shape, spread):
+            print(f"  {figure}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,10 +1,13 @@
 """`make bench`. In each group's table, the figure in brackets is the ratio to the fastest."""
 
+from functools import partial
+
 import pytest
 import torch
 
 from benchmarks import workload
 from benchmarks.plain import plain_route
+from benchmarks.step import three_reductions
 from dllm_fast import ops, route
 
 
@@ -21,9 +24,13 @@ def logits(request):
 @pytest.mark.benchmark(min_rounds=20, warmup=True, warmup_iterations=3)
 @pytest.mark.parametrize("method", ["ours", "eager", "compiled"])
 def test_confidence(benchmark, logits, method):
-    compiled = torch.compile(softmax_max, dynamic=False)
+    ids = torch.arange(logits.shape[-1], dtype=torch.float32)
+    compiled = partial(torch.compile(three_reductions, dynamic=False), ids=ids)
     work = {"ours": ops.confidence, "eager": softmax_max, "compiled": compiled}[method]
-    assert work(logits)[1].equal(logits.argmax(-1))
+    confidence, token = (x[:8] for x in work(logits))
+    exact = logits[:8].double().softmax(-1).max(-1)
+    assert token.equal(exact.indices)
+    torch.testing.assert_close(confidence.double(), exact.values, rtol=1e-4, atol=0)
     benchmark.group = f"confidence of [320, 126464] {logits.dtype}"
     benchmark(work, logits)
 
@@ -35,18 +42,26 @@ def test_one_plain_read(benchmark, logits):
 
 
 @pytest.fixture(scope="module")
-def countdown():
-    options = ["--model", "answerdotai/ModernBERT-base", "--gen-length", "4", "--device", "cpu"]
-    return workload.load(workload.parser(None).parse_args(options))
+def routes():
+    """Both ways to route, on LLaDA's architecture at a sixteenth of its width. They agree."""
+    options = ["--model", "small", "--task", "toy", "--device", "cpu"]
+    work = workload.load(workload.parser(None).parse_args(options))
+    (prompt,), length, forward = work.prompts, work.gen_length, work.plain_forward()
+
+    def ours():
+        result = route(work.model, prompt, gen_length=length)
+        return result.position, result.placements[result.position].tokens
+
+    def algorithm_1():
+        rows, counts = work.rows(prompt), work.counts(length)
+        winner, decodes = plain_route(forward, rows, counts, "cpu", torch.float64)
+        return winner, decodes[winner].tokens
+
+    assert ours() == algorithm_1()
+    return {"ours": ours, "algorithm_1": algorithm_1}
 
 
-@pytest.mark.benchmark(group="4-shot route, ModernBERT-base, 4 tokens, Countdown")
+@pytest.mark.benchmark(group="4-shot route of 4 tokens in 40, LLaDA's architecture at width 256")
 @pytest.mark.parametrize("method", ["ours", "algorithm_1"])
-def test_route(benchmark, countdown, method):
-    (prompt,), forward = countdown.prompts, countdown.plain_forward()
-    rows, counts = countdown.rows(prompt), countdown.counts(4)
-    works = {
-        "ours": lambda: route(countdown.model, prompt, gen_length=4).position,
-        "algorithm_1": lambda: plain_route(forward, rows, counts, "cpu", torch.float64)[0],
-    }
-    assert benchmark.pedantic(works[method], rounds=7, warmup_rounds=1) == works["ours"]()
+def test_route(benchmark, routes, method):
+    benchmark.pedantic(routes[method], rounds=7)

@@ -1,13 +1,12 @@
 """The baselines are the official computation, and every benchmark runs at a toy size."""
 
-import json
 import re
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from benchmarks import caches, evaluation, gpu_suite, host, memory, overhead
+from benchmarks import caches, evaluation, host, memory, overhead
 from benchmarks.measure import peak_bytes
 from benchmarks.plain import PlainTransformer, plain_decode, plain_route
 from dllm_fast import Prompt, route
@@ -65,17 +64,6 @@ def test_the_memory_gauge_reads_a_model_with_packed_weights(modernbert):
     peak = peak_bytes(lambda: route(modernbert, "Italy", examples, gen_length=1), "cpu")
     logits = 3 * 50368 * 4
     assert logits < peak < 10 * logits
-
-
-def test_the_gpu_suite_at_toy_size(tmp_path):
-    assert gpu_suite.main(["--toy", "--out", str(tmp_path / "gpu.json")]) == 0
-    report = json.loads((tmp_path / "gpu.json").read_text())
-    conformance, step, routing = report["results"].values()
-    assert report["versions"]["torch"] == torch.__version__
-    assert "passed" in conformance
-    assert step["backends"]["cpu"]["speedup_over_torch_compile"] > 0
-    rows = [(row["passes"], row["same_placement"]) for row in routing["overhead"]]
-    assert rows == [(n, None) for n in (4, 25, 4, 25, 9, 13)]  # fixed costs only, no agreement
 
 
 def test_the_overhead_table(capsys, monkeypatch):

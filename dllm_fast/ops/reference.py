@@ -118,8 +118,11 @@ def _draw(logits: Tensor, uniform: Tensor, rule: Rule, sampling: Sampling) -> _C
     dropped = logits < _cutoff(allowed, sampling)
     best, token = allowed.max(-1, keepdim=True)
     if sampling.temperature:
-        mass = ((allowed - best) * sampling.scale).exp().masked_fill(dropped, 0).cumsum(-1)
-        token = (mass <= uniform[:, None] * mass[:, -1:]).sum(-1, keepdim=True)  # the inverse CDF
+        # The inverse CDF, in a form that no rounding can land on a token of no weight.
+        weights = ((allowed - best) * sampling.scale).exp().masked_fill(dropped, 0)
+        mass = weights.cumsum(-1)
+        reached = (weights > 0) & (mass - weights <= uniform[:, None] * mass[:, -1:])
+        token = torch.where(reached, _ids(mass), 0).amax(-1, keepdim=True)
 
     ranking = _without(logits.masked_fill(dropped, -math.inf), (*rule.banned, *rule.deferred))
     ranking = (ranking - ranking.amax(-1, keepdim=True)) * sampling.rank_scale
