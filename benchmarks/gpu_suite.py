@@ -53,7 +53,9 @@ def routing(device: str, model: str, task: str) -> Iterator[Figure]:
 
 LLADA, DREAM, SHORT = step.LLADA_STEP, (9, 512, 152064), (5, 24, 126464)
 OPS_TESTS = ["-m", "gpu", "tests/ops"]
-OTHER_TESTS = ["-m", "gpu", "tests/decoding", "tests/models"]
+# Only those files of tests/models that have GPU tests: others import what the machine may lack.
+MODEL_TESTS = [str(x) for x in sorted(ROOT.glob("tests/models/*.py")) if "gpu" in x.read_text()]
+OTHER_TESTS = ["-m", "gpu", "tests/decoding", *MODEL_TESTS]
 
 # The most telling first. A stage is a name, a limit in seconds, and a function of the device.
 STAGES = [

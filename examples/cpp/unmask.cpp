@@ -15,7 +15,7 @@ int main() {
   int64_t tokens[kLength] = {kMask, kMask, kMask}, when[kLength] = {-1, -1, -1};
   float trace[kLength];
   Step step{{tokens, kLength, 1}, {when, kLength, 1}, {trace, kLength, 1}, /*k=*/{1}, {}, {}};
-  step.rule.mask_id = kMask;
+  step.rule.mask_id = kMask;  // step.sampling has a temperature and filters; this stays greedy
   std::vector<std::byte> workspace(cpu::workspace_bytes(1, kLength));
 
   for (step.step.value = 0; step.step.value < kLength; ++step.step.value) {

@@ -48,6 +48,7 @@ def test_cuda_conforms_on_the_host_under_asan(extension):
         ("missing barrier", "vocabularies_around", "AssertionError"),
         ("overrun", "whole_number_of_tiles", "AddressSanitizer: heap-buffer-overflow"),
     ],
+    ids=["missing barrier", "overrun"],
 )
 def test_the_shim_catches_a_planted_fault(extension, fault, test, symptom):
     environment = cuda_shim.sanitized_environment() | {"SHIM_FAULT": fault}

@@ -19,17 +19,15 @@ architectures = pytest.mark.parametrize("arch", [80, 90])
 needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="no nvcc")
 
 
-def assert_lean(binary, *flags):
-    """No kernel has a stack, local memory or an atomic. Returns each one's disassembly."""
+def assert_no_spills(binary, kernels, *flags):
     usage = re.findall(r"STACK:(\d+) SHARED:\d+ LOCAL:(\d+)", dump(binary, "-res-usage", *flags))
-    kernels = disassemble(binary, *flags)
-    assert usage == [("0", "0")] * len(kernels)
-    assert kernels
-    for name, sass in kernels.items():
-        assert not re.search(r"\b(STL|LDL|ATOM[GS]?|RED|REDG)\b", sass)
-        if "scan_kernel" in name or "draw_kernel" in name:
-            assert len(re.findall(WIDE_LOAD, sass)) >= 4
-    return kernels
+    assert usage == [("0", "0")] * kernels
+
+
+def assert_lean(name, code, atomic, wide_load):
+    assert not re.search(atomic, code)
+    if "scan_kernel" in name or "draw_kernel" in name:
+        assert len(re.findall(wide_load, code)) >= 4
 
 
 def census(names):
@@ -56,7 +54,8 @@ def test_every_triton_specialisation(arch):
                 ops.unmask_step(logits, tokens, when, order=order, backend="triton", **settings)
     assert census(x.name for x in launched) == dict(scan=18, draw=3, unmask=3, confidence=1)
     for binary in launched:
-        assert_lean(binary.asm["cubin"])
+        assert_no_spills(binary.asm["cubin"], 1)
+        assert_lean(binary.name, binary.asm["ptx"], r"\s(atom|red)\.", r"ld\.global\S*\.v4\.b32")
 
 
 def test_a_later_triton_launch_hands_the_driver_what_the_first_did():
@@ -83,8 +82,11 @@ def test_a_later_triton_launch_hands_the_driver_what_the_first_did():
 def test_every_cuda_instantiation(arch):
     from dllm_fast import _cuda
 
-    kernels = assert_lean(_cuda.__file__, "-arch", f"sm_{arch}")
+    kernels = disassemble(_cuda.__file__, "-arch", f"sm_{arch}")
     assert census(kernels) == dict(scan=18, draw=3, unmask=3, confidence=1)
+    assert_no_spills(_cuda.__file__, len(kernels), "-arch", f"sm_{arch}")
+    for name, sass in kernels.items():
+        assert_lean(name, sass, r"\b(ATOM[GS]?|RED|REDG)\b", WIDE_LOAD)
 
 
 @needs_nvcc

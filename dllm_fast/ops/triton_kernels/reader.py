@@ -13,26 +13,25 @@ from dllm_fast.ops.triton_kernels.summary import INF, LOWEST, exp
 from dllm_fast.ops.triton_kernels.verdict import from_ordinal, ordinal
 
 THREADS = constexpr(512)
-TILE = constexpr(2 * THREADS.value * 8)
+TILE = constexpr(THREADS.value * 16)
 CHUNK = constexpr(TILE.value // 2)  # of the piece that is read again
 PIECES = constexpr(32)
-WAYS = constexpr(8)
 
 Softmax = tuple[tensor, tensor, tensor]
 
 
 @triton.jit
-def _lanes() -> tensor:
-    """A tile as [1, load, thread, 8]. The first axis is for the pivots."""
-    loads = tl.arange(0, 2)[None, :, None, None] * (THREADS * 8)
-    return (
-        loads + tl.arange(0, THREADS)[None, None, :, None] * 8 + tl.arange(0, 8)[None, None, None]
-    )
+def _lanes(row: "Row") -> tensor:
+    """A tile as [load, thread, 128 bits of logits]."""
+    WIDTH: constexpr = 128 // row[0].dtype.element_ty.primitive_bitwidth
+    loads = tl.arange(0, TILE // (THREADS * WIDTH))[:, None, None]
+    threads = tl.arange(0, THREADS)[None, :, None]
+    return (loads * THREADS + threads) * WIDTH + tl.arange(0, WIDTH)[None, None]
 
 
 @triton.jit
 def _by_thread(x: tensor) -> tensor:
-    return tl.sum(tl.sum(x, 3), 1)
+    return tl.sum(tl.sum(x, 2), 0)
 
 
 @triton.jit
@@ -46,6 +45,23 @@ def tiles_per_piece(vocab: tensor) -> tensor:
 
 
 @triton.jit
+def _key_of(logit: tensor, grain: tensor) -> tensor:
+    return ordinal(logit) >> grain
+
+
+@triton.jit
+def _logit_at(key: tensor, grain: tensor) -> tensor:
+    return from_ordinal(key << grain)
+
+
+@triton.jit
+def _add(tally: "tuple[tensor, tensor]", x: tensor, weights: tensor) -> "tuple[tensor, tensor]":
+    """A tally is a pivot, and each thread's sum of the weights from it up."""
+    pivot, sums = tally
+    return pivot, sums + _by_thread((x >= pivot).to(tl.float32) * weights)
+
+
+@triton.jit
 def bisect(row: "Row", held: "Ids", softmax: "Softmax", goal: tensor, COUNT: constexpr) -> tensor:
     """The greatest logit from the cut-off to the origin such that those from it up number more
     than `goal` or, unless COUNT, hold more than that share of the mass.
@@ -56,29 +72,31 @@ def bisect(row: "Row", held: "Ids", softmax: "Softmax", goal: tensor, COUNT: con
     origin, scale, cutoff = softmax
     # The low bits that are zero in every logit's ordinal.
     grain = tl.where(row[3], 0, 23 - row[0].dtype.element_ty.fp_mantissa_width)
-    low, high = (ordinal(cutoff) >> grain).to(tl.int64), (ordinal(origin) >> grain).to(tl.int64) + 1
-    way, lanes, passes = tl.arange(0, WAYS), _lanes(), 0
+    low, high = _key_of(cutoff, grain), _key_of(origin, grain) + 1
+    ways, lanes, passes = (1, 2, 3, 4, 5, 6, 7), _lanes(row), 0
     while low + 1 < high:
-        keys = low + (high - low) * way // WAYS
-        if (passes < 3) & ((high - low) << grain > 2**25):  # over four binades
-            top = from_ordinal((high - 1).to(tl.int32) << grain)
-            span = tl.minimum(top - from_ordinal(low.to(tl.int32) << grain), 16 / scale)
-            keys = (ordinal(top - span * (1 - way / WAYS)) >> grain).to(tl.int64)
-        keys = tl.maximum(keys, low + 1)
-        pivots = from_ordinal(keys.to(tl.int32) << grain)
-        pivots = tl.where(way == 0, -INF, pivots)[:, None, None, None]  # the first weighs it all
+        width = high.to(tl.int64) - low
+        if (passes < 3) & (width << grain > 2**25):  # over four binades
+            top = _logit_at(high - 1, grain)
+            eighth = tl.minimum(top - _logit_at(low, grain), 16 / scale) / 8
+            keys = [_key_of(top - eighth * (8 - j), grain) for j in ways]
+        else:
+            keys = [(low + (width * j >> 3)).to(tl.int32) for j in ways]
 
-        sums = tl.full([WAYS, THREADS], 0, tl.float32)
+        total = tl.full([THREADS], 0, tl.float32)
+        tallies = [(_logit_at(tl.maximum(key, low + 1), grain), total) for key in keys]
         for tile in range((row[4] - 1) // TILE + 1):
             x = load_tile(row, tile, lanes, held, "")[1]
-            above = (x >= pivots).to(tl.float32)
-            sums += _by_thread(above if COUNT else above * exp((x - origin) * scale))
-        weights = tl.sum(sums, 1)
-        enough = weights > (goal if COUNT else goal * tl.max(weights, 0))
-        low = tl.max(tl.where((way > 0) & enough, keys, low), 0)
-        high = tl.min(tl.where((way > 0) & ~enough, keys, high), 0)
+            weights = 1.0 if COUNT else exp((x - origin) * scale)
+            tallies = [_add(tally, x, weights) for tally in tallies]
+            if not COUNT:
+                total += _by_thread(weights)
+        target = goal if COUNT else goal * tl.sum(total, 0)
+        for j in tl.static_range(len(ways)):
+            key, enough = _key_of(tallies[j][0], grain), tl.sum(tallies[j][1], 0) > target
+            low, high = tl.where(enough, key, low), tl.where(enough, high, tl.minimum(high, key))
         passes += 1
-    return from_ordinal(low.to(tl.int32) << grain)
+    return _logit_at(low, grain)
 
 
 @triton.jit
@@ -87,18 +105,18 @@ def weigh(
 ) -> "tuple[tensor, tensor, tensor]":
     """Each piece's mass, [PIECES]. Then, at `rank_scale`, the row's sums of exp(d) and d exp(d)."""
     origin, scale, cutoff = softmax
-    lanes, masses = _lanes(), tl.full([PIECES], 0, tl.float32)
-    mass, weighted = tl.full([1, THREADS], 0, tl.float32), tl.full([1, THREADS], 0, tl.float32)
+    lanes, masses = _lanes(row), tl.full([PIECES], 0, tl.float32)
+    mass, weighted = tl.full([THREADS], 0, tl.float32), tl.full([THREADS], 0, tl.float32)
     for tile in range((row[4] - 1) // TILE + 1):
         x = load_tile(row, tile, lanes, held, "")[1]
         d = tl.where(x < cutoff, -INF, x - origin)
         piece = tl.arange(0, PIECES) == tile // tiles_per_piece(row[4])
-        masses += tl.where(piece, tl.sum(_by_thread(exp(d * scale))), 0.0)
+        masses += tl.where(piece, tl.sum(_by_thread(exp(d * scale)), 0), 0.0)
         d = tl.maximum(d * rank_scale, LOWEST)
         e = exp(d)
         mass += _by_thread(e)
         weighted += _by_thread(d * e)
-    return masses, tl.sum(mass), tl.sum(weighted)
+    return masses, tl.sum(mass, 0), tl.sum(weighted, 0)
 
 
 @triton.jit

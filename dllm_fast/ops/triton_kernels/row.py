@@ -67,7 +67,9 @@ def load_tile(
         if guided:
             mixed = guide(own, _load_wide(unconditional, ids, POLICY), weight)
     else:
-        seen = is_seen(ids, vocab, held)
+        # Against ids that the loop doesn't change, LLVM would keep a counter for each comparison.
+        here = [tl.where((token & -SIZE) == tile * SIZE, token, -1) for token in held]
+        seen = is_seen(ids, vocab, here)
         own = tl.where(seen, tl.load(logits + ids, mask=seen).to(tl.float32), -INF)
         mixed = own
         if guided:
