@@ -10,7 +10,7 @@ from dllm_fast.ops.step import ORDERS, Rule, Step
 from dllm_fast.ops.triton_kernels import draw, finish, reader, scan, summary
 
 INTERPRETED = not isinstance(scan.scan_kernel.jitted, triton.JITFunction)  # TRITON_INTERPRET=1
-_WARP = 32
+_WARP, _LOADS = 32, scan.LOADS.value
 _POSITIONS, _DRAW_WARPS = finish.POSITIONS.value, reader.THREADS.value // _WARP
 
 
@@ -24,13 +24,9 @@ class ScanSettings(NamedTuple):
     def lanes(self) -> int:
         return 8 * _WARP * self.warps
 
-    @property
-    def tile(self) -> int:
-        return scan.LOADS.value * self.lanes
-
     def cut(self, vocab: int) -> tuple[int, int]:
         """The pieces of a row, and the tiles of a piece."""
-        tiles = (vocab - 1) // self.tile + 1
+        tiles = (vocab - 1) // (_LOADS * self.lanes) + 1
         each = (tiles - 1) // self.splits + 1
         return (tiles - 1) // each + 1, each
 

@@ -119,7 +119,8 @@ def unmask_step(
         check_real("threshold", threshold, 0, 1)
     _check_ids(mask_id, banned, deferred, shape[2])
     _check_sampling(temperature, top_p, top_k, rank_tempered, offset)
-    check_real("guidance", guidance, 0, _MAX_FLOAT)
+    if guidance != 0:
+        check_real("guidance", guidance, 0, _MAX_FLOAT)
     if guidance or unconditional is not None:
         _check_tensor("unconditional", unconditional, shape, logits.dtype, device)
     if seed is None and (temperature or order == "random"):
@@ -143,7 +144,7 @@ def unmask_step(
         1.0 if top_p is None else top_p,
         0 if top_k is None or top_k >= shape[2] else top_k,
         rank_tempered,
-        *_per_row("seed", 0 if seed is None else seed, MAX_SEED, logits),
+        *((None, 0) if seed is None else _per_row("seed", seed, MAX_SEED, logits)),
         offset,
         _detached(unconditional) if guidance and unconditional is not None else None,
         guidance,
@@ -170,14 +171,17 @@ def _check_tensor(
 def _check_sampling(
     temperature: float, top_p: float | None, top_k: int | None, rank_tempered: bool, offset: int
 ) -> None:
-    check_real("temperature", temperature, 0)
+    """A greedy step pays for none of these checks, which cost a microsecond each."""
+    if temperature != 0:
+        check_real("temperature", temperature, 0)
     if top_p is not None:
         check_real("top_p", top_p, 0, 1, open_low=True)
     if top_k is not None:
         check_int("top_k", top_k, 1)
     if not isinstance(rank_tempered, bool):
         raise ValueError(f"rank_tempered must be True or False, got {rank_tempered!r}")
-    check_int("offset", offset, 0, _MAX_OFFSET)
+    if offset != 0:
+        check_int("offset", offset, 0, _MAX_OFFSET)
 
 
 def _check_ids(

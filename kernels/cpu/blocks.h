@@ -70,31 +70,4 @@ DLLM_INLINE void for_each_block(const Row<T>& row, int32_t begin, int32_t end, c
   }
 }
 
-// Packs together the entries of [begin, end) that lie in [low, high), and calls visit(x, count)
-// on a batch at a time. -inf pads a batch to whole pairs of vectors. `visit` may raise `low`.
-template <class T, class Visit>
-DLLM_INLINE void sift(const Row<T>& row, int32_t begin, int32_t end, const HeldOut& held,
-                      const float& low, float high, Visit visit) {
-  alignas(64) float batch[2 * kBlock + 2 * kLanes];
-  int count = 0;
-  const auto flush = [&] {
-    store(batch + count, broadcast(-kInf));
-    store(batch + count + kLanes, broadcast(-kInf));
-    visit(batch, count);
-    count = 0;
-  };
-  for_each_block(row, begin, end, held, [&](const auto* x) {
-    const Floats lows = broadcast(low), highs = broadcast(high);
-    float* out = batch + count;
-    for (int i = 0; i < kBlock; i += 2 * kLanes) {
-      const Pair pair = load_pair(x + i);
-      out += append_between(out, pair.a, lows, highs);
-      out += append_between(out, pair.b, lows, highs);
-    }
-    count = static_cast<int>(out - batch);
-    if (count >= kBlock) flush();
-  });
-  if (count) flush();
-}
-
 }  // namespace dllm_fast::cpu::DLLM_ISA

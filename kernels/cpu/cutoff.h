@@ -14,6 +14,32 @@ DLLM_INLINE Ints ordinals(Floats x) {
   return bit_cast<Ints>(bit_cast<Ints>(bits) < 0 ? 0x80000000u - bits : bits);
 }
 
+// Packs together the entries that lie in [low, high), and calls visit(x, count)
+// on a batch at a time. -inf pads a batch to whole vectors. `visit` may raise `low`.
+template <class T, class Visit>
+DLLM_INLINE void sift(const Row<T>& row, const HeldOut& held, const float& low, float high,
+                      Visit visit) {
+  alignas(64) float batch[2 * kBlock + kLanes];
+  int count = 0;
+  const auto flush = [&] {
+    store(batch + count, broadcast(-kInf));
+    visit(batch, count);
+    count = 0;
+  };
+  for_each_block(row, 0, row.vocab, held, [&](const auto* x) {
+    const Floats lows = broadcast(low), highs = broadcast(high);
+    float* out = batch + count;
+    for (int i = 0; i < kBlock; i += 2 * kLanes) {
+      const Pair pair = load_pair(x + i);
+      out += append_between(out, pair.a, lows, highs);
+      out += append_between(out, pair.b, lows, highs);
+    }
+    count = static_cast<int>(out - batch);
+    if (count >= kBlock) flush();
+  });
+  if (count) flush();
+}
+
 // The greatest logit in [least, max] such that those from it up weigh more than `target`, or
 // about `least` if there is none. weights_of(x) weighs a vector of logits.
 template <class T, class Weights>
@@ -34,7 +60,7 @@ float find_cutoff(const Row<T>& row, const HeldOut& held, float least, float max
     uint32_t lowest = 0;
     double total = 0;  // of the bins from `lowest` up
     float floor = logit_at(low);
-    sift(row, 0, row.vocab, held, floor, logit_at(high), [&](const float* x, int count) {
+    sift(row, held, floor, logit_at(high), [&](const float* x, int count) {
       alignas(64) float weights[2 * kBlock];
       alignas(64) uint32_t places[2 * kBlock];
       Floats sum = {};
@@ -47,6 +73,7 @@ float find_cutoff(const Row<T>& row, const HeldOut& held, float least, float max
         store(places + i, place < last ? place : last);  // a thread may compare subnormals as 0
         sum += weight;
       }
+#pragma GCC unroll 8
       for (int i = 0; i < count; ++i) bins[places[i]] += weights[i];
       total += lane_sum(sum);
       while (lowest < last && total - bins[lowest] > target) total -= bins[lowest++];

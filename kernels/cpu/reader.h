@@ -1,6 +1,8 @@
 // The passes over a row that common/draw.h asks for, on one core.
 #pragma once
 
+#include <initializer_list>
+
 #include "common/draw.h"
 #include "cpu/cutoff.h"
 #include "cpu/scan.h"
@@ -48,8 +50,7 @@ class Reader {
       stage(row_, begin, held, block);
       Floats sum = {};
       for (int i = 0; i < kBlock; i += kLanes) {
-        const auto x = load<Floats>(block.x + i);
-        const Floats weight = x < softmax.cutoff ? Floats{} : weights(x, softmax);
+        const Floats weight = weights(kept(load<Floats>(block.x + i), softmax), softmax);
         store(block.x + i, weight);
         sum += weight;
       }
@@ -62,6 +63,11 @@ class Reader {
   }
 
  private:
+  static DLLM_INLINE Floats kept(Floats x, const Softmax& softmax) {
+    if (softmax.cutoff == -kInf) return x;  // the compiler moves this test out of the loops
+    return x < softmax.cutoff ? broadcast(-kInf) : x;
+  }
+
   static DLLM_INLINE Floats weights(Floats x, const Softmax& softmax) {
     const Exponential e = exponentials(x - softmax.from, softmax.scale);
     return e.fine * e.coarse;
@@ -81,24 +87,20 @@ class Reader {
       for (int32_t begin = piece * piece_; begin < end_of(piece); begin += kRun) {
         LaneSums run;
         Floats mass = {};
-        const auto add = [&](const auto* x, int count) {
+        const int32_t end = begin + kRun < end_of(piece) ? begin + kRun : end_of(piece);
+        for_each_block(row_, begin, end, held, [&](const auto* x) {
           LaneSums sums;
           Floats drawn = {};
-          for (int i = 0; i < count; i += 2 * kLanes) {
+          for (int i = 0; i < kBlock; i += 2 * kLanes) {
             const Pair pair = load_pair(x + i);
-            sums.add<true>(pair.a, from, rank_scale);
-            sums.add<true>(pair.b, from, rank_scale);
-            if constexpr (kTwoScales) drawn += weights(pair.a, softmax) + weights(pair.b, softmax);
+            for (const Floats logits : {kept(pair.a, softmax), kept(pair.b, softmax)}) {
+              sums.add<true>(logits, from, rank_scale);
+              if constexpr (kTwoScales) drawn += weights(logits, softmax);
+            }
           }
           run += sums;
           mass += kTwoScales ? drawn : sums.mass;
-        };
-        const int32_t end = begin + kRun < end_of(piece) ? begin + kRun : end_of(piece);
-        if (softmax.cutoff > -kInf) {
-          sift(row_, begin, end, held, softmax.cutoff, kInf, add);
-        } else {
-          for_each_block(row_, begin, end, held, [&](const auto* x) { add(x, kBlock); });
-        }
+        });
         masses_[piece] += lane_sum(mass);
         ranked.mass += lane_sum(run.mass);
         ranked.weighted += lane_sum(run.weighted) * rank_scale;
