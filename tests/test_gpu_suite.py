@@ -21,7 +21,8 @@ def toy_figures(name):
 def distinct_stages():
     """At a toy size, stages that differ only in their arguments are the same."""
     names = {getattr(s.figures, "func", s.figures): s.name for s in reversed(gpu_suite.STAGES)}
-    return [name for name in reversed(names.values()) if name not in gpu_suite.NEEDS_GPU]
+    tested_elsewhere = {"smoke", "sweep", "routing-llada-sudoku"}
+    return [name for name in reversed(names.values()) if name not in tested_elsewhere]
 
 
 @pytest.mark.slow
