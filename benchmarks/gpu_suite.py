@@ -51,11 +51,30 @@ def routing(device: str, model: str, task: str) -> Iterator[Figure]:
             yield Figure(f"{method}, over plain static", row["to_plain_static"], at_most=1)
 
 
+def cached(device: str, toy: bool) -> Iterator[Figure]:
+    from benchmarks import caches
+
+    for result in caches.measure(device, toy):
+        bound, _, number = result.target.rpartition(" ")
+        target = {bound.replace(" ", "_"): float(number)} if bound else {}
+        yield Figure(f"{result.work}, over {result.against}", result.ratio, **target)
+
+
+def attention(device: str, model: str, task: str) -> Iterator[Figure]:
+    from benchmarks import passes, workload
+
+    options = ["--model", model, "--task", task, "--device", device]
+    work = workload.load(workload.parser(None).parse_args(options))
+    for name, seconds in passes.by_attention(work).items():
+        yield Figure(f"seconds for {name}", seconds)
+
+
 LLADA, DREAM, SHORT = step.LLADA_STEP, (9, 512, 152064), (5, 24, 126464)
 OPS_TESTS = ["-m", "gpu", "tests/ops"]
 # Only those files of tests/models that have GPU tests: others import what the machine may lack.
 MODEL_TESTS = [str(x) for x in sorted(ROOT.glob("tests/models/*.py")) if "gpu" in x.read_text()]
-OTHER_TESTS = ["-m", "gpu", "tests/decoding", *MODEL_TESTS]
+POCKET_TESTS = str(ROOT / "tests/models/test_pocket.py")
+OTHER_TESTS = ["-m", "gpu", "tests/decoding", *(x for x in MODEL_TESTS if x != POCKET_TESTS)]
 
 # The most telling first. A stage is a name, a limit in seconds, and a function of the device.
 STAGES = [
@@ -64,11 +83,14 @@ STAGES = [
     Stage("sampling", 60, partial(step.against_greedy, shape=LLADA)),
     Stage("sweep", 60, partial(step.sweep, shape=LLADA)),
     Stage("conformance", 240, partial(tests, selection=OPS_TESTS)),
+    Stage("pocket", 180, partial(tests, selection=["-m", "gpu", POCKET_TESTS])),
+    Stage("caches", 240, partial(cached, toy=False)),
     Stage("routing-llada-sudoku", 180, partial(routing, model="llada-8b", task="sudoku")),
     Stage("rivals", 90, partial(step.against_rivals, shape=LLADA)),
     Stage("latency", 30, partial(step.latency, shape=SHORT)),
     Stage("launch", 30, launch.measure),
     Stage("decoding", 300, partial(tests, selection=OTHER_TESTS)),
+    Stage("attention", 120, partial(attention, model="llada-8b", task="gsm8k")),
     Stage("routing-llada-gsm8k", 360, partial(routing, model="llada-8b", task="gsm8k")),
     Stage("routing-dream-sudoku", 180, partial(routing, model="dream-7b", task="sudoku")),
     Stage("bandwidth-dream", 60, partial(step.against_bandwidth, shape=DREAM)),
@@ -79,6 +101,7 @@ STAGES = [
 # What --toy puts in place of a stage's keyword arguments.
 TOY = dict(
     shape=(2, 4, 512),
+    toy=True,
     model="toy",
     task="toy",
     selection=["-k", "ties and torch-cpu", "tests/ops/test_confidence.py"],

@@ -69,7 +69,14 @@ def main(arguments: list[str] | None = None) -> None:
         rows.append((name, f"{right / len(pairs):.0%}", *(str(counts[label]) for label in labels)))
     heads = (f"{label} ({len(own)})" for label, own in zip(labels, ids, strict=True))
     title = f"{len(pairs)} queries, as many of each label; how often each is picked (its tokens)"
-    show(Table(title, ("Design", "Accuracy", *heads), rows, ["choices= uses the last design."]))
+    show(
+        Table(
+            title,
+            ("Design", "Accuracy", *heads),
+            rows,
+            ["choices= takes own masks, the mean of the tokens, less an empty query."],
+        )
+    )
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
@@ -117,7 +117,10 @@ class ExampleOptions(KeyOptions):
         int | None, Option(help="Draw this many of the examples, by --seed. [default: all]")
     ] = None
 
-    def draw(self, seed: int, template: str) -> list[tuple[str, str]]:
+    def draw(
+        self, seed: int, template: str, choices: Sequence[str] | None = None
+    ) -> list[tuple[str, str]]:
+        from dllm_fast.evaluation.classes import warn_of_missing_classes
         from dllm_fast.evaluation.tasks.draws import permutation
 
         keys = self.input_key, self.output_key
@@ -127,7 +130,9 @@ class ExampleOptions(KeyOptions):
         if self.shots is None:
             return pairs
         check_int(f"with {len(pairs)} examples to draw from, --shots", self.shots, 0, len(pairs))
-        return [pairs[i] for i in permutation(len(pairs), f"examples/{seed}")[: self.shots]]
+        drawn = [pairs[i] for i in permutation(len(pairs), f"examples/{seed}")[: self.shots]]
+        warn_of_missing_classes(drawn, pairs, choices)
+        return drawn
 
     def queries(self, path: Path) -> Iterator[str]:
         return read_queries(path, self.input_key)

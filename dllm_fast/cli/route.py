@@ -10,7 +10,7 @@ from typer import Argument, Option
 
 import dllm_fast
 from dllm_fast.cli.examples import check_examples_fit
-from dllm_fast.cli.options import ExampleOptions, ModelOptions, SearchOptions
+from dllm_fast.cli.options import ExampleOptions, ModelOptions, SearchOptions, TokenBudget
 from dllm_fast.cli.progress import live_answer
 from dllm_fast.cli.queries import print_line, route_rows, write_row
 from dllm_fast.cli.settings import DecodeOptions, MachineOptions, route_options
@@ -42,10 +42,7 @@ def command(
     out: Annotated[
         Path | None, Option(help="With --queries, write plain answers to this .csv or .jsonl.")
     ] = None,
-    token_budget: Annotated[
-        int | None,
-        Option(min=1, help="With --queries, the tokens that share a pass. [default: by device]"),
-    ] = None,
+    token_budget: TokenBudget = None,
     like: Annotated[
         Path | None,
         Option(metavar="RUN", help="Use this run's examples, prompt, sampler and best method."),
@@ -65,7 +62,9 @@ def command(
     made_by = None
     if like is None:
         options = route_options(machine, decoding, search)
-        pairs = examples.draw(decoding.seed, options.get("template", Settings.template))
+        pairs = examples.draw(
+            decoding.seed, options.get("template", Settings.template), options.get("choices")
+        )
     else:
         from dllm_fast.evaluation.store import read_run
 

@@ -68,9 +68,3 @@ class Sampler:
             check_choice("cache", self.cache, ("examples", "block"))
         elif self.refresh_every is not None:
             raise ValueError("refresh_every needs a cache; with none, every pass is whole")
-
-
-def is_greedy(sampler: Sampler) -> bool:
-    """Whether the fused kernels can pick the tokens and positions."""
-    filtered = sampler.top_k is not None or sampler.top_p not in (None, 1)
-    return not (filtered or sampler.temperature or sampler.order == "random")

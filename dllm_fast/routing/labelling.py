@@ -2,7 +2,8 @@
 
 The number of masks tells a model how long its answer is, so each choice is weighed under as many
 masks as it has tokens, by the product of their probabilities. That favours short choices, so where
-lengths differ, a choice counts for how much likelier the query makes it than an empty query does.
+lengths differ, a choice counts for how much likelier the query makes each of its tokens, on
+average, than an empty query does.
 """
 
 from collections.abc import Generator, Iterator
@@ -45,7 +46,7 @@ class Labelling:
                 prior = yield from self._weigh(blank)
                 self._priors.clear()  # queries with examples of their own would pile up here
                 self._priors[blank] = prior
-            weights = weights - prior
+            weights = (weights - prior) / [len(own) for own in self._choices.ids]
         odds = np.exp(weights - weights.max(1, keepdims=True))
         self._probabilities = odds / odds.sum(1, keepdims=True)
 

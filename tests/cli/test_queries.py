@@ -8,6 +8,7 @@ import pytest
 import dllm_fast
 from dllm_fast import route
 from dllm_fast.cli import progress
+from dllm_fast.evaluation import read_run
 from tests.scripted import EXAMPLES, saying
 from tests.support import MODEL, jsonl, tiny
 
@@ -87,3 +88,16 @@ def test_calibrate_times_speedups_against_the_exact_route(cli, tmp_path):
     assert same["exact route"] == 1
     assert same["--cache examples"] == sum(a == b for a, b in texts) / 2
     assert "Same answer" in cli(*command, "--speedups=1")
+
+
+@pytest.mark.filterwarnings("error:the run measured")
+def test_like_answers_as_the_run_did(cli, tmp_path):
+    cli("eval", "cipher", "--model=pocket", "--limit=2", "--shots=3", "--seed=4", "--out", tmp_path)
+    record = read_run(tmp_path).records[0]
+    result = json.loads(cli("route", record["input"], "--like", tmp_path, "--json"))
+    assert result["position"] == 3  # two queries can't show that anything beats Vanilla
+    wanted = record["placements"][3]["average_confidence"]
+    assert result["placements"][3]["average_confidence"] == pytest.approx(wanted, abs=1e-5)
+    cli("route", "q", "--like", tmp_path, "--steps=2", error="--like brings its own")
+    with pytest.raises(UserWarning, match="differs in its weights"):
+        cli("route", "q", "--like", tmp_path, *MODEL[:2])

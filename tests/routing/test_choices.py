@@ -32,11 +32,12 @@ def test_one_token_labels_at_one_placement_cost_one_pass(family):
 def test_labels_of_several_lengths_are_weighed_against_an_empty_query(family):
     model, choices = tiny(family), ["a", "a b", "a c", "sci/tech"]  # three share a first token
     result = route(model, "q", SHOTS, choices=choices, max_rows=2)
+    lengths = torch.tensor([len(model.tokenizer.encode(" " + choice)) for choice in choices])
     for p in result.placements:
         gains = [
             joint(model, "q", p.position, c) - joint(model, "", p.position, c) for c in choices
         ]
-        wanted = torch.stack(gains).softmax(0).tolist()
+        wanted = (torch.stack(gains) / lengths).softmax(0).tolist()
         assert [p.probabilities[c] for c in choices] == pytest.approx(wanted, abs=1e-3)
         assert p.probabilities[p.text] == p.average_confidence == max(p.probabilities.values())
     assert result.winner == max(result.placements, key=lambda p: p.average_confidence)
