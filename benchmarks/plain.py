@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dllm_fast.models.checkpoint import Layout
+from dllm_fast.models.layouts import Layout
 from dllm_fast.models.transformer import Shape
 from dllm_fast.prompts.prompt import Row
 

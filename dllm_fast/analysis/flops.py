@@ -4,7 +4,10 @@ from dataclasses import dataclass
 
 import transformers
 
-from dllm_fast.models.checkpoint import LAYOUTS, read_shape
+from dllm_fast.models import lora
+from dllm_fast.models.checkpoint import read_shape
+from dllm_fast.models.recognise import layout_of
+from dllm_fast.models.sources import Source
 
 
 @dataclass(frozen=True)
@@ -12,25 +15,30 @@ class Size:
     width: int
     layers: int
     vocab: int
-    layer_weights: int
+    layer_weights: int  # that one token meets
+    q_width: int
 
     def flops(self, tokens: int, gen_length: int) -> int:
-        """Two a weight and token, 4 x width a pair of tokens, and the head on the answer."""
-        layer = 2 * self.layer_weights * tokens + 4 * self.width * tokens**2
+        """Two a weight and token, 4 x q_width a pair of tokens, and the head on the answer."""
+        layer = 2 * self.layer_weights * tokens + 4 * self.q_width * tokens**2
         return self.layers * layer + 2 * self.width * self.vocab * gen_length
 
 
-def read_size(model: str) -> Size:
-    """Of a hub id or a folder. No weights and no code are fetched."""
+def read_size(model: str, revision: str | None = None) -> Size:
+    """Of a hub id or a folder, or of an adapter's base. No weights and no code are fetched."""
     try:
-        config, _ = transformers.PreTrainedConfig.get_config_dict(model)
-        if layout := LAYOUTS.get(next(iter(config.get("architectures") or ()), "")):
+        source = Source(model, revision)
+        if source.has(lora.CONFIG) and not source.has("config.json"):
+            source = lora.base_of(source)
+        config = source.read("config.json")
+        if layout := layout_of(config):
             shape = read_shape(layout, config)
-            weights = shape.width * (2 * shape.width + 2 * shape.kv_width + 3 * shape.mlp)
-            return Size(shape.width, shape.layers, shape.vocab, weights)
-        other = transformers.AutoConfig.from_pretrained(model, trust_remote_code=False)
+            mlp = 3 * shape.mlp * max(1, shape.active_experts) + shape.experts
+            weights = shape.width * (2 * shape.q_width + 2 * shape.kv_width + mlp)
+            return Size(shape.width, shape.layers, shape.vocab, weights, shape.q_width)
+        other = transformers.AutoConfig.from_pretrained(source.folder, trust_remote_code=False)
         width = other.hidden_size  # BERT's proportions: 4 squares in attention, and 8 in the MLP
-        return Size(width, other.num_hidden_layers, other.vocab_size, 12 * width**2)
+        return Size(width, other.num_hidden_layers, other.vocab_size, 12 * width**2, width)
     except (OSError, ValueError, KeyError, AttributeError) as error:
         cause = str(error).strip().splitlines()[0]
         raise ValueError(

@@ -84,11 +84,17 @@ def fraction(text: str) -> float:
 
 @dataclass(frozen=True)
 class ModelOptions:
-    model: Annotated[str | None, Option(help="A hub id, a folder, or pocket.")] = None
+    model: Annotated[
+        str | None, Option(help="A hub id or a folder, of a model or a LoRA adapter; or pocket.")
+    ] = None
     device: Annotated[str | None, Option(help="[default: cuda if there is one, else cpu]")] = None
     dtype: Annotated[
-        str | None, Option(help="float32, bfloat16 or float16. [default: the checkpoint's]")
+        str | None, Option(help="float32, bfloat16, float16 or auto. [default: the checkpoint's]")
     ] = None
+    quantize: Annotated[
+        str | None, Option(help="int8 or fp8, for a diffusion model. It can change answers.")
+    ] = None
+    revision: Annotated[str | None, Option(help="A branch, tag or commit of a hub id.")] = None
 
     @property
     def name(self) -> str:
@@ -98,7 +104,9 @@ class ModelOptions:
 
     @functools.cache  # noqa: B019 (a command has one model, and keeps it to the end)
     def load(self) -> "Model":
-        return dllm_fast.load(self.name, self.device, self.dtype)
+        return dllm_fast.load(
+            self.name, self.device, self.dtype, quantize=self.quantize, revision=self.revision
+        )
 
 
 @dataclass(frozen=True)

@@ -10,45 +10,53 @@ import torch
 from torch import Tensor, nn
 
 from dllm_fast.models import identity
-from dllm_fast.models.checkpoint import LAYOUTS
+from dllm_fast.models.config import Config
+from dllm_fast.models.layouts import LAYOUTS, Layout
 from dllm_fast.models.model import Model
 from dllm_fast.models.parts import take_rows
+from dllm_fast.models.recognise import layout_of, layout_of_type, refuse_block_causal
 from dllm_fast.models.tokens import enclosing_ids, encode, end_ids
+
+# The hook that is to act, and its rows. Each call and each thread has its own, and no hook does
+# anything when the model's owner calls the model.
+_WANTED: ContextVar[tuple[object, Tensor] | None] = ContextVar("rows", default=None)
+
+
+class _Cut:
+    """A hook that keeps the answer rows of a body's output or, `before` it, of a head's input."""
+
+    def __init__(self, module: nn.Module, before: bool) -> None:
+        register = module.register_forward_pre_hook if before else module.register_forward_hook
+        self.handle = register(self)
+
+    def __call__(self, module: nn.Module, *seen: Any) -> Any:
+        wanted, states = _WANTED.get(), seen[-1]
+        if wanted is None or wanted[0] is not self:
+            return None
+        first = next(iter(states)) if isinstance(states, MutableMapping) else 0
+        kept = take_rows(states[first], wanted[1].to(states[first].device))
+        if first == 0:
+            return (kept, *states[1:])
+        states[first] = kept  # a ModelOutput
+        return states
 
 
 class AnswerRows:
-    """A `Forward` that cuts the hidden states down to the answer rows on their way to the head.
+    """A `Forward` that, given a `cut`, sends only the answer rows' hidden states to the head."""
 
-    A hook on `body` does it. The rows live in a context variable, so each call and each thread
-    has its own, and the hook does nothing when the model's owner calls the model.
-    """
-
-    def __init__(self, net: nn.Module, body: nn.Module | None, shifted: bool) -> None:
-        self.net, self.body, self.shifted = net, body, shifted
-        rows: ContextVar[Tensor | None] = ContextVar("rows", default=None)
-        self._rows = rows
-
-        def select(module: nn.Module, arguments: object, output: Any) -> Any:
-            wanted = rows.get()
-            if wanted is None:
-                return output
-            if isinstance(output, MutableMapping):  # a ModelOutput
-                first = next(iter(output))
-                output[first] = take_rows(output[first], wanted)
-                return output
-            return (take_rows(output[0], wanted), *output[1:])
-
-        if body is not None:
-            weakref.finalize(self, body.register_forward_hook(select).remove)
+    def __init__(self, net: nn.Module, cut: _Cut | None, shifted: bool) -> None:
+        self.net, self.cut, self.shifted = net, cut, shifted
+        if cut is not None:
+            weakref.finalize(self, cut.handle.remove)
 
     def __call__(self, input_ids: Tensor, positions: Tensor) -> Tensor:
         rows = (positions - 1).clamp(min=0) if self.shifted else positions
-        previous = self._rows.set(rows)
+        previous = _WANTED.set((self.cut, rows))
         try:
             logits = self.net(input_ids=input_ids).logits
         finally:
-            self._rows.reset(previous)
-        if self.body is None:
+            _WANTED.reset(previous)
+        if self.cut is None:
             logits = take_rows(logits, rows.to(logits.device))
         return logits.to(input_ids.device)  # a model spread over GPUs ends on another
 
@@ -68,16 +76,20 @@ def _checked_forward(net: Any, inner: Any, row: Tensor, shifted: bool) -> Answer
     if torch.equal(plain(changed, positions), expected):
         raise ValueError(f"{name} ignores later tokens, as a causal LM does; it can't fill masks")
 
-    if (body := getattr(inner, "base_model", inner)) is not inner:
-        lean = AnswerRows(net, body, shifted)
+    # A cut after the body spares more, but LLaDA calls its body in a way that skips hooks.
+    body = getattr(inner, "base_model", None)
+    head = inner.get_output_embeddings() if hasattr(inner, "get_output_embeddings") else None
+    for module, before in ((body, False), (head, True)):
+        if module is None or module is inner:
+            continue
+        lean = AnswerRows(net, _Cut(module, before), shifted)
         try:
             logits = lean(row, positions)
         except (AttributeError, IndexError, RuntimeError, TypeError):
-            pass  # the head needs more than the body's first output
-        else:
-            rounding = max(1e-3, 4 * torch.finfo(expected.dtype).eps) * float(expected.abs().max())
-            if logits.shape == expected.shape and torch.allclose(logits, expected, atol=rounding):
-                return lean
+            continue  # the head needs more than these rows
+        rounding = max(1e-3, 4 * torch.finfo(expected.dtype).eps) * float(expected.abs().max())
+        if logits.shape == expected.shape and torch.allclose(logits, expected, atol=rounding):
+            return lean
     warnings.warn(f"{name} runs its head on every position, at a cost in speed", stacklevel=4)
     return plain
 
@@ -86,11 +98,36 @@ def _settings(config: Any) -> dict[str, Any]:
     return config.to_diff_dict() if hasattr(config, "to_diff_dict") else vars(config)
 
 
+def _unwrap(net: Any) -> tuple[Any, Any]:
+    """The module to call, and the model under PEFT's wrapper. Replicas wouldn't see our hook."""
+    while isinstance(net, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        net = net.module
+    inner = net.get_base_model() if hasattr(net, "get_base_model") else net
+    if not isinstance(net, nn.Module) or not hasattr(inner, "config"):
+        raise ValueError(
+            f"adapt takes a Hugging Face model, which has a config, got {type(inner).__name__}; "
+            "for any other, build a Model(mask_id=..., forward=...)"
+        )
+    return net, inner
+
+
+def _layout(inner: Any) -> Layout | None:
+    """A model that was never saved has no `architectures`, and a subclass has its own."""
+    kind = getattr(inner.config, "model_type", None)  # a class attribute, so not among the vars
+    config = Config({**vars(inner.config), "model_type": kind}, "the model's config")
+    classes = [base.__name__ for base in type(inner).__mro__]
+    by_class = next((LAYOUTS[name] for name in classes if name in LAYOUTS), None)
+    layout = by_class or layout_of(config) or layout_of_type(config)
+    refuse_block_causal(config, layout, [getattr(inner.config, "name_or_path", "")])
+    return layout
+
+
 def adapt(net: Any, tokenizer: Any, *, mask_id: int | None = None) -> Model:
     """Wrap a Hugging Face model that is already loaded, be it quantised or wrapped with LoRA.
 
-    The model is put in eval mode and is otherwise unchanged for its owner. LLaDA and Dream are
-    known by `config.architectures`; any other model is taken for a masked LM.
+    The model is put in eval mode and is otherwise unchanged for its owner. A diffusion family is
+    known by its class, `architectures` or `model_type`; any other model is taken for a masked LM.
+    `DataParallel` and `DistributedDataParallel` are taken off.
 
     Args:
         net: Called as `net(input_ids=...).logits`.
@@ -103,19 +140,22 @@ def adapt(net: Any, tokenizer: Any, *, mask_id: int | None = None) -> Model:
     >>> adapt(net, AutoTokenizer.from_pretrained(name)).mask_id
     50284
     """
-    inner = net.get_base_model() if hasattr(net, "get_base_model") else net  # under PEFT's wrapper
-    config = inner.config
-    layout = LAYOUTS.get(next(iter(config.architectures or ()), ""))
-    known = (mask_id, tokenizer.mask_token_id, getattr(config, "mask_token_id", None))
+    net, inner = _unwrap(net)
+    config, layout = inner.config, _layout(inner)
+    usual = tokenizer.get_added_vocab().get(layout.mask_token) if layout else None
+    known = (mask_id, tokenizer.mask_token_id, getattr(config, "mask_token_id", None), usual)
     mask_id = next((token for token in known if token is not None), None)
     if mask_id is None:
         raise ValueError(f"{type(inner).__name__} has no mask token; pass mask_id if it takes one")
 
     opening, closing = enclosing_ids(tokenizer)
-    if layout and layout.starts_with_bos:
+    if layout and layout.starts_with_bos and tokenizer.bos_token_id is not None:
         opening = (tokenizer.bos_token_id,)
     eos_id = tokenizer.sep_token_id if tokenizer.eos_token_id is None else tokenizer.eos_token_id
-    context = getattr(config, layout.context_key if layout else "max_position_embeddings", None)
+    declared = getattr(config, "eos_token_id", None) if layout else None
+    declared = declared if isinstance(declared, list) else [declared]
+    ends = end_ids(tokenizer, [eos_id, *declared], padding=layout is not None)
+    context = getattr(config, layout.keys.context if layout else "max_position_embeddings", None)
     limits = [n for n in (context, tokenizer.model_max_length) if n and n < 2**31]
 
     weight = next(net.parameters())
@@ -128,13 +168,13 @@ def adapt(net: Any, tokenizer: Any, *, mask_id: int | None = None) -> Model:
         forward=_checked_forward(net.eval(), inner, row, shifted=bool(layout and layout.shifted)),
         tokenizer=tokenizer,
         device=device,
-        eos_ids=end_ids(tokenizer, eos_id),
+        eos_ids=tuple(token for token in ends if token != mask_id),
         opening_ids=opening,
         closing_ids=closing,
         max_length=min(limits, default=None),
         trained_length=layout.trained_length if layout else None,
         family=family,
-        name=config.name_or_path,
+        name=getattr(config, "name_or_path", ""),
         dtype=str(weight.dtype).removeprefix("torch."),
         fingerprint=identity.fingerprint(identity.of_module(net), _settings(config), tokenizer),
     )

@@ -85,6 +85,11 @@ def fingerprint(weights: str, config: Mapping[str, Any], tokenizer: Any) -> str:
     return f"{weights}+config:{_of_value(settings)}+tokenizer:{_of_value(behaviour)}"
 
 
+def part(name: str, value: object) -> str:
+    """What one more thing that decides the answers adds to a fingerprint."""
+    return f"+{name}:{_of_value(value)}"
+
+
 def _parts(fingerprint: str) -> dict[str, str]:
     return {"weights": _PART.sub("", fingerprint), **dict(_PART.findall(fingerprint))}
 
@@ -97,6 +102,6 @@ def differing_part(stored_name: str, stored: str, name: str, given: str) -> str 
     if "config" not in then:
         if then["weights"] == of_files([]) and stored_name != name:  # version 1 saw no file
             return "name"
-        now = {part: value for part, value in now.items() if part not in _UNKNOWN_TO_VERSION_1}
-    part = next((part for part in then | now if then.get(part) != now.get(part)), None)
-    return "weights" if part == "files" else part
+        now = {key: value for key, value in now.items() if key not in _UNKNOWN_TO_VERSION_1}
+    first = next((key for key in then | now if then.get(key) != now.get(key)), None)
+    return "weights" if first == "files" else first

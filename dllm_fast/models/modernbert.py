@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from dllm_fast.models.onednn import pack
 from dllm_fast.models.parts import Part, join, places, split, take_rows
 
 _onednn = torch.ops.mkldnn  # the ops that torch.compile lowers a frozen model's linear layers to
@@ -43,14 +44,20 @@ class _Layer(NamedTuple):
     up: Tensor
     down: Tensor
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _packed_layer, (*self[:3], *(weight.to_dense() for weight in self[3:]))
+
+
+def _packed_layer(kind: str, attention_norm: Any, mlp_norm: Any, *weights: Tensor) -> _Layer:
+    return _Layer(kind, attention_norm, mlp_norm, *map(pack, weights))
+
 
 def _pack(kind: str, layer: Any, head_size: int) -> _Layer:
     # RoPE pairs channel j with j + size/2. As neighbours, they are one complex number.
     *qk, v = layer.attn.Wqkv.weight.chunk(3)
     qk = [w.unflatten(0, (-1, 2, head_size // 2)).transpose(1, 2).flatten(0, 2) for w in qk]
     weights = torch.cat([*qk, v]), layer.attn.Wo.weight, *layer.mlp.Wi.weight.chunk(2)
-    packed = (_onednn._reorder_linear_weight(w, 256) for w in (*weights, layer.mlp.Wo.weight))
-    return _Layer(kind, layer.attn_norm, layer.mlp_norm, *packed)
+    return _packed_layer(kind, layer.attn_norm, layer.mlp_norm, *weights, layer.mlp.Wo.weight)
 
 
 class LeanModernBert:

@@ -15,7 +15,7 @@ class PackedLinear(nn.Module):
     def __init__(self, linear: nn.Linear) -> None:
         super().__init__()
         self.bias = linear.bias
-        self._packed = _onednn._reorder_linear_weight(linear.weight, _USUAL_ROWS)
+        self._packed = pack(linear.weight)
 
     @property
     def weight(self) -> Tensor:
@@ -33,20 +33,34 @@ class PackedLinear(nn.Module):
         return self.__dict__ | {"_packed": self.weight}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        packed = _onednn._reorder_linear_weight(state["_packed"], _USUAL_ROWS)
-        super().__setstate__(state | {"_packed": packed})
+        super().__setstate__(state | {"_packed": pack(state["_packed"])})
 
 
-def pack_linears(module: nn.Module) -> None:
-    """Pack each float32 CPU layer in place, one at a time."""
+class TiedLinear(nn.Linear):
+    """A head whose weight is also the embedding. Packing would double it; oneDNN still pays."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return _onednn._linear_pointwise(x, self.weight, self.bias, "none", [], "")
+
+
+def pack(weight: Tensor) -> Tensor:
+    return _onednn._reorder_linear_weight(weight, _USUAL_ROWS)
+
+
+def pack_linears(net: nn.Module) -> None:
+    """Pack each plain float32 CPU layer in place, one at a time."""
     if not torch.backends.mkldnn.is_available():
         return
-    for name in [name for name, _ in module.named_children()]:
-        child = getattr(module, name)
-        if type(child) is not nn.Linear:
-            pack_linears(child)
-        elif child.weight.is_cpu and child.weight.dtype == torch.float32:
-            setattr(module, name, PackedLinear(child))
+    embeddings = [x.weight for x in net.modules() if isinstance(x, nn.Embedding)]
+    for name in [name for name, x in net.named_modules() if type(x) is nn.Linear]:
+        layer: Any = net.get_submodule(name)
+        weight = layer.weight
+        if type(weight) is not nn.Parameter or not weight.is_cpu or weight.dtype != torch.float32:
+            continue
+        if any(weight is embedding for embedding in embeddings):
+            layer.__class__ = TiedLinear
+        else:
+            net.set_submodule(name, PackedLinear(layer))
 
 
 def unpack_linears(module: nn.Module) -> None:
@@ -56,5 +70,7 @@ def unpack_linears(module: nn.Module) -> None:
             plain = nn.Linear(1, 1, bias=False, device="meta")
             plain.weight, plain.bias = nn.Parameter(child.weight, requires_grad=False), child.bias
             setattr(module, name, plain)
+        elif isinstance(child, TiedLinear):
+            child.__class__ = nn.Linear  # type: ignore[assignment]
         else:
             unpack_linears(child)

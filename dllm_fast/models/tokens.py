@@ -8,7 +8,7 @@ from dllm_fast.checks import check_unicode
 
 # A fast tokenizer keeps `split_special_tokens` as state, so two threads would race on it.
 _LOCK = threading.Lock()
-_END_OF_TURN = ("<|eot_id|>", "<|im_end|>")  # LLaDA's and Dream's
+_END_OF_TURN = ("<|eot_id|>", "<|im_end|>", "<|role_end|>", "<|dlm_pad|>")
 
 
 def encode(tokenizer: Any, text: str, *, markup: bool = False) -> tuple[int, ...]:
@@ -24,10 +24,12 @@ def decode(tokenizer: Any, ids: Sequence[int]) -> str:
         return tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
 
 
-def end_ids(tokenizer: Any, eos_id: int | Sequence[int] | None) -> tuple[int, ...]:
+def end_ids(tokenizer: Any, declared: Sequence[int | None], *, padding: bool) -> tuple[int, ...]:
+    """The `declared` ends of a text, then the tokenizer's, then those of a turn."""
     added = tokenizer.get_added_vocab()
-    ids = [eos_id] if isinstance(eos_id, int) else list(eos_id or ())
-    return tuple(dict.fromkeys(ids + [added[name] for name in _END_OF_TURN if name in added]))
+    ids = [*declared, tokenizer.eos_token_id, *map(added.get, _END_OF_TURN)]
+    ids += [tokenizer.pad_token_id] if padding else []
+    return tuple(token for token in dict.fromkeys(ids) if token is not None)
 
 
 def enclosing_ids(tokenizer: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -35,4 +37,6 @@ def enclosing_ids(tokenizer: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
     with _LOCK:
         encoding = tokenizer("a", return_special_tokens_mask=True)
     ids, special = encoding["input_ids"], encoding["special_tokens_mask"]
+    if 0 not in special:  # a vocabulary with no letters
+        return (), ()
     return tuple(ids[: special.index(0)]), tuple(ids[len(ids) - special[::-1].index(0) :])

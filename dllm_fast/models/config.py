@@ -1,0 +1,93 @@
+"""A checkpoint's JSON files, read so that each fault names its file and its key."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from dllm_fast.checks import check_int, check_real
+from dllm_fast.models.shape import Stretch
+
+
+@dataclass(frozen=True)
+class Config:
+    """A key that is null counts as absent, and a key with no `default` is needed."""
+
+    values: Mapping[str, Any]
+    file: str = "config.json"
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        try:
+            values = json.loads(path.read_bytes())
+        except ValueError as error:
+            raise ValueError(f"{path} is not a JSON object: {error}") from error
+        if not isinstance(values, dict):
+            raise ValueError(f"{path} is not a JSON object: it holds {values!r:.40}")
+        return cls(values, str(path))
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return default if self.values.get(key) is None else self.values[key]
+
+    def size(self, key: str, default: int | None = None, most: int | None = None) -> int:
+        value = self.get(key, default)
+        check_int(f"{key} in {self.file}", value, 1, most)
+        return value
+
+    def number(self, key: str, default: float | None = None) -> float:
+        value = self.get(key, default)
+        check_real(f"{key} in {self.file}", value, 0, open_low=True)
+        return value
+
+    def of_type(self, key: str, kind: type, default: Any = None) -> Any:
+        value = self.get(key, default)
+        if not isinstance(value, kind):
+            raise ValueError(f"{key} in {self.file} must be a {kind.__name__}, got {value!r:.40}")
+        return value
+
+    def flag(self, key: str, default: bool = False) -> bool:
+        return self.of_type(key, bool, default)
+
+    def token_ids(self, key: str, vocab: int) -> list[int]:
+        """A key that holds no id, one, or a list of them."""
+        value = self.get(key, [])
+        ids = value if isinstance(value, list) else [value]
+        for token in ids:
+            check_int(f"{key} in {self.file}", token, 0, vocab - 1)
+        return ids
+
+    def require(self, fixed: Mapping[str, Any]) -> None:
+        """Each of these keys is absent or has this value, for every layer if it holds a list."""
+        for key, value in fixed.items():
+            found = self.get(key, value)
+            if any(item != value for item in (found if isinstance(found, list) else [found])):
+                raise ValueError(f"{self.file} has {key}={found!r}; only {value!r} is supported")
+
+
+def read_rope(config: Config) -> tuple[float, Stretch | None]:
+    """Theta and the stretch, from the keys of transformers 4 or 5, with the latter's precedence."""
+    key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
+    inner = config.of_type(key, dict, {})
+    rope = Config(inner, f"{key} of {config.file}")
+    if any(isinstance(value, dict) for value in inner.values()):
+        raise ValueError(f"{config.file} has {key} by type of layer, which is not supported")
+    rope.require({"partial_rotary_factor": 1})
+    theta = (config if rope.get("rope_theta") is None else rope).number("rope_theta")
+
+    kind = rope.get("rope_type", rope.get("type", "default"))
+    if kind == "default":
+        return theta, None
+    if kind == "linear":
+        return theta, Stretch(rope.number("factor"))
+    if kind == "llama3":
+        context = rope.size(
+            "original_max_position_embeddings", config.get("max_position_embeddings")
+        )
+        fast, slow = (context / rope.number(f"{end}_freq_factor") for end in ("high", "low"))
+        if fast >= slow:
+            raise ValueError(f"high_freq_factor in {rope.file} must exceed low_freq_factor")
+        return theta, Stretch(rope.number("factor"), (fast, slow))
+    raise ValueError(
+        f"{config.file} has {key} of type {kind!r}; only default, linear and llama3 are supported"
+    )

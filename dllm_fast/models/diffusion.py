@@ -1,0 +1,108 @@
+"""A diffusion model's checkpoint to a `Model` on our transformer."""
+
+from typing import Any
+
+import torch
+import transformers
+
+from dllm_fast.checks import check_int
+from dllm_fast.models import experts, identity, quantizing
+from dllm_fast.models.checkpoint import read_shape
+from dllm_fast.models.layouts import Layout
+from dllm_fast.models.model import Model
+from dllm_fast.models.onednn import pack_linears
+from dllm_fast.models.origin import Origin
+from dllm_fast.models.sources import Source
+from dllm_fast.models.streaming import read_transformer
+from dllm_fast.models.tokens import enclosing_ids, end_ids
+from dllm_fast.models.transformer import Transformer
+from dllm_fast.models.weights import locate
+
+
+def load_diffusion(
+    origin: Origin,
+    layout: Layout,
+    device: torch.device,
+    dtype: torch.dtype | None,
+    compile: bool | None,
+    quantize: str | None,
+) -> Model:
+    base, config = origin.base, origin.config
+    shape, context = read_shape(layout, config), config.size(layout.keys.context)
+    tokenizer = _read_tokenizer(origin.with_tokenizer, layout)
+    mask_id = _mask_id(origin, layout, tokenizer, shape.vocab)
+    ends = _end_ids(origin, tokenizer, shape.vocab)
+    if quantize:
+        quantizing.check_usable(quantize, shape, device)
+
+    files = origin.weight_files()
+    net = read_transformer(
+        base.folder, locate(files), layout, shape, device, dtype, origin.adapter, quantize
+    )
+    prepare(net, compile)
+    bos = tokenizer.bos_token_id if layout.starts_with_bos else None
+    weights = identity.of_folder(base.folder, files)
+    return Model(
+        mask_id=mask_id,
+        forward=net,
+        tokenizer=tokenizer,
+        device=device,
+        eos_ids=tuple(token for token in ends if token != mask_id),
+        opening_ids=enclosing_ids(tokenizer)[0] if bos is None else (bos,),
+        max_length=context,
+        trained_length=layout.trained_length,
+        family=layout.family,
+        dtype=str(net.embedding.weight.dtype).removeprefix("torch."),
+        fingerprint=identity.fingerprint(weights, config.values, tokenizer),
+    )
+
+
+def prepare(net: Transformer, compile: bool | None) -> None:
+    """Choose how `net` runs where it lies: compiled, as CUDA graphs, or on packed weights."""
+    like, mixture = net.embedding.weight, bool(net.shape.experts)
+    compilable = not mixture or like.dtype == torch.bfloat16
+    if compile and not compilable:
+        raise ValueError("torch compiles experts in bfloat16 only; drop compile=True, or set dtype")
+    net.compiled = like.is_cuda and compilable if compile is None else compile
+    if mixture and not experts.stays_on_device(like.device, like.dtype):
+        net.graphs = None
+    if not net.compiled:
+        pack_linears(net)
+
+
+def _read_tokenizer(source: Source, layout: Layout) -> Any:
+    if not (source.has("tokenizer.json") or source.has("vocab.json")):
+        raise ValueError(f"{source.name} has no tokenizer: neither tokenizer.json nor vocab.json")
+    if not source.has("tokenizer_config.json"):
+        raise ValueError(f"{source.name} has no tokenizer_config.json to name its special tokens")
+    source.read("tokenizer_config.json")  # so that damage to it is reported by its name
+    try:
+        return getattr(transformers, layout.tokenizer_class).from_pretrained(source.folder)
+    except Exception as error:  # tokenizers raises nothing narrower
+        cause = " ".join(str(error).split())
+        raise ValueError(
+            f"the tokenizer of {source.name} is damaged ({cause}); fetch it again"
+        ) from error
+
+
+def _mask_id(origin: Origin, layout: Layout, tokenizer: Any, vocab: int) -> int:
+    mask_id, where = origin.config.get("mask_token_id"), f"mask_token_id in {origin.config.file}"
+    if mask_id is None:
+        mask_id = tokenizer.get_added_vocab().get(layout.mask_token, tokenizer.mask_token_id)
+        if mask_id is None:
+            raise ValueError(f"there is no {where}, and no {layout.mask_token} in the tokenizer")
+        where = f"the mask token's id in the tokenizer of {origin.with_tokenizer.name}"
+    check_int(where, mask_id, 0, vocab - 1)
+    return mask_id
+
+
+def _end_ids(origin: Origin, tokenizer: Any, vocab: int) -> list[int]:
+    """Every token that some file calls an end, and padding, which some models end with."""
+    declared = origin.config.token_ids("eos_token_id", vocab)
+    for source in (origin.base, origin.named):
+        if source.has("generation_config.json"):
+            declared = declared + source.read("generation_config.json").token_ids(
+                "eos_token_id", vocab
+            )
+    ends = end_ids(tokenizer, declared, padding=True)
+    return [token for token in ends if token < vocab]  # the head has no row for the others

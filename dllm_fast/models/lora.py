@@ -1,0 +1,129 @@
+"""A LoRA adapter as PEFT saves it, merged into each weight as that is loaded."""
+
+import math
+import re
+from collections.abc import Collection
+
+import torch
+from torch import Tensor, nn
+
+from dllm_fast.checks import check_real
+from dllm_fast.models import identity
+from dllm_fast.models.config import Config
+from dllm_fast.models.sources import Source
+from dllm_fast.models.weights import Stored, find_files, locate
+
+CONFIG = "adapter_config.json"
+_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+_FACTOR = re.compile(r"(.+)\.lora_(?:([AB])\.weight|embedding_([AB]))")
+_SCALING = ("lora_alpha", "alpha_pattern", "use_rslora")
+# Any other option must be off, so one that a later PEFT adds is refused too.
+_UNDERSTOOD = {
+    *_SCALING,
+    *("peft_type", "init_lora_weights", "base_model_name_or_path", "revision"),
+    # These decide which tensors were saved, and the tensors are what we go by.
+    *("r", "rank_pattern", "target_modules", "exclude_modules", "modules_to_save", "bias"),
+    *("layers_to_transform", "layers_pattern"),
+    # These change nothing in a trained linear layer or embedding.
+    *("auto_mapping", "peft_version", "task_type", "inference_mode", "lora_dropout"),
+    *("fan_in_fan_out", "megatron_core", "qalora_group_size", "eva_config", "runtime_config"),
+}
+# The others, such as PiSSA and LoftQ, also change the base weights.
+_INITIALISATIONS = (True, False, "gaussian", "eva", "orthogonal")
+
+
+def _check_options(config: Config) -> None:
+    config.require({"peft_type": "LORA"})
+    unknown = [key for key, value in config.values.items() if value and key not in _UNDERSTOOD]
+    if config.get("init_lora_weights", True) not in _INITIALISATIONS:
+        unknown.insert(0, "init_lora_weights")
+    if unknown:
+        raise ValueError(
+            f"{config.file} has {unknown[0]}={config.get(unknown[0])!r:.60}, which is not "
+            "supported; merge the adapter with PEFT's merge_and_unload, and load the result"
+        )
+
+
+def base_of(source: Source) -> Source:
+    config = source.read(CONFIG)
+    name = config.of_type("base_model_name_or_path", str)
+    try:
+        return Source(name, config.get("revision"))
+    except ValueError as error:
+        raise ValueError(f"base_model_name_or_path in {config.file}: {error}") from error
+
+
+class Adapter:
+    """Its tensors go by the name of the base model's tensor that they change."""
+
+    def __init__(self, source: Source) -> None:
+        self.config = source.read(CONFIG)
+        _check_options(self.config)
+        self.files = find_files(source, _FILES)
+        if not self.files:
+            raise ValueError(f"{source.name} has {CONFIG}, but neither {' nor '.join(_FILES)}")
+        self._whole: dict[str, Stored] = {}
+        self._factors: dict[str, dict[str, Stored]] = {}
+        for key, stored in locate(self.files).items():
+            name = key.removeprefix("base_model.model.").replace(".base_layer.", ".")
+            if match := _FACTOR.fullmatch(name):
+                self._factors.setdefault(f"{match[1]}.weight", {})[match[2] or match[3]] = stored
+            else:
+                self._whole[name] = stored
+        self.targets = self._whole.keys() | self._factors.keys()
+        if not self.targets:
+            raise ValueError(f"{self.files[0]} holds no tensors")
+
+    def fingerprint(self) -> str:
+        scaling = [self.config.get(key) or None for key in _SCALING]
+        return identity.part("adapter", [identity.of_files(self.files), scaling])
+
+    def check_targets(self, names: Collection[str]) -> None:
+        if stray := sorted(self.targets.difference(names)):
+            raise ValueError(f"{self.files[0]} changes {stray[0]}, which the base model lacks")
+
+    def merge(self, name: str, weight: Tensor) -> None:
+        """In place: W + scale * B A, formed in float32 and rounded once."""
+        if name in self._whole:
+            whole = self._whole[name].read()
+            self._check_fit(name, list(whole.shape), weight)
+            weight.copy_(whole)
+        if not (factors := self._factors.get(name)):
+            return
+        if len(factors) < 2:
+            raise ValueError(f"{self.files[0]} has only one of lora_A and lora_B for {name}")
+        a, b = (factors[side].read().to(weight.device, torch.float32) for side in "AB")
+        if a.ndim != 2 or b.shape[1:] != a.shape[:1]:
+            raise ValueError(f"{self.files[0]} has lora_A and lora_B of unlike ranks for {name}")
+        scale = self._scale(name.removesuffix(".weight"), rank=len(a))
+        left, right = (a.T, b.T) if "lora_embedding" in factors["A"].name else (b, a)
+        self._check_fit(name, [len(left), right.shape[1]], weight)
+        weight.copy_(weight.float().addmm_(left, right, alpha=scale))
+
+    def merge_into(self, net: nn.Module) -> None:
+        """Each changed weight becomes a copy, so that one tied to it stays as it was."""
+        self.check_targets(net.state_dict())
+        for name in self.targets:
+            owner, _, attribute = name.rpartition(".")
+            weight = net.get_parameter(name).detach().clone()
+            self.merge(name, weight)
+            setattr(net.get_submodule(owner), attribute, nn.Parameter(weight, requires_grad=False))
+
+    def _scale(self, module: str, rank: int) -> float:
+        config = self.config
+        patterns = config.of_type("alpha_pattern", dict, {}).items()
+        try:
+            own = [alpha for key, alpha in patterns if re.fullmatch(rf"(.*\.)?({key})", module)]
+        except re.error as error:
+            raise ValueError(
+                f"alpha_pattern in {config.file} has a bad pattern: {error}"
+            ) from error
+        alpha = own[0] if own else config.get("lora_alpha", 8)
+        check_real(f"{'alpha_pattern' if own else 'lora_alpha'} in {config.file}", alpha, 0)
+        return alpha / (math.sqrt(rank) if config.flag("use_rslora") else rank)
+
+    def _check_fit(self, name: str, sizes: list[int], weight: Tensor) -> None:
+        if sizes != list(weight.shape):
+            raise ValueError(
+                f"{self.files[0]} makes {name} {sizes}, but the base's is {list(weight.shape)}"
+            )

@@ -1,0 +1,83 @@
+"""A block's products in eight bits, as torchao's tensors, with a scale for each row.
+
+The tensors are made directly: `quantize_` takes no FP8 on a CPU, skips some layers in silence,
+and leaves modules that don't pickle.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from dllm_fast.extras import require
+from dllm_fast.models.experts import GroupedLinear
+from dllm_fast.models.shape import Shape
+
+
+def _torchao(module: str) -> Any:
+    return require(f"torchao.{module}", "quantize")
+
+
+def _int8(weight: Tensor) -> Tensor:
+    """The weight alone. It is widened again for each product."""
+    ao = _torchao("quantization")
+    return ao.Int8Tensor.from_hp(weight, ao.PerRow())
+
+
+def _fp8(weight: Tensor) -> Tensor:
+    """The weight, and each token's activations as they come: no token affects another's scale."""
+    ao, workflows = _torchao("quantization"), _torchao("quantization.quantize_.workflows")
+    rows = dict(
+        granularity=ao.PerRow(),
+        hp_value_lb=1e-12,  # or a row of zeros would be divided by zero
+        kernel_preference=_torchao("quantization.quantize_.common").KernelPreference.TORCH,
+    )
+    return ao.Float8Tensor.from_hp(
+        weight,
+        mm_config=_torchao("float8.inference").Float8MMConfig(use_fast_accum=True),
+        act_quant_kwargs=workflows.QuantizeTensorToFloat8Kwargs(**rows),
+        **rows,
+    )
+
+
+QUANTIZATIONS: dict[str, Callable[[Tensor], Tensor]] = {"int8": _int8, "fp8": _fp8}
+
+
+class _ScaledFirst(nn.Linear):
+    """torchao scales an int8 product afterwards, by when it may have overflowed float16."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.weight.dequantize(), self.bias)
+
+
+class _Int8Experts(GroupedLinear):
+    def matrices(self) -> Tensor:
+        return self.weight.dequantize()
+
+
+def check_usable(kind: str, shape: Shape, device: torch.device) -> None:
+    """What can be known before the weights are fetched."""
+    _torchao("quantization")
+    if kind != "fp8":
+        return
+    if shape.experts:
+        raise ValueError("quantize='fp8' doesn't cover a mixture of experts; use 'int8'")
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9):
+        raise ValueError("quantize='fp8' needs a GPU of compute capability 8.9 or more; use 'int8'")
+    if any(size % 16 for size in (shape.width, shape.mlp, shape.q_width, 2 * shape.kv_width)):
+        raise ValueError("quantize='fp8' needs layers whose sizes divide by 16; use 'int8'")
+
+
+def quantize_block(block: Any, kind: str) -> None:
+    """In place. Norms, biases and the experts' router stay as they are."""
+    like, mlp = block.qkv.weight, block if block.experts is None else block.experts
+    if kind == "fp8" and like.is_cuda and like.dtype != torch.bfloat16:
+        raise ValueError(f"on a GPU, quantize='fp8' needs dtype='bfloat16', not {like.dtype}")
+    for layer in (block.qkv, block.out, mlp.gate_up, mlp.down):
+        layer.weight = nn.Parameter(QUANTIZATIONS[kind](layer.weight), requires_grad=False)
+        if isinstance(layer, GroupedLinear):
+            layer.__class__ = _Int8Experts
+        elif kind == "int8" and like.dtype == torch.float16:
+            layer.__class__ = _ScaledFirst
