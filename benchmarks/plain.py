@@ -20,7 +20,7 @@ Kept = dict[int, tuple[Tensor, Tensor]]  # keys and values, by layer
 
 
 class PlainTransformer:
-    """LLaDA or Dream, on tensors that have the checkpoint's names."""
+    """Any family, on tensors that have the checkpoint's names."""
 
     def __init__(self, layout: Layout, shape: Shape, weights: Mapping[str, Tensor]) -> None:
         self.layout, self.shape, self.weights = layout, shape, weights
@@ -33,6 +33,21 @@ class PlainTransformer:
         wide = wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + self.shape.norm_eps)
         return self.weights[f"{name}.weight"] * wide.to(x.dtype)
 
+    def mlp(self, at: str, x: Tensor, expert: int | None = None) -> Tensor:
+        names = self.layout.names
+        gate, up, down = (at + name.format(expert) for name in (names.gate, names.up, names.down))
+        return self.linear(down, F.silu(self.linear(gate, x)) * self.linear(up, x))
+
+    def mixture(self, at: str, x: Tensor) -> Tensor:
+        """One expert after another, each on the tokens that chose it."""
+        scores = self.linear(at + self.layout.names.router, x).softmax(-1, dtype=torch.float32)
+        (shares, chosen), total = scores.topk(self.shape.active_experts), torch.zeros_like(x)
+        for expert in range(self.shape.experts):
+            row, place, rank = (chosen == expert).nonzero(as_tuple=True)
+            share = shares[row, place, rank, None].to(x.dtype)
+            total[row, place] += self.mlp(at, x[row, place], expert) * share
+        return total
+
     def __call__(
         self, input_ids: Tensor, kept: Kept | None = None, window: slice | None = None
     ) -> Tensor:
@@ -41,7 +56,9 @@ class PlainTransformer:
         x = F.embedding(input_ids[:, part], self.weights[f"{names.embedding}.weight"])
         channels = torch.arange(0, shape.head_size, 2, device=x.device) / shape.head_size
         places = torch.arange(input_ids.shape[1], device=x.device).float()[part]
-        angles = torch.outer(places, shape.rope_theta**-channels).repeat(1, 2)
+        speeds = shape.rope_theta**-channels
+        speeds = shape.rope_stretch(speeds) if shape.rope_stretch else speeds
+        angles = torch.outer(places, speeds).repeat(1, 2)
         precision = torch.float32 if shape.rope_float32 else x.dtype
         cos, sin = angles.cos().to(precision), angles.sin().to(precision)
 
@@ -57,6 +74,8 @@ class PlainTransformer:
                 self.linear(at + name, h).unflatten(-1, (-1, shape.head_size)).transpose(1, 2)
                 for name in (names.q, names.k, names.v)
             )
+            if shape.qk_norm:
+                q, k = self.norm(at + names.q_norm, q), self.norm(at + names.k_norm, k)
             q, k = rope(q), rope(k)
             if kept is not None and window is None:
                 kept[layer] = k, v
@@ -68,9 +87,9 @@ class PlainTransformer:
             attended = F.scaled_dot_product_attention(q, k, v)
             x = x + self.linear(at + names.out, attended.transpose(1, 2).flatten(2))
             h = self.norm(at + names.mlp_norm, x)
-            gate, up = self.linear(at + names.gate, h), self.linear(at + names.up, h)
-            x = x + self.linear(at + names.down, F.silu(gate) * up)
-        logits = self.linear(names.head, self.norm(names.final_norm, x))
+            x = x + (self.mixture(at, h) if shape.experts else self.mlp(at, h))
+        head = names.embedding if shape.tied else names.head
+        logits = self.linear(head, self.norm(names.final_norm, x))
         return torch.cat((logits[:, :1], logits[:, :-1]), 1) if shape.shifted else logits
 
 

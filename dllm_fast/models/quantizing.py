@@ -4,6 +4,7 @@ The tensors are made directly: `quantize_` takes no FP8 on a CPU, skips some lay
 and leaves modules that don't pickle.
 """
 
+import io
 from collections.abc import Callable
 from typing import Any
 
@@ -52,6 +53,17 @@ class _ScaledFirst(nn.Linear):
         return F.linear(x, self.weight.dequantize(), self.bias)
 
 
+class _Fp8Linear(nn.Linear):
+    """pickle can't read an FP8 tensor back, and `torch.load` can."""
+
+    def __getstate__(self) -> bytes:
+        torch.save(super().__getstate__(), buffer := io.BytesIO())
+        return buffer.getvalue()
+
+    def __setstate__(self, state: bytes) -> None:
+        super().__setstate__(torch.load(io.BytesIO(state), weights_only=False))
+
+
 class _Int8Experts(GroupedLinear):
     def matrices(self) -> Tensor:
         return self.weight.dequantize()
@@ -79,5 +91,7 @@ def quantize_block(block: Any, kind: str) -> None:
         layer.weight = nn.Parameter(QUANTIZATIONS[kind](layer.weight), requires_grad=False)
         if isinstance(layer, GroupedLinear):
             layer.__class__ = _Int8Experts
-        elif kind == "int8" and like.dtype == torch.float16:
+        elif kind == "fp8":
+            layer.__class__ = _Fp8Linear
+        elif like.dtype == torch.float16:
             layer.__class__ = _ScaledFirst

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 from dllm_fast.checks import check_int
 from dllm_fast.models.model import Model, check_model
 from dllm_fast.models.tokens import decode, encode
-from dllm_fast.prompts.chat import read_chat_markup
+from dllm_fast.prompts.chat import read_chat
 from dllm_fast.prompts.template import split_template, warn_of_unfilled
 from dllm_fast.prompts.wording import SEPARATOR, TEMPLATE
 
@@ -112,16 +112,9 @@ class Prompt:
         if chat:
             if (template, separator) != (TEMPLATE, SEPARATOR):
                 raise ValueError("with chat, the chat template replaces template and separator")
-            markup = read_chat_markup(model, instruction, len(pairs))
-            return cls(
-                query=plain(query) + markup.reply,
-                examples=[plain(x) + markup.reply + plain(y) for x, y in pairs],
-                opening=markup.opening,
-                joint=markup.joint,
-                closing=markup.closing,
-                stop=as_written(markup.stop if stop is None else stop),
-                end_ids=markup.end_ids,
-            )
+            stop = None if stop is None else _stop_strings(stop)
+            turns = read_chat(model, query, pairs, instruction, stop)
+            return cls(**turns._asdict() | {"stop": as_written(turns.stop)})
 
         before, after = split_template(template)
         if stop is None:

@@ -48,6 +48,29 @@ def test_bfloat16_rounds_as_it_does_uncompiled(device):
             assert (compiled != eager).float().mean() < 0.01  # by default it is over 0.1
 
 
+@devices
+@pytest.mark.parametrize(
+    ("name", "quantize"), [("qwen3", "int8"), ("llada", "fp8"), ("llada-moe", "int8")]
+)
+def test_head_norms_experts_and_eight_bits_compile_whole(device, name, quantize, monkeypatch):
+    if device == "cuda" and quantize == "fp8" and torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("no GPU with FP8")
+    compile = torch.compile
+    if device == "cpu":  # tracing is what can fail here; Inductor would take half a minute
+        monkeypatch.setattr(
+            torch, "compile", lambda f, options, **k: compile(f, backend="aot_eager", **k)
+        )
+    folder = FIXTURES / f"tiny-{name}"
+    compiled, eager = (
+        dllm_fast.load(folder, device, "bfloat16", compile=flag, quantize=quantize).forward
+        for flag in (True, False)
+    )
+    for length in (16, 23):
+        ids = torch.arange(2 * length, device=device).view(2, length)
+        found, wanted = (net(ids, ids[:, :4] % length).float() for net in (compiled, eager))
+        assert (found - wanted).norm() < 0.05 * wanted.norm()
+
+
 def test_many_models_in_one_process_all_stay_compiled(monkeypatch):
     graphs, compile = [], torch.compile
 

@@ -71,23 +71,81 @@ def test_a_causal_model_is_refused():
         dllm_fast.adapt(net, tiny("dream").tokenizer)
 
 
-def test_a_users_own_llada_or_dream_reproduces_the_fixtures(family):
+class Official(torch.nn.Module):
     """As the checkpoints' remote code does, it returns every row, and Dream's unshifted."""
-    folder = FIXTURES / f"tiny-{family}"
-    config = json.loads((folder / "config.json").read_text())
-    shape = dataclasses.replace(tiny(family).forward.shape, shifted=False)
-    weights = load_file(folder / "model.safetensors")
-    plain = PlainTransformer(LAYOUTS[config["architectures"][0]], shape, weights)
-    net = torch.nn.Linear(1, 1)
-    net.config = SimpleNamespace(**config, name_or_path="own")
-    net.forward = lambda input_ids: SimpleNamespace(logits=plain(input_ids))
+
+    def __init__(self, family, **changes):
+        super().__init__()
+        folder = FIXTURES / f"tiny-{family}"
+        config = json.loads((folder / "config.json").read_text())
+        shape = dataclasses.replace(tiny(family).forward.shape, shifted=False)
+        weights = load_file(folder / "model.safetensors")
+        self.plain = PlainTransformer(LAYOUTS[config["architectures"][0]], shape, weights)
+        self.config = SimpleNamespace(**config | changes, name_or_path="own")
+        self.weight = torch.nn.Parameter(torch.ones(1))
+
+    def forward(self, input_ids):
+        return SimpleNamespace(logits=self.plain(input_ids))
+
+
+def test_a_users_own_llada_or_dream_reproduces_the_fixtures(family):
     with pytest.warns(UserWarning, match="head on every position"):
-        model = dllm_fast.adapt(net, tiny(family).tokenizer)
+        model = dllm_fast.adapt(Official(family), tiny(family).tokenizer)
     case = expected(family)["routes"][1]
     result = dllm_fast.route(
         model, *(case[k] for k in ("query", "examples", "gen_length", "steps"))
     )
     assert [p.tokens for p in result.placements] == [p["tokens"] for p in case["placements"]]
+
+
+@pytest.mark.filterwarnings("ignore:.*head on every position")
+@pytest.mark.parametrize(
+    ("name", "architectures", "kind"),
+    [
+        ("Net", None, "Dream"),
+        ("Net", ["TunedDream"], "Dream"),
+        ("Net", ["FSDPDreamModel"], None),
+        ("DreamModel", None, None),
+    ],
+)
+def test_any_one_sign_of_dream_shifts_the_logits(name, architectures, kind):
+    net = type(name, (Official,), {})("dream", architectures=architectures, model_type=kind)
+    model = dllm_fast.adapt(net, tiny("dream").tokenizer)
+    assert (model.family, model.opening_ids) == ("dream", tiny("dream").opening_ids)
+    wanted = tiny("dream").forward(IDS, ROWS)
+    torch.testing.assert_close(model.forward(IDS, ROWS), wanted, atol=1e-3, rtol=0)
+
+
+@pytest.mark.filterwarnings("ignore:.*head on every position")
+def test_a_family_with_no_mask_in_its_config_is_adapted_and_a_block_causal_one_is_not():
+    tokenizer = tiny("llada-moe").tokenizer
+    assert dllm_fast.adapt(Official("llada-moe"), tokenizer).mask_id == 405
+    with pytest.raises(ValueError, match="block-causal"):
+        dllm_fast.adapt(Official("llada-moe", architectures=["LLaDA2MoeModelLM"]), tokenizer)
+
+
+def test_a_head_inside_a_body_that_skips_hooks_runs_on_the_answer_rows():
+    """The official LLaDA is built so."""
+    ours, seen = tiny().forward, []
+    net = Official("llada")
+    net.base_model, net.head = torch.nn.Identity(), torch.nn.Linear(64, 448, bias=False)
+    net.head.weight.data = ours.head.weight
+    net.get_output_embeddings = lambda: net.head
+    net.plain = lambda ids: net.head(ours.norm(ours.encode(ids)))
+    models = [dllm_fast.adapt(net, tiny().tokenizer) for _ in range(2)]  # and so two hooks
+    net.head.register_forward_hook(lambda _, x, y: seen.append(y.shape[1]))
+    torch.testing.assert_close(models[0].forward(IDS, ROWS), ours(IDS, ROWS), atol=1e-4, rtol=0)
+    net(IDS)
+    assert seen == [3, 12]
+
+
+def test_data_parallel_is_taken_off_and_other_wrappers_are_named():
+    net, tokenizer = small("bert"), tiny("dream").tokenizer
+    wanted, parallel = at_rows(net(input_ids=IDS).logits), torch.nn.DataParallel(net)
+    model = dllm_fast.adapt(parallel.cpu(), tokenizer)
+    torch.testing.assert_close(model.forward(IDS, ROWS), wanted)
+    with pytest.raises(ValueError, match="which has a config, got Sequential"):
+        dllm_fast.adapt(torch.nn.Sequential(net), tokenizer)
 
 
 def test_lean_modernbert_gives_the_logits_of_transformers(modernbert):

@@ -1,8 +1,111 @@
-import pytest
+import copy
+import dataclasses
+import json
 
-from dllm_fast import route
+import pytest
+import transformers
+
+from dllm_fast import Prompt, decode, route
 from tests.scripted import EXAMPLES, saying
-from tests.support import END_OF_TURN, TEMPLATES, chatting, text_of
+from tests.support import END_OF_TURN, TEMPLATES, chatting, expected, text_of, tiny
+
+_HEADER = "{{ '<|start_header_id|>assistant<|end_header_id|>\n\n' }}"
+# LLaDA's trims each message, and always opens one more reply.
+TRIMMING = TEMPLATES["llada"].replace("m.content", "m.content | trim") + _HEADER
+ASKING = TEMPLATES["dream"] + "{{ '<|im_start|>assistant\n' if add_generation_prompt }}"
+# Qwen3's gives the last reply, and no other, a block of thought.
+THINKING = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n"
+    "{{ '<think></think>\n\n' if loop.last and m.role == 'assistant' }}"
+    "{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n"
+    "{{ '<think></think>\n\n' if enable_thinking is false }}{% endif %}"
+)
+WORDS = (
+    "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ '\n\n' }}{% endfor %}"
+    "{{ 'assistant:' if add_generation_prompt }}"
+)
+
+
+def base_llada():
+    """It has the chat template, and none of its tokens."""
+    tokenizer = copy.deepcopy(tiny().tokenizer)
+    tokenizer.chat_template = TRIMMING
+    return dataclasses.replace(tiny(), tokenizer=tokenizer)
+
+
+def joining_newlines(template):
+    """As in real vocabularies, a message's first newline can join the markup's last."""
+    model = chatting("dream", template)
+    pieces = json.loads(model.tokenizer.backend_tokenizer.to_str())["model"]
+    vocabulary, merges = pieces["vocab"], [tuple(merge) for merge in pieces["merges"]]
+    for pair in [("\u010a", "\u010a"), (".", "<"), (">", "<"), (".", "\u010a")]:
+        if "".join(pair) not in vocabulary:
+            vocabulary["".join(pair)] = len(vocabulary)
+            merges.insert(0, pair)
+    tokenizer = transformers.Qwen2Tokenizer(vocabulary, merges, chat_template=template)
+    tokenizer.add_tokens(["<|im_start|>", "<|im_end|>"], special_tokens=True)
+    return dataclasses.replace(model, tokenizer=tokenizer)
+
+
+@pytest.mark.parametrize("template", [TRIMMING, ASKING, THINKING, WORDS], ids=range(4))
+@pytest.mark.parametrize("system", [False, True])
+def test_up_to_the_masks_the_ids_are_the_templates_for_any_text(template, system):
+    model = joining_newlines(template)
+    for text in ["the sum", "\nBe brief.\n", " a ", "Peru.", "\n", "", "{x} \ue001\ue003 \u4e16"]:
+        instruction = text if system else ""
+        messages = [{"role": "system", "content": text}] if instruction else []
+        for shots in range(3):
+            messages.append({"role": "user", "content": text})
+            wanted = model.tokenizer.apply_chat_template(
+                messages, add_generation_prompt=True, enable_thinking=False
+            )
+            examples = [(text, text)] * shots
+            prompt = Prompt.from_text(model, text, examples, instruction=instruction, chat=True)
+            row = prompt.row(shots, 1, model.mask_id)
+            assert row.ids[: row.answer.start] == wanted["input_ids"]
+            messages.append({"role": "assistant", "content": text})
+
+
+def test_with_no_examples_the_row_ends_at_the_masks(family):
+    model = chatting(family)
+    assert decode(model, "q", gen_length=2, chat=True).input_ids[-2:] == [model.mask_id] * 2
+
+
+def test_a_masked_lms_own_tokens_stay_outermost():
+    model = dataclasses.replace(chatting("llada"), opening_ids=(402,), closing_ids=(403,))
+    for examples in ([], EXAMPLES[:1]):
+        ids = Prompt.from_text(model, "q", examples, chat=True).row(0, 2, model.mask_id).ids
+        assert (ids[0], ids[-1], ids.count(402), ids.count(403)) == (402, 403, 1, 1)
+
+
+@pytest.mark.parametrize("stop", [None, "Milan"])
+def test_an_end_of_turn_that_is_mere_text_ends_the_answer(stop):
+    model = base_llada()
+    tokens = model.tokenizer("Rome<|eot_id|>Paris").input_ids
+    answer = decode(
+        saying(model, tokens), "Italy", [("Peru", "Lima")], -1, len(tokens), chat=True, stop=stop
+    )
+    assert answer.text == "Rome"
+    assert text_of(model, answer.input_ids).endswith("_<|eot_id|>")
+
+
+def test_plain_completion_gives_the_official_decodes(family):
+    for case in expected(family)["decodes"][:3]:  # one block, by confidence
+        lengths = {key: case[key] for key in ("gen_length", "steps")}
+        answer = decode(
+            tiny(family), case["prompt"], template="{input}{output}", separator="", **lengths
+        )
+        assert answer.input_ids == case["prompt_ids"] + [tiny(family).mask_id] * case["gen_length"]
+        assert answer.tokens == case["tokens"]
+
+
+def test_a_template_whose_markup_depends_on_the_text_is_refused():
+    marking = TEMPLATES["llada"].replace(
+        "{{ m.role }}", "{{ m.role }}{{ '!' if '?' in m.content }}"
+    )
+    with pytest.raises(ValueError, match="changes its markup for the message 'q\\?'"):
+        route(chatting("llada", marking), "q?", gen_length=2, chat=True)
 
 
 @pytest.mark.parametrize("instruction", ["", "Do sums."])
@@ -21,7 +124,7 @@ def test_each_row_is_the_templates_own_rendering(family, instruction):
 def test_a_generation_prompt_that_the_template_always_adds_is_left_out():
     always = TEMPLATES["llada"] + "{{ '<|start_header_id|>assistant<|end_header_id|>\n\n' }}"
     rows = [
-        route(chatting("llada", template), "q", gen_length=2, chat=True).placements[0].input_ids
+        route(chatting("llada", template), "q", EXAMPLES[:1], 2, chat=True).placements[0].input_ids
         for template in (None, always)
     ]
     assert rows[0] == rows[1]

@@ -1,0 +1,109 @@
+"""What is downloaded, from a hub made of folders."""
+
+import json
+import shutil
+
+import huggingface_hub
+import pytest
+from safetensors.torch import load_file
+
+import dllm_fast
+from tests.models.checkpoints import IDS, ROWS, copy_of, logits_of, shard, write_adapter
+from tests.support import FIXTURES, tiny
+
+
+class Hub:
+    def __init__(self, cache):
+        self.cache, self.commits, self.folders, self.fetched = cache, {}, {}, set()
+
+    def push(self, name, folder, branch="main"):
+        commit = f"{len(self.folders):040}"
+        self.folders[commit] = folder
+        self.commits |= {(name, branch): commit, (name, commit): commit}
+
+    def snapshot_download(self, name, revision, allow_patterns):
+        if (commit := self.commits.get((name, revision or "main"))) is None:
+            raise OSError(f"404 Client Error.\n\nNot Found: {name} at {revision}")
+        folder, snapshot = self.folders[commit], self.cache / commit
+        files = [str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()]
+        for file in huggingface_hub.utils.filter_repo_objects(files, allow_patterns=allow_patterns):
+            (snapshot / file).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(folder / file, snapshot / file)
+            self.fetched.add(file)
+        return snapshot
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    hub = Hub(tmp_path / "cache")
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", hub.snapshot_download)
+    return hub
+
+
+def test_a_hub_id_is_the_model_of_its_folder(hub, family):
+    hub.push("some/model", FIXTURES / f"tiny-{family}")
+    model = dllm_fast.load("some/model", "cpu")
+    assert (model.name, model.fingerprint) == ("some/model", tiny(family).fingerprint)
+
+
+def test_only_the_files_that_are_needed_are_fetched(hub, tmp_path):
+    folder = copy_of("llada", tmp_path)
+    shard(folder, load_file(folder / "model.safetensors"), 2)
+    shutil.copytree(FIXTURES / "tiny-llada", folder / "checkpoint-500")
+    for spare in ("modeling.py", "pytorch_model.bin", "optimizer.safetensors", "train.json"):
+        (folder / spare).touch()
+    hub.push("some/model", folder)
+    dllm_fast.load("some/model", "cpu")
+    assert hub.fetched == {
+        *("config.json", "generation_config.json", "model.safetensors.index.json"),
+        *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),
+        *("model-0.safetensors", "model-1.safetensors"),
+    }
+
+
+def test_a_revision_picks_the_model(hub, cli):
+    hub.push("some/model", FIXTURES / "tiny-llada")
+    hub.push("some/model", FIXTURES / "tiny-dream", "v2")
+    assert logits_of("some/model", revision="v2").equal(tiny("dream").forward(IDS, ROWS))
+    command = ["route", "q", "--gen-length=4", "--device=cpu", "--model"]
+    assert cli(*command, "some/model", "--revision=v2") == cli(*command, FIXTURES / "tiny-dream")
+    cli(*command, "some/model", "--revision=v3", error="Not Found: some/model at v3")
+
+
+def test_an_adapter_fetches_its_base_at_the_revision_that_it_names(hub, tmp_path):
+    hub.push("some/base", FIXTURES / "tiny-llada")
+    hub.push("some/base", FIXTURES / "tiny-dream", "v2")
+    remote = write_adapter(tmp_path / "a", base_model_name_or_path="some/base", revision="v2")
+    hub.push("some/adapter", remote, "tuned")
+    logits = logits_of("some/adapter", revision="tuned")
+    assert logits.equal(logits_of(write_adapter(tmp_path / "b")))
+    assert not logits.allclose(tiny("dream").forward(IDS, ROWS), atol=0.01)
+
+
+@pytest.mark.parametrize(
+    ("name", "architecture", "kind", "cause"),
+    [
+        ("a/b", "LLaDA2MoeModelLM", "llada2_moe", "LLaDA2MoeModelLM, .* block-causal"),
+        ("a/b", "SDARForCausalLM", "sdar", "SDARForCausalLM, .* block-causal"),
+        ("a/b", "Fast_dLLM_QwenForCausalLM", "Fast_dLLM_Qwen", "block-causal"),
+        ("a/Qwen3-0.6B-diffusion-bd3lm-v0.1", "A2DQwen3LMHeadModel", "a2d-qwen3", "block-causal"),
+        ("a/b", "LlamaForCausalLM", "llama", "LlamaForCausalLM, which is not supported"),
+        ("a/b", "RobertaForCausalLM", "roberta", "RobertaForCausalLM, which is not supported"),
+    ],
+)
+def test_what_cannot_be_routed_is_refused_before_its_weights(
+    hub, tmp_path, name, architecture, kind, cause
+):
+    (folder := tmp_path / "repository").mkdir()
+    config = {"architectures": [architecture], "model_type": kind}
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "model.safetensors").touch()
+    hub.push(name, folder)
+    with pytest.raises(ValueError, match=cause):
+        dllm_fast.load(name)
+    assert hub.fetched == {"config.json"}
+
+
+def test_a_block_causal_fine_tune_is_known_by_its_path(tmp_path):
+    with pytest.raises(ValueError, match="has bd3lm in its name"):
+        dllm_fast.load(copy_of("qwen3", tmp_path / "bd3lm" / "alpaca"))
