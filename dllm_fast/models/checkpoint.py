@@ -73,7 +73,7 @@ def _block_slots(names: Names, block: Any, shape: Shape) -> dict[str, Tensor]:
         (block.out, {names.out: shape.width}),
         (block.mlp_norm, {names.mlp_norm: shape.width}),
     ]
-    found = {}
+    found: dict[str, Tensor] = {}
     if (experts := block.experts) is None:
         layers.append((block.gate_up, {names.gate: shape.mlp, names.up: shape.mlp}))
         layers.append((block.down, {names.down: shape.width}))

@@ -21,7 +21,7 @@ class Chat(NamedTuple):
     joint: Ids
     closing: Ids
     end_ids: Ids
-    stop: tuple[str, ...]
+    stop: Sequence[str]
 
 
 def read_chat(
@@ -49,12 +49,18 @@ def read_chat(
         apart, whole = sum(each, ()), encode(tokenizer, "".join(parts), markup=True)
         return whole if specials(whole) == specials(apart) else apart
 
+    between = markup.joint[len(trail) :].removesuffix(lead)
+    joint = ids_of(between)
+
+    def example(x: str, y: str) -> Ids:
+        """With the joint in view, since whitespace is split by what follows it."""
+        turn = lead, markup.written("user", x), markup.reply, markup.written("assistant", y)
+        ids = ids_of(*turn, trail + between)
+        length = len(ids) - len(joint)
+        return ids[:length] if ids[length:] == joint else ids_of(*turn, trail)
+
     system = markup.written("system", instruction) if instruction else ""
     opening = ids_of(markup.before_system, system, markup.head.removesuffix(lead))
-    examples = [
-        ids_of(lead, markup.written("user", x), markup.reply, markup.written("assistant", y), trail)
-        for x, y in pairs
-    ]
     # With no examples the row ends at the masks, as in the official samplers.
     after, closing = (ids_of(trail), ids_of(markup.tail[len(trail) :])) if pairs else ((), ())
 
@@ -74,11 +80,11 @@ def read_chat(
         stop = [markup.end_tag, *stop]
     return Chat(
         query=asking,
-        examples=examples,
+        examples=[example(x, y) for x, y in pairs],
         after=after,
         opening=opening,
-        joint=ids_of(markup.joint[len(trail) :].removesuffix(lead)),
+        joint=joint,
         closing=closing,
         end_ids=end_ids,
-        stop=tuple(stop),
+        stop=stop,
     )

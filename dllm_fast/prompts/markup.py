@@ -29,7 +29,8 @@ class Markup:
         self._special = re.compile("|".join(map(re.escape, spellings)) or "(?!)")
 
         turns = [*self._start, *["user", "assistant"] * max(2, shots)]
-        head, *between, self.ask = _MESSAGE.split(self._render([*turns, "user"]))
+        pieces: list[str] = _MESSAGE.split(self._render([*turns, "user"]))
+        head, *between, self.ask = pieces
         replies, joints = set(between[::2]), set(between[1::2])
         if len(between) != len(turns) - system or len(replies) != 1 or len(joints) != 1:
             raise ValueError(
@@ -39,7 +40,8 @@ class Markup:
             raise ValueError(
                 "the chat template has no system turn; put the instruction in each input"
             )
-        self.before_system, _, self.head = head.rpartition(_STAND_IN["system"])
+        before_system, _, head = head.rpartition(_STAND_IN["system"])
+        self.before_system, self.head = before_system, head
         self.reply, self.joint = between[:2]
         if self.reply.startswith(self.ask) and self.reply[len(self.ask) :].strip():
             self.ask = self.reply  # the template has no generation prompt

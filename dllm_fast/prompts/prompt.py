@@ -114,7 +114,7 @@ class Prompt:
                 raise ValueError("with chat, the chat template replaces template and separator")
             stop = None if stop is None else _stop_strings(stop)
             turns = read_chat(model, query, pairs, instruction, stop)
-            return cls(**turns._asdict() | {"stop": as_written(turns.stop)})
+            return cls(**turns._replace(stop=as_written(turns.stop))._asdict())
 
         before, after = split_template(template)
         if stop is None:

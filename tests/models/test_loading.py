@@ -183,6 +183,7 @@ def test_every_token_that_ends_an_answer_ends_the_text(tmp_path):
     tokenizer.add_special_tokens({"pad_token": "<|padding|>"})
     tokenizer.add_tokens(["<|role_end|>", "<|dlm_pad|>"], special_tokens=True)
     tokenizer.save_pretrained(folder)
+    (folder / "special_tokens_map.json").unlink()  # it names the old padding
     model = dllm_fast.load(folder, "cpu")
     a, b, *ends = tokenizer.convert_tokens_to_ids(
         ["a", "b", "<|padding|>", "<|role_end|>", "<|dlm_pad|>", "<|im_end|>"]

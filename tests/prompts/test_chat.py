@@ -7,7 +7,7 @@ import transformers
 
 from dllm_fast import Prompt, decode, route
 from tests.scripted import EXAMPLES, saying
-from tests.support import END_OF_TURN, TEMPLATES, chatting, expected, text_of, tiny
+from tests.support import END_OF_TURN, MODERNBERT, TEMPLATES, chatting, expected, text_of, tiny
 
 _HEADER = "{{ '<|start_header_id|>assistant<|end_header_id|>\n\n' }}"
 # LLaDA's trims each message, and always opens one more reply.
@@ -48,12 +48,17 @@ def joining_newlines(template):
     return dataclasses.replace(model, tokenizer=tokenizer)
 
 
+def on_a_real_vocabulary(template):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODERNBERT, chat_template=template)
+    return dataclasses.replace(tiny(), tokenizer=tokenizer)
+
+
 @pytest.mark.parametrize("template", [TRIMMING, ASKING, THINKING, WORDS], ids=range(4))
-@pytest.mark.parametrize("system", [False, True])
-def test_up_to_the_masks_the_ids_are_the_templates_for_any_text(template, system):
-    model = joining_newlines(template)
-    for text in ["the sum", "\nBe brief.\n", " a ", "Peru.", "\n", "", "{x} \ue001\ue003 \u4e16"]:
-        instruction = text if system else ""
+@pytest.mark.parametrize("build", [joining_newlines, on_a_real_vocabulary])
+def test_up_to_the_masks_the_ids_are_the_templates_for_any_text(template, build):
+    model = build(template)
+    texts = ["the sum", "\nBe brief.\n", " a ", "Peru.", "\n", "", "{x} \ue001\ue003 \u4e16"]
+    for text, instruction in [*zip(texts, texts, strict=True), *((text, "") for text in texts)]:
         messages = [{"role": "system", "content": text}] if instruction else []
         for shots in range(3):
             messages.append({"role": "user", "content": text})
