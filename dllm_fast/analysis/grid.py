@@ -139,9 +139,9 @@ def _cost(cell: Cell, size: Size) -> _Cost:
     return _Cost(queries, passes, seconds / 3600)
 
 
-def estimate(cells: Sequence[Cell], model: str) -> Table:
-    """Reads the model's config.json and the cells' own files, and downloads nothing else."""
-    size = read_size(model)
+def estimate(cells: Sequence[Cell], model: str, revision: str | None = None) -> Table:
+    """Reads the model's config.json and the cells' own files, and downloads no weights."""
+    size = read_size(model, revision)
     costs = {cell: _cost(cell, size) for cell in cells}
     groups: dict[tuple[str, str], list[_Cost]] = {}
     for cell, cost in costs.items():

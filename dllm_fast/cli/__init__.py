@@ -1,6 +1,7 @@
 """The `dllm-fast` command. Commands import torch only once they run, so `--help` is quick."""
 
 import io
+import logging
 import os
 import sys
 import warnings
@@ -50,6 +51,9 @@ def _run() -> None:
 
 def main() -> None:
     warnings.showwarning = lambda message, *_, **__: _say("warning", message)
+    # transformers imports torchao if it can, which then remarks on kernels that we don't use.
+    for logger in ("torchao", "torch.utils._pytree"):
+        logging.getLogger(logger).addFilter(lambda record: record.levelno >= logging.ERROR)
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):  # spell out what an ASCII terminal can't show

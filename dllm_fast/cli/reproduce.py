@@ -40,7 +40,7 @@ def command(
         files[task] = Path(path)
     cells = grid.plan([task.strip() for task in tasks.split(",")], files, limit, quick)
     if dry_run:
-        show(grid.estimate(cells, model.name))
+        show(grid.estimate(cells, model.name, model.revision))
         return
 
     from dllm_fast.analysis.page import publish  # a missing extra should stop us now, not after

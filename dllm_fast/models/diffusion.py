@@ -59,12 +59,12 @@ def load_diffusion(
 
 def prepare(net: Transformer, compile: bool | None) -> None:
     """Choose how `net` runs where it lies: compiled, as CUDA graphs, or on packed weights."""
-    like, mixture = net.embedding.weight, bool(net.shape.experts)
-    compilable = not mixture or like.dtype == torch.bfloat16
+    like = net.embedding.weight
+    compilable = experts.compilable(net.shape, like)
     if compile and not compilable:
         raise ValueError("torch compiles experts in bfloat16 only; drop compile=True, or set dtype")
     net.compiled = like.is_cuda and compilable if compile is None else compile
-    if mixture and not experts.stays_on_device(like.device, like.dtype):
+    if not experts.capturable(net.shape, like):
         net.graphs = None
     if not net.compiled:
         pack_linears(net)

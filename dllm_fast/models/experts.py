@@ -46,8 +46,14 @@ class Experts(nn.Module):
         return (results.unflatten(0, (-1, self.active)) * shares.to(x.dtype)[..., None]).sum(1)
 
 
-def stays_on_device(device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether torch has a kernel for grouped products. Without one it reads `ends` on the host."""
-    if device.type != "cuda" or dtype != torch.bfloat16:
-        return False
-    return torch.cuda.get_device_capability(device)[0] in (9, 10)
+def compilable(shape: Shape, like: Tensor) -> bool:
+    """The compiler takes grouped products in bfloat16 only."""
+    return not shape.experts or like.dtype == torch.bfloat16
+
+
+def capturable(shape: Shape, like: Tensor) -> bool:
+    """Where torch has no kernel for grouped products, it reads their sizes on the host."""
+    if not shape.experts:
+        return True
+    fits = like.is_cuda and like.dtype == torch.bfloat16
+    return fits and torch.cuda.get_device_capability(like.device)[0] in (9, 10)

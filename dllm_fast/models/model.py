@@ -36,7 +36,8 @@ class Model:
             whether temperature changes the order of positions (only for "dream").
         name: Recorded in runs and calibrations.
         dtype: The weights' type, recorded in runs and calibrations.
-        fingerprint: Identifies the weights, config and tokenizer in runs and calibrations.
+        fingerprint: Identifies the weights, config, tokenizer, adapter and quantisation in runs
+            and calibrations.
 
     >>> uniform = Model(mask_id=0, forward=lambda ids, positions: torch.zeros(*positions.shape, 8))
     """

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from dllm_fast.decoding.sampler import Sampler
+from dllm_fast.models.experts import capturable, compilable
 from dllm_fast.models.graphs import Graphs
 from dllm_fast.models.model import Model
 from dllm_fast.models.onednn import unpack_linears
@@ -46,11 +47,14 @@ def _modes(model: Model) -> Iterator[tuple[str, Model, str | None]]:
         return dataclasses.replace(model, forward=twin)
 
     yield "eager", variant(False, None), None
-    yield "compiled", variant(True, None), None
-    if on_gpu:
+    compiles = compilable(net.shape, net.embedding.weight)
+    graphed = on_gpu and capturable(net.shape, net.embedding.weight)
+    if compiles:
+        yield "compiled", variant(True, None), None
+    if graphed:
         yield "graphed", variant(True, Graphs()), None
     for cache in ("examples", "block"):
-        yield f"cache {cache}", variant(on_gpu, Graphs()), cache
+        yield f"cache {cache}", variant(on_gpu and compiles, Graphs() if graphed else None), cache
 
 
 def _logits(model: Model, prompt: Prompt, cache: str | None) -> Tensor:

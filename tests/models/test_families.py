@@ -14,8 +14,9 @@ from benchmarks import laptop
 from benchmarks.shapes import SHAPES, TOY, plain_twin, random_model
 from dllm_fast.analysis.attention import attention_flow
 from dllm_fast.analysis.flops import read_size
-from dllm_fast.models.experts import Experts, stays_on_device
+from dllm_fast.models.experts import Experts, capturable
 from dllm_fast.models.transformer import Transformer
+from dllm_fast.routing.checkup import check_up
 from tests.models.checkpoints import IDS, ROWS, bidirectional, copy_of, edit, logits_of, save_as
 from tests.scripted import EXAMPLES
 from tests.support import FIXTURES, needs_gpu, tiny
@@ -182,7 +183,7 @@ def test_experts_wait_for_the_gpu_only_where_torch_has_no_kernel():
     net = dllm_fast.load(FIXTURES / "tiny-llada-moe", "cuda", "bfloat16").forward
     ids, rows = IDS.cuda(), ROWS.cuda()
     wanted, *_ = [net(ids, rows) for _ in range(5)]  # compiling and capturing do wait
-    free = stays_on_device(ids.device, torch.bfloat16)
+    free = capturable(net.shape, net.embedding.weight)
     assert (net.graphs is not None) == free
     torch.cuda.set_sync_debug_mode("error" if free else "default")
     try:
@@ -195,6 +196,8 @@ def test_experts_wait_for_the_gpu_only_where_torch_has_no_kernel():
 def test_experts_are_not_compiled_in_float32():
     with pytest.raises(ValueError, match="experts in bfloat16 only"):
         dllm_fast.load(FIXTURES / "tiny-llada-moe", "cpu", compile=True)
+    findings = {finding.mode: finding.fault for finding in check_up(tiny("llada-moe"))}
+    assert findings == dict.fromkeys(["eager", "cache examples", "cache block"])
 
 
 @newer

@@ -27,6 +27,7 @@ def test_bfloat16_shards_load_as_the_same_weights(family, tmp_path):
         assert weight.equal(whole[name].bfloat16())
 
 
+@pytest.mark.slow
 def test_weights_stream_in_without_a_second_copy(tmp_path):
     folder = copy_of("llada", tmp_path, d_model=1024, n_layers=12, mlp_hidden_size=3072)
     with torch.device("meta"):
