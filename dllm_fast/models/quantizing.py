@@ -16,6 +16,8 @@ from dllm_fast.extras import require
 from dllm_fast.models.experts import GroupedLinear
 from dllm_fast.models.shape import Shape
 
+_SLICES = 16
+
 
 def _torchao(module: str) -> Any:
     return require(f"torchao.{module}", "quantize")
@@ -44,6 +46,14 @@ def _fp8(weight: Tensor) -> Tensor:
 
 
 QUANTIZATIONS: dict[str, Callable[[Tensor], Tensor]] = {"int8": _int8, "fp8": _fp8}
+
+
+def _by_slices(quantize: Callable[[Tensor], Any], weight: Tensor) -> Tensor:
+    """Some rows at a time, since torchao makes several float32 copies of what it is given."""
+    slices = [quantize(rows) for rows in weight.chunk(_SLICES)]
+    names, settings = slices[0].__tensor_flatten__()
+    inner = {name: torch.cat([getattr(x, name) for x in slices]) for name in names}
+    return type(slices[0]).__tensor_unflatten__(inner, settings, weight.shape, weight.stride())
 
 
 class _ScaledFirst(nn.Linear):
@@ -88,7 +98,9 @@ def quantize_block(block: Any, kind: str) -> None:
     if kind == "fp8" and like.is_cuda and like.dtype != torch.bfloat16:
         raise ValueError(f"on a GPU, quantize='fp8' needs dtype='bfloat16', not {like.dtype}")
     for layer in (block.qkv, block.out, mlp.gate_up, mlp.down):
-        layer.weight = nn.Parameter(QUANTIZATIONS[kind](layer.weight), requires_grad=False)
+        layer.weight = nn.Parameter(
+            _by_slices(QUANTIZATIONS[kind], layer.weight), requires_grad=False
+        )
         if isinstance(layer, GroupedLinear):
             layer.__class__ = _Int8Experts
         elif kind == "fp8":

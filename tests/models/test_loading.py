@@ -28,7 +28,8 @@ def test_bfloat16_shards_load_as_the_same_weights(family, tmp_path):
 
 
 @pytest.mark.slow
-def test_weights_stream_in_without_a_second_copy(tmp_path):
+@pytest.mark.parametrize(("quantize", "least", "most"), [(None, 0.8, 1.2), ("int8", 0.4, 0.9)])
+def test_weights_stream_in_without_a_second_copy(tmp_path, quantize, least, most):
     folder = copy_of("llada", tmp_path, d_model=1024, n_layers=12, mlp_hidden_size=3072)
     with torch.device("meta"):
         net = Transformer(read_shape(LLADA, json.loads((folder / "config.json").read_text())))
@@ -38,13 +39,13 @@ def test_weights_stream_in_without_a_second_copy(tmp_path):
 import re, dllm_fast
 def peak():
     return 1024 * int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
-dllm_fast.load({str(FIXTURES / "tiny-llada")!r}, "cpu")
+dllm_fast.load({str(FIXTURES / "tiny-llada")!r}, "cpu", quantize={quantize!r})
 before = peak()
-dllm_fast.load({str(folder)!r}, "cpu")
+dllm_fast.load({str(folder)!r}, "cpu", quantize={quantize!r})
 print(peak() - before)
 """
     grown = int(subprocess.check_output([sys.executable, "-c", program]))
-    assert 0.8 < grown / sum(weight.nbytes for weight in weights.values()) < 1.2
+    assert least < grown / sum(weight.nbytes for weight in weights.values()) < most
 
 
 def refusal(folder, **options):
