@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import dllm_fast
-from benchmarks import quantized
+from benchmarks import quantized, quantized_accuracy
 from benchmarks.shapes import SHAPES, TOY, random_model
 from dllm_fast.models import streaming
 from tests.models.checkpoints import IDS, ROWS, copy_of, logits_of, write_adapter
@@ -124,6 +124,15 @@ def test_what_cannot_be_quantised_is_named(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "torchao.quantization", None)
     with pytest.raises(ImportError, match="'quantize' extra"):
         dllm_fast.load(FIXTURES / "tiny-llada", "cpu", quantize="int8")
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*gold answers")
+def test_the_accuracy_benchmark_at_toy_size(tmp_path):
+    name = str(FIXTURES / "tiny-llada")
+    exact, _, fp8 = quantized_accuracy.measure(name, tmp_path, 1, steps=1).rows
+    assert exact == ("float32", *["0.0% (100.0%)"] * 3)  # random weights answer nothing
+    assert fp8[1:] != exact[1:]  # and rounding changes what they say
 
 
 def test_the_benchmark_at_toy_size():

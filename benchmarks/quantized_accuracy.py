@@ -1,0 +1,43 @@
+"""What eight bits do to the pocket model's accuracy, with the query last. The runs resume."""
+
+import argparse
+from pathlib import Path
+from statistics import fmean
+
+import dllm_fast
+from benchmarks.accuracy import TASKS, pooled
+from dllm_fast.evaluation.metrics import outcomes
+from dllm_fast.evaluation.runner import plan_job
+from dllm_fast.formats.tables import Table, markdown
+
+
+def measure(name: str, out: Path, queries: int, **options: object) -> Table:
+    """Each cell is the accuracy and, in brackets, the share of answers as in float32."""
+    rows, exact = [], {}
+    for kind in (None, "int8", "fp8"):
+        model, label, cells = (
+            dllm_fast.load(name, "cpu", "float32", quantize=kind),
+            kind or "float32",
+            [],
+        )
+        for task, how in TASKS.items():
+            settings = {"positions": [-1], **options}
+            job = plan_job(task, out / f"{task}-{label}", settings, limit=queries, **how)
+            run = pooled(model, [job])
+            texts = [record["placements"][-1]["text"] for record in run.records]
+            same = fmean(a == b for a, b in zip(texts, exact.setdefault(task, texts), strict=True))
+            cells.append(f"{fmean(outcomes(run)['Vanilla']):.1%} ({same:.1%})")
+        rows.append((label, *cells))
+    return Table(f"Accuracy on {queries} queries a task", ("Weights", *TASKS), rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("out", type=Path, help="a folder for the runs")
+    parser.add_argument("--queries", type=int, default=200)
+    options = parser.parse_args()
+    print(markdown(measure("pocket", options.out, options.queries)))
+
+
+if __name__ == "__main__":
+    main()
