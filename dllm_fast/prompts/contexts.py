@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from dllm_fast.models.model import Model
 from dllm_fast.models.tokens import encode
-from dllm_fast.prompts.chat import read_chat_markup
+from dllm_fast.prompts.chat import read_chat
 from dllm_fast.prompts.prompt import Prompt, PromptTooLong, keeps_space
 
 _CHAT = '{"dllm_fast chat": '
@@ -95,14 +95,10 @@ class Contexts:
                 "the examples share the query's turn of the chat, so it can't move among them; "
                 "pass --fewshot_as_multiturn true, or positions=-1 to keep the query last"
             )
-        markup = read_chat_markup(self.model, instruction, len(pairs))
-        prompt = Prompt(
-            query=self._encode(query) + markup.reply + self._encode(begun),
-            examples=[self._encode(x) + markup.reply + self._encode(y) for x, y in pairs],
-            **{name: value for name, value in markup._asdict().items() if name != "reply"},
-        )
-        bare = read_chat_markup(self.model, "", len(pairs)) if instruction else markup
-        return prompt, min(bare.opening, markup.opening, key=len)
+        turns = read_chat(self.model, query, pairs, instruction, None)
+        prompt = Prompt(**turns._replace(query=turns.query + self._encode(begun))._asdict())
+        bare = read_chat(self.model, query, [], "", None) if instruction else turns
+        return prompt, min(bare.opening, turns.opening, key=len)
 
     def _fitted(self, prompt: Prompt, bare_opening: tuple[int, ...], gen_length: int) -> Prompt:
         """Drop the earliest examples, then the description, then the start of the query."""
