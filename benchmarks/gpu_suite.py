@@ -60,6 +60,15 @@ def cached(device: str, toy: bool) -> Iterator[Figure]:
         yield Figure(f"{result.work}, over {result.against}", result.ratio, **target)
 
 
+def eight_bits(device: str, model: str, task: str) -> Iterator[Figure]:
+    from benchmarks import quantized, shapes
+
+    for name, row in quantized.measure(shapes.SHAPES[model], *shapes.TASKS[task], device).items():
+        yield Figure(name, row)
+        if name == "fp8":
+            yield Figure("fp8, speed-up over bfloat16", row["speedup"], at_least=1.4)
+
+
 def attention(device: str, model: str, task: str) -> Iterator[Figure]:
     from benchmarks import passes, workload
 
@@ -90,6 +99,7 @@ STAGES = [
     Stage("latency", 30, partial(step.latency, shape=SHORT)),
     Stage("launch", 30, launch.measure),
     Stage("decoding", 300, partial(tests, selection=OTHER_TESTS)),
+    Stage("eight-bits", 240, partial(eight_bits, model="llada-8b", task="gsm8k")),
     Stage("attention", 120, partial(attention, model="llada-8b", task="gsm8k")),
     Stage("routing-llada-gsm8k", 360, partial(routing, model="llada-8b", task="gsm8k")),
     Stage("routing-dream-sudoku", 180, partial(routing, model="dream-7b", task="sudoku")),

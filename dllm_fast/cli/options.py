@@ -96,6 +96,10 @@ class ModelOptions:
     ] = None
     revision: Annotated[str | None, Option(help="A branch, tag or commit of a hub id.")] = None
 
+    no_compile: Annotated[
+        bool, Option("--no-compile", help="On a GPU, use neither the compiler nor CUDA graphs.")
+    ] = False
+
     @property
     def name(self) -> str:
         if self.model is None:
@@ -105,7 +109,12 @@ class ModelOptions:
     @functools.cache  # noqa: B019 (a command has one model, and keeps it to the end)
     def load(self) -> "Model":
         return dllm_fast.load(
-            self.name, self.device, self.dtype, quantize=self.quantize, revision=self.revision
+            self.name,
+            self.device,
+            self.dtype,
+            quantize=self.quantize,
+            revision=self.revision,
+            compile=False if self.no_compile else None,
         )
 
 

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     Routes = Callable[[Iterator[Any]], Iterator[Outcome]]
 
 _EXAMPLES = "examples"
+_ANSWER_KEYS = ("answer", "position", "confidence", "finish_reason", "error")
 _OUR_KEYS = ("query", "error", "text", "position", "forward_passes", "placements")
 
 
@@ -113,16 +114,24 @@ def _without_traces(result: "RouteResult") -> dict[str, Any]:
     return outcome
 
 
-def write_row(file: AnswerFile, record: Record, outcome: "Outcome", score: str) -> None:
-    ours: dict[str, Any] = dict.fromkeys(
-        ("answer", "position", "confidence", "finish_reason", "error")
-    )
-    if isinstance(outcome, Exception):
-        ours["error"] = str(outcome)
-    else:
-        winner = outcome.winner
-        ours.update(answer=winner.text, position=winner.position, confidence=winner.scores[score])
-        ours["finish_reason"] = winner.finish_reason
-        ours |= {f"p({choice})": p for choice, p in (winner.probabilities or {}).items()}
-    own = _columns(record, _EXAMPLES)
-    file.write(own | _avoiding(own, ours, "routed_"))
+class RowWriter:
+    """The first row settles the names, so that no column holds both the user's values and ours."""
+
+    def __init__(self, file: AnswerFile, score: str, choices: Iterable[str]) -> None:
+        self._file, self._score, self._choices = file, score, list(choices)
+        self._names: list[str] = []
+
+    def write(self, record: Record, outcome: "Outcome") -> None:
+        own = _columns(record, _EXAMPLES)
+        if not self._names:
+            wanted = dict.fromkeys([*_ANSWER_KEYS, *(f"p({choice})" for choice in self._choices)])
+            self._names = list(_avoiding(own, wanted, "routed_"))
+        ours: dict[str, Any] = dict(zip(self._names, self._values(outcome), strict=True))
+        self._file.write(_avoiding(self._names, own, "row_") | ours)
+
+    def _values(self, outcome: "Outcome") -> list[Any]:
+        if isinstance(outcome, Exception):
+            return [None, None, None, None, str(outcome), *[None] * len(self._choices)]
+        won = outcome.winner
+        shares = (won.probabilities or {}).values()
+        return [won.text, won.position, won.scores[self._score], won.finish_reason, None, *shares]

@@ -12,7 +12,7 @@ import dllm_fast
 from dllm_fast.cli.examples import check_examples_fit
 from dllm_fast.cli.options import ExampleOptions, ModelOptions, SearchOptions, TokenBudget
 from dllm_fast.cli.progress import live_answer
-from dllm_fast.cli.queries import print_line, route_rows, write_row
+from dllm_fast.cli.queries import RowWriter, print_line, route_rows
 from dllm_fast.cli.settings import DecodeOptions, MachineOptions, route_options
 from dllm_fast.formats.answers import AnswerFile
 from dllm_fast.formats.tables import Table, printable, show
@@ -84,17 +84,19 @@ def command(
         return loaded
 
     if queries is not None:
+        if token_budget is None and not queries.is_file():
+            token_budget = 1  # whoever writes to a pipe may be waiting for each answer
 
         def routes(rows: Iterator[Any]) -> Iterator[Any]:
             return dllm_fast.route_many(load(), rows, pairs, token_budget=token_budget, **options)
 
-        failures = 0
+        failures, writer = 0, file and RowWriter(file, score, options.get("choices") or ())
         for record, outcome in route_rows(queries, examples, routes):
             failures += isinstance(outcome, Exception)
-            if file is None:
+            if writer is None:
                 print_line(record, outcome, examples.input_key, as_json)
             else:
-                write_row(file, record, outcome, score)
+                writer.write(record, outcome)
         if failures:
             raise ValueError(f"{failures} of the queries failed; their lines hold an error")
     elif query is not None:

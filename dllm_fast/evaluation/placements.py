@@ -52,7 +52,7 @@ def restore(stored: Json, trace: Json) -> Placement:
 def pick(score: Callable[[Any], float], placements: list[Placement]) -> int:
     """The position that `route` would take with this score."""
     try:
-        return best({p.position: 1 - own_score(score, p) for p in placements})
+        return best({p.position: -own_score(score, p) for p in placements})
     except Exception as error:
         absent = isinstance(error, AttributeError) and isinstance(error.obj, Placement)
         if absent and (name := getattr(error, "name", None)) in _WHOLE:

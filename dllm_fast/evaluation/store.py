@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -19,6 +20,10 @@ from dllm_fast.routing.settings import defaults
 from dllm_fast.search import Conditions
 
 FORMAT, VERSION = "dllm-fast run", 2
+_OLD_PROMPT = (
+    "a run of version 1 ended no query with a space, and route() may keep one before answers like "
+    "these; run eval again to measure the prompt that you will use"
+)
 MANIFEST = "manifest.json"
 _OTHER_ROWS = r"Vanilla|Prefix|Random|Position \d+|Best static|Vote|Oracle|Routed.*"
 
@@ -89,6 +94,12 @@ class Run:
         """
         from dllm_fast.evaluation.verdict import route_arguments  # which reads runs
 
+        if (
+            self.manifest.get("version") == 1
+            and " {output}" in self.settings["template"]
+            and not all(output[:1].isalpha() for _, output in self.manifest["examples"])
+        ):
+            warnings.warn(_OLD_PROMPT, stacklevel=2)
         given = {name: f for name, f in (("score", score), ("vote", vote)) if f is not None}
         return route_arguments(self, self.functions | given)
 

@@ -68,7 +68,7 @@ def spreadsheet(rows: Iterable[Sequence[object]], keep: str = "") -> str:
     """CSV. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
 
     def cell(value: object) -> object:
-        if not isinstance(value, str) or re.fullmatch(r"-\d+(\.\d+)?", value):
+        if not isinstance(value, str) or re.fullmatch(r"[-+]\d+(\.\d+)?", value):
             return value
         return "'" * value.lstrip().startswith(("=", "+", "-", "@")) + printable(value, keep)
 

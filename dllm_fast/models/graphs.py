@@ -1,5 +1,6 @@
 """CUDA graphs: a pass that keeps coming back is captured once, and then is one launch."""
 
+import math
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
@@ -69,7 +70,7 @@ class _Graph(NamedTuple):
 class Graphs:
     """The `size` latest graphs of one model. A shape is captured once it has come `after` times."""
 
-    def __init__(self, recorder: Recorder | None = None, size: int = 8, after: int = 3) -> None:
+    def __init__(self, recorder: Recorder | None = None, size: int = 8, after: float = 3) -> None:
         self._recorder, self._size, self._after = recorder or CudaRecorder(), size, after
         self._graphs: OrderedDict[Hashable, _Graph] = OrderedDict()
         self._sightings: OrderedDict[Hashable, int] = OrderedDict()
@@ -110,13 +111,17 @@ class Graphs:
     ) -> Tensor:
         plain, buffers = work(*inputs), [x.clone() for x in inputs]
         self._recorder.take_turn(plain.device)
-        replay, output = self._recorder.capture(lambda: work(*buffers), plain.device)
+        try:
+            replay, output = self._recorder.capture(lambda: work(*buffers), plain.device)
+        except torch.OutOfMemoryError:  # the pool is memory on top of the plain pass's
+            self._after = math.inf
+            return plain
         graph = _Graph(replay, buffers, output)
         output.fill_(torch.inf)  # so that a replay that writes nothing can't pass
         if not _agree(self._replay(graph, inputs), plain):
             raise RuntimeError(
                 f"a CUDA graph's replay differs from the plain pass on {list(inputs[0].shape)} "
-                "tokens; load the model with compile=False, and please report this"
+                "tokens; use compile=False or --no-compile, and please report this"
             )
         self._graphs[key] = graph
         _trim(self._graphs, self._size)

@@ -16,6 +16,9 @@ from dllm_fast.models.graphs import Graphs
 from dllm_fast.models.parts import Part, join, split, take_rows
 from dllm_fast.models.shape import Shape
 
+# Tokens. A larger pass keeps the GPU busier than the host, so a graph would only cost memory.
+_GRAPHED = 2048
+
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]  # layer, q, k, v
 
 
@@ -133,6 +136,7 @@ class Transformer(nn.Module):
         first, graphs = parts[0], self.graphs
         # Several parts seldom recur in one shape, and a cache's whole passes are too few.
         recurs = len(parts) == 1 and (first.cache is None or first.window is not None)
+        recurs &= (first.input_ids if first.window is None else first.window).numel() <= _GRAPHED
         if not (recurs and self.compiled and graphs and graphs.serves(first.input_ids.device)):
             return self._logits(parts)
 

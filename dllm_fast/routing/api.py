@@ -6,7 +6,7 @@ from typing import Any, cast
 from dllm_fast.models.model import Model, check_model
 from dllm_fast.prompts.prompt import Example, Prompt, read_examples
 from dllm_fast.routing.distributed import run_across
-from dllm_fast.routing.many import run_many
+from dllm_fast.routing.many import Job, run_many
 from dllm_fast.routing.request import Request
 from dllm_fast.routing.results import Decodes, Placement, RouteResult, choose
 from dllm_fast.routing.run import OnPass, Progress, check_forward, run
@@ -137,5 +137,12 @@ def route_many(
         except ValueError as error:
             return error
 
-    outcomes = (job.outcome for job in run_many(model, map(ask, queries), token_budget))
-    return (choose(x, asked) if isinstance(x, Decodes) else cast(Exception, x) for x in outcomes)
+    def result(job: Job) -> RouteResult | Exception:
+        if not isinstance(job.outcome, Decodes):
+            return cast(Exception, job.outcome)
+        try:
+            return choose(job.outcome, asked)
+        except Exception as error:  # of the user's own score or vote
+            return error
+
+    return map(result, run_many(model, map(ask, queries), token_budget))

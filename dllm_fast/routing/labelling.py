@@ -17,12 +17,13 @@ from dllm_fast.decoding.history import Floats, History
 from dllm_fast.decoding.ledger import check_softmax
 from dllm_fast.decoding.scores import SCORES
 from dllm_fast.decoding.state import Inputs
+from dllm_fast.prompts.choices import Choices
 from dllm_fast.prompts.prompt import Prompt
 from dllm_fast.routing.contest import Batch
 from dllm_fast.routing.request import Request
 from dllm_fast.routing.results import Decodes, Placement
 
-Priors = dict[Prompt, Floats]  # the weights under an empty query, which queries can share
+Priors = dict[Choices, Floats]  # the weights under an empty query, which queries can share
 _LEAST = -1e4  # stands for log 0, so that weights can be subtracted
 
 
@@ -42,10 +43,10 @@ class Labelling:
     def _all_batches(self) -> Iterator[Batch]:
         weights = yield from self._weigh(self.request.prompt)
         if (blank := self._choices.blank) is not None:
-            if (prior := self._priors.get(blank)) is None:
+            if (prior := self._priors.get(self._choices)) is None:
                 prior = yield from self._weigh(blank)
                 self._priors.clear()  # queries with examples of their own would pile up here
-                self._priors[blank] = prior
+                self._priors[self._choices] = prior
             weights = (weights - prior) / [len(own) for own in self._choices.ids]
         odds = np.exp(weights - weights.max(1, keepdims=True))
         self._probabilities = odds / odds.sum(1, keepdims=True)

@@ -63,10 +63,11 @@ def run_many(
 
 class _Queue:
     def __init__(self, model: Model, source: Iterator[Request | Exception], budget: int) -> None:
-        self.source, self.budget, self.passes = source, budget, SharedPasses(model.forward)
+        self.source, self.budget, self.forward = source, budget, model.forward
+        self.passes = SharedPasses(model.forward)
         self.held: deque[Job] = deque()
         self.active: list[Job] = []
-        self.waiting: Job | None = None  # read, and too large for the room that is left
+        self.waiting: deque[Job] = deque()  # read, and too large for the room that is left
         self.priors: Priors = {}
         self.dry = False
         self.failure: Exception | None = None
@@ -84,8 +85,8 @@ class _Queue:
 
     def _admit(self) -> None:
         used = sum(job.tokens for job in self.active)
-        while used < self.budget and (job := self.waiting or self._read()) is not None:
-            self.waiting = job
+        while used < self.budget and (self.waiting or self._read()):
+            job = self.waiting[0]
             if job.outcome is None:
                 if self.active and used + job.tokens > self.budget:
                     return
@@ -93,20 +94,21 @@ class _Queue:
                     continue
                 self.active.append(job)
                 used += job.tokens
-            self.waiting = None
+            self.waiting.popleft()
             if not self.active:  # a failure with nothing before it is due at once
                 return
 
-    def _read(self) -> Job | None:
+    def _read(self) -> bool:
         if self.dry or len(self.held) >= MOST_QUERIES:
-            return None
+            return False
         try:
             request = next(self.source)
         except Exception as error:
             self.dry, self.failure = True, None if isinstance(error, StopIteration) else error
-            return None
+            return False
         self.held.append(Job(request) if isinstance(request, Request) else Job(None, request))
-        return self.held[-1]
+        self.waiting.append(self.held[-1])
+        return True
 
     def _start(self, job: Job) -> bool:
         """If its state doesn't fit, make the next try smaller."""
@@ -135,13 +137,21 @@ class _Queue:
             assert job.contest is not None
             assert job.contest.batch is not None
             parts.append(Part(*job.contest.batch.inputs, job.contest.batch.slots, job.cache))
+        sizes, crowded = [part.input_ids.numel() for part in parts], []
         for job, logits in zip(jobs, self.passes.run(parts), strict=True):
-            _advance(job, logits)
-        sizes = [part.input_ids.numel() for part in parts]
+            if isinstance(logits, NoRoom) and len(jobs) > 1:  # the others' caches may be to blame
+                job.contest = job.cache = None
+                crowded.append(job)
+            else:
+                _advance(job, logits)
+        if crowded:  # they start over, with less company
+            self.budget = max(1, sum(job.tokens for job in jobs) // 2)
+            self.passes = SharedPasses(self.forward)
+            self.waiting.extendleft(reversed(crowded))
         each = (time.perf_counter() - began) / sum(sizes)
         for job, size in zip(jobs, sizes, strict=True):
             job.seconds += each * size
-        self.active = [job for job in jobs if job.outcome is None]
+        self.active = [job for job in jobs if job.contest is not None]
 
 
 def _advance(job: Job, logits: torch.Tensor | Exception) -> None:

@@ -18,8 +18,9 @@ from dllm_fast.decoding.scores import SCORES
 from dllm_fast.decoding.settings import Decoding
 from dllm_fast.models import tokens
 from dllm_fast.models.model import Model, check_model
+from dllm_fast.models.transformer import Transformer
 from dllm_fast.ops.backends import get_backend
-from dllm_fast.prompts.choices import Choices
+from dllm_fast.prompts.choices import Choices, with_choices
 from dllm_fast.prompts.prompt import Example, Prompt, PromptTooLong, read_examples
 from dllm_fast.prompts.wording import Wording
 from dllm_fast.routing.memory import check_memory
@@ -46,6 +47,7 @@ class Request:
         plan = plan_passes(model.family, length, settings.steps or length, sampler)
         object.__setattr__(self, "plan", plan)
         _check_length(model, prompt, length)
+        _check_ids(model, prompt)
         get_backend(settings.backend, torch.device(model.device))
         object.__setattr__(self, "positions", _shortlist(settings.positions, self.shots))
         check_memory(len(self.positions), len(plan), plan[-1].step, length, prompt.length + length)
@@ -65,8 +67,7 @@ class Request:
             if isinstance(query, Prompt):
                 raise ValueError("choices need the query as text, through route() or decode()")
             pairs = read_examples(examples, settings.template)
-            prompt = Prompt.from_text(model, query, pairs, **wording)
-            choices = Choices.of(model, settings.choices, str(query), pairs, wording)
+            prompt, choices = with_choices(model, query, pairs, settings.choices, wording)
             settings = dataclasses.replace(settings, gen_length=choices.lengths[-1], steps=1)
             return cls(model, prompt, settings, choices)
         if not isinstance(query, Prompt):
@@ -149,3 +150,11 @@ def _check_length(model: Model, prompt: Prompt, gen_length: int) -> None:
             f"{model.name or 'the model'} was trained on; answers may suffer",
             stacklevel=2,
         )
+
+
+def _check_ids(model: Model, prompt: Prompt) -> None:
+    """On a GPU, an id with no embedding would end the process's use of the device."""
+    if isinstance(model.forward, Transformer):
+        vocab, most = model.forward.shape.vocab, max(prompt.row(0, 1, model.mask_id).ids)
+        if most >= vocab:
+            raise ValueError(f"the prompt has token id {most}, and the model's end at {vocab - 1}")

@@ -98,9 +98,12 @@ class Decodes(NamedTuple):
 def choose(decodes: Decodes, settings: Settings) -> RouteResult:
     placements, histories = decodes
     if callable(score := settings.score):
-        shortfalls = {
-            position: 1 - own_score(score, placements[position]) for position in histories
-        }
+        own = {position: own_score(score, placements[position]) for position in histories}
+        if settings.vote is None:
+            return RouteResult(best({position: -x for position, x in own.items()}), placements)
+        if not all(0 <= x < math.inf for x in own.values()):
+            raise ValueError("a vote adds scores up, so none may be negative or infinite")
+        shortfalls = {position: 1 - x / (max(own.values()) or 1) for position, x in own.items()}
     else:
         shortfalls = {p: SCORES[score or "decoded"].shortfall(h) for p, h in histories.items()}
     if settings.vote is None:

@@ -7,8 +7,9 @@ import pytest
 
 import dllm_fast
 from dllm_fast import route
-from dllm_fast.cli import progress
+from dllm_fast.cli import progress, queries
 from dllm_fast.evaluation import read_run
+from dllm_fast.formats.rows import Record
 from tests.scripted import EXAMPLES, saying
 from tests.support import MODEL, jsonl, tiny
 
@@ -49,8 +50,8 @@ def test_plain_answers_go_to_a_file_and_never_over_one(cli, tmp_path, name):
     with (tmp_path / name).open(encoding="utf-8-sig", newline="") as file:
         first, second, third = csv.DictReader(file) if "csv" in name else map(json.loads, file)
     wanted = route(tiny(), "b", choices=["yes", "no, sir"]).winner
-    assert (third["routed_answer"], str(third["ID"])) == (wanted.text, "9")
-    assert third["answer"] == "'" * ("csv" in name) + "=gold"  # no formula in a spreadsheet
+    assert (third["answer"], str(third["ID"])) == (wanted.text, "9")
+    assert third["row_answer"] == "'" * ("csv" in name) + "=gold"  # no formula in a spreadsheet
     assert float(third["p(yes)"]) == pytest.approx(wanted.probabilities["yes"], abs=1e-4)
     assert (first["text"], first["finish_reason"], bool(second["error"])) == (
         "mine",
@@ -60,8 +61,8 @@ def test_plain_answers_go_to_a_file_and_never_over_one(cli, tmp_path, name):
 
 
 def test_a_wrong_column_is_one_error(cli, tmp_path):
-    queries = jsonl(tmp_path / "q.jsonl", ROWS)
-    assert cli("route", "--queries", queries, "--input-key=q", *MODEL, error="no 'q' key") == ""
+    path = jsonl(tmp_path / "q.jsonl", ROWS)
+    assert cli("route", "--queries", path, "--input-key=q", *MODEL, error="no 'q' key") == ""
 
 
 def test_a_terminal_sees_the_answer_fill_in_as_text(cli, monkeypatch):
@@ -101,3 +102,17 @@ def test_like_answers_as_the_run_did(cli, tmp_path):
     cli("route", "q", "--like", tmp_path, "--steps=2", error="--like brings its own")
     with pytest.raises(UserWarning, match="differs in its weights"):
         cli("route", "q", "--like", tmp_path, *MODEL[:2])
+
+
+def test_a_pipes_line_is_answered_before_the_next_is_read(cli, monkeypatch):
+    events = []
+
+    def rows(*_):
+        for text in "ab":
+            events.append(f"read {text}")
+            yield Record({"input": text}, "a pipe")
+
+    monkeypatch.setattr(queries, "read_query_rows", rows)
+    monkeypatch.setattr(queries, "print", lambda *_, **__: events.append("answer"), raising=False)
+    cli("route", "--queries", "-", *MODEL)
+    assert events == ["read a", "answer", "read b", "answer"]

@@ -104,3 +104,14 @@ def test_real_graphs_change_no_token(name, sampler):
         options = dict(gen_length=12, sampler=sampler, backend=name)
         first, second = (route(m, random_prompt(length, 12), **options) for m in (graphed, plain))
         assert tokens(first) == tokens(second)
+
+
+def test_a_capture_that_runs_out_of_memory_leaves_the_plain_pass():
+    class Full(StandIn):
+        def capture(self, work, device):
+            self.captures += 1
+            raise torch.OutOfMemoryError
+
+    graphs = Graphs(recorder := Full(), after=0)
+    assert [graphs.run(None, torch.neg, [torch.ones(1)]).item() for _ in range(3)] == [-1] * 3
+    assert recorder.captures == 1

@@ -71,3 +71,14 @@ def test_queries_share_the_empty_querys_passes():
 def test_what_cannot_go_with_choices_is_named(change, cause):
     with pytest.raises(ValueError, match=cause):
         route(**dict(model=tiny(), query="q", examples=EXAMPLES, choices=["a", "b"]) | change)
+
+
+def test_the_choices_and_not_the_query_decide_the_space():
+    queries, choices = ["hello there", "12345"], ["the", "and of it"]
+    for query, result in zip(
+        queries, route_many(tiny(), queries, choices=choices, token_budget=1), strict=True
+    ):
+        assert result.winner.probabilities == pytest.approx(
+            route(tiny(), query, choices=choices).winner.probabilities
+        )
+        assert tiny().tokenizer.decode(result.winner.tokens) == " " + result.text

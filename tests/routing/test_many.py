@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import math
+import weakref
 
 import pytest
 import torch
@@ -153,3 +154,30 @@ def test_running_out_of_memory_halves_the_batch_down_to_one_row(monkeypatch, cac
 def test_bad_settings_raise_at_the_call(arguments, cause):
     with pytest.raises(ValueError, match=cause):
         route_many(**dict(model=tiny(), queries=["q"]) | arguments)
+
+
+def test_queries_that_other_caches_crowd_out_start_over(monkeypatch):
+    together, with_cache, alive = Transformer.together, Transformer.with_cache, weakref.WeakSet()
+
+    def counted(*arguments):
+        alive.add(cache := with_cache(*arguments))
+        return cache
+
+    def cramped(net, parts):
+        if len(alive) > 2:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return together(net, parts)
+
+    monkeypatch.setattr(Transformer, "with_cache", counted)
+    monkeypatch.setattr(Transformer, "together", cramped)
+    settings = dict(gen_length=3, sampler=Sampler(cache="examples"))
+    assert_as_alone(tiny(), list(route_many(tiny(), QUERIES, EXAMPLES[:2], **settings)), **settings)
+
+
+def test_a_failing_score_and_an_unknown_id_fail_one_query():
+    queries = [Prompt([1]), Prompt([448]), Prompt([2])]
+    found = route_many(tiny(), queries, gen_length=2, score=lambda p: 1 / (p.input_ids[0] - 1))
+    first, second, third = found
+    assert isinstance(first, ZeroDivisionError)
+    assert "token id 448" in str(second)
+    assert third.winner.finished

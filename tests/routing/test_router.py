@@ -242,3 +242,11 @@ def test_a_result_says_why_its_text_ended():
     answers = [a, 401, bang], [a, bang, 401], [a, a, a]
     reasons = [route(saying(tiny(), x), "q", [], 3, stop="!").winner.finish_reason for x in answers]
     assert reasons == ["eos", "stop", "length"]
+
+
+@pytest.mark.parametrize("vote", [None, lambda text: None])
+def test_tiny_scores_keep_their_order(vote):
+    options = dict(score=lambda p: [1e-30, 3e-20, 1e-40][p.position], vote=vote)
+    assert route(tiny(), "q", EXAMPLES[:2], 2, **options).position == 1
+    with pytest.raises(ValueError, match="none may be negative"):
+        route(tiny(), "q", EXAMPLES[:2], 2, score=lambda p: -1, vote="text")
