@@ -34,7 +34,7 @@ def measure(name: str, out: Path, queries: int, **options: object) -> Table:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path, help="a folder for the runs")
-    parser.add_argument("--queries", type=int, default=200)
+    parser.add_argument("--queries", type=int, default=80)
     options = parser.parse_args()
     print(markdown(measure("pocket", options.out, options.queries)))
 

@@ -58,12 +58,14 @@ class RoutedLM(LM):
         gen_length: By default the task's `max_gen_toks` or `max_new_tokens`, or else 256.
         device: As for `load`, but "cuda" and "cuda:0" mean the CPU where there is no GPU. Among
             several processes, each takes its own GPU.
-        dtype: As for `load`, or "auto" for the checkpoint's own.
+        dtype: As for `load`.
         batch_size: Ignored: `token_budget` sets the batch.
         max_batch_size: Ignored.
         positions: The placements to consider: a number, a list, or text such as "0;-1". With -1
             the query stays last, which is Vanilla.
         token_budget: As for `route_many`.
+        quantize: As for `load`.
+        revision: As for `load`.
         trust_remote_code: Accepted, as the harness passes it on. No model's code is ever run.
         options: Fields of `Sampler`, and the settings of `route` but those that word a prompt.
             Without a `seed`, draws follow the harness's seed for torch.
@@ -87,6 +89,8 @@ class RoutedLM(LM):
         *,
         positions: int | str | list[int] | None = None,
         token_budget: int | None = None,
+        quantize: str | None = None,
+        revision: str | None = None,
         trust_remote_code: bool = False,
         **options: Any,
     ) -> None:
@@ -106,8 +110,7 @@ class RoutedLM(LM):
         if ranks.launched_with_others():
             self._rank, self._world_size = dist.get_rank(), dist.get_world_size()
         if not isinstance(pretrained, Model):
-            dtype = None if dtype == "auto" else dtype
-            pretrained = dllm_fast.load(str(pretrained), _device(device), dtype)
+            pretrained = dllm_fast.load(str(pretrained), _device(device), dtype, quantize=quantize, revision=revision and str(revision))
         self.model, self._device = pretrained, torch.device(pretrained.device)
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
