@@ -29,6 +29,7 @@ from dllm_fast.search.replay import replay
 
 TASKS: dict[str, dict[str, Any]] = {"sudoku": {"clues": 5}, "arithmetic": {}, "cipher": {}}
 SETS = 3  # of examples. They share the queries out, so that no query counts twice.
+COVERAGE = 0.9
 SAMPLERS = {
     "exact": Sampler(),
     "stop early": Sampler(stop_early=True),
@@ -56,7 +57,7 @@ def jobs(out: Path, task: str, setting: str, queries: int, **source: Any) -> lis
         job = plan_job(task, folder, {"sampler": SAMPLERS[setting]}, seed=seed, **source)
         share = [q for q in job.selection.queries if q.id < queries and q.id % SETS == seed]
         selection = dataclasses.replace(job.selection, queries=share)
-        found.append(dataclasses.replace(job, selection=selection))
+        found += [dataclasses.replace(job, selection=selection)] if share else []
     return found
 
 
@@ -111,9 +112,9 @@ def _searches(run: Run, splits: int) -> Iterator[tuple[str, float, float]]:
     for _ in range(splits):
         split = rng.sample(queries, len(queries))
         for seen, unseen in ((split[:half], split[half:]), (split[half:], split[:half])):
-            scores.append(score(fit_race([h for h, _ in seen], "average", 0.9), unseen))
+            scores.append(score(fit_race([h for h, _ in seen], "average", COVERAGE), unseen))
     decodes, right = map(fmean, zip(*scores, strict=True))
-    yield "race, calibrated for 90%", decodes, right
+    yield f"race, calibrated for {COVERAGE:.0%}", decodes, right
 
 
 def searches_table(runs: dict[str, Run], splits: int = 2) -> Table:

@@ -13,7 +13,7 @@ import torch
 from benchmarks.measure import medians
 from benchmarks.plain import plain_cached_decode, plain_decode
 from benchmarks.shapes import LLADA_8B, TASKS, TOY, plain_twin, random_model, random_prompt
-from dllm_fast import Model, Sampler, decode, route
+from dllm_fast import Model, Prompt, Sampler, decode, route
 from dllm_fast.decoding.schedule import commit_counts
 from dllm_fast.evaluation import environment
 from dllm_fast.formats.tables import Table, show
@@ -30,6 +30,7 @@ class Case(NamedTuple):
     steps: int
     block: int
     cache: str
+    query: int = 26  # tokens. At 250 and G = 24, each example is then a query and its answer.
 
 
 class Result(NamedTuple):
@@ -39,9 +40,14 @@ class Result(NamedTuple):
     target: str = ""
 
 
+def _prompt(case: Case) -> Prompt:
+    ids = random_prompt(case.tokens, case.length, shots=0).query
+    return Prompt(ids[: case.query], [ids[case.query + k :: 4] for k in range(4)])
+
+
 def time_case(model: Model, case: Case, wanted: list[str], rounds: int) -> dict[str, float]:
     """Static decodes skip the scoring pass, as their users would."""
-    prompt, net = random_prompt(case.tokens, case.length), plain_twin(model.forward)
+    prompt, net = _prompt(case), plain_twin(model.forward)
     row, device = prompt.row(4, case.length, model.mask_id), model.device
     exact = Sampler(block_length=case.block)
     cached = dataclasses.replace(exact, cache=case.cache)
@@ -74,20 +80,23 @@ def _ratio(
 
 def on_cpu(shape: Shape, long: Case, short: Case, rounds: int) -> list[Result]:
     model = random_model(shape, "cpu", torch.float32)
-    names = ["exact static", "cached static", "plain static", "plain dual-cache static"]
-    ratio = partial(_ratio, time_case(model, long, names, rounds), f"block, {long.steps} steps")
+    names = ["exact static", "cached static", "plain dual-cache static"]
+    ratio = partial(
+        _ratio, time_case(model, long, names, 2 * rounds + 1), f"block, {long.steps} steps"
+    )
     found = [
         ratio("cached static", "exact static", "at most 0.143"),
         ratio("cached static", "plain dual-cache static"),
-        ratio("plain dual-cache static", "exact static"),
-        ratio("exact static", "plain static"),
     ]
     longer = long._replace(steps=long.length)
-    seconds = time_case(model, longer, ["exact static", "cached route", names[-1]], rounds)
+    seconds = time_case(
+        model, longer, ["exact static", "cached route", "plain static", names[-1]], rounds
+    )
     ratio = partial(_ratio, seconds, f"block, {longer.steps} steps")
     found += [
         ratio("cached route", "exact static", "at most 0.5"),
         ratio("cached route", names[-1]),
+        ratio("cached route", "plain static"),
     ]
     seconds = time_case(model, short, ["exact static", "cached route", "exact route"], 3 * rounds)
     ratio = partial(_ratio, seconds, f"examples, {short.tokens} tokens")

@@ -110,7 +110,13 @@ class RoutedLM(LM):
         if ranks.launched_with_others():
             self._rank, self._world_size = dist.get_rank(), dist.get_world_size()
         if not isinstance(pretrained, Model):
-            pretrained = dllm_fast.load(str(pretrained), _device(device), dtype, quantize=quantize, revision=revision and str(revision))
+            pretrained = dllm_fast.load(
+                str(pretrained),
+                _device(device),
+                dtype,
+                quantize=quantize,
+                revision=revision and str(revision),
+            )
         self.model, self._device = pretrained, torch.device(pretrained.device)
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:

@@ -6,10 +6,10 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from benchmarks import caches, evaluation, host, memory, overhead
+from benchmarks import accuracy, caches, evaluation, host, memory, overhead
 from benchmarks.measure import peak_bytes
 from benchmarks.plain import PlainTransformer, plain_decode, plain_route
-from dllm_fast import Prompt, route
+from dllm_fast import Prompt, Sampler, route
 from dllm_fast.decoding.schedule import commit_counts
 from dllm_fast.models.checkpoint import DREAM, LLADA
 from tests.support import FIXTURES, expected, tiny
@@ -85,3 +85,18 @@ def test_the_smaller_benchmarks(capsys):
     assert capsys.readouterr().out.count("at most") == 5
     evaluation.main([*TINY, "--records", "7"])
     assert "report: 7 records" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_the_accuracy_tables_and_their_plot(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(accuracy, "TASKS", {"cipher": {"shots": 1}, "sudoku": {"shots": 1}})
+    fast = {"exact": Sampler(), "fast": Sampler(cache="examples", threshold=0.9)}
+    monkeypatch.setattr(accuracy, "SAMPLERS", fast)
+    monkeypatch.setattr(accuracy, "COVERAGE", 0.5)
+    sizes = ["--queries=6", "--shortcut-queries=3", "--timed-queries=1", "--confirm", "fast"]
+    accuracy.main([str(tmp_path), *sizes])
+    out = capsys.readouterr().out
+    assert "| Queries | 6 | 6 |" in out
+    assert "Shortcuts on sudoku, 3 queries" in out
+    assert "Shortcuts on sudoku, 6 queries" in out
+    assert (tmp_path / "shortcuts.png").stat().st_size

@@ -3,9 +3,13 @@
 LLaDA stands in them as users would write it. Here it is the tiny checkpoint, on small runs.
 """
 
+import os
 import re
 import shlex
 import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -52,10 +56,12 @@ def test_commands_succeed(page, cli):
         assert cli(*arguments, *SMALLER.get(arguments[0], []) * (LLADA in arguments))
 
 
-def test_the_readme_shows_the_demos_real_output(cli):
+@pytest.mark.slow
+def test_the_readme_shows_the_demos_real_output():
     (block,) = blocks(ROOT / "README.md", "console")
-    command, shown = block.split("\n", 1)
-    printed = cli(*shlex.split(command)[2:])
+    shown, command = block.split("\n", 1)[1], Path(sys.executable).with_name("dllm-fast")
+    offline = os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONIOENCODING": "utf-8"}
+    printed = subprocess.check_output(["sh", "examples/demo.sh", command], env=offline, text=True)
     assert re.sub(r"(\.\d\d)\d+", r"\1", printed).split() == (
         re.sub(r"(\.\d\d)\d+", r"\1", shown).split()
     )

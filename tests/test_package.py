@@ -31,6 +31,7 @@ def test_a_wheel_from_the_sdist_routes_outside_the_checkout(tmp_path):
 import dllm_fast
 model = dllm_fast.load({str(FIXTURES / "tiny-llada")!r}, "cpu")
 result = dllm_fast.route(model, {case["query"]!r}, {case["examples"]}, {case["gen_length"]})
+assert dllm_fast.load("pocket", "cpu").tokenizer.chat_template
 print(dllm_fast.__file__, result.placements[0].tokens)
 """
     where, tokens = run("env/bin/python", "-c", program).stdout.split(" ", 1)

@@ -33,24 +33,26 @@ class KeysAndValues:
     ) -> None:
         with torch.inference_mode(False):
             self._kept = like.new_empty(layers, 2, rows, kv_heads, length, size)  # keys are rotated
+            self._starts = torch.arange(rows * kv_heads, device=like.device).view(rows, -1) * length
 
     def attention(
         self, slots: Sequence[int], window: Tensor | None
     ) -> Callable[[int, Tensor, Tensor, Tensor], Tensor]:
         """For one pass: write its keys and values at `window` [B, W], then attend to whole rows."""
         runs = list(_runs(slots))
+        if window is not None:  # where each of its heads lies in a layer's keys, as rows of `size`
+            starts = torch.cat([self._starts[held] for _, held in runs])
+            targets = (starts[:, None] + window[..., None]).flatten()  # of [B, W, kv_heads]
 
         def layer_attention(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            parts = []
-            for rows, held in runs:
-                keys, values = self._kept[layer, :, held]
-                for kept, fresh in ((keys, k[rows]), (values, v[rows])):
-                    fresh = fresh.transpose(1, 2)
-                    if window is None:
-                        kept.copy_(fresh)
-                    else:
-                        kept.scatter_(2, window[rows, None, :, None].expand_as(fresh), fresh)
-                parts.append(attend(q[rows], keys, values))
+            keys, values = self._kept[layer]
+            for kept, fresh in ((keys, k), (values, v)):
+                if window is not None:
+                    kept.flatten(0, 2).index_copy_(0, targets, fresh.flatten(0, 2))
+                else:
+                    for rows, held in runs:
+                        kept[held] = fresh[rows].transpose(1, 2)
+            parts = [attend(q[rows], keys[held], values[held]) for rows, held in runs]
             return parts[0] if len(parts) == 1 else torch.cat(parts)
 
         return layer_attention

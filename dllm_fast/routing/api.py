@@ -109,7 +109,7 @@ def route_many(
             "examples".
         examples: For the queries that bring none.
         token_budget: Queries share a pass while all their rows hold at most this many tokens: by
-            default 2,048 on a CPU and 16,384 on a GPU. A longer query runs alone. A pass that runs
+            default 1,024 on a CPU and 16,384 on a GPU. A longer query runs alone. A pass that runs
             out of memory is halved.
 
     >>> from dllm_fast import load

@@ -22,7 +22,7 @@ from dllm_fast.routing.run import new_cache, start
 
 # A CPU gains nothing once a pass outgrows its caches. On a GPU, this is 8 GiB of LLaDA-8B's keys
 # and values under a cache.
-CPU_BUDGET, GPU_BUDGET = 2048, 16384
+CPU_BUDGET, GPU_BUDGET = 1024, 16384
 MOST_QUERIES = 256  # held at once, with those that are done and wait for an earlier one
 
 
