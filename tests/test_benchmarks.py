@@ -66,6 +66,7 @@ def test_the_memory_gauge_reads_a_model_with_packed_weights(modernbert):
     assert logits < peak < 10 * logits
 
 
+@pytest.mark.slow
 def test_the_overhead_table(capsys, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     overhead.main([*TINY, "--queries", "2", "--ranks", "2"])
@@ -76,6 +77,7 @@ def test_the_overhead_table(capsys, monkeypatch):
     assert "on 2 ranks" in out
 
 
+@pytest.mark.slow
 def test_the_smaller_benchmarks(capsys):
     memory.main(["--model", "toy", "--task", "toy", "--fake"])
     assert re.search(r"^40 +335 +40 +1 ", capsys.readouterr().out, re.MULTILINE)

@@ -41,6 +41,7 @@ def _in_a_checkout(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.mark.slow
 @pages(lambda page: blocks(page, "python"))
 def test_python_prints_what_its_comments_say(page, capsys):
     code = "".join(blocks(page, "python"))
@@ -48,6 +49,7 @@ def test_python_prints_what_its_comments_say(page, capsys):
     assert capsys.readouterr().out.splitlines() == re.findall(r"^print\(.*\)  # (.*)", code, re.M)
 
 
+@pytest.mark.slow
 @pages(commands)
 def test_commands_succeed(page, cli):
     for arguments in commands(page):

@@ -8,6 +8,7 @@ import pytest
 from tests.support import ROOT
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "output"),
     [("your_model", "Rome\nRome\n"), ("your_loop", "FDEADCBE\n"), ("your_sampler", "Rome.\n")],
@@ -17,6 +18,7 @@ def test_python(name, output, capsys):
     assert capsys.readouterr().out == output
 
 
+@pytest.mark.slow
 def test_cpp_builds_against_the_installed_cmake_package(tmp_path):
     kernels, prefix, example = (tmp_path / name for name in ("kernels", "prefix", "example"))
     for arguments in (

@@ -5,9 +5,12 @@ import subprocess
 import sys
 import zipfile
 
+import pytest
+
 from tests.support import FIXTURES, ROOT, expected
 
 
+@pytest.mark.slow
 def test_a_wheel_from_the_sdist_routes_outside_the_checkout(tmp_path):
     def run(*command, check=True):
         environment = os.environ | {"DLLM_FAST_CUDA": "OFF", "PYTHONPATH": ""}

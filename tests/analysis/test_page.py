@@ -72,6 +72,7 @@ def test_runs_in_folders_of_one_name_keep_their_own_figures(tmp_path):
     assert all(path.read_bytes().startswith(b"%PDF") for path in tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_disagreements_are_capped_and_counted(tmp_path):
     publish([make_run(grades([30, 0], 35), gen_length=1)], tmp_path / "page.html")
     text = Page(tmp_path / "page.html").text
@@ -115,6 +116,7 @@ def test_report_draws_what_eval_stored(tmp_path, options, drawn):
     assert drawn <= {path.name.removesuffix("-run.png") for path in tmp_path.glob("*.png")}
 
 
+@pytest.mark.slow
 def test_the_users_matplotlib_settings_are_neither_used_nor_changed(tmp_path):
     with matplotlib.rc_context({"text.usetex": True, "font.size": 30}):
         before = matplotlib.rcParams.copy()

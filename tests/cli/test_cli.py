@@ -46,7 +46,7 @@ def test_the_table_marks_the_winner_and_the_dropped(cli, examples):
 
 def test_a_models_text_is_no_markup_or_escape_code(cli, monkeypatch):
     ids = tiny().tokenizer.encode("[red]\x1b[2J", add_special_tokens=False)
-    monkeypatch.setattr(dllm_fast, "load", lambda *_: saying(tiny(), ids), raising=False)
+    monkeypatch.setattr(dllm_fast, "load", lambda *_, **__: saying(tiny(), ids), raising=False)
     out = cli("route", "q", "--model", "hostile", "--gen-length", len(ids))
     assert out.count(r"[red]\x1b[2J") == 2
 

@@ -84,7 +84,7 @@ def test_too_many_examples_are_refused_once(cli, tmp_path, command):
 
 def test_an_ascii_terminal_gets_its_answer(cli, monkeypatch):
     ids = tiny().tokenizer.encode("Lomé", add_special_tokens=False)
-    monkeypatch.setattr(dllm_fast, "load", lambda *_: saying(tiny(), ids), raising=False)
+    monkeypatch.setattr(dllm_fast, "load", lambda *_, **__: saying(tiny(), ids), raising=False)
     terminal = io.TextIOWrapper(io.BytesIO(), encoding="ascii")
     with monkeypatch.context() as patch:
         patch.setattr(sys, "stdout", terminal)
@@ -96,7 +96,7 @@ def test_an_ascii_terminal_gets_its_answer(cli, monkeypatch):
 
 @pytest.mark.parametrize("allocate", [torch.empty, bytearray], ids=["torch", "python"])
 def test_running_out_of_memory_is_one_line(cli, monkeypatch, allocate):
-    monkeypatch.setattr(dllm_fast, "load", lambda *_: allocate(2**58), raising=False)
+    monkeypatch.setattr(dllm_fast, "load", lambda *_, **__: allocate(2**58), raising=False)
     cli("route", "q", "--model", f"huge {allocate}", error="out of memory; try --max-rows 1")
 
 

@@ -76,6 +76,7 @@ def test_a_terminal_sees_the_answer_fill_in_as_text(cli, monkeypatch):
     assert frames == ["[░░░", "[b░░", "[b]░", r"[b]\x1b", r"[b]\x1b"]
 
 
+@pytest.mark.slow
 def test_calibrate_times_speedups_against_the_exact_route(cli, tmp_path):
     data = jsonl(tmp_path / "q.jsonl", [{"input": x, "output": y} for x, y in EXAMPLES[:2]])
     command = ["calibrate", "--queries", data, "--examples", data, "--coverage=0.5", *MODEL]
@@ -91,6 +92,7 @@ def test_calibrate_times_speedups_against_the_exact_route(cli, tmp_path):
     assert "Same answer" in cli(*command, "--speedups=1")
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error:the run measured")
 def test_like_answers_as_the_run_did(cli, tmp_path):
     cli("eval", "cipher", "--model=pocket", "--limit=2", "--shots=3", "--seed=4", "--out", tmp_path)

@@ -128,6 +128,7 @@ def test_max_rows_bounds_the_cache_and_changes_no_answer(cache, search, others):
     assert search != "exhaustive" or router.result().forward_passes == free.forward_passes
 
 
+@pytest.mark.slow
 def test_the_cache_is_allocated_once_for_max_rows_rows():
     model = random_model(dataclasses.replace(TOY, layers=40), "cpu", torch.float32)
     prompt, sampler = random_prompt(100, 4), Sampler(cache="examples")

@@ -173,6 +173,7 @@ def test_version_1_grows(cli, sums, tmp_path):
     assert read_run(tmp_path / "run").manifest["version"] == 1
 
 
+@pytest.mark.slow
 def test_resuming_and_reporting_hold_no_traces(cli, sums, tmp_path):
     records = lines_of(tmp_path / "run")
     for record in records:

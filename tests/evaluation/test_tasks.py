@@ -324,6 +324,7 @@ def test_real_math_golds_are_right_and_damaged_ones_wrong():
         assert not grade("math", "$\\boxed{987654321}$", {"solution": solution}), row
 
 
+@pytest.mark.slow
 @needs_data
 def test_real_mbpp_solutions_are_right_and_damaged_ones_wrong():
     rows = {row["task_id"]: row for row in shared_rows("mbpp/*")}

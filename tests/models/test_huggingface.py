@@ -148,6 +148,7 @@ def test_data_parallel_is_taken_off_and_other_wrappers_are_named():
         dllm_fast.adapt(torch.nn.Sequential(net), tokenizer)
 
 
+@pytest.mark.slow
 def test_lean_modernbert_gives_the_logits_of_transformers(modernbert):
     net = transformers.AutoModelForMaskedLM.from_pretrained(MODERNBERT)
     text = "Paris is the capital of France, and Rome is the capital of Italy. " * 12

@@ -48,6 +48,7 @@ def test_accuracy_stays_above_its_floor(name, device, dtype, kernels):
     assert vanilla(model, TASKS[name], backend=kernels) >= FLOORS[name]
 
 
+@pytest.mark.slow
 def test_the_cipher_cannot_be_known_without_examples(pocket):
     assert vanilla(pocket, TASKS["cipher"], shots=0) == 0
 
@@ -86,6 +87,7 @@ def test_a_seed_draws_one_key_for_its_examples_and_queries():
     assert key(0) != key(1)
 
 
+@pytest.mark.slow
 def test_clues_are_an_option(cli, tmp_path):
     assert {row["input"].count("0") for row in TASKS["sudoku"].test.load()} == {11}
     command = "eval", "sudoku", "--model=pocket", "--out", tmp_path

@@ -31,6 +31,7 @@ def target(request):
     return request.param
 
 
+@pytest.mark.slow
 def test_opcheck(target):
     name, device = target
     logits, tokens, when = fresh(device)

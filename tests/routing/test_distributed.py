@@ -47,6 +47,7 @@ def scenarios(rank, ranks, store):
         route(dying, "q", EXAMPLES, 5, group=world)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_ranks_agree_with_one_process_and_fail_together(ranks, tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")

@@ -43,6 +43,7 @@ def test_each_result_equals_the_lone_routes(family, settings):
     assert_as_alone(tiny(family), results, gen_length=6, **settings)
 
 
+@pytest.mark.slow
 def test_modernberts_rows_of_several_lengths_share_a_pass(modernbert):
     queries = ["Italy", "the far-away " * 25 + "Peru"]  # one is longer than the local window
     results = route_many(modernbert, queries, EXAMPLES[:2], 1, positions=[1])
