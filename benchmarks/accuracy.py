@@ -46,6 +46,9 @@ SAMPLERS = {
     "block, refresh 4": Sampler(cache="block", refresh_every=4),
     "block of 8": Sampler(cache="block", block_length=8),
     "block of 8, threshold 0.9": Sampler(cache="block", block_length=8, threshold=0.9),
+    "block of 8, threshold 0.9, stop early": Sampler(
+        cache="block", block_length=8, threshold=0.9, stop_early=True
+    ),
 }
 
 

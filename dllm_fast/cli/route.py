@@ -90,7 +90,8 @@ def command(
         def routes(rows: Iterator[Any]) -> Iterator[Any]:
             return dllm_fast.route_many(load(), rows, pairs, token_budget=token_budget, **options)
 
-        failures, writer = 0, file and RowWriter(file, score, options.get("choices") or ())
+        failures, choices = 0, options.get("choices") or ()
+        writer = None if file is None else RowWriter(file, score, choices)
         for record, outcome in route_rows(queries, examples, routes):
             failures += isinstance(outcome, Exception)
             if writer is None:

@@ -92,7 +92,7 @@ def _notes(summary: Json) -> Iterator[str]:
         ).format(**cost)
     if cost and cost["shared_queries"]:
         yield (
-            "{shared_queries:,} queries could share passes, and took {shared_seconds:.3g} s each "
+            "{shared_queries:,} could share passes, and took {shared_seconds:.3g} s each "
             "(the median share)."
         ).format(**cost)
     if cost and cost["static_queries"]:
