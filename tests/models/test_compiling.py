@@ -71,6 +71,7 @@ def test_head_norms_experts_and_eight_bits_compile_whole(device, name, quantize,
         assert (found - wanted).norm() < 0.05 * wanted.norm()
 
 
+@torch._dynamo.config.patch(recompile_limit=2)  # monkeypatch would undo it by deleting it
 def test_many_models_in_one_process_all_stay_compiled(monkeypatch):
     graphs, compile = [], torch.compile
 
@@ -78,7 +79,6 @@ def test_many_models_in_one_process_all_stay_compiled(monkeypatch):
         return compile(function, backend=lambda g, _: graphs.append(g) or g.forward, **settings)
 
     monkeypatch.setattr(torch, "compile", counted)
-    monkeypatch.setattr(torch._dynamo.config, "recompile_limit", 2)
     for mlp in (8, 16, 24):
         net = random_model(dataclasses.replace(TOY, mlp=mlp), "cpu", torch.bfloat16).forward
         net.compiled = True
