@@ -1,7 +1,9 @@
 # Builds and installs the kernels as dllm_fast::cpu and dllm_fast::cuda.
 # setup.py sets DLLM_FAST_PYTHON, which builds the Python extensions on top of them.
 cmake_minimum_required(VERSION 3.24)
-project(dllm_fast VERSION 0.1.0 LANGUAGES CXX)
+file(STRINGS dllm_fast/__init__.py version REGEX "^__version__")
+string(REGEX MATCH "[0-9.]+" version "${version}")
+project(dllm_fast VERSION ${version} LANGUAGES CXX)
 
 set(DLLM_FAST_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO (if nvcc is found)")
 option(DLLM_FAST_PYTHON "Build the Python extensions" OFF)

@@ -17,7 +17,7 @@ from dllm_fast import Model, Prompt, Sampler, decode, route
 from dllm_fast.decoding.schedule import commit_counts
 from dllm_fast.evaluation import environment
 from dllm_fast.formats.tables import Table, show
-from dllm_fast.models.transformer import Shape
+from dllm_fast.models.forward.transformer import Shape
 
 EIGHTH = dataclasses.replace(
     LLADA_8B, width=512, layers=4, heads=4, kv_heads=4, mlp=1536, vocab=LLADA_8B.vocab // 8

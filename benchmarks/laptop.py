@@ -7,9 +7,9 @@ import transformers
 
 from benchmarks.measure import medians
 from benchmarks.shapes import QWEN3_06B, random_model
-from dllm_fast.models.checkpoint import slots
-from dllm_fast.models.layouts import QWEN3
-from dllm_fast.models.transformer import Transformer
+from dllm_fast.models.checkpoints.checkpoint import slots
+from dllm_fast.models.checkpoints.layouts import QWEN3
+from dllm_fast.models.forward.transformer import Transformer
 
 
 def their_model(net: Transformer) -> torch.nn.Module:

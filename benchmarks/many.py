@@ -12,8 +12,8 @@ from benchmarks.measure import medians
 from dllm_fast import Prompt, route, route_many
 from dllm_fast.evaluation import environment
 from dllm_fast.evaluation.selection import select
-from dllm_fast.evaluation.tasks import get_task
 from dllm_fast.formats.tables import Table, show
+from dllm_fast.tasks import get_task
 
 
 def on_pocket(queries: int, rounds: int) -> Iterator[tuple[str, str, float]]:

@@ -15,7 +15,7 @@ from benchmarks.plain import plain_decode
 from benchmarks.shapes import plain_twin, random_model
 from benchmarks.workload import Workload
 from dllm_fast import decode, route
-from dllm_fast.models.transformer import Shape, Transformer
+from dllm_fast.models.forward.transformer import Shape, Transformer
 
 
 def pass_flops(shape: Shape, tokens: int, gen_length: int) -> tuple[int, int]:

@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dllm_fast.models.layouts import Layout
-from dllm_fast.models.transformer import Shape
+from dllm_fast.models.checkpoints.layouts import Layout
+from dllm_fast.models.forward.transformer import Shape
 from dllm_fast.prompts.prompt import Row
 
 FullForward = Callable[[Tensor], Tensor]  # [B, L] to [B, L, V]

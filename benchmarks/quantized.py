@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from benchmarks.measure import medians
 from benchmarks.shapes import SHAPES, TASKS, random_model
-from dllm_fast.models.shape import Shape
+from dllm_fast.models.forward.shape import Shape
 
 
 def weight_bytes(net: nn.Module) -> int:

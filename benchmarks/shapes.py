@@ -6,11 +6,11 @@ import torch
 
 from benchmarks.plain import PlainTransformer
 from dllm_fast import Model, Prompt
-from dllm_fast.models.checkpoint import slots
-from dllm_fast.models.diffusion import prepare
-from dllm_fast.models.layouts import DREAM, LLADA, LLADA_MOE, QWEN3
-from dllm_fast.models.quantizing import quantize_block
-from dllm_fast.models.transformer import Shape, Transformer
+from dllm_fast.models.checkpoints.checkpoint import slots
+from dllm_fast.models.checkpoints.diffusion import prepare
+from dllm_fast.models.checkpoints.layouts import DREAM, LLADA, LLADA_MOE, QWEN3
+from dllm_fast.models.forward.quantizing import quantize_block
+from dllm_fast.models.forward.transformer import Shape, Transformer
 
 LLADA_8B = Shape(4096, 32, 32, 32, 12288, 126464, 1e-5, 5e5, False, True, False)
 DREAM_7B = Shape(3584, 28, 28, 4, 18944, 152064, 1e-6, 1e6, True, False, True)

@@ -12,9 +12,9 @@ from benchmarks.shapes import SHAPES, TASKS, plain_twin, random_model, random_pr
 from dllm_fast import Model, Prompt
 from dllm_fast.decoding.schedule import commit_counts
 from dllm_fast.evaluation.selection import select
-from dllm_fast.evaluation.tasks import get_task
-from dllm_fast.models.transformer import Transformer
+from dllm_fast.models.forward.transformer import Transformer
 from dllm_fast.prompts.prompt import Row
+from dllm_fast.tasks import get_task
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from dllm_fast import evaluation, ops
     from dllm_fast.decoding.sampler import Sampler
-    from dllm_fast.models.huggingface import adapt
-    from dllm_fast.models.loading import load
+    from dllm_fast.models.checkpoints.huggingface import adapt
+    from dllm_fast.models.checkpoints.loading import load
     from dllm_fast.models.model import Forward, Model
     from dllm_fast.prompts.prompt import Prompt
     from dllm_fast.routing.api import decode, route, route_many
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from dllm_fast.routing.router import Router
     from dllm_fast.search import Beam, BestFirst, Calibration, Race
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 __all__ = [
     "Beam",
     "BestFirst",
@@ -43,8 +43,8 @@ __all__ = [
 _HOMES = {
     "routing.calibrate": ("calibrate",),
     "routing.router": ("Router",),
-    "models.huggingface": ("adapt",),
-    "models.loading": ("load",),
+    "models.checkpoints.huggingface": ("adapt",),
+    "models.checkpoints.loading": ("load",),
     "models.model": ("Forward", "Model"),
     "prompts.prompt": ("Prompt",),
     "routing.results": ("Placement", "RouteResult"),

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from dllm_fast import Model, Prompt
-from dllm_fast.evaluation.tasks import Task, arithmetic, cipher, sudoku
 from dllm_fast.models.tokens import encode
+from dllm_fast.tasks import Task, arithmetic, cipher, sudoku
 
 TASKS = [sudoku.SUDOKU, arithmetic.ARITHMETIC, cipher.CIPHER]
 MOST_EXAMPLES = 9

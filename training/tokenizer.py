@@ -3,7 +3,7 @@
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
-from dllm_fast.evaluation.tasks import Task
+from dllm_fast.tasks import Task
 
 EOS, MASK = "<|endoftext|>", "<|mdm_mask|>"
 _TURNS = ["<|system|>", "<|user|>", "<|assistant|>", "<|eot_id|>"]

@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from dllm_fast import Model
-from dllm_fast.evaluation.tasks import sudoku
 from dllm_fast.formats.records import read_pairs
-from dllm_fast.models.checkpoint import LLADA, read_shape, slots
-from dllm_fast.models.transformer import Transformer
+from dllm_fast.models.checkpoints.checkpoint import LLADA, read_shape, slots
+from dllm_fast.models.forward.transformer import Transformer
+from dllm_fast.tasks import sudoku
 from training.documents import CLUES, TASKS, Batch, batch
 from training.tokenizer import build_tokenizer
 

@@ -6,7 +6,7 @@ from functools import partial
 from itertools import count, islice
 
 import dllm_fast
-from dllm_fast.evaluation.tasks import Task, arithmetic, cipher, sudoku
+from dllm_fast.tasks import Task, arithmetic, cipher, sudoku
 
 Pair = tuple[str, str]
 Draw = Callable[[int, int], list[Pair]]  # a set's number and a count, to that many pairs

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import transformers
 
-from dllm_fast.models import lora
-from dllm_fast.models.checkpoint import read_shape
-from dllm_fast.models.recognise import layout_of
-from dllm_fast.models.sources import Source
+from dllm_fast.models.checkpoints import lora
+from dllm_fast.models.checkpoints.checkpoint import read_shape
+from dllm_fast.models.checkpoints.recognise import layout_of
+from dllm_fast.models.checkpoints.sources import Source
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,8 @@ from dllm_fast.evaluation.recording import STATIC_TIMINGS
 from dllm_fast.evaluation.runner import Job, plan_job
 from dllm_fast.evaluation.selection import select
 from dllm_fast.evaluation.store import Json
-from dllm_fast.evaluation.tasks import get_task
 from dllm_fast.formats.tables import Table
+from dllm_fast.tasks import get_task
 
 SHOTS, OTHER_SHOTS = 4, (3, 6, 8)
 MAIN, EXAMPLE_SETS, LENGTH_SWEEP, SHOTS_SWEEP = PARTS = (

@@ -2,6 +2,6 @@
 
 from dllm_fast.evaluation.api import evaluate
 from dllm_fast.evaluation.store import Run, read_run
-from dllm_fast.evaluation.tasks import grade
+from dllm_fast.tasks import grade
 
 __all__ = ["Run", "evaluate", "grade", "read_run"]

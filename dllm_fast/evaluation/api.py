@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from dllm_fast.decoding.sampler import Sampler
 from dllm_fast.evaluation.reading import Rows
 from dllm_fast.evaluation.store import Run, read_run
-from dllm_fast.evaluation.tasks import Row
+from dllm_fast.tasks import Row
 
 if TYPE_CHECKING:
     from dllm_fast.models.model import Model

@@ -10,12 +10,12 @@ import numpy as np
 from dllm_fast.evaluation.reading import Query
 from dllm_fast.evaluation.selection import Selection
 from dllm_fast.evaluation.shapes import Json
-from dllm_fast.evaluation.tasks import Row, Task
 from dllm_fast.models.model import Model
 from dllm_fast.models.tokens import encode
 from dllm_fast.prompts.template import split_template
 from dllm_fast.routing.request import Request
 from dllm_fast.routing.settings import Settings, extractor
+from dllm_fast.tasks import Row, Task
 
 
 @dataclass(frozen=True)

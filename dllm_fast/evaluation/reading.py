@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from dllm_fast.checks import check_unicode
-from dllm_fast.evaluation.tasks import Task
-from dllm_fast.evaluation.tasks.base import column
-from dllm_fast.evaluation.tasks.sources import Source
 from dllm_fast.formats.records import read_records
 from dllm_fast.formats.rows import Record, as_written
+from dllm_fast.tasks import Task
+from dllm_fast.tasks.base import column
+from dllm_fast.tasks.sources import Source
 
 PLAIN_COLUMNS = ("input", "output")
 

@@ -17,8 +17,6 @@ from dllm_fast.evaluation.recording import Watch, records
 from dllm_fast.evaluation.resuming import Resumed, is_right, start_or_resume
 from dllm_fast.evaluation.selection import select
 from dllm_fast.evaluation.shapes import Json, function_name
-from dllm_fast.evaluation.tasks import Row, Task, get_task
-from dllm_fast.evaluation.tasks.sudoku import with_clues
 from dllm_fast.formats.rows import listing
 from dllm_fast.models.model import Model
 from dllm_fast.models.tokens import encode
@@ -28,6 +26,8 @@ from dllm_fast.prompts.wording import SEPARATOR
 from dllm_fast.routing.distributed import gather
 from dllm_fast.routing.run import check_forward
 from dllm_fast.routing.settings import Settings
+from dllm_fast.tasks import Row, Task, get_task
+from dllm_fast.tasks.sudoku import with_clues
 
 T = TypeVar("T")
 Progress = Callable[[int, int, int, int], object]  # done, in all, scored, right

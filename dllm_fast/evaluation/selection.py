@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from dllm_fast.evaluation.reading import PLAIN_COLUMNS, Query, Reader, Rows, Table
-from dllm_fast.evaluation.tasks import Task
-from dllm_fast.evaluation.tasks.draws import permutation
+from dllm_fast.tasks import Task
+from dllm_fast.tasks.draws import permutation
 
 _SHOTS = 4
 
@@ -43,7 +43,7 @@ def select(
     else the task's train split. Given `examples`, none are drawn. No query has an example's input.
     `whole_rows` is for a grader that is not the task's: it may read any column, and take any gold.
 
-    >>> from dllm_fast.evaluation.tasks import get_task
+    >>> from dllm_fast.tasks import get_task
     >>> selection = select(get_task("countdown"), shots=2, limit=5)
     >>> len(selection.examples), len(selection.queries)
     (2, 5)

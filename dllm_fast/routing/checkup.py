@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from dllm_fast.decoding.sampler import Sampler
-from dllm_fast.models.experts import capturable, compilable
-from dllm_fast.models.graphs import Graphs
+from dllm_fast.models.forward.experts import capturable, compilable
+from dllm_fast.models.forward.graphs import Graphs
+from dllm_fast.models.forward.onednn import unpack_linears
+from dllm_fast.models.forward.transformer import Transformer
 from dllm_fast.models.model import Model
-from dllm_fast.models.onednn import unpack_linears
-from dllm_fast.models.transformer import Transformer
 from dllm_fast.prompts.prompt import Prompt
 from dllm_fast.routing.api import route
 

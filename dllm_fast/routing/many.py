@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from dllm_fast.checks import check_int
+from dllm_fast.models.forward.parts import Part
 from dllm_fast.models.model import Model
-from dllm_fast.models.parts import Part
 from dllm_fast.routing.contest import Contest
 from dllm_fast.routing.labelling import Labelling, Priors
 from dllm_fast.routing.memory import NoRoom, is_out_of_memory

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dllm_fast.models.parts import Part
+from dllm_fast.models.forward.parts import Part
 from dllm_fast.routing.memory import NoRoom, is_out_of_memory
 
 Outcome = Tensor | Exception

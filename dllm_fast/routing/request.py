@@ -17,8 +17,8 @@ from dllm_fast.decoding.schedule import Pass, plan_passes
 from dllm_fast.decoding.scores import SCORES
 from dllm_fast.decoding.settings import Decoding
 from dllm_fast.models import tokens
+from dllm_fast.models.forward.transformer import Transformer
 from dllm_fast.models.model import Model, check_model
-from dllm_fast.models.transformer import Transformer
 from dllm_fast.ops.backends import get_backend
 from dllm_fast.prompts.choices import Choices, with_choices
 from dllm_fast.prompts.prompt import Example, Prompt, PromptTooLong, read_examples

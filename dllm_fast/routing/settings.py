@@ -115,7 +115,7 @@ FIELDS = dataclasses.fields(Settings)
 def extractor(vote: str | Extract) -> Extract:
     if callable(vote):
         return vote
-    from dllm_fast.evaluation.tasks import TASKS  # by name alone; tasks know nothing of routing
+    from dllm_fast.tasks import TASKS  # by name alone; tasks know nothing of routing
 
     by_name = {"text": TASKS["custom"], **TASKS}
     check_choice("vote", vote, by_name)

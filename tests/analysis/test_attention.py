@@ -10,8 +10,8 @@ import transformers
 
 import dllm_fast
 from dllm_fast.analysis.attention import attention_flow, attention_record
-from dllm_fast.models.modernbert import LeanModernBert
-from dllm_fast.models.transformer import Transformer
+from dllm_fast.models.forward.modernbert import LeanModernBert
+from dllm_fast.models.forward.transformer import Transformer
 from dllm_fast.prompts.prompt import Prompt
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"

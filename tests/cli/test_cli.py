@@ -8,7 +8,7 @@ import pytest
 import dllm_fast
 from dllm_fast import Beam, Calibration, Sampler, route
 from dllm_fast.cli import progress
-from dllm_fast.models import cache
+from dllm_fast.models.forward import cache
 from dllm_fast.ops import native
 from tests.scripted import EXAMPLES, saying
 from tests.support import FIXTURES, MODEL, jsonl, tiny

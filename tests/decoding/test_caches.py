@@ -11,7 +11,7 @@ from benchmarks.plain import plain_cached_decode
 from benchmarks.shapes import TOY, plain_twin, random_model, random_prompt
 from dllm_fast import Model, Prompt, Race, Router, Sampler, decode, route
 from dllm_fast.decoding.schedule import commit_counts
-from dllm_fast.models.transformer import Transformer
+from dllm_fast.models.forward.transformer import Transformer
 from tests.scripted import EXAMPLES, watched
 from tests.support import expected, tiny
 

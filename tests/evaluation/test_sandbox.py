@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from dllm_fast.evaluation.sandbox import runs_to_end
+from dllm_fast.tasks.sandbox import runs_to_end
 
 
 @pytest.fixture(autouse=True)

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from dllm_fast.evaluation.selection import select
-from dllm_fast.evaluation.tasks import TASKS
+from dllm_fast.tasks import TASKS
 
 CUSTOM = TASKS["custom"]
 ROWS = [{"input": f"q{n}", "output": n} for n in range(50)]

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from dllm_fast.evaluation import grade
-from dllm_fast.evaluation.tasks import TASKS, get_task
-from dllm_fast.evaluation.tasks.math_judge import Judge
+from dllm_fast.tasks import TASKS, get_task
+from dllm_fast.tasks.math_judge import Judge
 
 DATA = Path(__file__).resolve().parents[3] / "shared" / "data"
 needs_data = pytest.mark.skipif(not DATA.is_dir(), reason="../shared/data is absent")

@@ -9,8 +9,8 @@ from torch.utils._pytree import tree_leaves
 
 import dllm_fast
 from benchmarks.shapes import TOY, random_model
-from dllm_fast.models import compiling
-from dllm_fast.models.transformer import Block
+from dllm_fast.models.forward import compiling
+from dllm_fast.models.forward.transformer import Block
 from tests.support import FIXTURES, needs_gpu, tiny
 
 pytestmark = pytest.mark.slow

@@ -14,8 +14,8 @@ from benchmarks import laptop
 from benchmarks.shapes import SHAPES, TOY, plain_twin, random_model
 from dllm_fast.analysis.attention import attention_flow
 from dllm_fast.analysis.flops import read_size
-from dllm_fast.models.experts import Experts, capturable
-from dllm_fast.models.transformer import Transformer
+from dllm_fast.models.forward.experts import Experts, capturable
+from dllm_fast.models.forward.transformer import Transformer
 from dllm_fast.routing.checkup import check_up
 from tests.models.checkpoints import IDS, ROWS, bidirectional, copy_of, edit, logits_of, save_as
 from tests.scripted import EXAMPLES

@@ -10,8 +10,8 @@ import torch
 
 from benchmarks.shapes import TOY, random_model, random_prompt
 from dllm_fast import Sampler, route
-from dllm_fast.models import transformer
-from dllm_fast.models.graphs import Graphs
+from dllm_fast.models.forward import transformer
+from dllm_fast.models.forward.graphs import Graphs
 from tests.support import gpu_backends
 
 SAMPLERS = [Sampler(), Sampler(cache="examples"), Sampler(cache="block", block_length=6)]

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 import dllm_fast
 from benchmarks.plain import PlainTransformer
-from dllm_fast.models.layouts import LAYOUTS
+from dllm_fast.models.checkpoints.layouts import LAYOUTS
 from tests.scripted import saying
 from tests.support import FIXTURES, MODERNBERT, expected, small, tiny
 

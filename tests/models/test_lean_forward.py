@@ -10,7 +10,7 @@ import dllm_fast
 from benchmarks.passes import pass_flops
 from benchmarks.shapes import SHAPES, TOY, random_model, random_prompt
 from dllm_fast import Router, Sampler
-from dllm_fast.models.transformer import Transformer
+from dllm_fast.models.forward.transformer import Transformer
 from tests.scripted import EXAMPLES, watched
 from tests.support import Largest, gpu_backends, tiny
 

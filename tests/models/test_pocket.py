@@ -11,7 +11,7 @@ import dllm_fast
 from dllm_fast import Prompt
 from dllm_fast.evaluation import grade
 from dllm_fast.evaluation.selection import select
-from dllm_fast.evaluation.tasks import get_task, sudoku
+from dllm_fast.tasks import get_task, sudoku
 from tests.support import FIXTURES, ROOT, needs_cuda, needs_gpu
 from training import documents, train
 

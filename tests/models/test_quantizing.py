@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 import dllm_fast
 from benchmarks import quantized, quantized_accuracy
 from benchmarks.shapes import SHAPES, TOY, random_model
-from dllm_fast.models import streaming
+from dllm_fast.models.checkpoints import streaming
 from tests.models.checkpoints import IDS, ROWS, copy_of, logits_of, write_adapter
 from tests.support import FIXTURES, MODEL, small, tiny
 

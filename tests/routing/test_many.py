@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from dllm_fast import Prompt, Sampler, route, route_many
-from dllm_fast.models.transformer import Transformer
+from dllm_fast.models.forward.transformer import Transformer
 from dllm_fast.routing.many import MOST_QUERIES
 from tests.scripted import EXAMPLES, fixed, watched
 from tests.support import tiny

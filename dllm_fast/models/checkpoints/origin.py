@@ -6,12 +6,12 @@ from typing import Self
 
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
-from dllm_fast.models import lora
-from dllm_fast.models.config import Config
-from dllm_fast.models.layouts import LAYOUTS, Layout
-from dllm_fast.models.recognise import architecture_of, layout_of, refuse_block_causal
-from dllm_fast.models.sources import Source
-from dllm_fast.models.weights import model_files, refuse_quantized
+from dllm_fast.models.checkpoints import lora
+from dllm_fast.models.checkpoints.config import Config
+from dllm_fast.models.checkpoints.layouts import LAYOUTS, Layout
+from dllm_fast.models.checkpoints.recognise import architecture_of, layout_of, refuse_block_causal
+from dllm_fast.models.checkpoints.sources import Source
+from dllm_fast.models.checkpoints.weights import model_files, refuse_quantized
 
 
 @dataclass(frozen=True)

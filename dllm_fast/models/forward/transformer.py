@@ -9,12 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dllm_fast.models.cache import KeysAndValues, attend
-from dllm_fast.models.compiling import compile_rowwise
-from dllm_fast.models.experts import Experts
-from dllm_fast.models.graphs import Graphs
-from dllm_fast.models.parts import Part, join, split, take_rows
-from dllm_fast.models.shape import Shape
+from dllm_fast.models.forward.cache import KeysAndValues, attend
+from dllm_fast.models.forward.compiling import compile_rowwise
+from dllm_fast.models.forward.experts import Experts
+from dllm_fast.models.forward.graphs import Graphs
+from dllm_fast.models.forward.parts import Part, join, split, take_rows
+from dllm_fast.models.forward.shape import Shape
 
 # Tokens. A larger pass keeps the GPU busier than the host, so a graph would only cost memory.
 _GRAPHED = 2048

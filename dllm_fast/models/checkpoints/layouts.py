@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from dllm_fast.models.config import Config
+from dllm_fast.models.checkpoints.config import Config
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
-from dllm_fast.models.config import Config
-from dllm_fast.models.layouts import BLOCK_CAUSAL, LAYOUTS, Layout
+from dllm_fast.models.checkpoints.config import Config
+from dllm_fast.models.checkpoints.layouts import BLOCK_CAUSAL, LAYOUTS, Layout
 
 _WHY = "an answer can't see the examples after it, so Auto-ICL doesn't apply"
 

@@ -13,8 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dllm_fast.extras import require
-from dllm_fast.models.experts import GroupedLinear
-from dllm_fast.models.shape import Shape
+from dllm_fast.models.forward.experts import GroupedLinear
+from dllm_fast.models.forward.shape import Shape
 
 _SLICES = 16
 

@@ -7,12 +7,12 @@ import torch
 
 from dllm_fast.checks import check_choice
 from dllm_fast.models import identity
-from dllm_fast.models.config import Config
-from dllm_fast.models.diffusion import load_diffusion
-from dllm_fast.models.masked_lm import load_masked_lm
+from dllm_fast.models.checkpoints.config import Config
+from dllm_fast.models.checkpoints.diffusion import load_diffusion
+from dllm_fast.models.checkpoints.masked_lm import load_masked_lm
+from dllm_fast.models.checkpoints.origin import Origin
+from dllm_fast.models.forward.quantizing import QUANTIZATIONS
 from dllm_fast.models.model import Model
-from dllm_fast.models.origin import Origin
-from dllm_fast.models.quantizing import QUANTIZATIONS
 
 _DTYPES = ("float32", "bfloat16", "float16")
 

@@ -5,9 +5,9 @@ import functools
 import string
 from typing import Self
 
-from dllm_fast.evaluation.tasks.custom import Custom
-from dllm_fast.evaluation.tasks.draws import choice, permutation
-from dllm_fast.evaluation.tasks.sources import Generated
+from dllm_fast.tasks.custom import Custom
+from dllm_fast.tasks.draws import choice, permutation
+from dllm_fast.tasks.sources import Generated
 
 LETTERS = 14
 _WORD_LENGTH = 8

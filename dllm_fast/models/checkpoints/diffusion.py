@@ -6,17 +6,18 @@ import torch
 import transformers
 
 from dllm_fast.checks import check_int
-from dllm_fast.models import experts, identity, quantizing
-from dllm_fast.models.checkpoint import read_shape
-from dllm_fast.models.layouts import Layout
+from dllm_fast.models import identity
+from dllm_fast.models.checkpoints.checkpoint import read_shape
+from dllm_fast.models.checkpoints.layouts import Layout
+from dllm_fast.models.checkpoints.origin import Origin
+from dllm_fast.models.checkpoints.sources import Source
+from dllm_fast.models.checkpoints.streaming import read_transformer
+from dllm_fast.models.checkpoints.weights import locate
+from dllm_fast.models.forward import experts, quantizing
+from dllm_fast.models.forward.onednn import pack_linears
+from dllm_fast.models.forward.transformer import Transformer
 from dllm_fast.models.model import Model
-from dllm_fast.models.onednn import pack_linears
-from dllm_fast.models.origin import Origin
-from dllm_fast.models.sources import Source
-from dllm_fast.models.streaming import read_transformer
 from dllm_fast.models.tokens import enclosing_ids, end_ids
-from dllm_fast.models.transformer import Transformer
-from dllm_fast.models.weights import locate
 
 
 def load_diffusion(

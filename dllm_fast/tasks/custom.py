@@ -1,6 +1,6 @@
 """Any file of inputs and outputs, graded by exact match."""
 
-from dllm_fast.evaluation.tasks.base import Row, Task, column
+from dllm_fast.tasks.base import Row, Task, column
 
 
 class Custom(Task):

@@ -6,13 +6,13 @@ from pathlib import Path
 
 import torch
 
-from dllm_fast.models.checkpoint import parts, slots, slots_of
-from dllm_fast.models.layouts import Layout
-from dllm_fast.models.lora import Adapter
-from dllm_fast.models.quantizing import quantize_block
-from dllm_fast.models.shape import Shape
-from dllm_fast.models.transformer import Block, Transformer
-from dllm_fast.models.weights import Stored
+from dllm_fast.models.checkpoints.checkpoint import parts, slots, slots_of
+from dllm_fast.models.checkpoints.layouts import Layout
+from dllm_fast.models.checkpoints.lora import Adapter
+from dllm_fast.models.checkpoints.weights import Stored
+from dllm_fast.models.forward.quantizing import quantize_block
+from dllm_fast.models.forward.shape import Shape
+from dllm_fast.models.forward.transformer import Block, Transformer
 
 
 def _settle_tie(

@@ -9,8 +9,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from dllm_fast.models.config import Config
-from dllm_fast.models.sources import Source
+from dllm_fast.models.checkpoints.config import Config
+from dllm_fast.models.checkpoints.sources import Source
 
 # In the order that transformers tries them: saving again can leave a stale index behind.
 _ENTRIES = (

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import huggingface_hub
 
-from dllm_fast.models.config import Config
+from dllm_fast.models.checkpoints.config import Config
 
-_POCKET = Path(__file__).with_name("pocket")
+_POCKET = Path(__file__).parents[1] / "pocket"
 # Small files that say what a model is. Never code, and nothing from a subfolder.
 _DESCRIPTIONS = (
     "config.json",

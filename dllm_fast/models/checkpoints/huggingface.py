@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from dllm_fast.models import identity
-from dllm_fast.models.config import Config
-from dllm_fast.models.layouts import LAYOUTS, Layout
+from dllm_fast.models.checkpoints.config import Config
+from dllm_fast.models.checkpoints.layouts import LAYOUTS, Layout
+from dllm_fast.models.checkpoints.recognise import layout_of, layout_of_type, refuse_block_causal
+from dllm_fast.models.forward.parts import take_rows
 from dllm_fast.models.model import Model
-from dllm_fast.models.parts import take_rows
-from dllm_fast.models.recognise import layout_of, layout_of_type, refuse_block_causal
 from dllm_fast.models.tokens import enclosing_ids, encode, end_ids
 
 # The hook that is to act, and its rows. Each call and each thread has its own, and no hook does

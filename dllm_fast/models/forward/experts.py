@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dllm_fast.models.shape import Shape
+from dllm_fast.models.forward.shape import Shape
 
 
 class GroupedLinear(nn.Module):

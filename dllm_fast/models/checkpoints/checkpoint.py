@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from dllm_fast.models.config import Config, read_rope
-from dllm_fast.models.layouts import DREAM, FIXED_IN_ALL, LLADA, Layout, Names
-from dllm_fast.models.shape import Shape
-from dllm_fast.models.transformer import Transformer
+from dllm_fast.models.checkpoints.config import Config, read_rope
+from dllm_fast.models.checkpoints.layouts import DREAM, FIXED_IN_ALL, LLADA, Layout, Names
+from dllm_fast.models.forward.shape import Shape
+from dllm_fast.models.forward.transformer import Transformer
 
 __all__ = ["DREAM", "LLADA", "parts", "read_shape", "slots", "slots_of"]
 

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
-from dllm_fast.evaluation.tasks.sources import Source
 from dllm_fast.formats.rows import missing
+from dllm_fast.tasks.sources import Source
 
 Row = Mapping[str, Any]
 

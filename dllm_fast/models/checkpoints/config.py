@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from dllm_fast.checks import check_int, check_real
-from dllm_fast.models.shape import Stretch
+from dllm_fast.models.forward.shape import Stretch
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,8 @@
 
 import re
 
-from dllm_fast.evaluation.tasks.base import Row, Task, column
-from dllm_fast.evaluation.tasks.sources import Hub
+from dllm_fast.tasks.base import Row, Task, column
+from dllm_fast.tasks.sources import Hub
 
 _MARK = "####"
 _NUMBER = re.compile(

@@ -7,12 +7,13 @@ from typing import Any
 import torch
 import transformers
 
-from dllm_fast.models import identity, modernbert
-from dllm_fast.models.config import Config
-from dllm_fast.models.huggingface import adapt
+from dllm_fast.models import identity
+from dllm_fast.models.checkpoints.config import Config
+from dllm_fast.models.checkpoints.huggingface import adapt
+from dllm_fast.models.checkpoints.origin import Origin
+from dllm_fast.models.checkpoints.weights import locate
+from dllm_fast.models.forward import modernbert
 from dllm_fast.models.model import Model
-from dllm_fast.models.origin import Origin
-from dllm_fast.models.weights import locate
 
 
 def load_masked_lm(origin: Origin, device: torch.device, dtype: torch.dtype | None) -> Model:

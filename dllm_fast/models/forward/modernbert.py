@@ -13,8 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dllm_fast.models.onednn import pack
-from dllm_fast.models.parts import Part, join, places, split, take_rows
+from dllm_fast.models.forward.onednn import pack
+from dllm_fast.models.forward.parts import Part, join, places, split, take_rows
 
 _onednn = torch.ops.mkldnn  # the ops that torch.compile lowers a frozen model's linear layers to
 _arange = functools.partial(torch.arange, dtype=torch.float32, device="cpu")

@@ -2,10 +2,10 @@
 
 import json
 
-from dllm_fast.evaluation.sandbox import runs_to_end
-from dllm_fast.evaluation.tasks.base import Row, Task, column, has
-from dllm_fast.evaluation.tasks.fences import python_in
-from dllm_fast.evaluation.tasks.sources import Hub
+from dllm_fast.tasks.base import Row, Task, column, has
+from dllm_fast.tasks.fences import python_in
+from dllm_fast.tasks.sandbox import runs_to_end
+from dllm_fast.tasks.sources import Hub
 
 _END = "[DONE]"
 
