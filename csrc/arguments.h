@@ -7,6 +7,7 @@
 
 #include <array>
 #include <tuple>
+#include <variant>
 
 #include "dllm_fast/kernels.h"
 
@@ -20,7 +21,8 @@ using MatrixTuple = std::tuple<uintptr_t, int64_t, int64_t>;
 using PerRowTuple = std::tuple<int64_t, uintptr_t, int64_t>;
 using RuleTuple =
     std::tuple<int, int32_t, float, int32_t, std::array<int32_t, kMaxSuppressed>, uint32_t>;
-using SamplingTuple = std::tuple<float, float, int32_t, bool, PerRowTuple, int32_t>;
+using SamplingTuple =
+    std::tuple<float, float, int32_t, bool, PerRowTuple, std::variant<int32_t, PerRowTuple>>;
 using GuidanceTuple = std::tuple<uintptr_t, int64_t, int64_t, float>;
 using StepTuple = std::tuple<MatrixTuple, MatrixTuple, MatrixTuple, PerRowTuple, PerRowTuple,
                              RuleTuple, SamplingTuple, GuidanceTuple>;
@@ -53,7 +55,12 @@ inline Rule to_rule(const RuleTuple& tuple) {
 
 inline Sampling to_sampling(const SamplingTuple& tuple) {
   const auto& [temperature, top_p, top_k, rank_tempered, seed, offset] = tuple;
-  return {temperature, top_p, top_k, rank_tempered, to_per_row(seed), offset};
+  return {temperature, top_p, top_k, rank_tempered, to_per_row(seed)};
+}
+
+inline PerRow to_offset(const SamplingTuple& tuple) {
+  const auto& offset = std::get<5>(tuple);
+  return offset.index() ? to_per_row(std::get<1>(offset)) : PerRow{std::get<0>(offset)};
 }
 
 inline Guidance to_guidance(const GuidanceTuple& tuple) {
@@ -66,7 +73,8 @@ inline Step to_step(const StepTuple& tuple) {
   return {to_matrix<int64_t>(tokens), to_matrix<int64_t>(unmask_step),
           to_matrix<float>(trace),    to_per_row(k),
           to_per_row(step),           to_rule(rule),
-          to_sampling(sampling),      to_guidance(guidance)};
+          to_sampling(sampling),      to_guidance(guidance),
+          to_offset(sampling)};
 }
 
 }  // namespace dllm_fast::python

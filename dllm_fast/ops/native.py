@@ -46,7 +46,7 @@ def _step(step: Step) -> tuple[object, ...]:
             sampling.top_k,
             sampling.rank_tempered,
             _per_row(sampling.seed),
-            sampling.offset,
+            _per_row(sampling.offset),
         ),
         _guidance(step),
     )

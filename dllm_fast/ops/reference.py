@@ -83,7 +83,7 @@ def _column(values: int | Tensor, step: Step) -> Tensor:
 
 def _noise(step: Step) -> Tensor:
     """64 random bits a position, [B, G]."""
-    seed, offset = step.sampling.seed, step.sampling.offset
+    seed, offset = step.sampling.seed, _column(step.sampling.offset, step)
     rows, positions = (torch.arange(n, device=step.tokens.device) for n in step.tokens.shape)
     own = 0 if isinstance(seed, Tensor) else rows[:, None]
     stream = _scramble(_scramble(_column(seed, step)) + own)

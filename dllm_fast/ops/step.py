@@ -45,7 +45,7 @@ class Sampling(NamedTuple):
     top_k: int = 0  # and so does 0; any other is less than the vocabulary
     rank_tempered: bool = False
     seed: int | Tensor = 0  # or [B] int64
-    offset: int = 0
+    offset: int | Tensor = 0  # or [B] int64
 
     @property
     def needs_draw(self) -> bool:

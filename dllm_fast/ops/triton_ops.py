@@ -84,7 +84,7 @@ def unmask_step(logits: Tensor, step: Step) -> None:
             *_strided(step.unmask_step),
             *_per_row(step.step, step.tokens),
             *_per_row(sampling.seed, step.tokens),
-            sampling.offset,
+            *_per_row(sampling.offset, step.tokens),
         )
         if drawn:
             scales = int(sampling.temperature > 0), sampling.scale, sampling.rank_scale

@@ -46,7 +46,7 @@ def unmask_step(
     top_k: int | None = None,
     rank_tempered: bool = False,
     seed: int | Tensor | None = None,
-    offset: int = 0,
+    offset: int | Tensor = 0,
     unconditional: Tensor | None = None,
     guidance: float = 0.0,
 ) -> Tensor:
@@ -82,8 +82,8 @@ def unmask_step(
         seed: An int, or [B] int64 to give each row its own wherever it stands in the batch.
             Draws and random turns are a function of the seed, `step` and the position, so count
             the steps. None takes new seeds from torch's generator at every call.
-        offset: The place of `logits[:, 0]` in the answer, if this is a window of it. A position
-            then draws the same in every window.
+        offset: The place of `logits[:, 0]` in the answer, if this is a window of it: an int, or
+            [B] int64. A position then draws the same in every window.
         unconditional: Logits like `logits`, from a pass with the prompt masked.
         guidance: w, to take tokens and turns from logits + w (logits - unconditional).
 
@@ -118,13 +118,14 @@ def unmask_step(
     if threshold is not None:
         check_real("threshold", threshold, 0, 1)
     _check_ids(mask_id, banned, deferred, shape[2])
-    _check_sampling(temperature, top_p, top_k, rank_tempered, offset)
+    _check_sampling(temperature, top_p, top_k, rank_tempered)
     if guidance != 0:
         check_real("guidance", guidance, 0, _MAX_FLOAT)
     if guidance or unconditional is not None:
         _check_tensor("unconditional", unconditional, shape, logits.dtype, device)
     if seed is None and (temperature or order == "random"):
         seed = torch.randint(MAX_SEED, shape[:1], device=device)
+    offsets, offset = _per_row("offset", offset, _MAX_OFFSET, logits)
 
     torch.ops.dllm_fast.unmask_step.default(
         _detached(logits),
@@ -148,6 +149,7 @@ def unmask_step(
         offset,
         _detached(unconditional) if guidance and unconditional is not None else None,
         guidance,
+        offsets,
     )
     return trace
 
@@ -169,7 +171,7 @@ def _check_tensor(
 
 
 def _check_sampling(
-    temperature: float, top_p: float | None, top_k: int | None, rank_tempered: bool, offset: int
+    temperature: float, top_p: float | None, top_k: int | None, rank_tempered: bool
 ) -> None:
     """A greedy step pays for none of these checks, which cost a microsecond each."""
     if temperature != 0:
@@ -180,8 +182,6 @@ def _check_sampling(
         check_int("top_k", top_k, 1)
     if not isinstance(rank_tempered, bool):
         raise ValueError(f"rank_tempered must be True or False, got {rank_tempered!r}")
-    if offset != 0:
-        check_int("offset", offset, 0, _MAX_OFFSET)
 
 
 def _check_ids(
@@ -237,6 +237,7 @@ def _run(
     offset: int = 0,
     unconditional: Tensor | None = None,
     guidance: float = 0.0,
+    offsets: Tensor | None = None,
 ) -> None:
     """The op on real tensors, and the checks that only they allow."""
     implementation = get_backend(backend, logits.device)
@@ -244,10 +245,14 @@ def _run(
         return
     check_memory(
         written=dict(tokens=tokens, unmask_step=unmask_step, trace=trace),
-        read=dict(logits=logits, unconditional=unconditional, k=ks, step=steps, seed=seeds),
+        read=dict(
+            logits=logits, unconditional=unconditional, k=ks, step=steps, seed=seeds, offset=offsets
+        ),
     )
     if steps is not None and steps.is_cpu and (least := int(steps.min())) < 0:
         raise ValueError(f"step must be at least 0, since -1 marks a mask; got {least}")
+    if offsets is not None and offsets.is_cpu and (least := int(offsets.min())) < 0:
+        raise ValueError(f"offset must be at least 0, got {least}")
 
     arguments = Step(
         tokens,
@@ -257,7 +262,12 @@ def _run(
         step if steps is None else steps,
         Rule(order, block_length, threshold, mask_id, tuple(banned), tuple(deferred)),
         Sampling(
-            temperature, top_p, top_k, rank_tempered, seed if seeds is None else seeds, offset
+            temperature,
+            top_p,
+            top_k,
+            rank_tempered,
+            seed if seeds is None else seeds,
+            offset if offsets is None else offsets,
         ),
         None if unconditional is None else as_rows(unconditional),
         guidance,
@@ -273,7 +283,8 @@ torch.library.define(
     " SymInt k, Tensor? steps, SymInt step, str order, SymInt block_length, float threshold,"
     " SymInt mask_id, SymInt[] banned, SymInt[] deferred, str? backend, float temperature=0.0,"
     " float top_p=1.0, SymInt top_k=0, bool rank_tempered=False, Tensor? seeds=None,"
-    " SymInt seed=0, SymInt offset=0, Tensor? unconditional=None, float guidance=0.0) -> ()",
+    " SymInt seed=0, SymInt offset=0, Tensor? unconditional=None, float guidance=0.0,"
+    " Tensor? offsets=None) -> ()",
 )
 torch.library.impl("dllm_fast::unmask_step", "default", _run)
 torch.library.register_fake("dllm_fast::unmask_step", lambda *arguments: None)

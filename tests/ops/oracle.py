@@ -86,11 +86,13 @@ def oracle_step(
     if guidance:
         mixed = (guidance + 1) * logits - guidance * unconditional.cpu().double()
         logits = torch.where(logits.isneginf(), logits, mixed.float().double())
-    ks, steps = (torch.as_tensor(x).cpu().expand(len(logits)).tolist() for x in (k, step))
+    ks, steps, offsets = (
+        torch.as_tensor(x).cpu().expand(len(logits)).tolist() for x in (k, step, offset)
+    )
     size, masks = block_length or logits.shape[1], [] if mask_id is None else [mask_id]
 
     def candidate(b, i):
-        uniform, turn = random_numbers(seed, b, steps[b], offset + i)
+        uniform, turn = random_numbers(seed, b, steps[b], offsets[b] + i)
         row = _without(logits[b, i], banned)
         cutoff = cutoff_of(_without(row, masks), temperature, top_p, top_k, tolerance)
         row = row.masked_fill(row < cutoff, -math.inf)

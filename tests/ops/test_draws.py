@@ -46,7 +46,7 @@ def test_random_settings_match_float64(backend, dtype, order):
             top_k=rng.choice([None, None, 2, 7, 200]),
             rank_tempered=rng.random() < 0.5,
             seed=rng.choice([rng.getrandbits(63), seeds]),
-            offset=rng.choice([0, 17]),
+            offset=rng.choice([0, 17, 9 * torch.arange(1, len(logits) + 1)]),
             guidance=rng.choice([0, 0, 0.5, 2]),
             unconditional=(logits + noise(1, *logits.shape)).to(dtype),
         )
@@ -152,6 +152,16 @@ def test_a_position_draws_the_same_in_any_batch_and_any_window(backend):
     whole = run(backend, logits, seed=seeds, **settings)[0]
     window = run(backend, logits[1:, 1:], seed=seeds[1:], offset=1, **settings)[0]
     assert window.equal(whole[1:, 1:])
+
+
+def test_each_rows_window_may_start_at_its_own_place(backend):
+    logits, seeds = noise(5, 2, 6, 40), torch.tensor([11, 12])
+    windows, offsets = torch.stack([logits[0, 3:], logits[1, 1:4]]), torch.tensor([3, 0, 1])[::2]
+    when = torch.tensor([[0, 0, 0, -1, -1, -1], [0, -1, -1, -1, 0, 0]])
+    settings = dict(k=2, now=2, temperature=1, order="random", seed=seeds)
+    whole = run(backend, logits, when, **settings)[0]
+    tokens = step(backend, windows, offset=offsets, **settings)[0]
+    assert tokens.tolist() == [whole[0, 3:].tolist(), whole[1, 1:4].tolist()]
 
 
 def test_unaligned_rows_draw_what_their_copies_do(backend):

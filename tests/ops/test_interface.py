@@ -37,7 +37,7 @@ def test_opcheck(target):
     logits, tokens, when = fresh(device)
     step = logits, tokens, when, torch.zeros(2, 6, device=device), tokens[:, 0] - 3, 0, None, 4
     rule = "margin", 4, 0.9, 5, [1], [2], name
-    sampling = 0.7, 0.9, 50, True, tokens[:, 0] + 1, 0, 2, logits.flip(1), 1.5
+    sampling = 0.7, 0.9, 50, True, tokens[:, 0] + 1, 0, 2, logits.flip(1), 1.5, tokens[:, 1] + 2
     for op, arguments in (
         ("confidence", (logits, name)),
         ("unmask_step", (*step, *rule)),
@@ -138,6 +138,8 @@ def test_the_cpu_kernel_allocates_nothing_of_vocabulary_size():
         (dict(seed=2**63), "seed must be"),
         (dict(seed=torch.zeros(2)), r"seed must be a \[2\] torch.int64"),
         (dict(offset=-1), "offset"),
+        (dict(offset=torch.tensor([0, -1])), "offset must be at least 0"),
+        (dict(offset=torch.zeros(3).long()), r"offset must be a \[2\]"),
         (dict(guidance=float("inf")), "guidance"),
         (dict(guidance=1), "unconditional must be a .* got NoneType"),
         (dict(guidance=1, unconditional=torch.zeros(2, 6, 300).half()), "unconditional.*float16"),

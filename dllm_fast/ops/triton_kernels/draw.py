@@ -123,7 +123,9 @@ def draw_kernel(
     seeds: tensor,
     seeds_stride: tl.int64,
     seed: tl.int64,
-    offset: tl.int32,
+    offsets: tensor,
+    offsets_stride: tl.int64,
+    offset: tl.int64,
     tempered: tl.int32,  # whether the token is drawn, or only the filters apply
     scale: tl.float32,
     rank_scale: tl.float32,
@@ -175,7 +177,8 @@ def draw_kernel(
     token = allowed[1]
     if tempered:
         now = tl.maximum(per_row((steps, steps_stride, step), b), 0)
-        bits = noise_of((seeds, seeds_stride, seed), b, now, offset + position)
+        place = per_row((offsets, offsets_stride, offset), b) + position
+        bits = noise_of((seeds, seeds_stride, seed), b, now, place)
         uniform = (bits >> 40 | 1).to(tl.float32) * 2.0**-24
         found = _token(row, barred, apart, softmax, masses, uniform)
         token = tl.where(found < 0, token, found)

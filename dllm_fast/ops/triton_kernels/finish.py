@@ -144,7 +144,9 @@ def unmask_kernel(
     seeds: tensor,
     seeds_stride: tl.int64,
     seed: tl.int64,
-    offset: tl.int32,
+    offsets: tensor,
+    offsets_stride: tl.int64,
+    offset: tl.int64,
     tokens: tensor,
     tokens_b: tl.int64,
     tokens_g: tl.int64,
@@ -189,7 +191,8 @@ def unmask_kernel(
             rank = tl.load(ranks + i, mask=has_draw, other=LAST)
             token = tl.load(choices + i, mask=has_draw, other=-1)
         if order == RANDOM:
-            turn = noise_of((seeds, seeds_stride, seed), b, now, offset + i) & 0x3FFFFFFF
+            place = per_row((offsets, offsets_stride, offset), b) + i
+            turn = noise_of((seeds, seeds_stride, seed), b, now, place) & 0x3FFFFFFF
             rank = tl.where((rank == PASSED) | (rank == LAST), rank, turn.to(tl.int32))
         tl.store(trace + b * trace_b + i * trace_g, confidence, mask=valid)
         tl.store(ranks + i, tl.where(eligible, rank, INELIGIBLE), mask=valid)

@@ -86,6 +86,7 @@ struct Step {
   Rule rule;
   Sampling sampling = {};
   Guidance guidance = {};
+  PerRow row_offset = {0};  // added to sampling.offset, where the rows' windows differ
 };
 
 // In both namespaces, `confidence` fills two contiguous [batch, length] arrays. A row with a NaN,
