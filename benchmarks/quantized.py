@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from benchmarks.measure import medians
 from benchmarks.shapes import SHAPES, TASKS, random_model
+from dllm_fast.models.forward.onednn import PackedLinear
 from dllm_fast.models.forward.shape import Shape
 
 
@@ -19,7 +20,8 @@ def weight_bytes(net: nn.Module) -> int:
             return sum(size(getattr(x, name)) for name in x.__tensor_flatten__()[0])
         return x.nbytes
 
-    return sum(map(size, net.parameters()))
+    packed = (x.weight for x in net.modules() if isinstance(x, PackedLinear))
+    return sum(map(size, net.parameters())) + sum(map(size, packed))
 
 
 def measure(

@@ -12,17 +12,20 @@ import dllm_fast
 from benchmarks import quantized, quantized_accuracy
 from benchmarks.shapes import SHAPES, TOY, random_model
 from dllm_fast.models.checkpoints import streaming
+from dllm_fast.models.forward.w8a8 import cpu_weight_top
 from tests.models.checkpoints import IDS, ROWS, copy_of, logits_of, write_adapter
 from tests.support import FIXTURES, MODEL, small, tiny
 
-kinds = pytest.mark.parametrize("kind", ["int8", "fp8"])
+kinds = pytest.mark.parametrize("kind", ["int8", "w8a8", "fp8"])
 
 
-def rounded(x, kind):
+def rounded(x, kind, top=127):
     """Each row, to what eight bits and one scale can hold."""
     largest = x.abs().amax(-1, keepdim=True)
     if kind == "int8":
         return (x / largest * 127.5).round().clamp(-128, 127) * largest / 127.5
+    if kind == "w8a8":
+        return (x / largest * top).round() * largest / top
     return (x / (largest / 448)).to(torch.float8_e4m3fn).float() * largest / 448
 
 
@@ -31,12 +34,13 @@ def distance(found, wanted):
 
 
 @kinds
-def test_a_product_rounds_the_weights_and_in_fp8_each_token_too(kind):
+def test_a_product_rounds_the_weights_and_except_in_int8_each_token_too(kind):
     plain = tiny("dream").forward.blocks[0].qkv
     layer = dllm_fast.load(FIXTURES / "tiny-dream", "cpu", quantize=kind).forward.blocks[0].qkv
     x = torch.randn(9, 64, generator=torch.Generator().manual_seed(0))
     x *= 10.0 ** torch.arange(-4, 5)[:, None]
-    wanted = (rounded(x, kind) if kind == "fp8" else x) @ rounded(plain.weight, kind).T + plain.bias
+    weight = rounded(plain.weight, kind, cpu_weight_top())
+    wanted = (x if kind == "int8" else rounded(x, kind)) @ weight.T + plain.bias
     assert distance(layer(x), wanted) < distance(plain(x), wanted) / 5
     torch.testing.assert_close(layer(x)[3:4], layer(x[3:4]))
     torch.testing.assert_close(layer(0 * x)[0], plain.bias.data)

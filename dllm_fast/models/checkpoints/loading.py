@@ -34,8 +34,9 @@ def load(
         dtype: float32, bfloat16, float16, or "auto" for the one that config.json names. By
             default the checkpoint's own.
         compile: Whether to compile a diffusion model's block. By default, on a GPU.
-        quantize: "int8" for a diffusion model's weights, or "fp8" for its activations too. It
-            needs the `quantize` extra, and can change answers.
+        quantize: Eight bits for a diffusion model, which can change answers. "w8a8" multiplies in
+            int8, for speed. "fp8" does so in FP8, on a recent GPU. "int8" only saves memory. The
+            last two need the `quantize` extra.
         revision: A branch, tag or commit of a hub id.
 
     >>> load("answerdotai/ModernBERT-base", device="cpu").max_length

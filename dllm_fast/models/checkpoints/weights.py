@@ -27,7 +27,7 @@ _PACKED_BY = {
     "weight_scale": "compressed-tensors",
     "weight_scale_inv": "FP8",
 }
-_CURE = "load the original weights with quantize='int8' or 'fp8'"
+_CURE = "load the original weights with quantize='w8a8', 'fp8' or 'int8'"
 
 
 class Stored(NamedTuple):

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dllm_fast.models.forward.w8a8 import W8A8Linear, onednn_product, round_rows
+
 _onednn = torch.ops.mkldnn  # the ops that torch.compile lowers a frozen model's linear layers to
 _USUAL_ROWS = 256
 
@@ -12,10 +14,10 @@ _USUAL_ROWS = 256
 class PackedLinear(nn.Module):
     """An `nn.Linear` for inference. The packed weight is the only copy."""
 
-    def __init__(self, linear: nn.Linear) -> None:
+    def __init__(self, layer: Any) -> None:
         super().__init__()
-        self.bias = linear.bias
-        self._packed = pack(linear.weight)
+        self.bias = layer.bias
+        self._packed = pack(layer.weight)
 
     @property
     def weight(self) -> Tensor:
@@ -25,15 +27,47 @@ class PackedLinear(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return _onednn._linear_pointwise(x, self._packed, self.bias, "none", [], "")
 
+    def unpacked(self) -> nn.Module:
+        plain = nn.Linear(1, 1, bias=False, device="meta")
+        plain.weight, plain.bias = nn.Parameter(self.weight, requires_grad=False), self.bias
+        return plain
+
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         destination[f"{prefix}weight"] = self.weight
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_packed": self.weight}
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.unpacked(),)  # a layout suits only the CPU that chose it
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state | {"_packed": pack(state["_packed"])})
+
+class PackedW8A8(PackedLinear):
+    """A `W8A8Linear`. The CPU's instructions take unsigned activations, so they get 128 added."""
+
+    def __init__(self, layer: W8A8Linear) -> None:
+        super().__init__(layer)
+        self.scale = layer.scale
+        self._offset = -128 * layer.weight.sum(1, dtype=torch.int32) * layer.scale
+
+    @property
+    def weight(self) -> Tensor:
+        return self._packed.to_dense().T.contiguous()
+
+    def forward(self, x: Tensor) -> Tensor:
+        values, scale = round_rows(x)
+        unsigned = values.view(torch.uint8).bitwise_xor_(128)
+        y = onednn_product(unsigned, self._packed, self.scale, self._offset).mul_(scale)
+        return (y if self.bias is None else y.add_(self.bias)).to(x.dtype)
+
+    def unpacked(self) -> nn.Module:
+        return W8A8Linear(self.weight * self.scale[:, None], self.bias)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _round_and_pack, (self.weight, self.scale, self.bias)
+
+
+def _round_and_pack(values: Tensor, scale: Tensor, bias: Tensor | None) -> PackedW8A8:
+    """Rounded again, since this CPU may take fewer bits than the one that pickled them."""
+    return PackedW8A8(W8A8Linear(values * scale[:, None], bias))
 
 
 class TiedLinear(nn.Linear):
@@ -44,32 +78,40 @@ class TiedLinear(nn.Linear):
 
 
 def pack(weight: Tensor) -> Tensor:
+    if weight.dtype == torch.int8:
+        return torch.ops.onednn.qlinear_prepack(weight, [_USUAL_ROWS, weight.shape[1]])
     return _onednn._reorder_linear_weight(weight, _USUAL_ROWS)
 
 
+def _packable(weight: Tensor) -> bool:
+    if type(weight) is not nn.Parameter or not weight.is_cpu:  # torchao's tensors are subclasses
+        return False
+    if weight.dtype == torch.bfloat16:
+        return _onednn._is_mkldnn_bf16_supported()
+    return weight.dtype in (torch.float32, torch.int8)
+
+
 def pack_linears(net: nn.Module) -> None:
-    """Pack each plain float32 CPU layer in place, one at a time."""
+    """Pack each layer that oneDNN can run, in place and one at a time."""
     if not torch.backends.mkldnn.is_available():
         return
     embeddings = [x.weight for x in net.modules() if isinstance(x, nn.Embedding)]
-    for name in [name for name, x in net.named_modules() if type(x) is nn.Linear]:
+    for name in [name for name, x in net.named_modules() if type(x) in (nn.Linear, W8A8Linear)]:
         layer: Any = net.get_submodule(name)
-        weight = layer.weight
-        if type(weight) is not nn.Parameter or not weight.is_cpu or weight.dtype != torch.float32:
+        if not _packable(layer.weight):
             continue
-        if any(weight is embedding for embedding in embeddings):
+        if any(layer.weight is embedding for embedding in embeddings):
             layer.__class__ = TiedLinear
         else:
-            net.set_submodule(name, PackedLinear(layer))
+            packed = PackedW8A8 if isinstance(layer, W8A8Linear) else PackedLinear
+            net.set_submodule(name, packed(layer))
 
 
 def unpack_linears(module: nn.Module) -> None:
     """The reverse, for the compiler, which can't read a packed weight."""
     for name, child in list(module.named_children()):
         if isinstance(child, PackedLinear):
-            plain = nn.Linear(1, 1, bias=False, device="meta")
-            plain.weight, plain.bias = nn.Parameter(child.weight, requires_grad=False), child.bias
-            setattr(module, name, plain)
+            setattr(module, name, child.unpacked())
         elif isinstance(child, TiedLinear):
             child.__class__ = nn.Linear  # type: ignore[assignment]
         else:

@@ -1,7 +1,7 @@
-"""A block's products in eight bits, as torchao's tensors, with a scale for each row.
+"""A block's products in eight bits, with a scale for each row.
 
-The tensors are made directly: `quantize_` takes no FP8 on a CPU, skips some layers in silence,
-and leaves modules that don't pickle.
+"int8" and "fp8" are torchao's tensors, made directly: `quantize_` takes no FP8 on a CPU, skips
+some layers in silence, and leaves modules that don't pickle.
 """
 
 import io
@@ -15,7 +15,9 @@ from torch import Tensor, nn
 from dllm_fast.extras import require
 from dllm_fast.models.forward.experts import GroupedLinear
 from dllm_fast.models.forward.shape import Shape
+from dllm_fast.models.forward.w8a8 import W8A8Linear
 
+QUANTIZATIONS = ("int8", "w8a8", "fp8")
 _SLICES = 16
 
 
@@ -43,9 +45,6 @@ def _fp8(weight: Tensor) -> Tensor:
         act_quant_kwargs=workflows.QuantizeTensorToFloat8Kwargs(**rows),
         **rows,
     )
-
-
-QUANTIZATIONS: dict[str, Callable[[Tensor], Tensor]] = {"int8": _int8, "fp8": _fp8}
 
 
 def _by_slices(quantize: Callable[[Tensor], Any], weight: Tensor) -> Tensor:
@@ -81,25 +80,34 @@ class _Int8Experts(GroupedLinear):
 
 def check_usable(kind: str, shape: Shape, device: torch.device) -> None:
     """What can be known before the weights are fetched."""
-    _torchao("quantization")
-    if kind != "fp8":
+    if kind != "w8a8":
+        _torchao("quantization")
+    if kind == "int8":
         return
+    on_gpu = device.type == "cuda"
     if shape.experts:
-        raise ValueError("quantize='fp8' doesn't cover a mixture of experts; use 'int8'")
-    if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9):
-        raise ValueError("quantize='fp8' needs a GPU of compute capability 8.9 or more; use 'int8'")
-    if any(size % 16 for size in (shape.width, shape.mlp, shape.q_width, 2 * shape.kv_width)):
-        raise ValueError("quantize='fp8' needs layers whose sizes divide by 16; use 'int8'")
+        raise ValueError(f"quantize={kind!r} doesn't cover a mixture of experts; use 'int8'")
+    if kind == "w8a8" and not (on_gpu or device.type == "cpu"):
+        raise ValueError(f"quantize='w8a8' runs on a CPU or CUDA, not on {device}; use 'int8'")
+    if kind == "fp8" and on_gpu and torch.cuda.get_device_capability(device) < (8, 9):
+        raise ValueError("quantize='fp8' needs a GPU of compute capability 8.9 or more; use 'w8a8'")
+    unit = 16 if kind == "fp8" else 8 if on_gpu else 1
+    if any(size % unit for size in (shape.width, shape.mlp, shape.q_width, 2 * shape.kv_width)):
+        raise ValueError(f"quantize={kind!r} needs layers whose sizes divide by {unit}; use 'int8'")
 
 
 def quantize_block(block: Any, kind: str) -> None:
     """In place. Norms, biases and the experts' router stay as they are."""
+    if kind == "w8a8":
+        for name in ("qkv", "out", "gate_up", "down"):
+            setattr(block, name, W8A8Linear(getattr(block, name).weight, getattr(block, name).bias))
+        return
     like, mlp = block.qkv.weight, block if block.experts is None else block.experts
     if kind == "fp8" and like.is_cuda and like.dtype != torch.bfloat16:
         raise ValueError(f"on a GPU, quantize='fp8' needs dtype='bfloat16', not {like.dtype}")
     for layer in (block.qkv, block.out, mlp.gate_up, mlp.down):
         layer.weight = nn.Parameter(
-            _by_slices(QUANTIZATIONS[kind], layer.weight), requires_grad=False
+            _by_slices(_fp8 if kind == "fp8" else _int8, layer.weight), requires_grad=False
         )
         if isinstance(layer, GroupedLinear):
             layer.__class__ = _Int8Experts
