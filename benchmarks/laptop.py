@@ -7,8 +7,8 @@ import transformers
 
 from benchmarks.measure import medians
 from benchmarks.shapes import QWEN3_06B, random_model
-from dllm_fast.models.checkpoints.checkpoint import slots
 from dllm_fast.models.checkpoints.layouts import QWEN3
+from dllm_fast.models.checkpoints.tensors import slots
 from dllm_fast.models.forward.transformer import Transformer
 
 

@@ -11,7 +11,7 @@ from benchmarks.measure import peak_bytes
 from benchmarks.plain import PlainTransformer, plain_decode, plain_route
 from dllm_fast import Prompt, Sampler, route
 from dllm_fast.decoding.schedule import commit_counts
-from dllm_fast.models.checkpoints.checkpoint import DREAM, LLADA
+from dllm_fast.models.checkpoints.layouts import DREAM, LLADA
 from tests.support import FIXTURES, expected, tiny
 
 TINY = ["--model", str(FIXTURES / "tiny-llada"), "--device", "cpu", "--gen-length", "4"]

@@ -14,7 +14,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from dllm_fast import Model
 from dllm_fast.formats.records import read_pairs
-from dllm_fast.models.checkpoints.checkpoint import LLADA, read_shape, slots
+from dllm_fast.models.checkpoints.layouts import LLADA, read_shape
+from dllm_fast.models.checkpoints.tensors import slots
 from dllm_fast.models.forward.transformer import Transformer
 from dllm_fast.tasks import sudoku
 from training.documents import CLUES, TASKS, Batch, batch

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 import transformers
 
 from dllm_fast.models.checkpoints import lora
-from dllm_fast.models.checkpoints.checkpoint import read_shape
-from dllm_fast.models.checkpoints.recognise import layout_of
+from dllm_fast.models.checkpoints.layouts import layout_of, read_shape
 from dllm_fast.models.checkpoints.sources import Source
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from dllm_fast.checks import check_int
 from dllm_fast.decoding.sampler import Sampler
-from dllm_fast.models.family import FAMILIES
+from dllm_fast.models.model import FAMILIES
 from dllm_fast.ops.step import MAX_LENGTH
 
 MAX_STEPS = 4 * MAX_LENGTH

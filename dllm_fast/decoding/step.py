@@ -10,8 +10,7 @@ from dllm_fast import ops
 from dllm_fast.decoding.draws import row_seed
 from dllm_fast.decoding.sampler import Sampler
 from dllm_fast.decoding.schedule import Pass
-from dllm_fast.models.family import FAMILIES
-from dllm_fast.models.model import Model
+from dllm_fast.models.model import FAMILIES, Model
 from dllm_fast.prompts.prompt import Row
 
 

@@ -7,7 +7,21 @@ import torch
 from torch import Tensor
 
 from dllm_fast.checks import check_choice, check_int
-from dllm_fast.models.family import FAMILIES
+
+
+@dataclass(frozen=True, kw_only=True)
+class Family:
+    """What differs between the official samplers."""
+
+    schedule: str  # a key of `decoding.schedule.SCHEDULES`
+    ranks_tempered: bool  # positions are ranked after the temperature, not before it
+    opens_chats: bool  # a chat starts with the model's `opening_ids`, as a plain prompt does
+
+
+FAMILIES = {
+    "llada": Family(schedule="even", ranks_tempered=False, opens_chats=True),
+    "dream": Family(schedule="timed", ranks_tempered=True, opens_chats=False),
+}
 
 
 class Forward(Protocol):

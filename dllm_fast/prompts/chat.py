@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from dllm_fast.models.family import FAMILIES
-from dllm_fast.models.model import Model
+from dllm_fast.models.model import FAMILIES, Model
 from dllm_fast.models.tokens import encode
 from dllm_fast.prompts.markup import Markup
 

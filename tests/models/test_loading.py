@@ -10,7 +10,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import dllm_fast
-from dllm_fast.models.checkpoints.checkpoint import LLADA, read_shape, slots
+from dllm_fast.models.checkpoints.layouts import LLADA, read_shape
+from dllm_fast.models.checkpoints.tensors import slots
 from dllm_fast.models.forward.transformer import Transformer
 from tests.models.checkpoints import IDS, ROWS, copy_of, edit, logits_of, shard
 from tests.scripted import saying

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 import dllm_fast
 from benchmarks import quantized, quantized_accuracy
 from benchmarks.shapes import SHAPES, TOY, random_model
-from dllm_fast.models.checkpoints import streaming
+from dllm_fast.models.checkpoints import tensors
 from dllm_fast.models.forward.w8a8 import cpu_weight_top
 from tests.models.checkpoints import IDS, ROWS, copy_of, logits_of, write_adapter
 from tests.support import FIXTURES, MODEL, small, tiny
@@ -68,9 +68,9 @@ def test_int8_products_do_not_overflow_float16():
 
 
 def test_one_block_at_most_is_ever_resident_in_full(monkeypatch):
-    nets, resident, quantize = [], [], streaming.quantize_block
+    nets, resident, quantize = [], [], tensors.quantize_block
 
-    class Kept(streaming.Transformer):
+    class Kept(tensors.Transformer):
         def __init__(self, shape):
             super().__init__(shape)
             nets.append(self)
@@ -80,8 +80,8 @@ def test_one_block_at_most_is_ever_resident_in_full(monkeypatch):
         resident.append(sum(type(w) is torch.nn.Parameter and not w.is_meta for w in weights))
         quantize(block, kind)
 
-    monkeypatch.setattr(streaming, "Transformer", Kept)
-    monkeypatch.setattr(streaming, "quantize_block", counted)
+    monkeypatch.setattr(tensors, "Transformer", Kept)
+    monkeypatch.setattr(tensors, "quantize_block", counted)
     dllm_fast.load(FIXTURES / "tiny-llada", "cpu", quantize="int8")
     assert resident == [1, 1, 1]
 

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any, Self
 
 from dllm_fast.checks import check_int, check_real
-from dllm_fast.models.forward.shape import Stretch
 
 
 @dataclass(frozen=True)
@@ -63,31 +62,3 @@ class Config:
             found = self.get(key, value)
             if any(item != value for item in (found if isinstance(found, list) else [found])):
                 raise ValueError(f"{self.file} has {key}={found!r}; only {value!r} is supported")
-
-
-def read_rope(config: Config) -> tuple[float, Stretch | None]:
-    """Theta and the stretch, from the keys of transformers 4 or 5, with the latter's precedence."""
-    key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
-    inner = config.of_type(key, dict, {})
-    rope = Config(inner, f"{key} of {config.file}")
-    if any(isinstance(value, dict) for value in inner.values()):
-        raise ValueError(f"{config.file} has {key} by type of layer, which is not supported")
-    rope.require({"partial_rotary_factor": 1})
-    theta = (config if rope.get("rope_theta") is None else rope).number("rope_theta")
-
-    kind = rope.get("rope_type", rope.get("type", "default"))
-    if kind == "default":
-        return theta, None
-    if kind == "linear":
-        return theta, Stretch(rope.number("factor"))
-    if kind == "llama3":
-        context = rope.size(
-            "original_max_position_embeddings", config.get("max_position_embeddings")
-        )
-        fast, slow = (context / rope.number(f"{end}_freq_factor") for end in ("high", "low"))
-        if fast >= slow:
-            raise ValueError(f"high_freq_factor in {rope.file} must exceed low_freq_factor")
-        return theta, Stretch(rope.number("factor"), (fast, slow))
-    raise ValueError(
-        f"{config.file} has {key} of type {kind!r}; only default, linear and llama3 are supported"
-    )

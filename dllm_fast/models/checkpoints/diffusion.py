@@ -7,12 +7,10 @@ import transformers
 
 from dllm_fast.checks import check_int
 from dllm_fast.models import identity
-from dllm_fast.models.checkpoints.checkpoint import read_shape
-from dllm_fast.models.checkpoints.layouts import Layout
+from dllm_fast.models.checkpoints.layouts import Layout, read_shape
 from dllm_fast.models.checkpoints.origin import Origin
-from dllm_fast.models.checkpoints.sources import Source
-from dllm_fast.models.checkpoints.streaming import read_transformer
-from dllm_fast.models.checkpoints.weights import locate
+from dllm_fast.models.checkpoints.sources import Source, locate
+from dllm_fast.models.checkpoints.tensors import read_transformer
 from dllm_fast.models.forward import experts, quantizing
 from dllm_fast.models.forward.onednn import pack_linears
 from dllm_fast.models.forward.transformer import Transformer

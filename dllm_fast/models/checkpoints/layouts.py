@@ -1,10 +1,11 @@
-"""Each family's checkpoints, as data: config keys, tensor names, tokenizer and sampler."""
+"""Each family's checkpoints as data, and the family and the `Shape` that a config stands for."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from dllm_fast.models.checkpoints.config import Config
+from dllm_fast.models.forward.shape import Shape, Stretch
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -193,3 +194,97 @@ FIXED_IN_ALL = {
 
 # How the names of their classes start, in lower case.
 BLOCK_CAUSAL = ("llada2", "sdar", "diffusiongemma", "nemotronlabsdiffusion", "fast_dllm_qwen")
+
+
+_WHY = "an answer can't see the examples after it, so Auto-ICL doesn't apply"
+
+
+def architecture_of(config: Config) -> str | None:
+    """The class that saved it. FSDP renames a class that it has sharded."""
+    names = config.of_type("architectures", list, [])
+    return str(names[0]).removeprefix("FSDP") if names else None
+
+
+def layout_of_type(config: Config) -> Layout | None:
+    """By `model_type`. Two layouts that share one call their width differently."""
+    fitting = [x for x in LAYOUTS.values() if config.get("model_type") in x.model_types]
+    return max(fitting, key=lambda layout: layout.keys.width in config.values, default=None)
+
+
+def layout_of(config: Config) -> Layout | None:
+    architecture = architecture_of(config)
+    return layout_of_type(config) if architecture is None else LAYOUTS.get(architecture)
+
+
+def refuse_block_causal(config: Config, layout: Layout | None, names: Iterable[str]) -> None:
+    """`names` are the hub ids and paths that the model goes by."""
+    kind = str(architecture_of(config) or config.get("model_type"))
+    if kind.lower().startswith(BLOCK_CAUSAL):
+        raise ValueError(
+            f"the model is a {kind}, which is not supported: it is block-causal; {_WHY}"
+        )
+    word = layout and layout.block_causal_twin
+    for name in (*names, str(config.get("_name_or_path", ""))):
+        if word and word in name.lower():
+            raise ValueError(
+                f"{name} has {word} in its name, which marks a block-causal model: {_WHY}; "
+                "use an mdlm checkpoint"
+            )
+
+
+def read_shape(layout: Layout, config: Config | Mapping[str, Any]) -> Shape:
+    config, keys = config if isinstance(config, Config) else Config(config), layout.keys
+    config.require({**layout.fixed, **FIXED_IN_ALL})
+    width, heads = config.size(keys.width), config.size(keys.heads)
+    theta, stretch = _read_rope(config)
+    head_size = config.size("head_dim", width // heads)
+    shape = Shape(
+        width=width,
+        layers=config.size(keys.layers),
+        heads=heads,
+        kv_heads=config.size(keys.kv_heads, heads),
+        mlp=config.size(keys.mlp),
+        vocab=config.size(keys.vocab, config.size("vocab_size")),
+        norm_eps=config.number("rms_norm_eps"),
+        rope_theta=theta,
+        rope_stretch=stretch,
+        shifted=layout.shifted,
+        head_dim=None if head_size * heads == width else head_size,
+        **dict(qkv_bias=False, rope_float32=False) | layout.options(config),
+    )
+    if heads % shape.kv_heads:
+        raise ValueError(f"{keys.kv_heads} in {config.file} must divide {keys.heads}, {heads}")
+    if head_size % 2 or (shape.head_dim and config.get("head_dim") is None):
+        raise ValueError(
+            f"{keys.width} and {keys.heads} in {config.file}, or head_dim, must give heads of an "
+            "even size"
+        )
+    return shape
+
+
+def _read_rope(config: Config) -> tuple[float, Stretch | None]:
+    """Theta and the stretch, from the keys of transformers 4 or 5, with the latter's precedence."""
+    key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
+    inner = config.of_type(key, dict, {})
+    rope = Config(inner, f"{key} of {config.file}")
+    if any(isinstance(value, dict) for value in inner.values()):
+        raise ValueError(f"{config.file} has {key} by type of layer, which is not supported")
+    rope.require({"partial_rotary_factor": 1})
+    theta = (config if rope.get("rope_theta") is None else rope).number("rope_theta")
+
+    kind = rope.get("rope_type", rope.get("type", "default"))
+    if kind == "default":
+        return theta, None
+    if kind == "linear":
+        return theta, Stretch(rope.number("factor"))
+    if kind == "llama3":
+        context = rope.size(
+            "original_max_position_embeddings", config.get("max_position_embeddings")
+        )
+        fast, slow = (context / rope.number(f"{end}_freq_factor") for end in ("high", "low"))
+        if fast >= slow:
+            raise ValueError(f"high_freq_factor in {rope.file} must exceed low_freq_factor")
+        return theta, Stretch(rope.number("factor"), (fast, slow))
+    raise ValueError(
+        f"{config.file} has {key} of type {kind!r}; only default, linear and llama3 are supported"
+    )

@@ -9,7 +9,7 @@ from dllm_fast.checks import check_choice
 from dllm_fast.models import identity
 from dllm_fast.models.checkpoints.config import Config
 from dllm_fast.models.checkpoints.diffusion import load_diffusion
-from dllm_fast.models.checkpoints.masked_lm import load_masked_lm
+from dllm_fast.models.checkpoints.huggingface import load_masked_lm
 from dllm_fast.models.checkpoints.origin import Origin
 from dllm_fast.models.forward.quantizing import QUANTIZATIONS
 from dllm_fast.models.model import Model

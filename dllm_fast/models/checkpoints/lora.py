@@ -10,8 +10,7 @@ from torch import Tensor, nn
 from dllm_fast.checks import check_real
 from dllm_fast.models import identity
 from dllm_fast.models.checkpoints.config import Config
-from dllm_fast.models.checkpoints.sources import Source
-from dllm_fast.models.checkpoints.weights import Stored, find_files, locate
+from dllm_fast.models.checkpoints.sources import Source, Stored, find_files, locate
 
 CONFIG = "adapter_config.json"
 _FILES = ("adapter_model.safetensors", "adapter_model.bin")

@@ -8,10 +8,14 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_N
 
 from dllm_fast.models.checkpoints import lora
 from dllm_fast.models.checkpoints.config import Config
-from dllm_fast.models.checkpoints.layouts import LAYOUTS, Layout
-from dllm_fast.models.checkpoints.recognise import architecture_of, layout_of, refuse_block_causal
-from dllm_fast.models.checkpoints.sources import Source
-from dllm_fast.models.checkpoints.weights import model_files, refuse_quantized
+from dllm_fast.models.checkpoints.layouts import (
+    LAYOUTS,
+    Layout,
+    architecture_of,
+    layout_of,
+    refuse_block_causal,
+)
+from dllm_fast.models.checkpoints.sources import Source, model_files, refuse_quantized
 
 
 @dataclass(frozen=True)

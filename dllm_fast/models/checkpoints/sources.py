@@ -1,10 +1,16 @@
-"""A folder or a repository on the hub, of which only the files asked for are downloaded."""
+"""A checkpoint's files, in a folder or on the hub. Only those asked for are downloaded or read."""
 
 import glob
 import os
+import pickle
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import huggingface_hub
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
 
 from dllm_fast.models.checkpoints.config import Config
 
@@ -70,3 +76,98 @@ class Source:
             raise ValueError(
                 f"model {self.name!r} is no folder, and the hub gave: {cause:.300}"
             ) from error
+
+
+# In the order that transformers tries them: saving again can leave a stale index behind.
+_ENTRIES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+_PACKED_BY = {
+    "qweight": "GPTQ or AWQ",
+    "absmax": "bitsandbytes",
+    "SCB": "bitsandbytes",
+    "weight_packed": "compressed-tensors",
+    "weight_scale": "compressed-tensors",
+    "weight_scale_inv": "FP8",
+}
+_CURE = "load the original weights with quantize='w8a8', 'fp8' or 'int8'"
+
+
+class Stored(NamedTuple):
+    path: Path
+    name: str
+
+    def read(self) -> Tensor:
+        # Mapped afresh for each tensor: an open shard would keep every page read so far resident.
+        if self.path.suffix == ".safetensors":
+            with safe_open(self.path, "pt") as shard:
+                tensor = shard.get_tensor(self.name)
+        else:
+            tensor = _unpickle(self.path)[self.name]
+        if tensor.element_size() == 1:
+            raise ValueError(f"{self.path} has {self.name} quantised to {tensor.dtype}; {_CURE}")
+        return tensor
+
+
+def _unpickle(path: Path) -> dict[str, Tensor]:
+    try:
+        tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    except pickle.UnpicklingError as error:
+        raise ValueError(
+            f"{path} holds more than tensors, and reading it could run code"
+        ) from error
+    if not isinstance(tensors, dict) or not all(isinstance(x, Tensor) for x in tensors.values()):
+        raise ValueError(f"{path} is not a dictionary of tensors")
+    return tensors
+
+
+def _names(path: Path) -> Iterable[str]:
+    try:
+        if path.suffix != ".safetensors":
+            return list(_unpickle(path))
+        with safe_open(path, "pt") as shard:
+            return shard.keys()
+    except (OSError, RuntimeError, SafetensorError) as error:
+        cause = str(error).partition("\n")[0]
+        raise ValueError(f"{path} is missing or damaged ({cause:.120}); fetch it again") from error
+
+
+def find_files(source: Source, entries: Sequence[str]) -> list[Path]:
+    """The first of `entries` that exists or, if that is an index, its shards."""
+    for entry in entries:
+        (path,) = source.fetch(entry)
+        if path.is_file() and not entry.endswith(".json"):
+            return [path]
+        if path.is_file():
+            shards = Config.read(path).of_type("weight_map", dict).values()
+            if not shards or not all(isinstance(shard, str) for shard in shards):
+                raise ValueError(f"weight_map in {path} must give the file of each tensor")
+            return source.fetch(*sorted(set(shards)))
+    return []
+
+
+def model_files(source: Source, config: Config) -> list[Path]:
+    named = config.of_type("transformers_weights", str, "")
+    return find_files(source, [named] if named else _ENTRIES)
+
+
+def locate(files: Iterable[Path]) -> dict[str, Stored]:
+    located = {name: Stored(path, name) for path in files for name in _names(path)}
+    for path, name in located.values():
+        if method := _PACKED_BY.get(name.rpartition(".")[2]):
+            raise ValueError(f"{path} has {name}, so it is quantised with {method}; {_CURE}")
+    return {name: stored for name, stored in located.items() if not name.endswith("inv_freq")}
+
+
+def refuse_quantized(config: Config) -> None:
+    if settings := config.of_type("quantization_config", dict, {}) or config.get("quantization"):
+        # Only MLX and early bitsandbytes don't name themselves.
+        method = (
+            "MLX" if config.get("quantization") else settings.get("quant_method", "bitsandbytes")
+        )
+        raise ValueError(
+            f"{config.file} says that the weights are quantised with {method}; {_CURE}"
+        )
