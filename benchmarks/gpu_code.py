@@ -16,7 +16,13 @@ from triton.compiler import CompiledKernel
 from dllm_fast.ops import backends, triton_ops
 from dllm_fast.ops.triton_kernels import draw, finish, scan
 
-KERNELS = scan.scan_kernel, draw.draw_kernel, finish.unmask_kernel, finish.confidence_kernel
+KERNELS = (
+    scan.scan_kernel,
+    draw.draw_kernel,
+    finish.unmask_kernel,
+    finish.confidence_kernel,
+    finish.log_probability_kernel,
+)
 WIDE_LOAD = r"LDG(STS)?\.E[.\w]*\.128"
 
 

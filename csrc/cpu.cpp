@@ -14,6 +14,14 @@ PYBIND11_MODULE(_cpu, module) {
       },
       WithoutGil());
   module.def(
+      "log_probability",
+      [](const LogitsTuple& logits, uintptr_t tokens, int64_t count, uintptr_t out, int threads,
+         int isa) {
+        cpu::log_probability(to_logits(logits), pointer<int64_t>(tokens), count,
+                             pointer<float>(out), threads, cpu::Isa{isa});
+      },
+      WithoutGil());
+  module.def(
       "unmask_step",
       [](const LogitsTuple& logits, const StepTuple& step, uintptr_t workspace, int threads,
          int isa) {

@@ -22,6 +22,15 @@ PYBIND11_MODULE(_cuda, module) {
       },
       WithoutGil());
   module.def(
+      "log_probability",
+      [](const LogitsTuple& logits, uintptr_t tokens, int64_t count, uintptr_t out,
+         uintptr_t workspace, uintptr_t stream) {
+        check(cuda::log_probability(to_logits(logits), pointer<int64_t>(tokens), count,
+                                    pointer<float>(out), pointer<void>(workspace),
+                                    pointer<CUstream_st>(stream)));
+      },
+      WithoutGil());
+  module.def(
       "unmask_step",
       [](const LogitsTuple& logits, const StepTuple& step, uintptr_t workspace, uintptr_t stream) {
         check(cuda::unmask_step(to_logits(logits), to_step(step), pointer<void>(workspace),

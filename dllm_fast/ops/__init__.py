@@ -1,6 +1,6 @@
-"""Fused confidence and unmasking, for any masked-diffusion sampler. Needs only torch."""
+"""Fused kernels on logits, for any masked-diffusion sampler. Needs only torch."""
 
-from dllm_fast.ops.confidence_op import confidence
+from dllm_fast.ops.softmax_ops import confidence, log_probability
 from dllm_fast.ops.unmask_op import unmask_step
 
-__all__ = ["confidence", "unmask_step"]
+__all__ = ["confidence", "log_probability", "unmask_step"]

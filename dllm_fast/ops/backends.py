@@ -21,6 +21,9 @@ class Backend(Protocol):
 
     def confidence(self, logits: Tensor, out: Tensor, token: Tensor) -> None: ...
 
+    def log_probability(self, logits: Tensor, tokens: Tensor, out: Tensor) -> None:
+        """`tokens` and `out` are [B, G, K] and contiguous. An id out of range gets NaN."""
+
     def unmask_step(self, logits: Tensor, step: Step) -> None: ...
 
 

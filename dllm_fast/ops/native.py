@@ -70,6 +70,10 @@ class Cpu:
             _logits(logits), out.data_ptr(), token.data_ptr(), torch.get_num_threads(), self.isa
         )
 
+    def log_probability(self, logits: Tensor, tokens: Tensor, out: Tensor) -> None:
+        arguments = _logits(logits), tokens.data_ptr(), tokens.shape[2], out.data_ptr()
+        self.extension.log_probability(*arguments, torch.get_num_threads(), self.isa)
+
     def unmask_step(self, logits: Tensor, step: Step) -> None:
         workspace = _workspace(self.extension, logits)
         self.extension.unmask_step(
@@ -88,6 +92,12 @@ class Cuda:
         with torch.cuda.device_of(logits):
             addresses = (x.data_ptr() for x in (out, token, workspace))
             self.extension.confidence(_logits(logits), *addresses, _stream(logits))
+
+    def log_probability(self, logits: Tensor, tokens: Tensor, out: Tensor) -> None:
+        workspace = _workspace(self.extension, logits)
+        arguments = _logits(logits), tokens.data_ptr(), tokens.shape[2], out.data_ptr()
+        with torch.cuda.device_of(logits):
+            self.extension.log_probability(*arguments, workspace.data_ptr(), _stream(logits))
 
     def unmask_step(self, logits: Tensor, step: Step) -> None:
         workspace = _workspace(self.extension, logits)

@@ -1,4 +1,4 @@
-"""Backend "torch": both ops in plain PyTorch. This is what the kernels compute."""
+"""Backend "torch": the ops in plain PyTorch. This is what the kernels compute."""
 
 import math
 from typing import NamedTuple
@@ -170,6 +170,13 @@ def confidence(logits: Tensor, out: Tensor, token: Tensor) -> None:
     row = _summarize(logits.float())
     out.copy_(row.confidence)
     token.copy_(row.argmax.masked_fill(out.isnan(), 0))
+
+
+def log_probability(logits: Tensor, tokens: Tensor, out: Tensor) -> None:
+    logits, ids = logits.float(), tokens.clamp(0, logits.shape[-1] - 1)
+    row = _summarize(logits)
+    value = (logits.gather(-1, ids) - row.max[..., None]) - row.tail.log1p()[..., None]
+    out.copy_(value.masked_fill((ids != tokens) | row.confidence.isnan()[..., None], math.nan))
 
 
 def unmask_step(logits: Tensor, step: Step) -> None:

@@ -27,13 +27,14 @@ def _step(logits: Tensor, settings: dict[str, Any], backend: str) -> list[Tensor
 
 
 def find_fault(backend: str, device: torch.device) -> str | None:
-    """Compare confidences with float64, and steps with the reference on the CPU."""
+    """Compare probabilities with float64, and steps with the reference on the CPU."""
     generator = torch.Generator().manual_seed(0)
     for dtype, settings in zip(DTYPES, _SETTINGS, strict=True):
         logits = (3 * torch.randn(2, 4, 9008, generator=generator)).to(dtype)
         exact, argmax = logits.double().softmax(-1).max(-1)
         try:
             confidence, token = (x.cpu() for x in ops.confidence(logits.to(device), backend))
+            log_p = ops.log_probability(logits.to(device), argmax.to(device), backend).cpu()
             step = _step(logits.to(device), settings, backend)
         except Exception as error:  # a backend that claims a device and then fails is a finding
             return f"{type(error).__name__}: {error}"
@@ -41,6 +42,8 @@ def find_fault(backend: str, device: torch.device) -> str | None:
             torch.allclose(confidence.double(), exact, rtol=1e-5, atol=0) and token.equal(argmax)
         ):
             return f"confidence of {dtype} logits"
+        if not torch.allclose(log_p.double(), exact.log(), rtol=1e-5, atol=0):
+            return f"log_probability of {dtype} logits"
         if not all(map(torch.equal, step, _step(logits, settings, "torch"))):
             return f"the {settings['order']} step on {dtype} logits"
     return None

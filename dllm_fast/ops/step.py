@@ -85,6 +85,18 @@ def check_logits(logits: Tensor) -> None:
         )
 
 
+def check_tensor(
+    name: str, x: object, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> None:
+    if not isinstance(x, Tensor):
+        got = type(x).__name__
+    elif x.shape != shape or x.dtype != dtype or x.device != device:
+        got = f"{list(x.shape)} {x.dtype} on {x.device}"
+    else:
+        return
+    raise ValueError(f"{name} must be a {list(shape)} {dtype} tensor on {device}, got {got}")
+
+
 def as_rows(logits: Tensor) -> Tensor:
     """[..., V] as [B, G, V] with a contiguous vocabulary. A view, for all but exotic strides."""
     if logits.stride(-1) != 1:

@@ -67,6 +67,16 @@ def confidence(logits: Tensor, out: Tensor, token: Tensor) -> None:
         finish.confidence_kernel.launch(grid, _POSITIONS // _WARP, workspace, arguments)
 
 
+def log_probability(logits: Tensor, tokens: Tensor, out: Tensor) -> None:
+    batch, length, vocab = logits.shape
+    with torch.cuda.device_of(logits):
+        (workspace, *_), splits = _scan(logits, None, 0.0, Rule(), "confidence")
+        grid = (out.numel() - 1) // _POSITIONS + 1, 1
+        rows = *_strided(logits), length, vocab, batch * length
+        arguments = workspace, *rows, splits, tokens, tokens.shape[2], out
+        finish.log_probability_kernel.launch(grid, _POSITIONS // _WARP, logits, arguments)
+
+
 def unmask_step(logits: Tensor, step: Step) -> None:
     rule, sampling, (batch, length, _) = step.rule, step.sampling, logits.shape
     drawn = sampling.needs_draw

@@ -19,6 +19,7 @@ from dllm_fast.ops.step import (
     Step,
     as_rows,
     check_logits,
+    check_tensor,
 )
 
 _MAX_COUNT = 2**31 - 1
@@ -109,9 +110,9 @@ def unmask_step(
     shape, device = logits.shape, logits.device
     if trace is None:
         trace = logits.new_empty(shape[:2], dtype=torch.float32)
-    _check_tensor("tokens", tokens, shape[:2], torch.int64, device)
-    _check_tensor("unmask_step", unmask_step, shape[:2], torch.int64, device)
-    _check_tensor("trace", trace, shape[:2], torch.float32, device)
+    check_tensor("tokens", tokens, shape[:2], torch.int64, device)
+    check_tensor("unmask_step", unmask_step, shape[:2], torch.int64, device)
+    check_tensor("trace", trace, shape[:2], torch.float32, device)
     check_choice("order", order, ORDERS)
     if block_length is not None:
         check_int("block_length", block_length, 1)
@@ -122,7 +123,7 @@ def unmask_step(
     if guidance != 0:
         check_real("guidance", guidance, 0, _MAX_FLOAT)
     if guidance or unconditional is not None:
-        _check_tensor("unconditional", unconditional, shape, logits.dtype, device)
+        check_tensor("unconditional", unconditional, shape, logits.dtype, device)
     if seed is None and (temperature or order == "random"):
         seed = torch.randint(MAX_SEED, shape[:1], device=device)
     offsets, offset = _per_row("offset", offset, _MAX_OFFSET, logits)
@@ -156,18 +157,6 @@ def unmask_step(
 
 def _detached(x: Tensor) -> Tensor:
     return x.detach() if x.requires_grad else x
-
-
-def _check_tensor(
-    name: str, x: object, shape: torch.Size, dtype: torch.dtype, device: torch.device
-) -> None:
-    if not isinstance(x, Tensor):
-        got = type(x).__name__
-    elif x.shape != shape or x.dtype != dtype or x.device != device:
-        got = f"{list(x.shape)} {x.dtype} on {x.device}"
-    else:
-        return
-    raise ValueError(f"{name} must be a {list(shape)} {dtype} tensor on {device}, got {got}")
 
 
 def _check_sampling(
@@ -206,7 +195,7 @@ def _per_row(
     name: str, value: int | Tensor, high: int, logits: Tensor
 ) -> tuple[Tensor | None, int]:
     if isinstance(value, Tensor):
-        _check_tensor(name, value, logits.shape[:1], torch.int64, logits.device)
+        check_tensor(name, value, logits.shape[:1], torch.int64, logits.device)
         return value, 0
     check_int(name, value, 0, high)
     return None, value

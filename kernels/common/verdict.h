@@ -44,6 +44,14 @@ DLLM_INLINE Real doubt(const Summary<Real>& row, Real lead, Order order) {
   return (row.tail + exponential(Real(row.second) - Real(row.max))) / mass;
 }
 
+// log p = (logit - max) - log(1 + tail). Both terms are at most 0, so nothing cancels.
+template <class Real, class T>
+DLLM_INLINE float log_probability_of(const Summary<Real>& summary, const Row<T>& row, int64_t id) {
+  if (id < 0 || id >= row.vocab || !sound(summary)) return kNaN;
+  const Real lead = Real(row[static_cast<int32_t>(id)]) - Real(summary.max);
+  return static_cast<float>(lead - log1p(summary.tail));
+}
+
 template <class Real>
 DLLM_INLINE bool passes(const Summary<Real>& row, Real lead, const Rule& rule) {
   return static_cast<float>(exponential(lead) / (1 + row.tail)) >= rule.threshold;

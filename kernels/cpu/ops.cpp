@@ -1,4 +1,4 @@
-// The two CPU operations. One thread takes a whole row, so no bit depends on the thread count.
+// The CPU operations. One thread takes a whole row, so no bit depends on the thread count.
 #include <algorithm>
 
 #include "cpu/path.h"
@@ -73,6 +73,20 @@ void confidence(const Logits& logits, float* confidence, int64_t* token, int thr
     const Summary<double> summary = path_for(isa).summarize(logits, b, position);
     confidence[b * logits.length + position] = confidence_of(summary);
     token[b * logits.length + position] = token_of(summary);
+  });
+}
+
+void log_probability(const Logits& logits, const int64_t* tokens, int64_t count, float* out,
+                     int threads, Isa isa) {
+  for_each_row(logits, threads, [&](int64_t b, int64_t position) {
+    const Summary<double> summary = path_for(isa).summarize(logits, b, position);
+    const int64_t first = (b * logits.length + position) * count;
+    with_dtype(logits.dtype, [&](auto element) {
+      const auto row = row_of<decltype(element)>(logits, {}, b, position);
+      for (int64_t i = first; i < first + count; ++i) {
+        out[i] = log_probability_of(summary, row, tokens[i]);
+      }
+    });
   });
 }
 

@@ -1,4 +1,4 @@
-// Last launch: merge each row's pieces, then write confidences or take the unmasking step.
+// Last launch: merge each row's pieces, then write probabilities or take the unmasking step.
 #pragma once
 
 #include "cuda/eligible.cuh"
@@ -16,6 +16,17 @@ __global__ void __launch_bounds__(kFinishThreads)
   const Summary<float> summary = partials.merged(row);
   confidence[row] = confidence_of(summary);
   token[row] = token_of(summary);
+}
+
+// Grid: a thread for each token, of which a row has `count`.
+template <class T>
+__global__ void __launch_bounds__(kFinishThreads)
+    log_probability_kernel(Logits logits, Partials partials, const int64_t* tokens, int64_t count,
+                           float* out) {
+  const int64_t i = int64_t{blockIdx.x} * kFinishThreads + threadIdx.x, row = i / count;
+  if (row >= partials.rows) return;
+  const Row<T> own = row_of<T>(logits, {}, row / logits.length, row % logits.length);
+  out[i] = log_probability_of(partials.merged(row), own, tokens[i]);
 }
 
 // Grid: a block for each row of the batch. A thread keeps the same positions throughout, so the

@@ -1,4 +1,4 @@
-// The launchers of the two CUDA operations.
+// The launchers of the CUDA operations.
 #include <cuda_runtime.h>
 
 #include "cuda/draw.cuh"
@@ -70,6 +70,19 @@ const char* confidence(const Logits& logits, float* confidence, int64_t* token, 
   if (error) return error;
   return launch(confidence_kernel, dim3(ceil_div(rows, kFinishThreads)), kFinishThreads, stream,
                 workspace.own, confidence, token);
+}
+
+const char* log_probability(const Logits& logits, const int64_t* tokens, int64_t count, float* out,
+                            void* memory, cudaStream_t stream) {
+  const Workspace workspace = lay_out(memory, logits, Order::kConfidence, false, false);
+  const int64_t total = workspace.own.rows * count;
+  if (total == 0) return nullptr;
+  return with_dtype(logits.dtype, [&](auto element) {
+    using T = decltype(element);
+    if (const char* error = scan<T>(logits, {}, {}, workspace, stream)) return error;
+    return launch(log_probability_kernel<T>, dim3(ceil_div(total, kFinishThreads)), kFinishThreads,
+                  stream, logits, workspace.own, tokens, count, out);
+  });
 }
 
 const char* unmask_step(const Logits& logits, const Step& step, void* memory, cudaStream_t stream) {

@@ -16,6 +16,7 @@ from dllm_fast.ops.step import DTYPES, ORDERS
 from tests.support import ROOT
 
 architectures = pytest.mark.parametrize("arch", [80, 90])
+KERNELS = dict(scan=18, draw=3, unmask=3, confidence=1, probability=3)
 needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="no nvcc")
 
 
@@ -31,7 +32,9 @@ def assert_lean(name, code, atomic, wide_load):
 
 
 def census(names):
-    return collections.Counter(re.search("(scan|draw|unmask|confidence)_k", n)[1] for n in names)
+    return collections.Counter(
+        re.search("(scan|draw|unmask|confidence|probability)_k", n)[1] for n in names
+    )
 
 
 @pytest.mark.slow
@@ -43,6 +46,7 @@ def test_every_triton_specialisation(arch):
             logits = torch.empty(2, 3, 126464 + unaligned, dtype=dtype)[..., unaligned:]
             tokens, when = torch.zeros(2, 2, 3, dtype=torch.int64)
             ops.confidence(logits, "triton")
+            ops.log_probability(logits, tokens, "triton")
             # Only guidance may cost a compilation of its own.
             for settings in (
                 {},
@@ -52,7 +56,7 @@ def test_every_triton_specialisation(arch):
                 dict(unconditional=logits, guidance=1),
             ):
                 ops.unmask_step(logits, tokens, when, order=order, backend="triton", **settings)
-    assert census(x.name for x in launched) == dict(scan=18, draw=3, unmask=3, confidence=1)
+    assert census(x.name for x in launched) == KERNELS
     for binary in launched:
         assert_no_spills(binary.asm["cubin"], 1)
         assert_lean(binary.name, binary.asm["ptx"], r"\s(atom|red)\.", r"ld\.global\S*\.v4\.b32")
@@ -83,7 +87,7 @@ def test_every_cuda_instantiation(arch):
     from dllm_fast import _cuda
 
     kernels = disassemble(_cuda.__file__, "-arch", f"sm_{arch}")
-    assert census(kernels) == dict(scan=18, draw=3, unmask=3, confidence=1)
+    assert census(kernels) == KERNELS
     assert_no_spills(_cuda.__file__, len(kernels), "-arch", f"sm_{arch}")
     for name, sass in kernels.items():
         assert_lean(name, sass, r"\b(ATOM[GS]?|RED|REDG)\b", WIDE_LOAD)

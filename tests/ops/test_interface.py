@@ -40,6 +40,7 @@ def test_opcheck(target):
     sampling = 0.7, 0.9, 50, True, tokens[:, 0] + 1, 0, 2, logits.flip(1), 1.5, tokens[:, 1] + 2
     for op, arguments in (
         ("confidence", (logits, name)),
+        ("log_probability", (logits, tokens, name)),
         ("unmask_step", (*step, *rule)),
         ("unmask_step", (*step, *rule, *sampling)),
     ):
@@ -57,14 +58,15 @@ def test_a_whole_graph_compiles_and_new_steps_do_not_recompile(target):
     @torch.compile(fullgraph=True, backend=counter)
     def step(logits, tokens, when, now):
         trace = ops.unmask_step(logits, tokens, when, 1, now, backend=name, **settings)
-        return trace, ops.confidence(logits, name)[0]
+        confidence, best = ops.confidence(logits, name)
+        return trace, confidence, ops.log_probability(logits, best, name).exp()
 
     logits, tokens, when = fresh(device)
     for now in range(6):
         wanted = oracle_step(logits, tokens, when, 1, now, **settings)
-        trace, confidence = step(logits, tokens, when, now)
+        trace, *others = step(logits, tokens, when, now)
         assert (tokens.tolist(), when.tolist()) == (wanted[0].tolist(), wanted[1].tolist())
-        torch.testing.assert_close(trace, confidence)
+        torch.testing.assert_close(others, [trace, trace])
     assert counter.frame_count <= 2  # the first step's number is a constant, later ones a symbol
 
 
@@ -105,6 +107,7 @@ def test_the_cpu_kernel_allocates_nothing_of_vocabulary_size():
     sampling = dict(temperature=1, top_p=0.9, top_k=50)
     with torch.profiler.profile(profile_memory=True) as profile:
         ops.confidence(logits)
+        ops.log_probability(logits, tokens + 1)
         ops.unmask_step(logits, tokens, when)
         ops.unmask_step(logits, tokens, when, unconditional=logits, guidance=1, **sampling)
     assert 0 < max(event.cpu_memory_usage for event in profile.events()) < 1000
@@ -151,6 +154,22 @@ def test_bad_arguments_are_named(change, cause):
     arguments = dict(zip(("logits", "tokens", "unmask_step"), fresh("cpu"), strict=True))
     with pytest.raises(ValueError, match=cause):
         ops.unmask_step(**arguments | change)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "cause"),
+    [
+        (torch.tensor([0, 9]), "an id in tokens .* from 0 to 8, got 9"),
+        (torch.tensor([[3, -100], [0, 1]]), "an id in tokens .* got -100"),
+        (torch.tensor([0, 1, 2]), r"tokens must be a \[2\] .* got \[3\]"),
+        (torch.tensor([[0, 1, 2]]), r"tokens must be a \[2, 3\] .* got \[1, 3\]"),
+        (torch.zeros(2).int(), "torch.int64 .* got .*int32"),
+        ([0, 1], "got list"),
+    ],
+)
+def test_bad_tokens_are_named(tokens, cause):
+    with pytest.raises(ValueError, match=cause):
+        ops.log_probability(torch.zeros(2, 9), tokens)
 
 
 def test_outputs_that_share_memory_are_refused():

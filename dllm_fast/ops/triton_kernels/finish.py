@@ -1,4 +1,4 @@
-"""Last launch: merge each row's pieces, then write confidences or take the unmasking step."""
+"""Last launch: merge each row's pieces, then write probabilities or take the unmasking step."""
 
 import triton
 import triton.language as tl
@@ -27,6 +27,7 @@ from dllm_fast.ops.triton_kernels.verdict import (
     LAST,
     PASSED,
     doubt_of,
+    log1p,
     noise_of,
     open_block,
     ordinal,
@@ -56,6 +57,33 @@ def confidence_kernel(
     value = confidence_of(summary)
     tl.store(confidence + row, value, mask=valid)
     tl.store(token + row, tl.where(value == value, summary[1], 0), mask=valid)
+
+
+@Kernel
+def log_probability_kernel(
+    workspace: tensor,
+    logits: tensor,
+    batch_stride: tl.int64,
+    position_stride: tl.int64,
+    length: tl.int32,
+    vocab: tl.int32,
+    rows: tl.int64,
+    splits: tl.int32,
+    tokens: tensor,
+    count: tl.int64,  # tokens of each row
+    out: tensor,
+) -> None:
+    """Grid (rows * count / POSITIONS)."""
+    i = tl.program_id(0).to(tl.int64) * POSITIONS + tl.arange(0, POSITIONS)
+    row = i // count
+    valid = row < rows
+    peak, _, tail, _ = _scanned(workspace + row, valid, rows, splits, CONFIDENCE)
+    token = tl.load(tokens + i, mask=valid, other=-1)
+    logits += row // length * batch_stride + row % length * position_stride
+    known = (token >= 0) & (token < vocab)
+    lead = tl.load(logits + token, mask=known).to(tl.float32) - peak
+    value = tl.where(known & (tl.abs(peak) < INF), lead - log1p(tail), float("nan"))
+    tl.store(out + i, value, mask=valid)
 
 
 @triton.jit

@@ -30,7 +30,7 @@ def from_ordinal(n: tensor) -> tensor:
 
 
 @triton.jit
-def _log1p(x: tensor) -> tensor:
+def log1p(x: tensor) -> tensor:
     # Dividing by u - 1 cancels the rounding of u. libdevice's log1p has no interpreted form.
     u = 1 + x
     return tl.where(u == 1, x, tl.log(u) * (x / tl.where(u == 1, 1.0, u - 1)))
@@ -44,7 +44,7 @@ def doubt_of(row: "Summary", lead: tensor, order: tensor) -> tensor:
     if order == MARGIN:
         doubt = tl.where(lead < 0, 1 + (1 - exp(lead)) / mass, (tail + exp(extra - peak)) / mass)
     else:
-        doubt = _log1p(tail) - tl.where(order == ENTROPY, extra / mass, lead)
+        doubt = log1p(tail) - tl.where(order == ENTROPY, extra / mass, lead)
     return doubt
 
 

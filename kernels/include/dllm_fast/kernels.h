@@ -1,7 +1,7 @@
-// Fused confidence and unmasking for masked-diffusion decoders.
+// Fused confidence, likelihood and unmasking for masked-diffusion decoders.
 //
 // The caller owns every buffer and checks every argument. Nothing here allocates or synchronises.
-// Strides count elements. `dllm_fast.ops` documents the same two operations for Python.
+// Strides count elements. `dllm_fast.ops` documents the same operations for Python.
 #pragma once
 
 #include <cstddef>
@@ -91,6 +91,9 @@ struct Step {
 
 // In both namespaces, `confidence` fills two contiguous [batch, length] arrays. A row with a NaN,
 // a +inf or nothing but -inf has confidence NaN and token 0. A workspace is 8-byte aligned scratch.
+//
+// `log_probability` takes `count` tokens for each row; `tokens` and `out` are contiguous
+// [batch, length, count]. Such a row gets NaN, and so does an id outside the vocabulary.
 
 namespace cpu {
 
@@ -103,6 +106,9 @@ size_t workspace_bytes(int64_t batch, int64_t length);
 
 void confidence(const Logits& logits, float* confidence, int64_t* token, int threads,
                 Isa isa = best_isa());
+
+void log_probability(const Logits& logits, const int64_t* tokens, int64_t count, float* out,
+                     int threads, Isa isa = best_isa());
 
 void unmask_step(const Logits& logits, const Step& step, void* workspace, int threads,
                  Isa isa = best_isa());
@@ -117,6 +123,10 @@ size_t workspace_bytes(int64_t batch, int64_t length);
 
 [[nodiscard]] const char* confidence(const Logits& logits, float* confidence, int64_t* token,
                                      void* workspace, CUstream_st* stream);
+
+[[nodiscard]] const char* log_probability(const Logits& logits, const int64_t* tokens,
+                                          int64_t count, float* out, void* workspace,
+                                          CUstream_st* stream);
 
 [[nodiscard]] const char* unmask_step(const Logits& logits, const Step& step, void* workspace,
                                       CUstream_st* stream);
