@@ -17,11 +17,11 @@ import dllm_fast
 from benchmarks.measure import medians
 from dllm_fast import Model, Race, Sampler
 from dllm_fast.decoding.scores import SCORES
-from dllm_fast.evaluation import environment
+from dllm_fast.evaluation import Run, environment, read_run
+from dllm_fast.evaluation.experiment import Experiment, plan_experiment
 from dllm_fast.evaluation.metrics import outcomes
-from dllm_fast.evaluation.runner import Job, evaluate, plan_job
+from dllm_fast.evaluation.runner import evaluate
 from dllm_fast.evaluation.statistics import paired, wilson
-from dllm_fast.evaluation.store import Run, read_run
 from dllm_fast.formats.tables import Table, markdown
 from dllm_fast.routing.run import run as decode_all
 from dllm_fast.search.conformal import SHORTCUTS, fit_race
@@ -52,19 +52,19 @@ SAMPLERS = {
 }
 
 
-def jobs(out: Path, task: str, setting: str, queries: int, **source: Any) -> list[Job]:
+def jobs(out: Path, task: str, setting: str, queries: int, **source: Any) -> list[Experiment]:
     """A job for each example set. Fewer `queries` are the first of more."""
     found, label = [], Path(source["data"]).stem if "data" in source else task
     for seed in range(SETS):
         folder = out / f"{label}-{setting.replace(',', '').replace(' ', '-')}-{seed}"
-        job = plan_job(task, folder, {"sampler": SAMPLERS[setting]}, seed=seed, **source)
+        job = plan_experiment(task, folder, {"sampler": SAMPLERS[setting]}, seed=seed, **source)
         share = [q for q in job.selection.queries if q.id < queries and q.id % SETS == seed]
         selection = dataclasses.replace(job.selection, queries=share)
         found += [dataclasses.replace(job, selection=selection)] if share else []
     return found
 
 
-def pooled(model: Model, parts: Sequence[Job]) -> Run:
+def pooled(model: Model, parts: Sequence[Experiment]) -> Run:
     """Run what is missing, and read the example sets as one run."""
     records = []
     for job in parts:

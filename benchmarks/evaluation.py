@@ -14,8 +14,10 @@ from benchmarks import workload
 from benchmarks.measure import Stopwatch
 from dllm_fast import load
 from dllm_fast.decoding.history import History
-from dllm_fast.evaluation.runner import evaluate, plan_job
-from dllm_fast.evaluation.store import MANIFEST, read_run
+from dllm_fast.evaluation import read_run
+from dllm_fast.evaluation.experiment import plan_experiment
+from dllm_fast.evaluation.runner import evaluate
+from dllm_fast.evaluation.store import MANIFEST
 from dllm_fast.evaluation.traces import trace_record
 
 
@@ -49,7 +51,7 @@ def main(arguments: list[str] | None = None) -> None:
     source = dict(data=options.data, shots=options.shots, limit=options.queries)
     with tempfile.TemporaryDirectory() as folder:
         with whole:
-            evaluate(plan_job(options.task, Path(folder), settings, **source), lambda: timed)
+            evaluate(plan_experiment(options.task, Path(folder), settings, **source), lambda: timed)
         share = 1 - sum(inside.spans) / sum(whole.spans)
         print(f"eval: {share:.2%} of {sum(whole.spans):.3g} s outside the model")
         inflate(Path(folder), options.records)

@@ -6,8 +6,8 @@ from statistics import fmean
 
 import dllm_fast
 from benchmarks.accuracy import TASKS, pooled
+from dllm_fast.evaluation.experiment import plan_experiment
 from dllm_fast.evaluation.metrics import outcomes
-from dllm_fast.evaluation.runner import plan_job
 from dllm_fast.formats.tables import Table, markdown
 
 
@@ -22,7 +22,7 @@ def measure(name: str, out: Path, queries: int, **options: object) -> Table:
         )
         for task, how in TASKS.items():
             settings = {"positions": [-1], **options}
-            job = plan_job(task, out / f"{task}-{label}", settings, limit=queries, **how)
+            job = plan_experiment(task, out / f"{task}-{label}", settings, limit=queries, **how)
             run = pooled(model, [job])
             texts = [record["placements"][-1]["text"] for record in run.records]
             same = fmean(a == b for a, b in zip(texts, exact.setdefault(task, texts), strict=True))

@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 import dllm_fast
 from dllm_fast.decoding.sampler import Sampler
-from dllm_fast.evaluation import ranks
+from dllm_fast.evaluation import environment
 from dllm_fast.extras import require
 from dllm_fast.models import tokens
 from dllm_fast.models.model import Model
@@ -104,10 +104,10 @@ class RoutedLM(LM):
         self.marker, self.separator, self.gen_length = marker, separator, gen_length
         self.positions, self.token_budget = _positions(positions), token_budget
 
-        if ranks.launched_with_others() and not dist.is_initialized():
-            ranks.join()
+        if environment.launched_with_others() and not dist.is_initialized():
+            environment.join()
             atexit.register(dist.destroy_process_group)
-        if ranks.launched_with_others():
+        if environment.launched_with_others():
             self._rank, self._world_size = dist.get_rank(), dist.get_world_size()
         if not isinstance(pretrained, Model):
             pretrained = dllm_fast.load(
@@ -221,7 +221,7 @@ def _device(asked: str | None) -> str | None:
         return asked
     if not torch.cuda.is_available():
         return "cpu"
-    return ranks.own_gpu() if ranks.launched_with_others() else asked
+    return environment.own_gpu() if environment.launched_with_others() else asked
 
 
 if __name__ == "__main__":

@@ -10,16 +10,15 @@ from typing import NamedTuple
 
 import jinja2
 
-from dllm_fast.analysis.comparison import describe
-from dllm_fast.analysis.disagreements import disagreements
-from dllm_fast.analysis.figures.catalogue import charts
+from dllm_fast.analysis.figures import across_runs, one_run
 from dllm_fast.analysis.figures.style import Chart, house_style
-from dllm_fast.analysis.sensitivity import sensitivity_tables
-from dllm_fast.analysis.sweeps import sweep_tables
+from dllm_fast.analysis.grouping import EXAMPLES, LENGTH, SHOTS, describe, disagreements, families
+from dllm_fast.analysis.sweeps import sensitivity_tables, sweep_tables
 from dllm_fast.checks import check_choice
 from dllm_fast.evaluation.metrics import summarize
-from dllm_fast.evaluation.report import accuracy_table
-from dllm_fast.evaluation.store import Json, Run
+from dllm_fast.evaluation.reporting import accuracy_table
+from dllm_fast.evaluation.runs import Run
+from dllm_fast.evaluation.schema import Scored
 from dllm_fast.formats.files import write_whole
 from dllm_fast.formats.tables import Table, printable
 from dllm_fast.prompts.template import split_template
@@ -38,7 +37,7 @@ class _Section(NamedTuple):
     title: str
     table: Table
     pictures: list[_Picture]
-    disagreements: list[Json]
+    disagreements: list[Scored]
     method: str | None  # the verdict's
     prompt: list[tuple[bool, str]]
 
@@ -128,3 +127,18 @@ def _render(runs: Sequence[Run], pictures: list[_Picture], lead: Sequence[Table]
         sections=[_section(run, pictures) for run in runs],
         most=MOST_DISAGREEMENTS,
     )
+
+
+def charts(runs: Sequence[Run]) -> Iterator[tuple[Run | None, Chart]]:
+    """Each chart with its run, or with None if it compares runs. Use it inside `house_style`.
+
+    Among the runs of one sweep, a one-run chart is drawn for the first that allows it.
+    """
+    for compare in across_runs.ALL:
+        yield from ((None, chart) for chart in compare(runs))
+    for family in families(runs, (*EXAMPLES, *SHOTS, *LENGTH)):
+        for draw in one_run.ALL:
+            for run in family:
+                if drawn := [(run, chart) for chart in draw(run)]:
+                    yield from drawn
+                    break

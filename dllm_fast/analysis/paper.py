@@ -1,12 +1,177 @@
-"""What the paper (arXiv 2606.19349) reports, set beside what was measured here."""
+"""The paper's (arXiv 2606.19349) grid as ordinary runs: its cost, and its figures beside ours."""
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from statistics import fmean
+from typing import Any, NamedTuple
 
-from dllm_fast.analysis.sensitivity import sensitivities
+from dllm_fast.analysis.flops import Size, read_size
+from dllm_fast.analysis.sweeps import sensitivities
+from dllm_fast.checks import check_choice, check_int
+from dllm_fast.decoding.sampler import Sampler
+from dllm_fast.evaluation.experiment import Experiment, plan_experiment
 from dllm_fast.evaluation.metrics import outcomes
-from dllm_fast.evaluation.store import Run
+from dllm_fast.evaluation.recording import STATIC_TIMINGS
+from dllm_fast.evaluation.runs import Run
+from dllm_fast.evaluation.schema import Json
+from dllm_fast.evaluation.selection import select
 from dllm_fast.formats.tables import Table
+from dllm_fast.tasks import get_task
+
+SHOTS, OTHER_SHOTS = 4, (3, 6, 8)
+MAIN, EXAMPLE_SETS, LENGTH_SWEEP, SHOTS_SWEEP = PARTS = (
+    "Main runs",
+    "Example sets",
+    "Length sweep",
+    "Shots sweep",
+)
+TFLOPS = 500  # assumed of one H100 in bfloat16: half of its peak
+
+
+class _Typical(NamedTuple):
+    queries: int  # in the task's own test split
+    example_tokens: int
+    query_tokens: int
+
+
+_TASKS = {
+    "gsm8k": _Typical(1319, 160, 60),
+    "math": _Typical(5000, 300, 80),
+    "mbpp": _Typical(500, 180, 115),
+    "sudoku": _Typical(500, 45, 25),
+    "countdown": _Typical(500, 50, 20),
+}
+
+
+@dataclass(frozen=True)
+class _Scale:
+    queries: int | None  # of a main run
+    sample: int  # queries of any other run: a subset of the main run's
+    example_sets: int
+    attention: int
+    gen_length: int | None  # over the task's own
+    lengths: tuple[int, ...]  # of GSM8K
+
+
+_FULL = _Scale(None, 500, 5, attention=20, gen_length=None, lengths=(64, 128, 256, 512))
+_QUICK = _Scale(2, 2, 2, attention=1, gen_length=4, lengths=(1, 2, 4, 8))
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One run of the grid."""
+
+    part: str
+    task: str
+    data: Path | None
+    limit: int | None
+    gen_length: int
+    shots: int = SHOTS
+    example_set: int = 0
+    attention: int = 0
+
+    @property
+    def name(self) -> str:
+        return f"{self.task}-{self.shots}shot-len{self.gen_length}-set{self.example_set}"
+
+    def experiment(self, out: Path, options: Json, seed: int, **how: Any) -> Experiment:
+        """`how` goes to `plan_experiment`."""
+        return plan_experiment(
+            self.task,
+            out / self.name,
+            options | {"gen_length": self.gen_length, "sampler": Sampler(seed=seed)},
+            attention=self.attention,
+            limit=self.limit,
+            seed=seed,
+            example_seed=seed + self.example_set,
+            shots=self.shots,
+            data=self.data,
+            **how,
+        )
+
+
+def plan(
+    tasks: Sequence[str], files: Mapping[str, Path], limit: int | None = None, quick: bool = False
+) -> list[Cell]:
+    """The main runs come first, so that a grid cut short still has the headline figures."""
+    for task in tasks:
+        check_choice("task of the paper", task, tuple(_TASKS))
+    if strays := [task for task in files if task not in tasks]:
+        raise ValueError(f"--data names {strays[0]!r}, which is not among {', '.join(tasks)}")
+    if limit is not None:
+        check_int("--limit", limit, 1)
+    scale = _QUICK if quick else _FULL
+    cells = [
+        c for task in dict.fromkeys(tasks) for c in _cells(task, files.get(task), limit, scale)
+    ]
+    return sorted(cells, key=lambda cell: (PARTS.index(cell.part), cell.shots))
+
+
+def _cells(task: str, data: Path | None, limit: int | None, scale: _Scale) -> Iterator[Cell]:
+    length = scale.gen_length or get_task(task).gen_length
+    yield Cell(MAIN, task, data, limit or scale.queries, length, attention=scale.attention)
+
+    sample = Cell(EXAMPLE_SETS, task, data, min(limit or scale.sample, _FULL.sample), length)
+    for example_set in range(1, scale.example_sets):
+        yield dataclasses.replace(sample, example_set=example_set)
+    for shots in OTHER_SHOTS:
+        yield dataclasses.replace(sample, part=SHOTS_SWEEP, shots=shots)
+    for other in scale.lengths:
+        if task == "gsm8k" and other != length:
+            yield dataclasses.replace(sample, part=LENGTH_SWEEP, gen_length=other)
+
+
+class _Cost(NamedTuple):
+    queries: int
+    passes: int
+    hours: float
+
+
+def _cost(cell: Cell, size: Size) -> _Cost:
+    typical, steps, placements = _TASKS[cell.task], cell.gen_length, cell.shots + 1
+    if cell.data is None:
+        queries = min(cell.limit or typical.queries, typical.queries)
+    else:
+        chosen = select(get_task(cell.task), data=cell.data, shots=cell.shots, limit=cell.limit)
+        queries = len(chosen.queries)
+    passes = queries * placements * (steps + 1)
+    passes += (min(queries, STATIC_TIMINGS) + min(queries, cell.attention) * placements) * steps
+    tokens = cell.shots * typical.example_tokens + typical.query_tokens + cell.gen_length
+    seconds = passes * size.flops(tokens, cell.gen_length) / (TFLOPS * 1e12)
+    return _Cost(queries, passes, seconds / 3600)
+
+
+def estimate(cells: Sequence[Cell], model: str, revision: str | None = None) -> Table:
+    """Reads the model's config.json and the cells' own files, and downloads no weights."""
+    size = read_size(model, revision)
+    costs = {cell: _cost(cell, size) for cell in cells}
+    groups: dict[tuple[str, str], list[_Cost]] = {}
+    for cell, cost in costs.items():
+        groups.setdefault((cell.part, cell.task), []).append(cost)
+    groups["Total", ""] = list(costs.values())
+
+    rows = []
+    for names, group in groups.items():
+        queries, passes, hours = map(sum, zip(*group, strict=True))
+        time = f"{hours:,.1f}" if hours >= 0.1 else "under 0.1"
+        rows.append((*names, str(len(group)), f"{queries:,}", f"{passes:,}", time))
+    tasks = dict.fromkeys(cell.task for cell in cells)
+    lengths = ", ".join(f"{task} {_TASKS[task].example_tokens}" for task in tasks)
+    return Table(
+        f"An estimate for {model}, from the start; nothing was run",
+        ("Part", "Task", "Runs", "Queries", "Passes", "GPU-hours"),
+        rows,
+        [
+            "A pass is one placement through the model. The count includes the timed static "
+            "decodes and the replays for attention flow.",
+            f"GPU-hours assume a steady {TFLOPS} TFLOP/s (half of an H100's bfloat16 peak), and "
+            f"these tokens an example: {lengths}. Loading and grading are left out, and a small "
+            "model or a short prompt won't reach that rate.",
+        ],
+    )
+
 
 METHODS = ("Vanilla", "Prefix", "Random", "Auto-ICL", "Oracle")
 TABLE_2 = {  # 4-shot accuracy in percent, in the order of METHODS

@@ -102,7 +102,7 @@ def _check_out(out: Path) -> None:
 
 
 def _from_run(folder: Path, race: dict[str, Any]) -> "Calibration":
-    from dllm_fast.evaluation.store import StoredHistories, read_run
+    from dllm_fast.evaluation.runs import StoredHistories, read_run
     from dllm_fast.search.conformal import fit
 
     run = read_run(folder)

@@ -58,13 +58,13 @@ def command(
     search: SearchOptions,
 ) -> None:
     """Score every placement and method on a task. Runs under torchrun too."""
-    from dllm_fast.cli.launch import run_jobs
+    from dllm_fast.cli.launch import run_experiments
+    from dllm_fast.evaluation.experiment import plan_experiment
     from dllm_fast.evaluation.metrics import summarize
-    from dllm_fast.evaluation.report import accuracy_table
-    from dllm_fast.evaluation.runner import plan_job
-    from dllm_fast.evaluation.store import read_run
+    from dllm_fast.evaluation.reporting import accuracy_table
+    from dllm_fast.evaluation.runs import read_run
 
-    job = plan_job(
+    experiment = plan_experiment(
         task,
         out,
         route_options(machine, decoding, search),
@@ -83,5 +83,5 @@ def command(
         token_budget=token_budget,
         **vars(keys),
     )
-    if run_jobs([job], model):
+    if run_experiments([experiment], model):
         show(accuracy_table(summarize(read_run(out))))

@@ -137,8 +137,8 @@ class ExampleOptions(KeyOptions):
     def draw(
         self, seed: int, template: str, choices: Sequence[str] | None = None
     ) -> list[tuple[str, str]]:
-        from dllm_fast.evaluation.classes import warn_of_missing_classes
-        from dllm_fast.tasks.draws import permutation
+        from dllm_fast.evaluation.selection import warn_of_missing_classes
+        from dllm_fast.tasks.task import permutation
 
         keys = self.input_key, self.output_key
         records = [] if self.examples is None else list(read_records(self.examples, keys))

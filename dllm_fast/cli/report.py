@@ -27,11 +27,10 @@ def command(
     figure_format: Annotated[Literal["png", "pdf"], Option(help="For --figures.")] = "png",
 ) -> None:
     """Print the results of stored runs. Needs no model."""
-    from dllm_fast.analysis.sensitivity import sensitivity_tables
-    from dllm_fast.analysis.sweeps import sweep_tables
+    from dllm_fast.analysis.sweeps import sensitivity_tables, sweep_tables
     from dllm_fast.evaluation.metrics import summarize
-    from dllm_fast.evaluation.report import accuracy_rows, accuracy_table
-    from dllm_fast.evaluation.store import read_run
+    from dllm_fast.evaluation.reporting import accuracy_rows, accuracy_table
+    from dllm_fast.evaluation.runs import read_run
 
     if as_json + markdown + csv > 1:
         raise ValueError("choose one of --json, --markdown and --csv")

@@ -30,7 +30,7 @@ def command(
     allow_code_execution: AllowCode = False,
 ) -> None:
     """Run the paper's whole grid, and write the page. Runs under torchrun too."""
-    from dllm_fast.analysis import grid, paper
+    from dllm_fast.analysis import paper
 
     files = {}
     for entry in data or ():
@@ -38,23 +38,24 @@ def command(
         if not (equals and path):
             raise ValueError(f"--data takes TASK=FILE, got {entry!r}")
         files[task] = Path(path)
-    cells = grid.plan([task.strip() for task in tasks.split(",")], files, limit, quick)
+    cells = paper.plan([task.strip() for task in tasks.split(",")], files, limit, quick)
     if dry_run:
-        show(grid.estimate(cells, model.name, model.revision))
+        show(paper.estimate(cells, model.name, model.revision))
         return
 
     from dllm_fast.analysis.page import publish  # a missing extra should stop us now, not after
-    from dllm_fast.cli.launch import run_jobs
-    from dllm_fast.evaluation.store import MANIFEST, read_run
+    from dllm_fast.cli.launch import run_experiments
+    from dllm_fast.evaluation.runs import read_run
+    from dllm_fast.evaluation.store import MANIFEST
 
     how = {"allow_code_execution": allow_code_execution, "token_budget": token_budget}
-    jobs = [cell.job(out, route_options(machine), seed, **how) for cell in cells]
-    if run_jobs(jobs, model):
+    experiments = [cell.experiment(out, route_options(machine), seed, **how) for cell in cells]
+    if run_experiments(experiments, model):
         cells = [cell for cell in cells if (out / cell.name / MANIFEST).exists()]
         if not cells:
             raise ValueError("no run of the grid fits the model's context")
         runs = [read_run(out / cell.name) for cell in cells]
-        main = [run for run, cell in zip(runs, cells, strict=True) if cell.part == grid.MAIN]
+        main = [run for run, cell in zip(runs, cells, strict=True) if cell.part == paper.MAIN]
         beside = [paper.accuracy_beside_paper(main), paper.ratio_beside_paper(runs)]
         publish(runs, out / "report.html", out / "figures", "pdf", beside)
         print(f"Wrote {out / 'report.html'}")

@@ -66,7 +66,7 @@ def command(
             decoding.seed, options.get("template", Settings.template), options.get("choices")
         )
     else:
-        from dllm_fast.evaluation.store import read_run
+        from dllm_fast.evaluation.runs import read_run
 
         if any(g != type(g)() for g in (decoding, search)) or examples.examples or examples.shots:
             raise ValueError("--like brings its own examples and settings; drop those options")

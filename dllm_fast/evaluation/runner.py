@@ -1,113 +1,46 @@
-"""Route a task's queries into a stored run: resumable, and shared among ranks."""
+"""Route an experiment's queries into a stored run: resumable, and shared among ranks."""
 
 import dataclasses
+import hashlib
+import json
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch.distributed as dist
 
-from dllm_fast.checks import check_int
-from dllm_fast.evaluation import environment, writing
-from dllm_fast.evaluation.classes import warn_of_missing_classes
-from dllm_fast.evaluation.job import Job
-from dllm_fast.evaluation.recording import Watch, records
-from dllm_fast.evaluation.resuming import Resumed, is_right, start_or_resume
-from dllm_fast.evaluation.selection import select
-from dllm_fast.evaluation.shapes import Json, function_name
-from dllm_fast.formats.rows import listing
+from dllm_fast.evaluation import environment, schema, store
+from dllm_fast.evaluation.experiment import Experiment, warn_of_long_golds
+from dllm_fast.evaluation.recording import records
+from dllm_fast.evaluation.schema import Entry, Json, Manifest, function_name, is_scored, winner
+from dllm_fast.evaluation.selection import Query, Selection
+from dllm_fast.models.identity import differing_part
 from dllm_fast.models.model import Model
-from dllm_fast.models.tokens import encode
-from dllm_fast.prompts.prompt import keeps_space
-from dllm_fast.prompts.template import split_template, warn_of_unfilled
-from dllm_fast.prompts.wording import SEPARATOR
 from dllm_fast.routing.distributed import gather
 from dllm_fast.routing.run import check_forward
-from dllm_fast.routing.settings import Settings
-from dllm_fast.tasks import Row, Task, get_task
-from dllm_fast.tasks.sudoku import with_clues
 
 T = TypeVar("T")
 Progress = Callable[[int, int, int, int], object]  # done, in all, scored, right
 
-
-def task_settings(task: Task, options: Json) -> Settings:
-    """The task's own settings, under the `options` of `route` that were given."""
-    own: Json = {n: getattr(task, n) for n in ("template", "instruction", "stop", "gen_length")}
-    frame = {"template": task.template, "separator": SEPARATOR}
-    if any(options.get(name, value) != value for name, value in frame.items()):
-        own["stop"] = None  # the task's stop strings belong to its own frame
-    if options.get("chat"):
-        del own["template"]
-    return Settings(**own | options)
+_CHANGED_SINCE_VERSION_1 = {
+    "instruction": r"--instruction no longer turns \n, \t and \\ into other characters",
+    "data": "that run counted every column, used or not, and read each cell as it was encoded",
+}
 
 
-def plan_job(
-    name: str,
-    folder: Path,
-    options: Json,
-    *,
-    attention: int = 0,
-    allow_code_execution: bool = False,
-    limit: int | None = None,
-    seed: int = 0,
-    example_seed: int | None = None,
-    clues: int | None = None,
-    grader: Callable[[str, Row], bool] | None = None,
-    traces: bool = False,
-    token_budget: int | None = None,
-    **source: Any,
-) -> Job:
-    """Read and check the data, before any model is loaded. `source` goes to `select`."""
-    task = get_task(name)
-    if clues is not None:
-        if name != "sudoku" or source.get("data") is not None:
-            raise ValueError("--clues is for generated Sudokus: task sudoku, with no --data")
-        task = with_clues(clues)
-    if task.runs_code and grader is None and not allow_code_execution:
-        raise ValueError(
-            f"{name} grades by running the model's code on this machine; "
-            "pass --allow-code-execution to agree"
-        )
-    if grader is not None and not callable(grader):
-        raise ValueError(f"grader must be a function of a text and a row, got {grader!r:.80}")
-    if token_budget is not None:
-        check_int("token_budget", token_budget, 1)
-    draw: Json = {"limit": limit, "seed": seed}
-    draw["example_seed"] = seed if example_seed is None else example_seed
-    settings = task_settings(task, options)
-    if settings.score is None:
-        raise ValueError("a run stores every score, so score can't be None")
-    source |= {"limit": limit, "seed": seed, "example_seed": example_seed}
-    selection = select(task, whole_rows=grader is not None, **source)
-    warn_of_unfilled(settings.template, selection.columns)
-    warn_of_missing_classes(selection.examples, selection.pool, settings.choices)
-    job = Job(task, selection, folder, draw, settings, attention, grader, traces, token_budget)
-    _warn_of_unlisted_golds(job)
-    return job
-
-
-def _warn_of_unlisted_golds(job: Job) -> None:
-    choices, queries = job.settings.choices, job.selection.queries
-    if choices is None or job.grader is not None or job.task.name != "custom":
-        return
-    if unlisted := [query.gold for query in queries if query.gold not in choices]:
-        warnings.warn(
-            f"{len(unlisted):,} of {len(queries):,} gold answers are none of the choices, so those "
-            f"queries can't be right: {listing(dict.fromkeys(unlisted))}",
-            stacklevel=1,
-        )
+class Resumed(NamedTuple):
+    manifest: Manifest  # the one in the folder
+    done: dict[int, bool | None]  # by query: whether it was right, or None if it failed
 
 
 def evaluate(
-    job: Job,
+    experiment: Experiment,
     load: Callable[[], Model],
-    watch: Watch | None = None,
     progress: Progress | None = None,
 ) -> None:
-    """Do what `job.folder` lacks. With a default process group, every rank calls this.
+    """Do what `experiment.folder` lacks. With a default process group, every rank calls this.
 
     `load` returns the same model each time, and is first called once the folder is ours.
     `progress` hears of rank 0's share of the queries, and of what was already there.
@@ -118,20 +51,20 @@ def evaluate(
         return gather(None, work) if ranks > 1 else [work()]
 
     with ExitStack() as stack:
-        everywhere(lambda: None if rank else stack.enter_context(writing.sole_writer(job.folder)))
-        manifests = everywhere(lambda: _manifest(job, load(), ranks))
+        everywhere(
+            lambda: None if rank else stack.enter_context(store.sole_writer(experiment.folder))
+        )
+        manifests = everywhere(lambda: _manifest(experiment, load(), ranks))
         if len({manifest["data"]["digest"] for manifest in manifests}) > 1:
             raise ValueError("the ranks read different data; give them one file, and no pipe")
 
-        def resume() -> Resumed:
-            if rank:
-                return Resumed({}, {})
-            return start_or_resume(job, manifests[0])
-
-        stored, done = everywhere(resume)[0]
-        job = dataclasses.replace(job, trims_space=stored["version"] == 1)
-        stamp = {"run": stored["run"]} if "run" in stored else {}
-        todo = [item for item in enumerate(job.selection.queries) if item[1].id not in done]
+        resumed = everywhere(lambda: None if rank else _start_or_resume(experiment, manifests[0]))[
+            0
+        ]
+        assert resumed is not None
+        stored, done = resumed
+        experiment = dataclasses.replace(experiment, trims_space=stored["version"] == 1)
+        todo = [item for item in enumerate(experiment.selection.queries) if item[1].id not in done]
         mine, grades = todo[rank::ranks], list(done.values())
 
         def report() -> None:
@@ -140,13 +73,15 @@ def evaluate(
                 progress(len(grades), len(done) + len(mine), scored, grades.count(True))
 
         def work() -> None:
-            if mine and rank == 0 and job.settings.choices is None:
-                _warn_of_long_golds(job, load())
+            if mine and rank == 0 and experiment.settings.choices is None:
+                warn_of_long_golds(experiment, load())
             report()
-            with writing.appender(job.folder, rank) as append:
-                for record in records(job, load(), mine, watch) if mine else ():
-                    append(stamp | record)
-                    grades.append(is_right(record))
+            with store.appender(experiment.folder, rank) as append:
+                for record in records(experiment, load(), mine) if mine else ():
+                    if "run" in stored:
+                        record["run"] = stored["run"]
+                    append(record)
+                    grades.append(_is_right(record))
                     report()
 
         def work_aloud() -> None:
@@ -160,38 +95,130 @@ def evaluate(
         everywhere(work_aloud)
 
 
-def _warn_of_long_golds(job: Job, model: Model) -> None:
-    settings, queries = job.settings, job.selection.queries
-    before, examples = split_template(settings.template)[0], job.selection.examples
-    kept = not job.trims_space and keeps_space(model.tokenizer, before, examples, queries[0].input)
-    space = " " if before.endswith(" ") and not (kept or settings.chat) else ""
-    lengths = [len(encode(model.tokenizer, space + query.gold)) for query in queries]
-    if long := sum(length > settings.gen_length for length in lengths):
-        warnings.warn(
-            f"{long:,} of {len(queries):,} gold answers don't fit gen_length "
-            f"{settings.gen_length}; the longest needs --gen-length {max(lengths)}",
-            stacklevel=1,
-        )
-
-
-def _manifest(job: Job, model: Model, ranks: int) -> Json:
-    request = job.request(model, "")  # an empty query checks every setting before any is stored
-    check_forward(model, job.settings)
-    own = {"score": job.settings.score, "vote": job.settings.vote, "grader": job.grader}
-    return {
+def _manifest(experiment: Experiment, model: Model, ranks: int) -> Manifest:
+    request = experiment.request(
+        model, ""
+    )  # an empty query checks every setting before any is stored
+    check_forward(model, experiment.settings)
+    own = {
+        "score": experiment.settings.score,
+        "vote": experiment.settings.vote,
+        "grader": experiment.grader,
+    }
+    manifest = {
+        "format": schema.FORMAT,
+        "version": schema.VERSION,
         "settings": {
-            "task": job.task.name,
+            "task": experiment.task.name,
             "shots": request.shots,
-            **job.settings.stored(),
+            **experiment.settings.stored(),
             **dataclasses.asdict(request.conditions),
             **{name: function_name(value) for name, value in own.items() if callable(value)},
-            **job.draw,
-            "attention": job.attention,
-            **({"traces": True} if job.traces else {}),
+            **experiment.draw,
+            "attention": experiment.attention,
+            **({"traces": True} if experiment.traces else {}),
         },
-        "queries": len(job.selection.queries),
-        "examples": job.selection.examples,
-        "data": job.selection.identity,
+        "queries": len(experiment.selection.queries),
+        "examples": experiment.selection.examples,
+        "data": experiment.selection.identity,
         "versions": environment.versions(),
         "hardware": {"device": environment.device_name(model.device), "ranks": ranks},
     }
+    return json.loads(json.dumps(manifest, default=schema.plain))  # as it will be read
+
+
+def _start_or_resume(experiment: Experiment, manifest: Manifest) -> Resumed:
+    """What the folder already holds. Other settings are refused once it holds a record."""
+    folder = experiment.folder
+    if (folder / store.MANIFEST).exists() or store.record_files(folder):
+        stored = store.read_manifest(folder)
+        if next(store.read_entries(folder, stored), None):
+            _refuse_other_run(folder, stored, manifest, experiment.selection)
+            done = _done(experiment, stored)
+            if manifest["queries"] > stored["queries"]:
+                stored["queries"] = manifest["queries"]
+                stored["settings"]["limit"] = manifest["settings"]["limit"]
+                store.write_manifest(folder, stored)
+            return Resumed(stored, done)
+    # The same command on the same weights names its run alike, so its records may be pooled.
+    whose = json.dumps([_identity(manifest), manifest["settings"]["fingerprint"]], sort_keys=True)
+    manifest |= {
+        "run": hashlib.sha256(whose.encode()).hexdigest()[:12],
+        "grader": experiment.task.grader,
+    }
+    store.write_manifest(folder, manifest)
+    return Resumed(manifest, {})
+
+
+def _is_right(record: Entry) -> bool | None:
+    return winner(record)["correct"] if is_scored(record) else None
+
+
+def _done(experiment: Experiment, stored: Manifest) -> dict[int, bool | None]:
+    queries = {query.id: query for query in experiment.selection.queries}
+    # An experiment may be a part of its run.
+    ids = queries if len(queries) >= stored["queries"] else None
+
+    def entries() -> Iterator[Entry]:
+        return (r for r in store.read_entries(experiment.folder, stored, ids) if r["id"] in queries)
+
+    done = {record["id"]: _is_right(record) for record in entries()}
+    # A user's function has no version, and may have been edited.
+    own = experiment.grader is not None or callable(experiment.settings.vote)
+    if own or (len(done) < len(queries) and stored.get("grader", 1) != experiment.task.grader):
+        for record in entries():
+            _refuse_other_grades(experiment, queries[record["id"]], record)
+    return done
+
+
+def _refuse_other_grades(experiment: Experiment, query: Query, record: Entry) -> None:
+    """A corrected grader may finish a run in which it would have changed nothing."""
+    placements = record["placements"] if is_scored(record) else []
+    judged = {p["text"]: (p["answer"], p["correct"]) for p in placements if p["finished"]}
+    for text, then in judged.items():
+        if then != experiment.judge(text, query):
+            raise ValueError(
+                f"{experiment.folder} can't be resumed: {experiment.task.name}'s grader has "
+                f"changed since, and reads an answer to query {query.id} differently; report "
+                "still opens it, and a new run needs another folder"
+            )
+
+
+def _refuse_other_run(
+    folder: Path, stored: Manifest, manifest: Manifest, selection: Selection
+) -> None:
+    then, now = stored["settings"], manifest["settings"]
+    part = differing_part(then["model"], then["fingerprint"], now["model"], now["fingerprint"])
+    if part is not None:
+        raise ValueError(
+            f"{folder} holds a run of {then['model']}, and this model differs in its "
+            f"{part}; resume it with its own model, or choose another folder"
+        )
+    given = _identity(manifest)
+    if stored["data"]["digest"] == selection.whole_digest:
+        given["data"] = selection.whole_digest
+    if manifest["queries"] >= stored["queries"]:  # a larger sample holds every smaller one
+        given["limit"] = then["limit"]
+    notes = _CHANGED_SINCE_VERSION_1 if stored["version"] == 1 else {}
+    _refuse_changes(folder, _identity(stored), given, notes)
+
+
+def _identity(manifest: Manifest) -> Json:
+    """What a resumed run must share besides its model. Data counts by content, not by name."""
+    settings = {k: v for k, v in manifest["settings"].items() if k not in ("model", "fingerprint")}
+    return settings | {"data": manifest["data"]["digest"], "examples": manifest["examples"]}
+
+
+def _refuse_changes(
+    folder: Path, stored: Mapping[str, Any], given: Mapping[str, Any], notes: Mapping[str, str]
+) -> None:
+    for key in {**stored, **given}:
+        then, now = stored.get(key), given.get(key)
+        if isinstance(then, dict) and isinstance(now, dict):
+            _refuse_changes(folder, then, now, notes)
+        elif then != now:
+            note = f" ({notes[key]})" if key in notes else ""
+            raise ValueError(
+                f"{folder} holds a run with {key} {then!r:.60}, not {now!r:.60}{note}; "
+                "resume it with its own settings, or choose another folder"
+            )

@@ -1,14 +1,113 @@
-"""Choose a run's examples and queries."""
+"""Read and check a task's rows, and choose a run's examples and queries among them."""
 
 import hashlib
 import json
-from collections.abc import Sequence
-from dataclasses import dataclass
+import os
+import warnings
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
-from dllm_fast.evaluation.reading import PLAIN_COLUMNS, Query, Reader, Rows, Table
+from dllm_fast.checks import check_int, check_unicode
+from dllm_fast.evaluation.schema import Data
+from dllm_fast.formats.records import read_records
+from dllm_fast.formats.rows import Record, as_written, listing
 from dllm_fast.tasks import Task
-from dllm_fast.tasks.draws import permutation
+from dllm_fast.tasks.task import Source, column, permutation
+
+PLAIN_COLUMNS = ("input", "output")
+
+Rows = str | os.PathLike[str] | Iterable[Mapping[str, Any] | Sequence[Any]]
+
+
+@dataclass(frozen=True)
+class Query:
+    id: int  # the row's index in its source
+    input: str
+    gold: str  # the output as an example would show it; grading takes `row`
+    row: dict[str, Any]  # only the columns that its grader may read
+
+
+@dataclass
+class Dataset:
+    name: str
+    rows: list[Query] = field(default_factory=list)
+    columns: set[str] = field(default_factory=set)
+    whole_digest: str = ""
+
+
+@dataclass(frozen=True)
+class Reader:
+    task: Task
+    keys: tuple[str, str]  # of the input and the output, for a task with plain columns
+    whole_rows: bool
+
+    @property
+    def _used(self) -> tuple[str, ...]:
+        return (*self.task.columns, *self.task.other_columns)
+
+    def given(self, rows: Rows, name: str) -> Dataset:
+        if isinstance(rows, str | os.PathLike):
+            return self._validated(Path(rows).name, self._of_file(rows), graded=True)
+        if isinstance(rows, Mapping) or not isinstance(rows, Iterable):
+            raise ValueError(f"{name} must be a file or a list of rows, got {type(rows).__name__}")
+        return self._validated(name, self._of_list(rows, name), graded=True)
+
+    def own(self, source: Source, *, graded: bool) -> Dataset:
+        place = f"{source.name}, {source.split} row"
+        rows = (Record(row, f"{place} {index}") for index, row in enumerate(source.load()))
+        return self._validated(source.name, rows, graded=graded)
+
+    def _of_file(self, path: str | os.PathLike[str]) -> Iterator[Record]:
+        plain, keys = self.task.columns == PLAIN_COLUMNS, self.keys
+        for record in read_records(path, keys if plain else self._used):
+            if plain:
+                values = {"input": record.text(keys[0]), "output": record.text(keys[1])}
+            else:
+                values = {key: record.value(key) for key in self._used if record.has(key)}
+            fields = as_written(record.fields) if self.whole_rows else record.fields
+            yield Record(fields | values, record.where)
+
+    def _of_list(self, rows: Iterable[Any], name: str) -> Iterator[Record]:
+        plain = self.task.columns == PLAIN_COLUMNS
+        keys = self.keys if plain else self.task.columns
+        for index, row in enumerate(rows):
+            where = f"{name}, row {index}"
+            if isinstance(row, Sequence) and not isinstance(row, str) and len(row) == 2:
+                row = dict(zip(keys, row, strict=True))
+            if not isinstance(row, Mapping):
+                raise ValueError(f"{where} is no (input, output) pair or mapping: {row!r:.80}")
+            try:
+                pair = (
+                    {"input": column(row, keys[0]), "output": column(row, keys[1])} if plain else {}
+                )
+            except ValueError as error:
+                raise ValueError(f"{where}: {error}") from None
+            yield Record({str(key): value for key, value in row.items()} | pair, where)
+
+    def _validated(self, name: str, records: Iterable[Record], *, graded: bool) -> Dataset:
+        """Rows that are only shown skip the check of their gold: a user can't mend the hub's."""
+        table, whole = Dataset(name), hashlib.sha256(b"[")
+        for index, record in enumerate(records):
+            row = record.fields
+            try:
+                text, gold = self.task.pair(row)
+                check_unicode("the row", text + gold)
+                if graded and not self.whole_rows:
+                    self.task.check(row)
+            except ValueError as error:
+                raise ValueError(f"{record.where}: {error}") from None
+            used = row if self.whole_rows else {key: row[key] for key in self._used if key in row}
+            table.rows.append(Query(index, text, gold, used))
+            table.columns.update(row)
+            content = json.dumps(row, sort_keys=True, default=repr)
+            whole.update(b", " * bool(index) + content.encode())
+        whole.update(b"]")
+        table.whole_digest = whole.hexdigest()
+        return table
+
 
 _SHOTS = 4
 
@@ -17,7 +116,7 @@ _SHOTS = 4
 class Selection:
     examples: list[tuple[str, str]]
     queries: list[Query]  # in the source's order
-    identity: dict[str, Any]  # the name, row count and digest of the queries' source
+    identity: Data  # of the queries' source
     columns: frozenset[str] = frozenset()  # of the examples' source, used or not
     whole_digest: str = ""  # counts unused columns too, as the digest of a version 1 run does
     pool: Sequence[tuple[str, str]] = ()  # what the examples stand for
@@ -85,15 +184,14 @@ def select(
     return Selection(pairs, queries, _identity(table), columns, table.whole_digest, behind)
 
 
-def _pairs(table: Table) -> list[tuple[str, str]]:
+def _pairs(table: Dataset) -> list[tuple[str, str]]:
     return [(row.input, row.gold) for row in table.rows]
 
 
 def _check_arguments(task: Task, shots: int, limit: int | None, keys: tuple[str, str]) -> None:
-    if not isinstance(shots, int) or shots < 0:
-        raise ValueError(f"shots must be a whole number, 0 or more; got {shots!r}")
-    if limit is not None and (not isinstance(limit, int) or limit < 1):
-        raise ValueError(f"limit must be a whole number, 1 or more; got {limit!r}")
+    check_int("shots", shots, 0)
+    if limit is not None:
+        check_int("limit", limit, 1)
     if task.columns != PLAIN_COLUMNS and keys not in (PLAIN_COLUMNS, task.columns):
         raise ValueError(
             f"input_key and output_key don't apply to {task.name}, whose columns are "
@@ -101,7 +199,7 @@ def _check_arguments(task: Task, shots: int, limit: int | None, keys: tuple[str,
         )
 
 
-def _draw_examples(table: Table, shots: int, seed: int) -> list[tuple[str, str]]:
+def _draw_examples(table: Dataset, shots: int, seed: int) -> list[tuple[str, str]]:
     """The start of one shuffle, so that more shots only add examples."""
     examples: dict[str, str] = {}
     for index in permutation(len(table.rows), f"examples/{seed}"):
@@ -125,7 +223,30 @@ def _draw_queries(
     return [rows[index] for index in sorted(sample)]
 
 
-def _identity(table: Table) -> dict[str, Any]:
+def _identity(table: Dataset) -> Data:
     content = json.dumps([query.row for query in table.rows], sort_keys=True, default=repr)
     digest = hashlib.sha256(content.encode()).hexdigest()
     return {"source": table.name, "rows": len(table.rows), "digest": digest}
+
+
+_MOST_CLASSES = 20
+_ROWS_A_CLASS = 2  # on average, or the outputs are answers and not labels
+
+
+def warn_of_missing_classes(
+    drawn: Sequence[tuple[str, str]],
+    pool: Iterable[tuple[str, str]],
+    choices: Sequence[str] | None = None,
+) -> None:
+    """The classes are the `choices` or else, if they are few and recur, the outputs of `pool`."""
+    counts = Counter(output for _, output in pool)
+    labels = len(counts) <= _MOST_CLASSES and counts.total() >= _ROWS_A_CLASS * len(counts)
+    classes = list(choices or (counts if labels else ()))
+    shown = {output for _, output in drawn}
+    if drawn and (absent := [name for name in classes if name not in shown]):
+        warnings.warn(
+            f"the {len(drawn):,} examples miss {len(absent):,} of the {len(classes):,} classes "
+            f"({listing(absent)}), which the model may then seldom answer; use more shots, another "
+            "seed, or examples of your own",
+            stacklevel=1,
+        )

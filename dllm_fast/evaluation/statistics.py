@@ -1,9 +1,19 @@
-"""Intervals and tests for accuracies."""
+"""Intervals and tests for accuracies, and the verdict among methods.
 
+The best of ten equal methods looks better than it is. So its gain is cross-validated, and it
+replaces Vanilla only if it passes a test that allows for how many were tried.
+"""
+
+import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from statistics import NormalDist
+from typing import Any
 
+import numpy as np
+
+FOLDS, LEVEL = 10, 0.05
+VANILLA = "Vanilla"
 _Z = NormalDist().inv_cdf(0.975)
 
 
@@ -23,7 +33,7 @@ def mcnemar(wins: int, losses: int) -> float:
     return min(1.0, 2 * tail / 2**n)
 
 
-def paired(ours: Sequence[float], theirs: Sequence[float]) -> dict[str, object]:
+def paired(ours: Sequence[float], theirs: Sequence[float]) -> dict[str, Any]:
     """Two methods on the same queries. The interval is Agresti and Min's, for the difference."""
     wins = sum(a > b for a, b in zip(ours, theirs, strict=True))
     losses = sum(a < b for a, b in zip(ours, theirs, strict=True))
@@ -37,3 +47,38 @@ def paired(ours: Sequence[float], theirs: Sequence[float]) -> dict[str, object]:
         "interval": (max(-1.0, centre - half), min(1.0, centre + half)),
         "p_value": mcnemar(wins, losses),
     }
+
+
+@dataclasses.dataclass(frozen=True)
+class Verdict:
+    method: str  # the one to use
+    best: str  # the one with the most right answers
+    gain: float | None = None  # over Vanilla, of choosing the best on other queries
+    p_value: float | None = None  # both are None where there is nothing to compare
+
+    @property
+    def beats_vanilla(self) -> bool | None:
+        return None if self.gain is None else self.method != VANILLA
+
+
+def judge(columns: Mapping[str, Sequence[float]]) -> Verdict:
+    """`columns` say whether each method got each query right. On a tie, the earlier one wins.
+
+    >>> judge({"Vanilla": [1, 0] * 10, "Prefix": [1, 1] * 10})
+    Verdict(method='Prefix', best='Prefix', gain=0.5, p_value=0.0009765625)
+    """
+    names, right = list(columns), np.array(list(columns.values()), np.int64)  # [methods, queries]
+    best = names[right.sum(1).argmax()]
+    if VANILLA not in names or len(names) == 1:
+        return Verdict(best, best)
+
+    leads = right - right[names.index(VANILLA)]
+    folds = np.array([leads[:, fold::FOLDS].sum(1) for fold in range(FOLDS)])  # [folds, methods]
+    chosen = (folds.sum(0) - folds).argmax(1)
+    gain = float(folds[range(FOLDS), chosen].sum() / right.shape[1])
+
+    # Bonferroni's bound on the one-sided exact test, over the methods that really differ.
+    own, rivals = leads[names.index(best)], {row.tobytes() for row in leads if row.any()}
+    wins, losses = int((own > 0).sum()), int((own < 0).sum())
+    p_value = min(1.0, len(rivals) * mcnemar(wins, losses) / 2) if wins > losses else 1.0
+    return Verdict(best if gain > 0 and p_value <= LEVEL else VANILLA, best, gain, p_value)

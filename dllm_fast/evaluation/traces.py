@@ -1,21 +1,67 @@
-"""A placement's `History` as a run stores it, and back again."""
+"""A placement and its history as a run stores them, and back again."""
 
+import base64
+import dataclasses
 from collections.abc import Callable
-from typing import TypeVar
+from typing import TypeVar, cast
 
+import msgspec
 import numpy as np
 
 from dllm_fast.decoding.history import History
-from dllm_fast.evaluation.record_files import Line
-from dllm_fast.evaluation.shapes import Json
+from dllm_fast.decoding.scores import SCORES
+from dllm_fast.evaluation.schema import Graded, Json, Line, Scored, Trace, confidence
+from dllm_fast.routing.results import Placement
 
 T = TypeVar("T")
 
+ONLY_WITH_TRACES = ("input_ids", "tokens", "forward_passes", "trace")
+_COPIED = [f.name for f in dataclasses.fields(Placement) if f.name in Graded.__annotations__]
+_FLOAT32 = "<f4"
 
-def from_traces(record: Json, build: Callable[[Json, Json], T]) -> dict[int, T]:
+
+class _Untraced(Placement):
+    """Of a run made without `traces`. What it didn't keep is absent, so that reading it raises."""
+
+    def __repr__(self) -> str:
+        shown = (f.name for f in dataclasses.fields(self) if f.repr and f.name in vars(self))
+        return f"Placement({', '.join(f'{name}={vars(self)[name]!r}' for name in shown)})"
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Placement):
+            return NotImplemented
+        names = (f.name for f in dataclasses.fields(self) if f.compare and f.name in vars(self))
+        return all(getattr(other, name, None) == vars(self)[name] for name in names)
+
+
+def graded(placement: Placement, answer: str | None, correct: bool | None) -> Graded:
+    stored = {name: getattr(placement, name) for name in _COPIED}
+    stored |= {f"{name}_confidence": placement.scores.get(name) for name in SCORES}
+    return cast(Graded, stored | {"answer": answer, "correct": correct})
+
+
+def trace_record(history: History | None, whole: Placement | None = None) -> Trace:
+    """An unfinished placement has no history, and keeps nothing. `whole` is for `traces`."""
+    if history is None:
+        return {"unmask_step": []}
+    masked = history.masked_confidence
+    trace: Trace = {
+        "masked_confidence": None if masked is None else masked.round(8).tolist(),
+        "step_confidence": history.step_confidence.round(8).tolist(),
+        "token_confidence": history.token_confidence.round(8).tolist(),
+        "unmask_step": history.unmask_step.tolist(),
+    }
+    if whole is not None:
+        trace["input_ids"], trace["tokens"] = whole.input_ids, whole.tokens
+        trace["forward_passes"] = whole.forward_passes
+        trace["trace"] = base64.b64encode(whole.trace.astype(_FLOAT32).tobytes()).decode()
+    return trace
+
+
+def from_traces(record: Scored, build: Callable[[Graded, Trace], T]) -> dict[int, T]:
     """`build` of each finished placement and its trace, which may still be on the disk."""
 
-    def built(traces: list[Json]) -> dict[int, T]:
+    def built(traces: list[Trace]) -> dict[int, T]:
         pairs = zip(record["placements"], traces, strict=True)
         return {p["position"]: build(p, trace) for p, trace in pairs if p["finished"]}
 
@@ -23,14 +69,14 @@ def from_traces(record: Json, build: Callable[[Json, Json], T]) -> dict[int, T]:
     if not isinstance(line, Line):
         return built(line)
     try:
-        return built(line.read()["traces"])
+        return built(line.traces())
     except KeyError as error:
         raise line.damaged(f"a trace has no {error}") from None
-    except (TypeError, ValueError) as error:
+    except (ValueError, OverflowError, msgspec.DecodeError) as error:
         raise line.damaged(f"{error!s:.100}") from None
 
 
-def history(placement: Json, trace: Json, settings: Json) -> History:
+def history(placement: Graded, trace: Trace, settings: Json) -> History:
     by_step = np.array(trace["step_confidence"], float)
     by_token = np.array(trace["token_confidence"], float)
     unmask_step = np.array(trace["unmask_step"], np.int64)
@@ -40,10 +86,8 @@ def history(placement: Json, trace: Json, settings: Json) -> History:
     length = by_token.size if settings.get("choices") else settings["gen_length"]
     if (
         not unmask_step.shape == by_token.shape == (length,)
-        or by_step.ndim != 1
         or not 0 <= unmask_step.max() < len(by_step) - 1 <= settings["steps"]
         or (masked is not None and masked.shape != by_step.shape)
-        or not np.isfinite(by_step.sum() + by_token.sum())
     ):
         raise ValueError(f"the trace of placement {placement['position']} doesn't fit the run")
     return History(
@@ -58,14 +102,18 @@ def history(placement: Json, trace: Json, settings: Json) -> History:
     )
 
 
-def trace_record(history: History | None) -> Json:
-    """An unfinished placement has no history, and keeps nothing."""
-    if history is None:
-        return {"unmask_step": []}
-    masked = history.masked_confidence
-    return {
-        "masked_confidence": None if masked is None else masked.round(8).tolist(),
-        "step_confidence": history.step_confidence.round(8).tolist(),
-        "token_confidence": history.token_confidence.round(8).tolist(),
-        "unmask_step": history.unmask_step.tolist(),
-    }
+def restore(stored: Graded, trace: Trace) -> Placement:
+    """Of a finished placement."""
+    values: Json = {name: stored.get(name) for name in _COPIED}
+    values["scores"] = {n: x for n in SCORES if (x := confidence(stored, n)) is not None}
+    # The steps of a choice are stored at the length of the longest.
+    length = stored["answer_length"] if values["probabilities"] else None
+    values["unmask_step"] = trace["unmask_step"][:length]
+    if "trace" in trace:
+        numbers = np.frombuffer(base64.b64decode(trace["trace"], validate=True), _FLOAT32)
+        values |= {name: cast(Json, trace)[name] for name in ONLY_WITH_TRACES}
+        values["trace"] = numbers.astype(np.float32).reshape(-1, len(trace["tokens"]))
+        return Placement(**values)
+    placement = object.__new__(_Untraced)
+    vars(placement).update(values)
+    return placement

@@ -1,14 +1,13 @@
 """The benchmarks, by name."""
 
 from dllm_fast.tasks.arithmetic import ARITHMETIC
-from dllm_fast.tasks.base import Row, Task
 from dllm_fast.tasks.cipher import CIPHER
 from dllm_fast.tasks.countdown import COUNTDOWN
-from dllm_fast.tasks.custom import CUSTOM
 from dllm_fast.tasks.gsm8k import GSM8K
 from dllm_fast.tasks.math import MATH, MATH500
 from dllm_fast.tasks.mbpp import MBPP
 from dllm_fast.tasks.sudoku import SUDOKU
+from dllm_fast.tasks.task import CUSTOM, Row, Task
 
 __all__ = ["TASKS", "Row", "Task", "get_task", "grade"]
 

@@ -6,9 +6,7 @@ Modulo 10, "7+5-8*3" is "7", "+5=2", "-8=4", "*3=2" and "#### 2", a line each.
 import operator
 import re
 
-from dllm_fast.tasks.base import Row, Task, column
-from dllm_fast.tasks.draws import choice
-from dllm_fast.tasks.sources import Generated
+from dllm_fast.tasks.task import Generated, Row, Task, choice, column
 
 STEPS = range(5, 8)
 _LARGEST_TERM, _LARGEST_FACTOR = 9, 9

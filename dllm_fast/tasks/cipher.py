@@ -5,9 +5,7 @@ import functools
 import string
 from typing import Self
 
-from dllm_fast.tasks.custom import Custom
-from dllm_fast.tasks.draws import choice, permutation
-from dllm_fast.tasks.sources import Generated
+from dllm_fast.tasks.task import Custom, Generated, choice, permutation
 
 LETTERS = 14
 _WORD_LENGTH = 8

@@ -5,9 +5,7 @@ import re
 from fractions import Fraction
 from typing import NamedTuple
 
-from dllm_fast.tasks.base import Row, Task, column, has
-from dllm_fast.tasks.draws import choice, permutation
-from dllm_fast.tasks.sources import Generated
+from dllm_fast.tasks.task import Generated, Row, Task, choice, column, has, permutation
 
 _GEN_LENGTH = 32
 _OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}

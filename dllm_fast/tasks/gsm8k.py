@@ -2,8 +2,7 @@
 
 import re
 
-from dllm_fast.tasks.base import Row, Task, column
-from dllm_fast.tasks.sources import Hub
+from dllm_fast.tasks.task import Hub, Row, Task, column
 
 _MARK = "####"
 _NUMBER = re.compile(

@@ -3,9 +3,8 @@
 from dataclasses import replace
 
 from dllm_fast.extras import require
-from dllm_fast.tasks.base import Row, Task, column, has
 from dllm_fast.tasks.math_judge import Judge
-from dllm_fast.tasks.sources import Hub
+from dllm_fast.tasks.task import Hub, Row, Task, column, has
 
 _JUDGE = Judge()  # starts its process at the first question
 _SUBJECTS = (

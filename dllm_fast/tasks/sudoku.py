@@ -6,9 +6,7 @@ from functools import cache, partial
 from itertools import permutations
 
 from dllm_fast.checks import check_int
-from dllm_fast.tasks.base import Row, Task, column
-from dllm_fast.tasks.draws import choice, permutation
-from dllm_fast.tasks.sources import Generated
+from dllm_fast.tasks.task import Generated, Row, Task, choice, column, permutation
 
 CLUES = range(4, 16)  # with fewer, no puzzle has just one solution
 _CLUES = 10

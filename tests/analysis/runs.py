@@ -9,7 +9,8 @@ import numpy as np
 
 from dllm_fast.decoding.sampler import Sampler
 from dllm_fast.decoding.scores import best
-from dllm_fast.evaluation.store import Json, Run
+from dllm_fast.evaluation import Run
+from dllm_fast.evaluation.schema import Json
 
 
 def grades(right: Sequence[int], queries: int) -> list[list[bool]]:

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 import dllm_fast
-from dllm_fast.analysis.attention import attention_flow, attention_record
+from dllm_fast.evaluation.attention import attention_flow, attention_record
 from dllm_fast.models.forward.modernbert import LeanModernBert
 from dllm_fast.models.forward.transformer import Transformer
 from dllm_fast.prompts.prompt import Prompt

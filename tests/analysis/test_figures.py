@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
-from dllm_fast.analysis.figures import accuracy, confidence, flow, order, radar, searches, sweeps
-from dllm_fast.analysis.figures.catalogue import charts
+from dllm_fast.analysis.figures import across_runs, one_run
+from dllm_fast.analysis.figures.across_runs import violins
 from dllm_fast.analysis.figures.style import house_style
-from dllm_fast.analysis.figures.violins import violins
+from dllm_fast.analysis.page import charts
 from tests.analysis.runs import grades, make_run
 
 GRADES = grades([2, 5, 8], 10)
@@ -94,7 +94,7 @@ def test_a_sweep_draws_each_one_run_figure_for_the_first_run_that_allows_it():
 
 
 def test_accuracy_bars_are_wilson_intervals():
-    (chart,) = accuracy.by_position(make_run(GRADES))
+    (chart,) = one_run.by_position(make_run(GRADES))
     points, _, (bars,) = chart.figure.axes[0].containers[0]
     assert points.get_ydata().tolist() == [20, 50, 80]
     # 5 of 10: 1/2 -+ 1.96 sqrt(1/40 + 1.96^2/400) / (1 + 1.96^2/10)
@@ -111,7 +111,7 @@ def test_violins_group_the_same_accuracies_by_set_and_by_placement():
 
 
 def test_shots_are_drawn_by_relative_placement():
-    (chart,) = sweeps.over_shots([make_run(GRADES), make_run(grades([3, 6], 10))])
+    (chart,) = across_runs.over_shots([make_run(GRADES), make_run(grades([3, 6], 10))])
     static, routed = map(lines, chart.figure.axes)
     assert static["N = 2"].tolist() == [[0, 20], [0.5, 50], [1, 80]]
     assert routed["Best static"].tolist() == [[1, 60], [2, 80]]
@@ -120,26 +120,26 @@ def test_shots_are_drawn_by_relative_placement():
 def test_radar_needs_three_data_sets_of_one_model():
     runs = [make_run(grades([0, n], 10), digest=str(n), gen_length=n) for n in (1, 2, 3)]
     stranger = make_run(grades([0, 9], 10), digest="9", fingerprint="other")
-    assert not list(radar.radar([*runs[:2], runs[0], stranger]))
-    (chart,) = radar.radar([*runs, stranger])
+    assert not list(across_runs.radar([*runs[:2], runs[0], stranger]))
+    (chart,) = across_runs.radar([*runs, stranger])
     assert lines(chart.figure.axes[0])["Vanilla"][:, 1] == pytest.approx([10, 20, 30, 10])
 
 
 def test_spearman_is_over_ranks():
     # By placement, the ranks are (1, 3, 2) against (1, 2, 3): 1 - 6 x 2 / (3 x 8) = 1/2.
     # By decode, the 15 right ones are 2, 8 and 5 of three ties of ten: 30 / sqrt(20 x 7.5) / 10.
-    (chart,) = confidence.against_accuracy(make_run(GRADES, confidence=[[0.1, 0.99, 0.2]] * 10))
+    (chart,) = one_run.against_accuracy(make_run(GRADES, confidence=[[0.1, 0.99, 0.2]] * 10))
     rhos = [axes.get_title().rpartition(" ")[2] for axes in chart.figure.axes]
     assert rhos == ["0.50", "-0.50", "0.24", "-0.24"]  # decoded confidence is 1 - average here
 
 
 def test_spearman_is_undefined_where_the_confidence_never_changes():
-    (chart,) = confidence.against_accuracy(make_run(grades([1, 2], 3), confidence=[[0.5] * 2] * 3))
+    (chart,) = one_run.against_accuracy(make_run(grades([1, 2], 3), confidence=[[0.5] * 2] * 3))
     assert all(axes.get_title().endswith("undefined") for axes in chart.figure.axes)
 
 
 def test_attention_is_averaged_over_the_watched_queries():
-    overall, layers = flow.attention(watched(make_run(GRADES)))
+    overall, layers = one_run.attention(watched(make_run(GRADES)))
     mean, rollout = (axes.images[0].get_array().data for axes in overall.figure.axes[:2])
     assert mean == pytest.approx(np.array([[5, 6], [9, 10], [13, 14]]))
     assert rollout == pytest.approx(np.array([[4, 5], [8, 9], [12, 13]]))
@@ -148,13 +148,13 @@ def test_attention_is_averaged_over_the_watched_queries():
 
 
 def test_unmask_shares_are_by_position_and_binned_when_long():
-    shares = order.unmask_shares(np.array([[0, 1, 1], [1, 0, 1]]), steps=2)
+    shares = one_run.unmask_shares(np.array([[0, 1, 1], [1, 0, 1]]), steps=2)
     assert shares.tolist() == [[0.5, 0.5, 0], [0.5, 0.5, 1]]
-    assert (order.unmask_shares(np.arange(100)[None], steps=100) == np.eye(32)).all()
+    assert (one_run.unmask_shares(np.arange(100)[None], steps=100) == np.eye(32)).all()
 
 
 def test_decoding_order_has_a_panel_for_each_landmark():
-    (chart,) = order.decoding_order(make_run(GRADES))
+    (chart,) = one_run.decoding_order(make_run(GRADES))
     prefix, _, trailing = (axes.images[0].get_array() for axes in chart.figure.axes[:3])
     assert (prefix == 100 * np.eye(4)[::-1]).all()
     assert (trailing == 100 * np.eye(4)).all()
@@ -165,7 +165,7 @@ def test_searches_are_costed_by_replay():
     # the winner starts badly, and only the cut at one half sees it recover.
     run = make_run([[True, True]] * 2, confidence=[[0.9, 0.6]] * 2)
     run.records[1]["traces"][0]["step_confidence"] = [0.5, 1, 1, 1, 1]
-    (chart,) = searches.cost_against_agreement(run)
+    (chart,) = one_run.cost_against_agreement(run)
     drawn = lines(chart.figure.axes[0])
     assert drawn["Exhaustive"].tolist() == [[2, 100]]
     beam = drawn["Beam, keep 1 after 1/16, 1/4, 1/2"]
@@ -174,6 +174,6 @@ def test_searches_are_costed_by_replay():
 
 def test_the_query_shown_over_the_steps_is_one_where_placement_matters():
     run = make_run([[True, True], [True, False]], confidence=[[0.1, 0.2], [0.7, 0.4]])
-    (chart,) = confidence.over_steps(run)
+    (chart,) = one_run.over_steps(run)
     drawn = {name: points[:, 1].tolist() for name, points in lines(chart.figure.axes[0]).items()}
     assert drawn == {"p = 0, right, chosen": [0.7] * 5, "p = 1, wrong": [0.4] * 5}

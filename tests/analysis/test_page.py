@@ -13,6 +13,7 @@ from typer.testing import CliRunner
 
 from dllm_fast.analysis.page import MOST_DISAGREEMENTS, publish
 from dllm_fast.cli import app
+from dllm_fast.evaluation.reporting import accuracy_table
 from tests.analysis.runs import grades, make_run
 
 MARKUP = '</pre><script>"{{ 7 * 7 }}"</script> $\\nonsense{$ 漢'
@@ -75,18 +76,17 @@ def test_runs_in_folders_of_one_name_keep_their_own_figures(tmp_path):
 @pytest.mark.slow
 def test_disagreements_are_capped_and_counted(tmp_path):
     publish([make_run(grades([30, 0], 35), gen_length=1)], tmp_path / "page.html")
-    text = Page(tmp_path / "page.html").text
-    assert f"disagree: 30 (the first {MOST_DISAGREEMENTS} are shown)" in text
-    assert text.count("Gold") == MOST_DISAGREEMENTS
+    html = (tmp_path / "page.html").read_text()
+    assert re.findall(r"\d+", re.search("<summary>(.*?)</summary>", html, re.S)[1]) == ["30", "20"]
+    assert re.findall(r"<pre>query (\d+)</pre>", html) == [*map(str, range(MOST_DISAGREEMENTS))]
 
 
 def test_the_page_opens_with_the_verdict_and_shows_its_row_and_prompt(tmp_path):
     run = make_run(grades([0, 20, 0], 20), gen_length=1, instruction="Say.")
     publish([run], tmp_path / "page.html")
     html, text = (tmp_path / "page.html").read_text(), Page(tmp_path / "page.html").text
-    assert (
-        html.partition("</h1>")[2].partition("</strong>")[0].count("Verdict: use Position 1") == 1
-    )
+    opening = re.match(r"[^<]*<div[^<]*<p><strong>(.*?)<", html.partition("</h1>")[2])
+    assert opening[1] == accuracy_table(run.summary()).lead[0]
     assert re.findall('<tr class="chosen"><td>(.*?)<', html) == ["Position 1"]
     assert "Say.\npool 0 0: out\n[query]: [answer]\npool 0 1: out\n" in text
 
@@ -141,7 +141,7 @@ def test_tables_need_no_extra_and_the_page_names_the_one_it_lacks(missing):
     script = f"""
 import sys
 sys.modules[{missing!r}] = sys.modules["torch"] = None
-import dllm_fast.analysis.sensitivity, dllm_fast.analysis.sweeps
+import dllm_fast.analysis.sweeps
 print("tables")
 import dllm_fast.analysis.page
 """

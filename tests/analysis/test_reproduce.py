@@ -10,11 +10,11 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
-from dllm_fast.analysis import grid, paper
+from dllm_fast.analysis import paper
 from dllm_fast.analysis.figures.style import Chart
 from dllm_fast.analysis.flops import read_size
 from dllm_fast.cli import app
-from dllm_fast.evaluation.store import read_run
+from dllm_fast.evaluation import read_run
 from tests.analysis.runs import grades, make_run
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -106,13 +106,13 @@ def test_report_prints_the_sensitivity_and_sweeps_of_the_grids_runs(whole):
 
 @pytest.mark.slow
 def test_the_estimate_counts_the_passes_that_were_run(whole, files):
-    cells = grid.plan(list(paper.TABLE_1), files, quick=True)
+    cells = paper.plan(list(paper.TABLE_1), files, quick=True)
     spent = 0
     for cell in cells:
         for record in read_run(whole / cell.name).records:
             extra = ("static_seconds" in record) + ("attention" in record) * (cell.shots + 1)
             spent += record["forward_passes"] + extra * cell.gen_length
-    assert grid.estimate(cells, str(FIXTURES / "tiny-llada")).rows[-1][4] == f"{spent:,}"
+    assert paper.estimate(cells, str(FIXTURES / "tiny-llada")).rows[-1][4] == f"{spent:,}"
 
 
 @pytest.mark.slow
@@ -158,15 +158,15 @@ def llada_8b(tmp_path):
 
 def test_a_dry_run_needs_no_weights_or_data_and_writes_nothing(llada_8b, tmp_path):
     text = run_command("reproduce", "--model", llada_8b, "--out", tmp_path / "out", "--dry-run")
-    assert "An estimate" in text
-    assert "TFLOP/s" in text
+    total = paper.estimate(paper.plan(list(paper.TABLE_1), {}), llada_8b).rows[-1]
+    assert [*filter(None, total)] in [line.split() for line in text.splitlines()]
     assert not (tmp_path / "out").exists()
 
 
 def test_gpu_hours_follow_from_the_models_size(llada_8b):
     # 4 x 160 + 60 + 256 = 956 tokens. A pass is 956 x (13.96 + 0.50) + 256 x 1.04 GFLOP = 14.09
     # TFLOP. 1,319 x 5 x 257 + (3 + 20 x 5) x 256 passes, at 500 TFLOP/s, are 13.5 hours.
-    main = grid.estimate(grid.plan(["gsm8k"], {}), llada_8b).rows[0]
+    main = paper.estimate(paper.plan(["gsm8k"], {}), llada_8b).rows[0]
     assert main == ("Main runs", "gsm8k", "1", "1,319", "1,721,283", "13.5")
 
 
@@ -181,7 +181,7 @@ def test_a_folder_with_no_config_is_refused_in_one_line(tmp_path):
 
 
 def test_the_full_grid_has_the_papers_sweeps_and_no_run_twice():
-    cells = grid.plan([*paper.TABLE_1, "gsm8k"], {})
+    cells = paper.plan([*paper.TABLE_1, "gsm8k"], {})
     assert len({cell.name for cell in cells}) == len(cells) == 5 * (5 + 3) + 3
     assert [(c.task, c.limit) for c in cells[:5]] == [(task, None) for task in paper.TABLE_1]
     assert {cell.shots for cell in cells} == {3, 4, 6, 8}

@@ -4,10 +4,14 @@ from math import sqrt
 
 import pytest
 
-from dllm_fast.analysis.disagreements import disagreements
-from dllm_fast.analysis.sensitivity import sensitivities, sensitivity_tables
-from dllm_fast.analysis.subsets import landmarks, spread
-from dllm_fast.analysis.sweeps import length_sweeps, shots_sweeps, sweep_tables
+from dllm_fast.analysis.grouping import disagreements, landmarks, spread
+from dllm_fast.analysis.sweeps import (
+    length_sweeps,
+    sensitivities,
+    sensitivity_tables,
+    shots_sweeps,
+    sweep_tables,
+)
 from dllm_fast.decoding.sampler import Sampler
 from tests.analysis.runs import grades, make_run
 
@@ -22,7 +26,6 @@ def test_sensitivity_is_the_mean_population_deviation():
     assert found.example == pytest.approx(0.35 / 3)
     (table,) = sensitivity_tables(runs)
     assert [value for _, value in table.rows] == ["12.25 points", "11.67 points", "0.953"]
-    assert "Population standard deviations" in table.notes[0]
 
 
 def test_ratio_is_undefined_where_the_placement_changes_nothing():

@@ -13,7 +13,8 @@ import torch
 import dllm_fast
 from dllm_fast import Model, Prompt, Router
 from dllm_fast.cli import main
-from dllm_fast.evaluation.store import StoredHistories, read_run
+from dllm_fast.evaluation import read_run
+from dllm_fast.evaluation.runs import StoredHistories
 from dllm_fast.formats.files import write_whole
 from dllm_fast.routing import memory
 from dllm_fast.search.conformal import fit

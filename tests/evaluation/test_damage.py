@@ -7,8 +7,8 @@ import tracemalloc
 import pytest
 
 from dllm_fast import Sampler
-from dllm_fast.evaluation import runner
-from dllm_fast.evaluation.store import read_run
+from dllm_fast.evaluation import read_run, runner
+from dllm_fast.evaluation.experiment import plan_experiment
 from tests.scripted import watched
 from tests.support import MODEL, ROOT, jsonl, text_of, tiny
 
@@ -62,10 +62,15 @@ def test_a_record_without_any_one_key_is_named(cli, stored):
     [
         (lambda r: r.update(position=7), "placement 7 is not finished"),
         (lambda r: r["placements"].pop(), "not those of a run with 2 shots"),
-        (lambda r: r["placements"][0].update(correct="yes"), "has 'yes' for 'correct'"),
+        (
+            lambda r: r["placements"][0].update(correct="yes"),
+            r"got `str` - at `\$.placements\[0\].correct`",
+        ),
         (lambda r: r["traces"][1].pop("token_confidence"), "a trace has no 'token_confidence'"),
         (lambda r: r["traces"][1].update(unmask_step=[0, 9]), "placement 1 doesn't fit"),
-        (lambda r: r["traces"][1].update(step_confidence=[1, None, 1]), "placement 1 doesn't fit"),
+        (lambda r: r["traces"][1].update(step_confidence=[1, None, 1]), "got `null`"),
+        (lambda r: r["placements"][0].update(correct=None), "placement 0 has no 'correct'"),
+        (lambda r: r.update(seconds=0), "> 0.0 - at `..seconds`"),
     ],
 )
 def test_a_wrong_value_is_named_with_its_line(stored, damage, cause):
@@ -84,10 +89,13 @@ def test_a_wrong_value_is_named_with_its_line(stored, damage, cause):
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [
-        (lambda m: m.pop("settings"), "the manifest has no 'settings'"),
-        (lambda m: m["settings"].pop("shots"), "'settings' has no 'shots'"),
-        (lambda m: m["settings"].update(sampler=None), "'settings' has None for 'sampler'"),
-        (lambda m: m["data"].pop("source"), "'data' has no 'source'"),
+        (lambda m: m.pop("settings"), "Object missing required field `settings`"),
+        (lambda m: m["settings"].pop("shots"), "Object missing required field `shots`"),
+        (
+            lambda m: m["settings"].update(sampler=None),
+            "Expected `object`, got `null` - at `$.sampler`",
+        ),
+        (lambda m: m["data"].pop("source"), "Object missing required field `source` - at `$.data`"),
     ],
 )
 def test_a_damaged_manifest_is_named(cli, stored, damage, cause):
@@ -151,7 +159,7 @@ def test_a_corrected_grader_never_mixes_with_grades_that_it_would_change(cli, su
 
 
 def test_version_1_goes_on_with_the_prompt_that_it_began_with(tmp_path):
-    job = runner.plan_job("countdown", tmp_path, {"gen_length": 2}, limit=2, shots=0)
+    job = plan_experiment("countdown", tmp_path, {"gen_length": 2}, limit=2, shots=0)
 
     def last_prompt():
         model, passes = watched(tiny())
@@ -182,7 +190,7 @@ def test_resuming_and_reporting_hold_no_traces(cli, sums, tmp_path):
     tracemalloc.start()
     try:
         options = {"gen_length": 6, "sampler": Sampler(seed=0)}
-        job = runner.plan_job("gsm8k", tmp_path / "run", options, data=sums[3], shots=2)
+        job = plan_experiment("gsm8k", tmp_path / "run", options, data=sums[3], shots=2)
         runner.evaluate(job, tiny)
         run = read_run(job.folder)
         held, peak = tracemalloc.get_traced_memory()

@@ -7,7 +7,7 @@ import pytest
 
 from dllm_fast import Sampler, route
 from dllm_fast.evaluation import evaluate, read_run
-from dllm_fast.evaluation.classes import warn_of_missing_classes
+from dllm_fast.evaluation.selection import warn_of_missing_classes
 from tests.support import MODEL, ROOT, jsonl, tiny
 
 SUMS = [{"input": f"{i} + {i}", "output": 2 * i, "even": i % 2 == 0} for i in range(8)]

@@ -11,8 +11,8 @@ from scipy import stats
 
 from dllm_fast import Calibration
 from dllm_fast.decoding.scores import SCORES
+from dllm_fast.evaluation import read_run
 from dllm_fast.evaluation.statistics import mcnemar, paired, wilson
-from dllm_fast.evaluation.store import read_run
 from tests.support import MODEL, ROOT
 
 STORED = ROOT / "tests/stored/run-v1"

@@ -10,11 +10,12 @@ import signal
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
-from dllm_fast import route
-from dllm_fast.evaluation import evaluate, recording, runner, writing
-from dllm_fast.evaluation.store import read_run
+from dllm_fast import Sampler, route
+from dllm_fast.evaluation import evaluate, read_run, recording, runner, store
+from dllm_fast.evaluation.experiment import plan_experiment
 from tests.scripted import watched
 from tests.support import FIXTURES, MODEL, chatting, jsonl, tiny
 
@@ -119,7 +120,7 @@ def test_changed_data_is_refused_and_a_moved_model_is_not(cli, command, whole, t
 
 
 def test_a_second_writer_is_refused(cli, command, tmp_path):
-    with writing.sole_writer(tmp_path / "run"):
+    with store.sole_writer(tmp_path / "run"):
         cli(*command("run"), error="another process is writing")
 
 
@@ -142,7 +143,7 @@ def test_a_query_with_nan_logits_fails_alone(tmp_path):
         return tiny().forward(ids, positions) * (math.nan if ids.shape[1] > 100 else 1)
 
     data = jsonl(tmp_path / "data.jsonl", [{"input": "z " * 100, "output": 1}, ROWS[5]])
-    job = runner.plan_job("custom", tmp_path / "run", {"gen_length": 2}, data=data, shots=0)
+    job = plan_experiment("custom", tmp_path / "run", {"gen_length": 2}, data=data, shots=0)
     runner.evaluate(job, lambda: dataclasses.replace(tiny(), forward=forward))
     failed, scored = read_run(job.folder).records
     assert "NaN" in failed["error"]
@@ -160,7 +161,7 @@ def test_a_run_grows_with_its_limit_and_redoes_nothing(cli, command, whole, tmp_
 
 
 def test_a_job_may_be_a_part_of_its_run_or_extend_it(tmp_path):
-    job = runner.plan_job("custom", tmp_path, {"gen_length": 2}, data=ROWS, shots=1)
+    job = plan_experiment("custom", tmp_path, {"gen_length": 2}, data=ROWS, shots=1)
     for asked, stored in ((3, 3), (6, 6), (2, 6)):
         part = dataclasses.replace(job.selection, queries=job.selection.queries[:asked])
         runner.evaluate(dataclasses.replace(job, selection=part), tiny)
@@ -208,7 +209,7 @@ def test_half_an_emoji_is_named_before_the_run_starts(cli, command, tmp_path):
     [({}, ("\n\n",)), ({"separator": "\n--\n"}, ("\n--\nInput:\n",)), ({"chat": True}, ("\n\n",))],
 )
 def test_a_tasks_stop_strings_follow_its_frame(tmp_path, options, stop):
-    job = runner.plan_job("sudoku", tmp_path, options, limit=1)
+    job = plan_experiment("sudoku", tmp_path, options, limit=1)
     assert job.request(chatting("dream"), "").prompt.stop == stop
 
 
@@ -230,3 +231,21 @@ def test_ranks_resume_one_processs_run_with_its_results(command, whole, tmp_path
     assert out.count(b"8 of 8 queries scored") == 1
     assert len((path.parent / "records-1.jsonl").read_bytes().splitlines()) == 2
     assert results(path.parent) == whole
+
+
+def test_python_records_attention_flow_as_the_command_does(cli, command, tmp_path):
+    cli(*command("a"), "--temperature", 0, "--limit", 2, "--attention", 1)
+    run = evaluate(
+        tiny(), data=ROWS, shots=2, gen_length=6, limit=2, attention=1, out=tmp_path / "b"
+    )
+    assert run.records[0]["attention"] == read_run(tmp_path / "a").records[0]["attention"]
+    assert "attention" not in run.records[1]
+
+
+def test_numpy_numbers_are_stored_as_plain_ones_and_resume(tmp_path):
+    def run(real, whole):
+        sampler = Sampler(temperature=real(0.5), top_k=whole(3))
+        how = dict(shots=whole(1), limit=whole(2), seed=whole(1), gen_length=whole(2))
+        return evaluate(tiny(), data=ROWS, sampler=sampler, out=tmp_path, **how)
+
+    assert run(np.float32, np.int64).records == run(float, int).records

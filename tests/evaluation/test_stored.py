@@ -1,5 +1,7 @@
-"""The files of format version 2 in tests/stored keep opening, resuming and routing."""
+"""The files of each format version in tests/stored keep opening, resuming and routing."""
 
+import copy
+import json
 import shutil
 
 import pytest
@@ -7,6 +9,8 @@ import pytest
 import dllm_fast
 from dllm_fast.decoding.scores import SCORES
 from dllm_fast.evaluation import evaluate, read_run
+from dllm_fast.evaluation.schema import Graded
+from dllm_fast.routing.settings import defaults
 from tests.support import ROOT
 
 RUN, CALIBRATION = ROOT / "tests/stored/run-v2", ROOT / "tests/stored/calibration-v2.json"
@@ -31,3 +35,30 @@ def test_the_run_grows_and_the_calibration_routes(tmp_path):
     settings, record = run.like() | dict(search=CALIBRATION, positions=None), run.records[0]
     winner = dllm_fast.route(model, record["input"], **settings).winner
     assert winner.text == record["placements"][winner.position]["text"]
+
+
+def test_every_version_is_read_as_one_shape_of_plain_dicts():
+    runs = [read_run(folder) for folder in sorted(ROOT.glob("tests/stored/run-*"))]
+    keys = {frozenset(p) for run in runs for record in run.records for p in record["placements"]}
+    assert keys == {frozenset(Graded.__annotations__)}
+    assert len({frozenset(run.settings["sampler"]) for run in runs}) == 1
+    oldest = runs[0].records[0]
+    assert (oldest["shared"], oldest["placements"][0]["least_confidence"]) == (False, None)
+    for run in runs:
+        held = [run.manifest, run.records[0]["placements"]]
+        assert json.loads(json.dumps(held)) == held
+
+
+def test_a_setting_that_a_run_lacks_keeps_its_meaning_when_its_default_changes(monkeypatch):
+    changed = defaults() | {"vote": "text"}
+    changed["sampler"]["cache"] = "block"
+    monkeypatch.setattr("dllm_fast.evaluation.schema.defaults", lambda: changed)
+    settings = read_run(ROOT / "tests/stored/run-v1").settings
+    assert (settings["vote"], settings["sampler"]["cache"]) == (None, None)
+
+
+def test_a_placement_read_from_a_run_can_be_printed_and_compared():
+    seen = []
+    read_run(RUN, {"Spy": lambda placement: seen.append(placement) or 0})
+    assert repr(seen[0]).startswith("Placement(position=0, text='FMJGADJM', finished=True, ")
+    assert seen[0] == copy.copy(seen[0]) != seen[1]

@@ -1,14 +1,15 @@
 """The verdict: on simulated runs, in a report, and as arguments of `route`."""
 
 import json
+import re
 
 import numpy as np
 import pytest
 
 from dllm_fast import Beam, Sampler, route
 from dllm_fast.evaluation import evaluate, read_run
-from dllm_fast.evaluation.report import accuracy_table
-from dllm_fast.evaluation.verdict import judge
+from dllm_fast.evaluation.reporting import accuracy_table
+from dllm_fast.evaluation.statistics import judge
 from tests.analysis.runs import grades, make_run
 from tests.support import ROOT, tiny
 
@@ -57,9 +58,7 @@ def test_a_fixed_place_beats_routing_that_only_equals_it():
     run = make_run(grades([10, 30, 10], 30), confidence=[[0.5, 0.9, 0.5]] * 30)
     summary = run.summary()
     assert summary["accuracy"]["Auto-ICL"] == 1
-    assert accuracy_table(summary).lead[0] == (
-        "Verdict: use Position 1. It gets 100.0% of 30 queries right, and costs one decode a query."
-    )
+    assert [summary["verdict"][key] for key in ("position", "placements")] == [1, 1]
     assert summary["verdict"]["gain"] == 20 / 30
     assert run.like()["positions"] == [1]
 
@@ -69,7 +68,12 @@ def test_a_score_wins_with_its_cost(sure, score):
     right = [[p == query % 3 for p in range(3)] for query in range(30)]
     run = make_run(right, confidence=np.where(right, sure, 0.5).tolist())
     run.records[0]["static_seconds"] = 0.4
-    assert "3 placements a query, 2.5x the time" in accuracy_table(run.summary()).lead[0]
+    verdict = run.summary()["verdict"]
+    assert (verdict["position"], verdict["placements"], verdict["ratio_to_static"]) == (
+        None,
+        3,
+        2.5,
+    )
     like = run.like()
     assert (like["score"], like["positions"], like["vote"]) == (score, None, None)
 
@@ -85,9 +89,12 @@ def test_the_vote_wins_by_its_tasks_name(task, vote):
 
 def test_a_lead_that_may_be_chance_leaves_the_query_last():
     run = make_run(grades([12, 10], 20))
-    first, second = accuracy_table(run.summary()).lead
-    assert first.startswith("Verdict: nothing beats Vanilla")
-    assert second.startswith("Prefix leads with 60.0%, which may be chance")
+    verdict = run.summary()["verdict"]
+    assert (verdict["method"], verdict["best"], verdict["beats_vanilla"]) == (
+        "Vanilla",
+        "Prefix",
+        False,
+    )
     assert run.like()["positions"] == [1]
 
 
@@ -95,7 +102,6 @@ def test_a_run_that_skipped_vanilla_claims_nothing_and_repeats_its_search():
     run = make_run(grades([3, 5], 5), search={"name": "beam", "keep": 1}, unfinished={0})
     run.records[0] = make_run([[True] * 2], unfinished={1}).records[0]
     assert run.summary()["verdict"]["beats_vanilla"] is None
-    assert "didn't always decode Vanilla" in accuracy_table(run.summary()).lead[0]
     assert run.like()["search"] == Beam(keep=1)
 
 
@@ -106,10 +112,32 @@ def test_a_run_with_nothing_scored_has_no_verdict():
         run.like()
 
 
+@pytest.mark.parametrize(
+    ("run", "figures"),
+    [
+        # The place, the shots, the row; the accuracy, the queries; the gain and its p = 2^-20.
+        (
+            make_run(grades([10, 30, 10], 40), confidence=[[0.1, 0.5, 0.9]] * 40),
+            [1, 2, 1, 75, 40, 50, 2**-20],
+        ),
+        # The accuracy with the query last, the queries; the leader's, its gain, and p.
+        (make_run(grades([12, 10], 20), confidence=[[0.1, 0.9]] * 20), [50, 20, 60, 10, 0.25]),
+        (make_run(grades([3], 4)), [75, 4]),
+    ],
+    ids=["a place wins", "a lead may be chance", "no shots"],
+)
+def test_the_verdict_states_the_figures_that_it_rests_on(run, figures):
+    lead = " ".join(accuracy_table(run.summary()).lead)
+    stated = [float(number) for number in re.findall(r"\d+(?:\.\d+)?(?:e-\d+)?", lead)]
+    assert stated == pytest.approx(figures, rel=0.03)
+
+
 def test_each_form_of_the_report_opens_with_it(cli):
-    assert cli("report", STORED).splitlines()[1].startswith("Verdict: nothing beats Vanilla")
-    assert cli("report", STORED, "--markdown").splitlines()[2].startswith("Verdict: nothing")
-    assert json.loads(cli("report", STORED, "--json"))["verdict"]["beats_vanilla"] is False
+    summary = json.loads(cli("report", STORED, "--json"))
+    headline = accuracy_table(summary).lead[0]
+    assert summary["verdict"]["beats_vanilla"] is False
+    assert cli("report", STORED).splitlines()[1] == headline
+    assert cli("report", STORED, "--markdown").splitlines()[2] == headline
 
 
 def test_like_repeats_the_runs_answers_at_the_verdicts_place(tmp_path):

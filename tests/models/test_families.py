@@ -12,8 +12,8 @@ from torch.utils.flop_counter import FlopCounterMode
 import dllm_fast
 from benchmarks import laptop
 from benchmarks.shapes import SHAPES, TOY, plain_twin, random_model
-from dllm_fast.analysis.attention import attention_flow
 from dllm_fast.analysis.flops import read_size
+from dllm_fast.evaluation.attention import attention_flow
 from dllm_fast.models.forward.experts import Experts, capturable
 from dllm_fast.models.forward.transformer import Transformer
 from dllm_fast.routing.checkup import check_up

@@ -10,7 +10,7 @@ import pytest
 import dllm_fast
 from dllm_fast import Calibration, Router, calibrate
 from dllm_fast.cli.options import ModelOptions
-from dllm_fast.evaluation.store import read_run
+from dllm_fast.evaluation import read_run
 from dllm_fast.models.identity import differing_part, of_files
 from tests.scripted import EXAMPLES
 from tests.support import FIXTURES, MODERNBERT, ROOT, jsonl, small, tiny

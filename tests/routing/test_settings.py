@@ -8,7 +8,7 @@ import pytest
 
 from dllm_fast import Calibration, Sampler, route
 from dllm_fast.decoding.scores import SCORES
-from dllm_fast.evaluation.store import read_run
+from dllm_fast.evaluation import read_run
 from dllm_fast.routing.settings import FIELDS
 from tests.support import MODEL, tiny
 

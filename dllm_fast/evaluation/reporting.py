@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from dllm_fast.evaluation.store import Json
+from dllm_fast.evaluation.schema import Json
+from dllm_fast.evaluation.statistics import VANILLA
 from dllm_fast.formats.tables import Table
 
 _FAILURES_SHOWN = 5
@@ -28,38 +29,48 @@ def accuracy_table(summary: Json) -> Table:
 
 
 def verdict_lines(summary: Json) -> list[str]:
-    """The decision, and then the evidence for it."""
+    """What to do, and then the evidence for it."""
     if (verdict := summary["verdict"]) is None:
         return []
     method, best, scored = verdict["method"], verdict["best"], summary["scored"]
+    action = _action(verdict, summary["shots"])
     cost = "one decode a query"
     if verdict["position"] is None:
         cost = f"{verdict['placements']} placements a query"
         if verdict["ratio_to_static"] is not None:
-            cost += f", {verdict['ratio_to_static']:.1f}x the time of a static decode"
-    facts = f"It gets {verdict['accuracy']:.1%} of {scored:,} queries right, and costs {cost}."
+            cost += f", {verdict['ratio_to_static']:.1f}x the time of one decode"
+    facts = f"That gets {verdict['accuracy']:.1%} of {scored:,} queries right, and costs {cost}."
+    if not summary["shots"]:
+        return [f"Verdict: with no examples, there is no place to choose. {facts}"]
     if verdict["gain"] is None:
-        cause = "has no other placement" if method == "Vanilla" else "didn't always decode Vanilla"
-        return [
-            f"Verdict: none against Vanilla, since this run {cause}.",
-            f"Its best is {method}. {facts}",
-        ]
+        cause = "tried no other place" if method == VANILLA else "didn't always try the query last"
+        return [f"Verdict: none, since this run {cause}.", f"Its best is to {action}. {facts}"]
 
-    gain = (
-        f"Choosing the best method gains {100 * verdict['gain']:+.1f} points over Vanilla, "
-        "by cross-validation"
+    headline = f"Verdict: {action}. {facts}"
+    evidence = (
+        f"On queries that had no say in the choice, the best method's gain over the query last is "
+        f"{100 * verdict['gain']:+.1f} points (p = {verdict['p_value']:.2g}, allowing for the "
+        "number of methods tried)."
     )
-    evidence = f"{gain} (p = {verdict['p_value']:.2g}, corrected for the number of methods)."
     if verdict["beats_vanilla"]:
-        return [f"Verdict: use {method}. {facts}", evidence]
-    headline = f"Verdict: nothing beats Vanilla, so keep the query last. {facts}"
+        return [headline, evidence]
     if best == method:
         return [headline, "No other method got more of them right."]
     return [
         headline,
-        f"{best} leads with {summary['accuracy'][best]:.1%}, which may be chance. {evidence} "
-        "More queries would show a smaller gain, if there is one.",
+        f"{best} got {summary['accuracy'][best]:.1%}, but that may be chance. {evidence} "
+        "More queries would tell.",
     ]
+
+
+def _action(verdict: Json, shots: int) -> str:
+    """In words that need no paper, and then by its row in the table."""
+    position = verdict["position"]
+    if position is None:
+        return f"route each query ({verdict['method']})"
+    ends = {0: "before the examples", shots: "after the examples, as usual"}
+    place = ends.get(position, f"after example {position} of {shots}")
+    return f"put the query {place} ({verdict['method']})"
 
 
 def _notes(summary: Json) -> Iterator[str]:

@@ -1,11 +1,16 @@
-"""Which runs may be compared: those that differ in one respect, on the queries that they share."""
+"""Which runs an analysis may pool, and which of their queries and placements it looks at.
+
+Runs are pooled if they differ in one respect, and then on the queries that they share.
+"""
 
 import dataclasses
 import json
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 
-from dllm_fast.evaluation.store import Json, Run
+from dllm_fast.evaluation.metrics import known_positions
+from dllm_fast.evaluation.runs import Run
+from dllm_fast.evaluation.schema import Json, Scored
 
 Varied = Sequence[str]
 EXAMPLES: Varied = ("examples", "example_seed")
@@ -20,7 +25,7 @@ TASK: Varied = (
 
 def _conditions(run: Run) -> Json:
     """All that can change a query's answers. Weights and data count by content, not by name."""
-    found = run.settings | {
+    found: Json = run.settings | {
         "model": run.settings["fingerprint"] or run.settings["model"],
         "data": run.manifest["data"]["digest"],
         "examples": run.manifest["examples"],
@@ -90,3 +95,31 @@ def provenance(runs: Sequence[Run]) -> str:
     """A sentence on what a series was computed from."""
     folders = ", ".join(str(run.folder) for run in runs)
     return f"On the {len(runs[0].scored):,} queries scored in each of {folders}."
+
+
+def spread(records: list[Scored], most: int) -> list[Scored]:
+    """At most `most`, evenly spaced: data sets are often sorted by subject."""
+    count = min(most, len(records))
+    return [records[i * len(records) // count] for i in range(count)]
+
+
+def grades_vary(run: Run, positions: list[int]) -> bool:
+    """Whether these placements gave both right and wrong answers."""
+    return len({r["placements"][p]["correct"] for r in run.scored for p in positions}) > 1
+
+
+def landmarks(run: Run) -> dict[int, str]:
+    """The prefix, middle and trailing placements, as far as every query decoded them."""
+    shots = run.settings["shots"]
+    names = {shots // 2: "Middle"} | {0: "Prefix"} | {shots: "Trailing"}
+    return {p: f"{names[p]} (p = {p})" for p in known_positions(run) if p in names}
+
+
+def disagreements(run: Run) -> list[Scored]:
+    """Records whose finished placements differ: first in their grade, then only in their answer."""
+
+    def differ(record: Scored, key: str) -> bool:
+        return len({p.get(key) for p in record["placements"] if p["finished"]}) > 1
+
+    found = [r for r in run.scored if differ(r, "correct") or differ(r, "answer")]
+    return sorted(found, key=lambda record: not differ(record, "correct"))

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from dllm_fast.evaluation.schema import Attention
 from dllm_fast.models.model import Model
 from dllm_fast.prompts.prompt import Prompt
 from dllm_fast.routing.results import Placement, RouteResult
@@ -125,10 +126,9 @@ def attention_flow(model: Model, prompt: Prompt, placement: Placement) -> Flow:
     return Flow(by_layer / steps, rollout / steps)
 
 
-def attention_record(model: Model, prompt: Prompt, result: RouteResult) -> dict[str, Any]:
-    """As a run stores it: by position, with None for a placement that did not finish."""
+def attention_record(model: Model, prompt: Prompt, result: RouteResult) -> Attention:
     flows = [attention_flow(model, prompt, p) if p.finished else None for p in result.placements]
     return {
-        name: [None if flow is None else getattr(flow, name).tolist() for flow in flows]
-        for name in Flow._fields
+        "by_layer": [None if flow is None else flow.by_layer.tolist() for flow in flows],
+        "rollout": [None if flow is None else flow.rollout.tolist() for flow in flows],
     }

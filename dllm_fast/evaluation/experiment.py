@@ -1,0 +1,155 @@
+"""One run to make: its task, queries and settings, and how an answer is judged."""
+
+import dataclasses
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dllm_fast.checks import check_int
+from dllm_fast.evaluation.schema import Json
+from dllm_fast.evaluation.selection import Query, Selection, select, warn_of_missing_classes
+from dllm_fast.formats.rows import listing
+from dllm_fast.models.model import Model
+from dllm_fast.models.tokens import encode
+from dllm_fast.prompts.prompt import answer_lead
+from dllm_fast.prompts.template import split_template, warn_of_unfilled
+from dllm_fast.prompts.wording import SEPARATOR
+from dllm_fast.routing.request import Request
+from dllm_fast.routing.settings import Settings, extractor
+from dllm_fast.tasks import Row, Task, get_task
+from dllm_fast.tasks.sudoku import with_clues
+
+
+@dataclass(frozen=True)
+class Experiment:
+    task: Task
+    selection: Selection
+    folder: Path
+    draw: Json  # the limit and seeds of `selection`, for the manifest
+    settings: Settings
+    attention: int  # queries whose attention flow is recorded
+    grader: Callable[[str, Row], bool] | None = None  # the user's, in place of the task's
+    traces: bool = False  # whether they are stored whole
+    token_budget: int | None = None
+    trims_space: bool = False  # a run of version 1 ends no query with a space, and goes on so
+
+    def request(self, model: Model, text: str) -> Request:
+        request = Request.of(model, text, self.selection.examples, self.settings)
+        if not self.trims_space or self.settings.chat:
+            return request
+        lead = split_template(self.settings.template)[0].rstrip(" ").replace("{input}", text)
+        prompt = dataclasses.replace(request.prompt, query=encode(model.tokenizer, lead))
+        return dataclasses.replace(request, prompt=prompt)
+
+    def judge(self, text: str, query: Query) -> tuple[str | None, bool]:
+        """The final answer that a vote counts, and whether `text` is right."""
+        vote = self.settings.vote
+        answer = self.task.extract(text) if vote is None else extractor(vote)(text)
+        final = answer if answer is None or isinstance(answer, str) else repr(answer)
+        if self.grader is None:
+            return final, self.task.grade(text, query.row)
+        try:
+            right = self.grader(text, query.row)
+        except Exception as error:
+            raise ValueError(
+                f"the grader raised {error!r:.200} on query {query.id}, for the text {text!r:.60}; "
+                "finished queries are kept, so mend it and resume"
+            ) from error
+        if not isinstance(right, bool | np.bool_):
+            raise ValueError(
+                f"the grader must return True or False, got {right!r:.60} on query {query.id}"
+            )
+        return final, bool(right)
+
+
+def task_settings(task: Task, options: Json) -> Settings:
+    """The task's own settings, under the `options` of `route` that were given."""
+    own: Json = {n: getattr(task, n) for n in ("template", "instruction", "stop", "gen_length")}
+    frame = {"template": task.template, "separator": SEPARATOR}
+    if any(options.get(name, value) != value for name, value in frame.items()):
+        own["stop"] = None  # the task's stop strings belong to its own frame
+    if options.get("chat"):
+        del own["template"]
+    return Settings(**own | options)
+
+
+def plan_experiment(
+    name: str,
+    folder: Path,
+    options: Json,
+    *,
+    attention: int = 0,
+    allow_code_execution: bool = False,
+    limit: int | None = None,
+    seed: int = 0,
+    example_seed: int | None = None,
+    clues: int | None = None,
+    grader: Callable[[str, Row], bool] | None = None,
+    traces: bool = False,
+    token_budget: int | None = None,
+    **source: Any,
+) -> Experiment:
+    """Read and check the data, before any model is loaded. `source` goes to `select`."""
+    task = get_task(name)
+    if clues is not None:
+        if name != "sudoku" or source.get("data") is not None:
+            raise ValueError("--clues is for generated Sudokus: task sudoku, with no --data")
+        task = with_clues(clues)
+    if task.runs_code and grader is None and not allow_code_execution:
+        raise ValueError(
+            f"{name} grades by running the model's code on this machine; "
+            "pass --allow-code-execution to agree"
+        )
+    if grader is not None and not callable(grader):
+        raise ValueError(f"grader must be a function of a text and a row, got {grader!r:.80}")
+    check_int("attention", attention, 0)
+    if token_budget is not None:
+        check_int("token_budget", token_budget, 1)
+    draw: Json = {"limit": limit, "seed": seed}
+    draw["example_seed"] = seed if example_seed is None else example_seed
+    settings = task_settings(task, options)
+    if settings.score is None:
+        raise ValueError("a run stores every score, so score can't be None")
+    source |= {"limit": limit, "seed": seed, "example_seed": example_seed}
+    selection = select(task, whole_rows=grader is not None, **source)
+    warn_of_unfilled(settings.template, selection.columns)
+    warn_of_missing_classes(selection.examples, selection.pool, settings.choices)
+    experiment = Experiment(
+        task, selection, folder, draw, settings, attention, grader, traces, token_budget
+    )
+    _warn_of_unlisted_golds(experiment)
+    return experiment
+
+
+def _warn_of_unlisted_golds(experiment: Experiment) -> None:
+    choices, queries = experiment.settings.choices, experiment.selection.queries
+    if choices is None or experiment.grader is not None or experiment.task.name != "custom":
+        return
+    if unlisted := [query.gold for query in queries if query.gold not in choices]:
+        warnings.warn(
+            f"{len(unlisted):,} of {len(queries):,} gold answers are none of the choices, so those "
+            f"queries can't be right: {listing(dict.fromkeys(unlisted))}",
+            stacklevel=1,
+        )
+
+
+def warn_of_long_golds(experiment: Experiment, model: Model) -> None:
+    settings, queries = experiment.settings, experiment.selection.queries
+    space = answer_lead(
+        model.tokenizer, settings.template, experiment.selection.examples, queries[0].input
+    )
+    if settings.chat:
+        space = ""
+    elif experiment.trims_space and " {output}" in settings.template:
+        space = " "
+    lengths = [len(encode(model.tokenizer, space + query.gold)) for query in queries]
+    if long := sum(length > settings.gen_length for length in lengths):
+        warnings.warn(
+            f"{long:,} of {len(queries):,} gold answers don't fit gen_length "
+            f"{settings.gen_length}; the longest needs --gen-length {max(lengths)}",
+            stacklevel=1,
+        )

@@ -1,0 +1,286 @@
+"""The public calls: make a run, read one, and answer new queries as its verdict says."""
+
+import os
+import re
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from dllm_fast.decoding.history import History
+from dllm_fast.decoding.sampler import Sampler
+from dllm_fast.decoding.scores import SCORES, best
+from dllm_fast.evaluation.metrics import AddedScore, Results, decide, summarize
+from dllm_fast.evaluation.schema import Json, Scored, function_name, is_function
+from dllm_fast.evaluation.selection import Rows
+from dllm_fast.evaluation.store import read_entries, read_manifest
+from dllm_fast.evaluation.traces import ONLY_WITH_TRACES, from_traces, history, restore
+from dllm_fast.routing.results import Placement, own_score
+from dllm_fast.routing.settings import defaults
+from dllm_fast.search import SEARCHES, Conditions
+from dllm_fast.tasks import Row
+
+if TYPE_CHECKING:
+    from dllm_fast.models.model import Model
+
+_OLD_PROMPT = (
+    "a run of version 1 ended no query with a space, and route() may keep one before answers like "
+    "these; run eval again to measure the prompt that you will use"
+)
+_OTHER_ROWS = r"Vanilla|Prefix|Random|Position \d+|Best static|Vote|Oracle|Routed.*"
+
+Score = Callable[[Placement], float]
+
+
+@dataclass(frozen=True)
+class Run(Results):
+    """A stored run, from `evaluate` or `read_run`.
+
+    Attributes:
+        folder: Where it is stored.
+        manifest: The content of manifest.json: settings, examples, data, versions and hardware.
+        settings: The manifest's settings. One that is newer than the run has the value
+            that does what the run did.
+        records: A dict for each query, in the order of their ids. Each has "id" (the row's index
+            in the data), "input" and "gold". One that failed has an "error". The others have
+            "position" (the winner), "forward_passes", "seconds", "shared" (true if the seconds
+            are a share of passes that served other queries too) and "placements". Those are dicts
+            with "position", "finished", "text", "answer_length", "finish_reason" and
+            "probabilities" as in `Placement`, "NAME_confidence" for each score, "answer" (what a
+            vote counts) and "correct". What a run is too old to hold is None.
+
+    >>> record = read_run("tests/stored/run-v1").records[0]
+    >>> record["input"], record["placements"][record["position"]]["correct"]
+    ('Japan', False)
+    """
+
+    functions: Json = field(default_factory=dict, repr=False)  # its score and vote, if at hand
+
+    def summary(self) -> Json:
+        """The verdict, accuracies and costs, as `dllm-fast report --json` prints them.
+
+        >>> summary = read_run("tests/stored/run-v1").summary()
+        >>> summary["verdict"]["method"], summary["accuracy"]["Decoded confidence"] * 12
+        ('Vanilla', 5.0)
+        """
+        return summarize(self)
+
+    def like(self, *, score: Score | None = None, vote: Callable[[str], Any] | None = None) -> Json:
+        """Keyword arguments with which `route` and `route_many` answer as this run's verdict says.
+
+        They are its examples in their order, its wording, length, sampler and choices, and the
+        positions, score, vote and search of the verdict's method. The model is yours to match.
+
+        Args:
+            score: The function that the run was made with, if it was. A run stores only its name.
+            vote: Likewise.
+
+        >>> like = read_run("tests/stored/run-v1").like()  # route(model, query, **like)
+        >>> like["examples"], like["positions"]
+        ([('France', 'Paris'), ('Egypt', 'Cairo')], [2])
+        """
+        if (
+            self.manifest.get("version") == 1
+            and " {output}" in self.settings["template"]
+            and not all(output[:1].isalpha() for _, output in self.manifest["examples"])
+        ):
+            warnings.warn(_OLD_PROMPT, stacklevel=2)
+        given = {name: f for name, f in (("score", score), ("vote", vote)) if f is not None}
+        return _route_arguments(self, self.functions | given)
+
+    @property
+    def conditions(self) -> Conditions:
+        # Of a calibration on this run.
+        if is_function(self.settings["score"]) or self.settings.get("choices"):
+            raise ValueError(
+                f"{self.folder} was made with choices or a score function, which need every "
+                "placement, so there is no search to calibrate"
+            )
+        return Conditions.read(self.settings)
+
+    def histories(self, record: Scored) -> dict[int, History]:
+        # Of a record's finished placements, by position.
+        return from_traces(record, lambda stored, trace: history(stored, trace, self.settings))
+
+
+class StoredHistories:
+    """Those of each scored query, read as they are reached and as often as they are asked for."""
+
+    def __init__(self, run: Run) -> None:
+        self.run, self.records = run, run.scored
+
+    def __len__(self) -> int:
+        return len(self.records)
+
+    def __iter__(self) -> Iterator[dict[int, History]]:
+        return map(self.run.histories, self.records)
+
+
+def read_run(folder: str | os.PathLike[str], scores: Mapping[str, Score] | None = None) -> Run:
+    """Open a stored run, finished or not. It needs no model.
+
+    Args:
+        folder: One that `evaluate` or `dllm-fast eval` wrote.
+        scores: More rows for its summary and verdict, by name. Each is a function of a `Placement`,
+            as `route` takes for `score`. It can read `trace`, `tokens`, `input_ids` and
+            `forward_passes` only if the run was made with `traces`.
+
+    >>> run = read_run("tests/stored/run-v1", {"Latest": lambda placement: placement.position})
+    >>> run.summary()["accuracy"]["Latest"] * 12
+    8.0
+    """
+    folder = Path(folder)
+    manifest = read_manifest(folder)
+    records = sorted(read_entries(folder, manifest), key=lambda record: record["id"])
+    run = Run(folder, manifest, records)
+    return run if scores is None else replace(run, added_scores=_add_scores(run, scores))
+
+
+def _add_scores(run: Run, scores: Mapping[str, Score]) -> dict[str, AddedScore]:
+    if not isinstance(scores, Mapping) or not all(map(callable, scores.values())):
+        raise ValueError(f"scores must map each row's name to a function, got {scores!r:.80}")
+    if scores and (search := run.settings["search"]["name"]) != "exhaustive":
+        raise ValueError(f"a score needs every placement, and {run.folder} searched by {search}")
+    taken = "|".join([*(score.method for score in SCORES.values()), _OTHER_ROWS])
+    for name in scores:
+        if not isinstance(name, str) or re.fullmatch(taken, name):
+            raise ValueError(f"{name!r} can't name a new row of a report; choose another name")
+    added = {name: AddedScore(function, {}) for name, function in scores.items()}
+    for record in run.scored if added else ():
+        placements = list(from_traces(record, restore).values())
+        for function, picks in added.values():
+            picks[record["id"]] = _pick(function, placements)
+    return added
+
+
+def _pick(score: Score, placements: list[Placement]) -> int:
+    """The position that `route` would take with this score."""
+    try:
+        return best({p.position: -own_score(score, p) for p in placements})
+    except Exception as error:
+        absent = isinstance(error, AttributeError) and isinstance(error.obj, Placement)
+        if absent and (name := getattr(error, "name", None)) in ONLY_WITH_TRACES:
+            raise ValueError(
+                f"this score reads a placement's {name}, which the run didn't keep; "
+                "make a run with --traces (traces=True in Python)"
+            ) from None
+        raise ValueError(f"the score {function_name(score)} failed: {error!r:.200}") from error
+
+
+def _route_arguments(run: Run, functions: Json) -> Json:
+    """`functions` stand in for a score or a vote of which the run only has the name."""
+    if not run.scored:
+        raise ValueError(f"{run.folder} has no scored query, so it has no verdict; resume it")
+    verdict, method = decide(run)
+    found = {name: run.settings.get(name, value) for name, value in defaults().items()}
+    found |= method.settings
+    for name in ("score", "vote"):
+        if is_function(found[name]):
+            if name not in functions:
+                raise ValueError(
+                    f"the verdict of {run.folder}, {verdict.method}, needs the Python function "
+                    f"{found[name]}, which a run can't store; in Python, call like({name}=...)"
+                )
+            found[name] = functions[name]
+    search = dict(found["search"])
+    every = len(found["positions"]) == run.settings["shots"] + 1
+    return found | {
+        "examples": [tuple(example) for example in run.manifest["examples"]],
+        "sampler": Sampler(**found["sampler"]),
+        "search": SEARCHES[search.pop("name")](**search),
+        "positions": None if every else list(found["positions"]),
+    }
+
+
+def evaluate(
+    model: "Model",
+    task: str = "custom",
+    *,
+    out: str | os.PathLike[str],
+    data: Rows | None = None,
+    examples: Rows | None = None,
+    pool: Rows | None = None,
+    shots: int | None = None,
+    limit: int | None = None,
+    seed: int = 0,
+    example_seed: int | None = None,
+    input_key: str = "input",
+    output_key: str = "output",
+    clues: int | None = None,
+    grader: Callable[[str, Row], bool] | None = None,
+    allow_code_execution: bool = False,
+    attention: int = 0,
+    traces: bool = False,
+    token_budget: int | None = None,
+    **settings: Any,
+) -> Run:
+    """Decode and grade every placement of a task's queries, store them in `out`, and read the run.
+
+    The same call resumes it, and a higher `limit` grows it. With a default process group, every
+    rank makes this call, and they share the queries.
+
+    Args:
+        model: From `load`, `adapt` or `Model`.
+        task: A benchmark's name. "custom" is any `data`, graded by exact match or by `grader`.
+        out: The run's folder.
+        data: The queries: a file, or a list of (input, output) pairs or of mappings. By default
+            the task's own.
+        examples: These examples in this order, in any form that `data` takes.
+        pool: Draw the examples from here. By default from `data`, or the task's train split.
+        shots: How many examples to draw, by default 4.
+        limit: Score a seeded sample of this size.
+        seed: Fixes the sample, the examples, and the draws of a sampler with no seed of its own.
+        example_seed: Draws other examples for the same queries.
+        input_key: The column of inputs.
+        output_key: The column of outputs.
+        clues: Of generated Sudokus.
+        grader: Says whether a text answers a row, in place of the task's grader. The row is a dict
+            of all the data's columns.
+        allow_code_execution: Lets MBPP run the model's code on this machine.
+        attention: Record attention flow for this many of the queries.
+        traces: Store each placement's whole trace and tokens, for the `scores` of `read_run`.
+        token_budget: As for `route_many`.
+        settings: Those of `route`. The task supplies the wording and the length that you don't.
+
+    >>> import tempfile, dllm_fast
+    >>> model = dllm_fast.load("tests/fixtures/tiny-llada", "cpu")
+    >>> sums = [(f"{n} + {n}", 2 * n) for n in range(6)]
+    >>> with tempfile.TemporaryDirectory() as out:
+    ...     run = evaluate(model, data=sums, shots=2, gen_length=3, out=out)
+    >>> run.summary()["scored"]
+    4
+    >>> result = dllm_fast.route(model, "7 + 7", **run.like())
+    """
+    # These bring torch, which reading a run doesn't need.
+    from dllm_fast.evaluation import runner
+    from dllm_fast.evaluation.experiment import plan_experiment
+    from dllm_fast.models.model import check_model
+
+    check_model(model)
+    sampler = settings.get("sampler", Sampler())
+    if isinstance(sampler, Sampler) and sampler.seed is None:
+        settings["sampler"] = replace(sampler, seed=seed)
+    experiment = plan_experiment(
+        task,
+        Path(out),
+        settings,
+        data=data,
+        examples=examples,
+        pool=pool,
+        shots=shots,
+        limit=limit,
+        seed=seed,
+        example_seed=example_seed,
+        input_key=input_key,
+        output_key=output_key,
+        clues=clues,
+        grader=grader,
+        allow_code_execution=allow_code_execution,
+        attention=attention,
+        traces=traces,
+        token_budget=token_budget,
+    )
+    runner.evaluate(experiment, lambda: model)
+    functions = {name: settings[name] for name in ("score", "vote") if callable(settings.get(name))}
+    return replace(read_run(out), functions=functions)

@@ -1,0 +1,267 @@
+"""What a run stores, declared once. msgspec checks a file against it, and mypy the code.
+
+The types are dicts because `Run` hands them to users as dicts. Older versions are upgraded here, as
+they are read, so that no other module knows of them.
+"""
+
+from numbers import Real
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple, NotRequired, TypedDict, TypeGuard, cast
+
+import msgspec
+import numpy as np
+
+from dllm_fast.checks import check_choice
+from dllm_fast.decoding.scores import SCORES
+from dllm_fast.routing.settings import defaults
+from dllm_fast.search import SEARCHES, Conditions
+
+FORMAT, VERSION = "dllm-fast run", 2
+
+Json = dict[str, Any]
+Seconds = Annotated[float, msgspec.Meta(gt=0)]
+
+# What a run did before a setting existed. One that isn't here was at today's default.
+_BEFORE: Json = {"vote": None, "choices": None}
+_SAMPLER_BEFORE: Json = {"cache": None, "refresh_every": None, "stop_early": False}
+
+
+class Data(TypedDict):
+    source: str
+    rows: int
+    digest: str
+
+
+class Manifest(TypedDict):
+    format: str
+    version: int
+    settings: Json  # those of `route`, as `Settings` declares them, and `_Essentials`
+    queries: int
+    examples: list[list[str]]
+    data: Data
+    versions: dict[str, str | None]
+    hardware: Json
+    run: NotRequired[str]  # each record repeats it; version 1 has none
+    grader: NotRequired[int]  # the version of the task's
+
+
+class _NamedSearch(TypedDict):
+    name: str
+
+
+class _Essentials(TypedDict):
+    """The settings that reading a run relies on."""
+
+    task: str
+    model: str
+    fingerprint: str
+    dtype: str
+    shots: int
+    gen_length: int
+    steps: int
+    positions: list[int]
+    sampler: Json
+    search: _NamedSearch
+    limit: int | None
+    seed: int
+    example_seed: int
+    attention: int
+
+
+class Graded(TypedDict):
+    """A placement. A key that is also an attribute of `Placement` is copied from it, and back.
+
+    One that isn't required reads as None where a run lacks it. So a new one is a line here.
+    """
+
+    position: int
+    finished: bool
+    text: str
+    answer_length: int
+    finish_reason: NotRequired[str | None]
+    probabilities: NotRequired[dict[str, float] | None]
+    average_confidence: float | None
+    decoded_confidence: float | None
+    answer_confidence: NotRequired[float | None]
+    masked_confidence: NotRequired[float | None]
+    least_confidence: NotRequired[float | None]
+    answer: str | None
+    correct: bool | None
+
+
+class Trace(TypedDict):
+    """Of a placement. An unfinished one has only an empty `unmask_step`."""
+
+    unmask_step: list[int]
+    step_confidence: NotRequired[list[float]]
+    token_confidence: NotRequired[list[float]]
+    masked_confidence: NotRequired[list[float] | None]
+    # With `traces`:
+    input_ids: NotRequired[list[int]]
+    tokens: NotRequired[list[int]]
+    forward_passes: NotRequired[int]
+    trace: NotRequired[str]  # float32 in base64: exact, at a quarter of its size as text
+
+
+class Attention(TypedDict):
+    """By position, with None for a placement that did not finish."""
+
+    by_layer: list[list[list[float]] | None]
+    rollout: list[list[float] | None]
+
+
+class Line(NamedTuple):
+    """Where a record stands. Its traces are most of it, and stay there until they are needed."""
+
+    path: Path
+    number: int
+    offset: int
+
+    def __str__(self) -> str:
+        return f"{self.path}, line {self.number}"
+
+    def traces(self) -> list[Trace]:
+        with self.path.open("rb") as file:
+            file.seek(self.offset)
+            return msgspec.json.decode(file.readline(), type=_Traces)["traces"]
+
+    def damaged(self, cause: object) -> ValueError:
+        return ValueError(
+            f"{self} is damaged ({cause}); delete that line, and the same eval command will redo "
+            "its query"
+        )
+
+    def foreign(self, sign: str) -> ValueError:
+        return ValueError(
+            f"{self}: {sign}, so the folder holds another run's records; move them out of it"
+        )
+
+
+class Asked(TypedDict):
+    run: NotRequired[str]
+    id: int
+    input: str
+    gold: str
+
+
+class Failed(Asked):
+    error: str
+
+
+class _Answered(Asked):
+    seconds: Seconds
+    shared: NotRequired[bool]
+    static_seconds: NotRequired[Seconds]
+    attention: NotRequired[Attention]
+    position: int
+    forward_passes: int
+    placements: list[Graded]
+
+
+class Scored(_Answered):
+    traces: Line | list[Trace]
+
+
+class _ScoredOnDisk(_Answered):
+    traces: NotRequired[msgspec.Raw]  # skipped; msgspec can't require a Raw of a dict
+
+
+class _Traces(TypedDict):
+    traces: list[Trace]
+
+
+class _Error(TypedDict):
+    error: NotRequired[str]
+
+
+Entry = Scored | Failed
+
+_SCORED = msgspec.json.Decoder(_ScoredOnDisk)
+_UNKNOWN = [key for key in Graded.__annotations__ if key in Graded.__optional_keys__]
+_LATER_SCORES = [key for key in _UNKNOWN if key.endswith("_confidence")]
+_KNOWN_WHEN_FINISHED = ("correct", "average_confidence", "decoded_confidence")
+
+
+def is_scored(record: Entry) -> TypeGuard[Scored]:
+    return "error" not in record
+
+
+def winner(record: Scored) -> Graded:
+    return record["placements"][record["position"]]
+
+
+def confidence(placement: Graded, score: str) -> Any:
+    """A float; None if the placement is unfinished, or the run is older than the score."""
+    return placement.get(f"{score}_confidence")
+
+
+def function_name(function: Any) -> str:
+    """All that a run keeps of a function. The brackets tell it from a name of ours."""
+    return f"{getattr(function, '__name__', type(function).__name__)}()"
+
+
+def is_function(stored: object) -> bool:
+    return isinstance(stored, str) and stored.endswith("()")
+
+
+def plain(value: Any) -> Any:
+    """What JSON holds in place of a NumPy number or a function."""
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, Real):
+        return float(value)
+    if callable(value):
+        return function_name(value)
+    raise ValueError(f"a run can't store {value!r:.80}")
+
+
+def parse_manifest(content: Json) -> Manifest:
+    manifest = msgspec.convert(content, Manifest)
+    settings = manifest["settings"]
+    msgspec.convert(settings, _Essentials)
+    earlier = defaults() | _BEFORE
+    settings |= {name: value for name, value in earlier.items() if name not in settings}
+    settings["sampler"] = earlier["sampler"] | _SAMPLER_BEFORE | settings["sampler"]
+    check_choice("search", settings["search"]["name"], SEARCHES)
+    if not is_function(settings["score"]):
+        check_choice("score", settings["score"], SCORES)
+    try:
+        Conditions.read(settings)
+    except TypeError as error:  # a sampler with a setting that we don't have
+        raise ValueError(str(error)) from None
+    return manifest
+
+
+def parse_record(text: bytes, line: Line) -> Entry:
+    """Raises msgspec's DecodeError for what is no JSON, and its ValidationError for no record."""
+    try:
+        record = cast(Scored, _SCORED.decode(text))
+    except msgspec.ValidationError:
+        if not msgspec.json.decode(text, type=_Error):
+            raise
+        return msgspec.json.decode(text, type=Failed)
+    if "traces" not in record:
+        raise msgspec.ValidationError("Object missing required field `traces`")
+    record["traces"] = line
+    record.setdefault("shared", False)
+    for placement in record["placements"]:
+        for key in _UNKNOWN:
+            cast(Json, placement).setdefault(key, None)
+    return record
+
+
+def check_placements(record: Scored, settings: Json) -> None:
+    """What the types can't say."""
+    placements = record["placements"]
+    if [placement["position"] for placement in placements] != list(range(settings["shots"] + 1)):
+        raise ValueError(f"its placements are not those of a run with {settings['shots']} shots")
+    finished = {p["position"]: p for p in placements if p["finished"]}
+    every = settings["positions"] if settings["search"]["name"] == "exhaustive" else []
+    for position in (record["position"], *every):
+        if position not in finished:
+            raise ValueError(f"placement {position} is not finished")
+    scores = [key for key in _LATER_SCORES if winner(record).get(key) is not None]
+    for position, placement in finished.items():
+        for key in (*_KNOWN_WHEN_FINISHED, *scores):
+            if placement.get(key) is None:
+                raise ValueError(f"placement {position} has no {key!r}")
