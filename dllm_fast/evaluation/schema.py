@@ -163,7 +163,7 @@ class Scored(_Answered):
 
 
 class _ScoredOnDisk(_Answered):
-    traces: NotRequired[msgspec.Raw]  # skipped; msgspec can't require a Raw of a dict
+    traces: list[Any]
 
 
 class _Traces(TypedDict):
@@ -176,6 +176,7 @@ class _Error(TypedDict):
 
 Entry = Scored | Failed
 
+_TRACES_KEY, _TRACES_END = b',"traces":[', b"]}]}\n"
 _SCORED = msgspec.json.Decoder(_ScoredOnDisk)
 _UNKNOWN = [key for key in Graded.__annotations__ if key in Graded.__optional_keys__]
 _LATER_SCORES = [key for key in _UNKNOWN if key.endswith("_confidence")]
@@ -234,20 +235,26 @@ def parse_manifest(content: Json) -> Manifest:
 
 def parse_record(text: bytes, line: Line) -> Entry:
     """Raises msgspec's DecodeError for what is no JSON, and its ValidationError for no record."""
+    # Traces are most of a line. Where they stand last, as we write them, they aren't even scanned.
+    if text.endswith(_TRACES_END) and b"\0" not in text and (start := text.find(_TRACES_KEY)) > 0:
+        text = text[:start] + _TRACES_KEY + b"]}"
     try:
         record = cast(Scored, _SCORED.decode(text))
     except msgspec.ValidationError:
         if not msgspec.json.decode(text, type=_Error):
             raise
         return msgspec.json.decode(text, type=Failed)
-    if "traces" not in record:
-        raise msgspec.ValidationError("Object missing required field `traces`")
     record["traces"] = line
     record.setdefault("shared", False)
     for placement in record["placements"]:
         for key in _UNKNOWN:
             cast(Json, placement).setdefault(key, None)
     return record
+
+
+def encode_record(record: Entry) -> bytes:
+    traces_last = dict(sorted(record.items(), key=lambda item: item[0] == "traces"))
+    return msgspec.json.encode(traces_last, enc_hook=plain) + b"\n"
 
 
 def check_placements(record: Scored, settings: Json) -> None:

@@ -140,7 +140,7 @@ def appender(folder: Path, rank: int) -> Iterator[Callable[[Entry], None]]:
         _mend_end(file)
 
         def append(record: Entry) -> None:
-            line = msgspec.json.encode(record, enc_hook=schema.plain) + b"\n"
+            line = schema.encode_record(record)
             try:
                 while line:
                     line = line[file.write(line) :]

@@ -51,11 +51,15 @@ def trace_record(history: History | None, whole: Placement | None = None) -> Tra
         "token_confidence": history.token_confidence.round(8).tolist(),
         "unmask_step": history.unmask_step.tolist(),
     }
-    if whole is not None:
-        trace["input_ids"], trace["tokens"] = whole.input_ids, whole.tokens
-        trace["forward_passes"] = whole.forward_passes
-        trace["trace"] = base64.b64encode(whole.trace.astype(_FLOAT32).tobytes()).decode()
-    return trace
+    if whole is None:
+        return trace
+    return {
+        "input_ids": whole.input_ids,
+        "tokens": whole.tokens,
+        "forward_passes": whole.forward_passes,
+        "trace": base64.b64encode(whole.trace.astype(_FLOAT32).tobytes()).decode(),
+        **trace,
+    }
 
 
 def from_traces(record: Scored, build: Callable[[Graded, Trace], T]) -> dict[int, T]:
