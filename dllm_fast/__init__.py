@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from dllm_fast.notices import announce_imports
+
 if TYPE_CHECKING:
     from dllm_fast import evaluation, ops
     from dllm_fast.decoding.sampler import Sampler
@@ -58,10 +60,11 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        for home, names in _HOMES.items():
-            if name in names:
-                return getattr(importlib.import_module(f"{__name__}.{home}"), name)
-        return importlib.import_module(f"{__name__}.{name}")
+        home = next((home for home, names in _HOMES.items() if name in names), None)
+        with announce_imports():
+            module = importlib.import_module(f"{__name__}.{home or name}")
+        globals()[name] = getattr(module, name) if home else module
+        return globals()[name]
 
     def __dir__() -> list[str]:
         return [*__all__, "__version__"]

@@ -1,7 +1,6 @@
 """The `dllm-fast` command. Commands import torch only once they run, so `--help` is quick."""
 
 import io
-import logging
 import os
 import sys
 import warnings
@@ -12,6 +11,7 @@ import typer
 from dllm_fast.cli import calibrate, doctor, evaluate, report, reproduce, route
 from dllm_fast.cli.options import with_groups
 from dllm_fast.formats.tables import printable
+from dllm_fast.notices import announce_imports, hush_torchao
 from dllm_fast.routing.memory import is_out_of_memory
 
 app = typer.Typer(
@@ -51,15 +51,13 @@ def _run() -> None:
 
 def main() -> None:
     warnings.showwarning = lambda message, *_, **__: _say("warning", message)
-    # transformers imports torchao if it can, which then remarks on kernels that we don't use.
-    for logger in ("torchao", "torch.utils._pytree"):
-        logging.getLogger(logger).addFilter(lambda record: record.levelno >= logging.ERROR)
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):  # spell out what an ASCII terminal can't show
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        _run()
+        with announce_imports(), hush_torchao():
+            _run()
     except (ValueError, OSError, ImportError) as error:
         _say("error", error)
         sys.exit(1)

@@ -95,7 +95,9 @@ class ModelOptions:
         str | None, Option(help="w8a8, fp8 or int8, for a diffusion model. It can change answers.")
     ] = None
     revision: Annotated[str | None, Option(help="A branch, tag or commit of a hub id.")] = None
-
+    base: Annotated[
+        str | None, Option(help="An adapter's base model, in place of the one that it names.")
+    ] = None
     no_compile: Annotated[
         bool, Option("--no-compile", help="On a GPU, use neither the compiler nor CUDA graphs.")
     ] = False
@@ -114,6 +116,7 @@ class ModelOptions:
             self.dtype,
             quantize=self.quantize,
             revision=self.revision,
+            base=self.base,
             compile=False if self.no_compile else None,
         )
 

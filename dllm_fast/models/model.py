@@ -15,12 +15,13 @@ class Family:
 
     schedule: str  # a key of `decoding.schedule.SCHEDULES`
     ranks_tempered: bool  # positions are ranked after the temperature, not before it
-    opens_chats: bool  # a chat starts with the model's `opening_ids`, as a plain prompt does
+    opens_chats: bool  # the model's `opening_ids` go before its chat template too
 
 
 FAMILIES = {
-    "llada": Family(schedule="even", ranks_tempered=False, opens_chats=True),
+    "llada": Family(schedule="even", ranks_tempered=False, opens_chats=False),
     "dream": Family(schedule="timed", ranks_tempered=True, opens_chats=False),
+    "dqwen": Family(schedule="even", ranks_tempered=False, opens_chats=True),
 }
 
 
@@ -42,12 +43,13 @@ class Model:
         tokenizer: A Hugging Face tokenizer. Without one, prompts and answers are token ids.
         device: Where token rows are kept, and logits are expected.
         eos_ids: The end-of-text token, then any end-of-turn tokens. An answer ends at any of them.
-        opening_ids: Tokens that start every text prompt, such as BOS.
-        closing_ids: Tokens that end every text prompt, such as [SEP].
+        opening_ids: Tokens that start every text prompt, such as BOS. A chat has its template's.
+        closing_ids: Tokens that end every text prompt but a chat, such as [SEP].
         max_length: Longer rows are refused.
         trained_length: Longer rows draw a warning.
         family: Whose sampler to follow, "llada" or "dream". It sets the unmasking schedule, and
-            whether temperature changes the order of positions (only for "dream").
+            whether temperature changes the order of positions (only for "dream"). "dqwen" is
+            "llada" with the `opening_ids` before a chat too.
         name: Recorded in runs and calibrations.
         dtype: The weights' type, recorded in runs and calibrations.
         fingerprint: Identifies the weights, config, tokenizer, adapter and quantisation in runs

@@ -63,14 +63,8 @@ def read_chat(
     # With no examples the row ends at the masks, as in the official samplers.
     after, closing = (ids_of(trail), ids_of(markup.tail[len(trail) :])) if pairs else ((), ())
 
-    # A masked LM's own tokens stay outermost. Dream's BOS belongs to its plain prompts only.
-    asking = ids_of(lead, markup.written("user", query, last=True), markup.ask)
-    opened = (opening + asking)[: len(model.opening_ids)] == model.opening_ids
-    if FAMILIES[model.family].opens_chats and not opened:
+    if FAMILIES[model.family].opens_chats:
         opening = model.opening_ids + opening
-    ending = after + closing
-    if ending[len(ending) - len(model.closing_ids) :] != model.closing_ids:
-        closing += model.closing_ids
 
     end_ids = tuple(specials(ids_of(markup.joint))[:1])
     if stop is None:
@@ -78,7 +72,7 @@ def read_chat(
     if markup.end_tag and markup.end_tag not in markup.special.values():
         stop = [markup.end_tag, *stop]
     return Chat(
-        query=asking,
+        query=ids_of(lead, markup.written("user", query, last=True), markup.ask),
         examples=[example(x, y) for x, y in pairs],
         after=after,
         opening=opening,

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -58,6 +59,38 @@ def test_the_fixtures_logits(name, device):
 def test_the_logits_of_transformers(tmp_path, architecture, kind, options):
     net = bidirectional(kind, **copy.deepcopy(options))
     assert_agrees(save_as(architecture, net, tmp_path), net)
+
+
+class DiffuQwen3(torch.nn.Module):
+    """What dQwen3's own class does: BOS goes first, and the last row is dropped."""
+
+    def __init__(self, net, bos):
+        super().__init__()
+        self.net, self.config, self.bos = net, net.config, bos
+
+    def forward(self, input_ids):
+        logits = self.net(torch.nn.functional.pad(input_ids, (1, 0), value=self.bos)).logits
+        return SimpleNamespace(logits=logits[:, :-1])
+
+
+@pytest.mark.filterwarnings("ignore:.*head on every position")
+def test_dqwen3_decodes_as_its_own_class_does(tmp_path):
+    net, tokenizer = bidirectional("qwen3", head_dim=8), copy.deepcopy(tiny("qwen3").tokenizer)
+    save_as("DiffuQwen3", net, tmp_path)
+    with pytest.raises(ValueError, match="vision_start"):
+        dllm_fast.load(tmp_path, "cpu")
+    tokenizer.add_tokens(["<|vision_start|>", "<|fim_middle|>"])  # Qwen3's second isn't special
+    bos, mask = len(tokenizer) - 2, len(tokenizer) - 1
+    tokenizer.save_pretrained(tmp_path)
+    model, theirs = dllm_fast.load(tmp_path, "cpu"), DiffuQwen3(net, bos)
+    assert (model.opening_ids, model.mask_id) == ((bos,), mask)
+    assert dllm_fast.decode(model, "<|fim_middle|>", gen_length=2).input_ids.count(mask) == 2
+
+    found = model.forward(torch.nn.functional.pad(IDS, (1, 0), value=bos), ROWS + 1)
+    torch.testing.assert_close(found, theirs(IDS).logits, atol=1e-4, rtol=0)
+    adapted = dllm_fast.adapt(theirs, tokenizer, mask_id=mask)
+    ours, own = (dllm_fast.decode(x, "q", gen_length=6) for x in (model, adapted))
+    assert (ours.input_ids, ours.tokens) == ([bos, *own.input_ids], own.tokens)
 
 
 def test_illadas_mask_is_found_by_its_spelling(tmp_path):

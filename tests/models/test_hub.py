@@ -104,6 +104,30 @@ def test_what_cannot_be_routed_is_refused_before_its_weights(
     assert hub.fetched == {"config.json"}
 
 
+def test_offline_a_cache_needs_only_the_files_that_the_model_does(tmp_path, monkeypatch):
+    repository, commit = tmp_path / "models--some--model", "ab" * 20
+    snapshot = shutil.copytree(FIXTURES / "tiny-llada", repository / "snapshots" / commit)
+    listed = [*(file.name for file in snapshot.iterdir()), "merges.txt"]
+    tree = {
+        "format_version": 1,
+        "files": {name: {"size": 1, "blob_id": "0" * 40} for name in listed},
+    }
+    for name, text in (("refs/main", commit), (f"trees/{commit}.json", json.dumps(tree))):
+        (repository / name).parent.mkdir()
+        (repository / name).write_text(text)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(OSError, match=r"merges\.txt"):
+        huggingface_hub.snapshot_download("some/model")
+    for revision in (None, commit):
+        assert logits_of("some/model", revision=revision).equal(tiny().forward(IDS, ROWS))
+    with pytest.raises(ValueError, match="'some/other' is no folder"):
+        dllm_fast.load("some/other")
+    (snapshot / "model.safetensors").unlink()
+    with pytest.raises(ValueError, match=r"has no weights.*out of reach"):
+        dllm_fast.load("some/model")
+
+
 def test_a_block_causal_fine_tune_is_known_by_its_path(tmp_path):
     with pytest.raises(ValueError, match="has bd3lm in its name"):
         dllm_fast.load(copy_of("qwen3", tmp_path / "bd3lm" / "alpaca"))

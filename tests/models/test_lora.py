@@ -24,18 +24,18 @@ from tests.models.checkpoints import (
 from tests.support import FIXTURES, small, tiny
 
 pytestmark = pytest.mark.filterwarnings(
-    "ignore:::peft.tuners.tuners_utils", "ignore:.*save_embedding_layers"
+    "ignore:::peft.tuners.tuners_utils", "ignore:.*save_embedding_layers", "ignore:.*weight_tying"
 )
 Q = "model.layers.0.self_attn.q_proj"
 
 
-def tune(net, base, folder, safe=True, **options):
+def tune(net, base, folder, safe=True, embeddings="auto", **options):
     """Saves an adapter of `net`, which lies in `base`, and returns its logits."""
     before = net(IDS).logits
     net.name_or_path = str(base)
     tuned = peft.get_peft_model(net, peft.LoraConfig(**{"r": 4, "lora_alpha": 6} | options))
     scramble(p for p in tuned.parameters() if p.requires_grad)
-    tuned.eval().save_pretrained(folder, safe_serialization=safe)
+    tuned.eval().save_pretrained(folder, safe_serialization=safe, save_embedding_layers=embeddings)
     after = tuned(IDS).logits
     assert not after.allclose(before, atol=0.01)
     return after
@@ -55,6 +55,21 @@ def tune(net, base, folder, safe=True, **options):
         dict(target_modules=["embed_tokens"]),
         dict(target_modules=["lm_head"]),
         dict(target_modules=["o_proj"], modules_to_save=["lm_head", "norm"]),
+        dict(target_modules=["q_proj"], modules_to_save=["embed_tokens"], embeddings=True),
+        dict(target_modules=["embed_tokens"], embeddings=False, ensure_weight_tying=True),
+        dict(target_modules=["lm_head"], ensure_weight_tying=True),
+        dict(
+            target_modules=["embed_tokens"],
+            rank_pattern={"embed_tokens": 2},
+            ensure_weight_tying=True,
+        ),
+        dict(target_modules=["q_proj"], modules_to_save=["embed_tokens"], ensure_weight_tying=True),
+        dict(
+            target_modules=["q_proj"],
+            modules_to_save=["lm_head"],
+            ensure_weight_tying=True,
+            embeddings=True,
+        ),
     ],
 )
 @pytest.mark.parametrize("tied", [False, True])
@@ -63,6 +78,40 @@ def test_an_adapters_folder_gives_pefts_logits(tmp_path, tied, options):
     base = save_as("A2DQwen2LMHeadModel", net, tmp_path / "base")
     wanted = tune(net, base, tmp_path / "adapter", **options)
     torch.testing.assert_close(logits_of(tmp_path / "adapter"), wanted, atol=2e-4, rtol=0)
+
+
+def test_an_adapter_saved_by_transformers_or_from_a_compiled_model_is_the_same(tmp_path):
+    net = bidirectional("qwen2")
+    net.name_or_path = str(save_as("A2DQwen2LMHeadModel", net, tmp_path / "base"))
+    net.add_adapter(peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
+    net.eval().save_pretrained(folder := tmp_path / "adapter")
+    torch.testing.assert_close(logits_of(folder), net(IDS).logits, atol=2e-4, rtol=0)
+    file = folder / "adapter_model.safetensors"
+    wrapped = {
+        k.replace("model.", "model._orig_mod.", 2): v.clone() for k, v in load_file(file).items()
+    }
+    save_file(wrapped, file)
+    torch.testing.assert_close(logits_of(folder), net(IDS).logits, atol=2e-4, rtol=0)
+
+
+def test_base_replaces_the_one_that_an_adapter_names(tmp_path, cli):
+    usual, base = write_adapter(tmp_path / "usual"), FIXTURES / "tiny-dream"
+    lost = write_adapter(tmp_path / "lost", base_model_name_or_path="/their/disk", revision="v2")
+    command = ["route", "q", "--gen-length=4", "--device=cpu", "--model"]
+    cli(*command, lost, error="--base")
+    assert cli(*command, lost, "--base", base) == cli(*command, usual)
+    model = dllm_fast.load(lost, "cpu", base=base)
+    assert model.fingerprint == dllm_fast.load(usual, "cpu").fingerprint
+    beside = write_adapter(copy_of("llada", tmp_path))
+    assert logits_of(beside, base=base).equal(logits_of(usual))
+    with pytest.raises(ValueError, match="base is for a LoRA adapter"):
+        dllm_fast.load(base, base=base)
+
+
+def test_a_named_adapters_subfolder_is_pointed_out(tmp_path):
+    write_adapter(tmp_path / "sums")
+    with pytest.raises(ValueError, match=r"try .*sums$"):
+        dllm_fast.load(tmp_path)
 
 
 def test_an_adapter_beside_the_weights_is_merged_into_those(tmp_path):
@@ -148,7 +197,8 @@ def test_an_adapter_is_part_of_the_identity_wherever_it_lies(tmp_path):
         (dict(tensors={f"{Q}.lora_A.weight": torch.ones(1, 64)}), "only one of"),
         (dict(tensors={f"{Q}.lora_{x}.weight": torch.ones(1, 1) for x in "AB"}), r"\[1, 1\], but"),
         (dict(tensors={f"{Q}.lora_{x}.weight": torch.ones(2, 3) for x in "AB"}), "unlike ranks"),
-        (dict(tensors={"lm_head.weight": torch.ones(450, 64)}), r"lm_head.weight \[450, 64\]"),
+        (dict(tensors={"lm_head.weight": torch.ones(450, 64)}), r"\[450, 64\].*resized, merge"),
+        (dict(tensors={f"{Q}.lora_{x}.weight": torch.ones(0) for x in "AB"}), "shard.*gather"),
     ],
 )
 def test_what_we_cannot_merge_is_named(tmp_path, options, cause):

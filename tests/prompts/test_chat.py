@@ -77,11 +77,16 @@ def test_with_no_examples_the_row_ends_at_the_masks(family):
     assert decode(model, "q", gen_length=2, chat=True).input_ids[-2:] == [model.mask_id] * 2
 
 
-def test_a_masked_lms_own_tokens_stay_outermost():
-    model = dataclasses.replace(chatting("llada"), opening_ids=(402,), closing_ids=(403,))
+@pytest.mark.parametrize(("family", "first"), [("llada", []), ("dream", []), ("dqwen", [402])])
+def test_a_chat_has_no_tokens_around_its_template_but_dqwens_bos(family, first):
+    bare = chatting("llada")
+    model = dataclasses.replace(bare, opening_ids=(402,), closing_ids=(403,), family=family)
     for examples in ([], EXAMPLES[:1]):
-        ids = Prompt.from_text(model, "q", examples, chat=True).row(0, 2, model.mask_id).ids
-        assert (ids[0], ids[-1], ids.count(402), ids.count(403)) == (402, 403, 1, 1)
+        ids, wanted = (
+            Prompt.from_text(x, "q", examples, chat=True).row(0, 2, x.mask_id).ids
+            for x in (model, bare)
+        )
+        assert ids == first + wanted
 
 
 @pytest.mark.parametrize("stop", [None, "Milan"])

@@ -30,6 +30,9 @@ def load_diffusion(
     shape, context = read_shape(layout, config), config.size(layout.keys.context)
     tokenizer = _read_tokenizer(origin.with_tokenizer, layout)
     mask_id = _mask_id(origin, layout, tokenizer, shape.vocab)
+    opening = _opening_ids(origin, layout, tokenizer)
+    if (mask := tokenizer.added_tokens_decoder.get(mask_id)) and not mask.special:
+        tokenizer.add_tokens(mask.content, special_tokens=True)  # or users' text could spell it
     ends = _end_ids(origin, tokenizer, shape.vocab)
     if quantize:
         quantizing.check_usable(quantize, shape, device)
@@ -39,7 +42,6 @@ def load_diffusion(
         base.folder, locate(files), layout, shape, device, dtype, origin.adapter, quantize
     )
     prepare(net, compile)
-    bos = tokenizer.bos_token_id if layout.starts_with_bos else None
     weights = identity.of_folder(base.folder, files)
     return Model(
         mask_id=mask_id,
@@ -47,7 +49,7 @@ def load_diffusion(
         tokenizer=tokenizer,
         device=device,
         eos_ids=tuple(token for token in ends if token != mask_id),
-        opening_ids=enclosing_ids(tokenizer)[0] if bos is None else (bos,),
+        opening_ids=opening,
         max_length=context,
         trained_length=layout.trained_length,
         family=layout.family,
@@ -93,6 +95,17 @@ def _mask_id(origin: Origin, layout: Layout, tokenizer: Any, vocab: int) -> int:
         where = f"the mask token's id in the tokenizer of {origin.with_tokenizer.name}"
     check_int(where, mask_id, 0, vocab - 1)
     return mask_id
+
+
+def _opening_ids(origin: Origin, layout: Layout, tokenizer: Any) -> tuple[int, ...]:
+    if layout.bos_token:
+        if (bos := tokenizer.get_added_vocab().get(layout.bos_token)) is None:
+            name = origin.with_tokenizer.name
+            raise ValueError(f"the tokenizer of {name} lacks {layout.bos_token}, the model's BOS")
+        return (bos,)
+    if layout.starts_with_bos and tokenizer.bos_token_id is not None:
+        return (tokenizer.bos_token_id,)
+    return enclosing_ids(tokenizer)[0]
 
 
 def _end_ids(origin: Origin, tokenizer: Any, vocab: int) -> list[int]:

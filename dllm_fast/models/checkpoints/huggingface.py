@@ -160,7 +160,8 @@ def adapt(net: Any, tokenizer: Any, *, mask_id: int | None = None) -> Model:
         raise ValueError(f"{type(inner).__name__} has no mask token; pass mask_id if it takes one")
 
     opening, closing = enclosing_ids(tokenizer)
-    if layout and layout.starts_with_bos and tokenizer.bos_token_id is not None:
+    raw = layout if layout and not layout.aligns_itself else None
+    if raw and raw.starts_with_bos and tokenizer.bos_token_id is not None:
         opening = (tokenizer.bos_token_id,)
     eos_id = tokenizer.sep_token_id if tokenizer.eos_token_id is None else tokenizer.eos_token_id
     declared = getattr(config, "eos_token_id", None) if layout else None
@@ -176,7 +177,7 @@ def adapt(net: Any, tokenizer: Any, *, mask_id: int | None = None) -> Model:
     family = layout.family if layout else "llada"
     return Model(
         mask_id=mask_id,
-        forward=_checked_forward(net.eval(), inner, row, shifted=bool(layout and layout.shifted)),
+        forward=_checked_forward(net.eval(), inner, row, shifted=bool(raw and raw.shifted)),
         tokenizer=tokenizer,
         device=device,
         eos_ids=tuple(token for token in ends if token != mask_id),

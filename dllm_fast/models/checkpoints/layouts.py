@@ -56,6 +56,8 @@ class Layout:
     tokenizer_class: str = "PreTrainedTokenizerFast"  # the checkpoints may name remote code
     mask_token: str = "<|mask|>"
     starts_with_bos: bool = False  # though the tokenizer doesn't add it
+    bos_token: str | None = None  # if it is not the tokenizer's
+    aligns_itself: bool = False  # its own class adds the BOS and undoes the shift
     block_causal_twin: str | None = None  # in the names of such checkpoints of the same class
 
 
@@ -149,6 +151,18 @@ DREAM = replace(
     block_causal_twin=None,
 )
 
+DQWEN3 = replace(
+    QWEN3,
+    model_types=("diffuqwen3",),
+    family="dqwen",
+    shifted=True,
+    mask_token="<|fim_middle|>",
+    starts_with_bos=True,
+    bos_token="<|vision_start|>",
+    aligns_itself=True,
+    block_causal_twin=None,
+)
+
 ILLADA = replace(LLAMA, model_types=("illada",), mask_token="<[MASK]>", block_causal_twin=None)
 
 LLADA_MOE = Layout(
@@ -182,6 +196,7 @@ LAYOUTS = {
     "A2DLlamaLMHeadModel": LLAMA,
     "A2DQwen2LMHeadModel": QWEN2,
     "A2DQwen3LMHeadModel": QWEN3,
+    "DiffuQwen3": DQWEN3,
 }
 
 # What transformers reads from any model's config, and we implement at this value only.

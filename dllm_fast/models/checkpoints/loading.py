@@ -13,6 +13,7 @@ from dllm_fast.models.checkpoints.huggingface import load_masked_lm
 from dllm_fast.models.checkpoints.origin import Origin
 from dllm_fast.models.forward.quantizing import QUANTIZATIONS
 from dllm_fast.models.model import Model
+from dllm_fast.notices import announce, hush_torchao
 
 _DTYPES = ("float32", "bfloat16", "float16")
 
@@ -25,6 +26,7 @@ def load(
     compile: bool | None = None,
     quantize: str | None = None,
     revision: str | None = None,
+    base: str | os.PathLike[str] | None = None,
 ) -> Model:
     """Load a masked-diffusion LM or any Hugging Face masked LM, or a LoRA adapter of either.
 
@@ -38,6 +40,7 @@ def load(
             int8, for speed. "fp8" does so in FP8, on a recent GPU. "int8" only saves memory. The
             last two need the `quantize` extra.
         revision: A branch, tag or commit of a hub id.
+        base: The hub id or folder of an adapter's base model, in place of the one that it names.
 
     >>> load("answerdotai/ModernBERT-base", device="cpu").max_length
     8192
@@ -51,15 +54,28 @@ def load(
     if not isinstance(revision, str | None):
         raise ValueError(f"revision must be a branch, tag or commit as text, got {revision!r}")
 
-    origin = Origin.of(name, revision)
+    with announce(f"Loading {name}"), hush_torchao():
+        origin = Origin.of(name, revision, None if base is None else os.fspath(base))
+        return _read(origin, target, dtype, compile, quantize)
+
+
+def _read(
+    origin: Origin,
+    device: torch.device,
+    dtype: str | None,
+    compile: bool | None,
+    quantize: str | None,
+) -> Model:
     precision = _precision(dtype, origin.config)
     if origin.layout:
-        model = load_diffusion(origin, origin.layout, target, precision, compile, quantize)
+        model = load_diffusion(origin, origin.layout, device, precision, compile, quantize)
     elif compile or quantize:
         option = "compile=True" if compile else "quantize"
-        raise ValueError(f"{option} is for diffusion models, and {name} is a masked LM")
+        raise ValueError(
+            f"{option} is for diffusion models, and {origin.named.name} is a masked LM"
+        )
     else:
-        model = load_masked_lm(origin, target, precision)
+        model = load_masked_lm(origin, device, precision)
     known = model.fingerprint + (origin.adapter.fingerprint() if origin.adapter else "")
     known += identity.part("quantization", quantize) if quantize else ""
     return dataclasses.replace(model, name=origin.named.label, fingerprint=known)

@@ -15,6 +15,10 @@ from dllm_fast.models.checkpoints.sources import Source, Stored, find_files, loc
 CONFIG = "adapter_config.json"
 _FILES = ("adapter_model.safetensors", "adapter_model.bin")
 _FACTOR = re.compile(r"(.+)\.lora_(?:([AB])\.weight|embedding_([AB]))")
+# What PEFT's wrappers and torch's add to the names of the base model's tensors.
+_WRAPPERS = re.compile(r"\b(base_layer|modules_to_save|_orig_mod|_\w+_wrapped_module)\.")
+_CURE = "merge the adapter with PEFT's merge_and_unload, and load the result"
+_GATHER = "after training with DeepSpeed or FSDP, gather the parameters before saving"
 _SCALING = ("lora_alpha", "alpha_pattern", "use_rslora")
 # Any other option must be off, so one that a later PEFT adds is refused too.
 _UNDERSTOOD = {
@@ -22,7 +26,7 @@ _UNDERSTOOD = {
     *("peft_type", "init_lora_weights", "base_model_name_or_path", "revision"),
     # These decide which tensors were saved, and the tensors are what we go by.
     *("r", "rank_pattern", "target_modules", "exclude_modules", "modules_to_save", "bias"),
-    *("layers_to_transform", "layers_pattern"),
+    *("layers_to_transform", "layers_pattern", "ensure_weight_tying"),
     # These change nothing in a trained linear layer or embedding.
     *("auto_mapping", "peft_version", "task_type", "inference_mode", "lora_dropout"),
     *("fan_in_fan_out", "megatron_core", "qalora_group_size", "eva_config", "runtime_config"),
@@ -39,17 +43,19 @@ def _check_options(config: Config) -> None:
     if unknown:
         raise ValueError(
             f"{config.file} has {unknown[0]}={config.get(unknown[0])!r:.60}, which is not "
-            "supported; merge the adapter with PEFT's merge_and_unload, and load the result"
+            f"supported; {_CURE}"
         )
 
 
 def base_of(source: Source) -> Source:
     config = source.read(CONFIG)
-    name = config.of_type("base_model_name_or_path", str)
+    key, cure = "base_model_name_or_path", "name the base model with base= or --base"
+    if not (name := config.of_type(key, str, "")):
+        raise ValueError(f"there is no {key} in {config.file}; {cure}")
     try:
         return Source(name, config.get("revision"))
     except ValueError as error:
-        raise ValueError(f"base_model_name_or_path in {config.file}: {error}") from error
+        raise ValueError(f"{key} in {config.file}: {error}; {cure}") from error
 
 
 class Adapter:
@@ -64,14 +70,16 @@ class Adapter:
         self._whole: dict[str, Stored] = {}
         self._factors: dict[str, dict[str, Stored]] = {}
         for key, stored in locate(self.files).items():
-            name = key.removeprefix("base_model.model.").replace(".base_layer.", ".")
+            if ".original_module." in key:  # the base's own, beside a module that was trained
+                continue
+            name = _WRAPPERS.sub("", key).removeprefix("base_model.model.")
             if match := _FACTOR.fullmatch(name):
                 self._factors.setdefault(f"{match[1]}.weight", {})[match[2] or match[3]] = stored
             else:
                 self._whole[name] = stored
         self.targets = self._whole.keys() | self._factors.keys()
         if not self.targets:
-            raise ValueError(f"{self.files[0]} holds no tensors")
+            raise ValueError(f"{self.files[0]} holds no tensors; {_GATHER}")
 
     def fingerprint(self) -> str:
         scaling = [self.config.get(key) or None for key in _SCALING]
@@ -79,7 +87,10 @@ class Adapter:
 
     def check_targets(self, names: Collection[str]) -> None:
         if stray := sorted(self.targets.difference(names)):
-            raise ValueError(f"{self.files[0]} changes {stray[0]}, which the base model lacks")
+            raise ValueError(
+                f"{self.files[0]} changes {stray[0]}, which the base model lacks; name the right "
+                f"base with base= or --base, or {_CURE}"
+            )
 
     def merge(self, name: str, weight: Tensor) -> None:
         """In place: W + scale * B A, formed in float32 and rounded once."""
@@ -92,7 +103,9 @@ class Adapter:
         if len(factors) < 2:
             raise ValueError(f"{self.files[0]} has only one of lora_A and lora_B for {name}")
         a, b = (factors[side].read().to(weight.device, torch.float32) for side in "AB")
-        if a.ndim != 2 or b.shape[1:] != a.shape[:1]:
+        if a.ndim != 2 or b.ndim != 2:
+            raise ValueError(f"{self.files[0]} has only a shard of {name}'s factors; {_GATHER}")
+        if b.shape[1:] != a.shape[:1]:
             raise ValueError(f"{self.files[0]} has lora_A and lora_B of unlike ranks for {name}")
         scale = self._scale(name.removesuffix(".weight"), rank=len(a))
         left, right = (a.T, b.T) if "lora_embedding" in factors["A"].name else (b, a)
@@ -109,20 +122,26 @@ class Adapter:
             setattr(net.get_submodule(owner), attribute, nn.Parameter(weight, requires_grad=False))
 
     def _scale(self, module: str, rank: int) -> float:
+        # A tied head borrows the embedding's factors, and is scaled by a rank of its own.
+        tied = self.config.flag("ensure_weight_tying")
+        divisor = self._setting(module, "rank_pattern", "r", 1) if tied else rank
+        alpha = self._setting(module, "alpha_pattern", "lora_alpha", 0)
+        return alpha / (math.sqrt(divisor) if self.config.flag("use_rslora") else divisor)
+
+    def _setting(self, module: str, by_pattern: str, usual: str, least: int) -> float:
         config = self.config
-        patterns = config.of_type("alpha_pattern", dict, {}).items()
+        patterns = config.of_type(by_pattern, dict, {}).items()
         try:
-            own = [alpha for key, alpha in patterns if re.fullmatch(rf"(.*\.)?({key})", module)]
+            own = [value for key, value in patterns if re.fullmatch(rf"(.*\.)?({key})", module)]
         except re.error as error:
-            raise ValueError(
-                f"alpha_pattern in {config.file} has a bad pattern: {error}"
-            ) from error
-        alpha = own[0] if own else config.get("lora_alpha", 8)
-        check_real(f"{'alpha_pattern' if own else 'lora_alpha'} in {config.file}", alpha, 0)
-        return alpha / (math.sqrt(rank) if config.flag("use_rslora") else rank)
+            raise ValueError(f"{by_pattern} in {config.file} has a bad pattern: {error}") from error
+        value = own[0] if own else config.get(usual, 8)
+        check_real(f"{by_pattern if own else usual} in {config.file}", value, least)
+        return value
 
     def _check_fit(self, name: str, sizes: list[int], weight: Tensor) -> None:
         if sizes != list(weight.shape):
             raise ValueError(
-                f"{self.files[0]} makes {name} {sizes}, but the base's is {list(weight.shape)}"
+                f"{self.files[0]} makes {name} {sizes}, but the base's is {list(weight.shape)}; "
+                f"name the right base with base= or --base or, if it was resized, {_CURE}"
             )

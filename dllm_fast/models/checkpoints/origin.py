@@ -17,6 +17,8 @@ from dllm_fast.models.checkpoints.layouts import (
 )
 from dllm_fast.models.checkpoints.sources import Source, model_files, refuse_quantized
 
+_NAME_ONE = "name a whole model with base= or --base"
+
 
 @dataclass(frozen=True)
 class Origin:
@@ -27,21 +29,25 @@ class Origin:
     adapter: lora.Adapter | None
 
     @classmethod
-    def of(cls, name: str, revision: str | None) -> Self:
+    def of(cls, name: str, revision: str | None, other_base: str | None) -> Self:
         """What can't be loaded is refused before its weights are downloaded."""
         named = Source(name, revision)
         if not named.has(lora.CONFIG):
+            if other_base is not None:
+                raise ValueError(f"base is for a LoRA adapter, and {name} has no {lora.CONFIG}")
             return cls(named, named, *_recognise(named, named), None)
         adapter = lora.Adapter(named)
-        if named.has("config.json"):  # trainers also save it with an adapter alone
+        if other_base is None and named.has("config.json"):  # trainers save it with an adapter too
             config, layout = _recognise(named, named)
             if model_files(named, config):
                 return cls(named, named, config, layout, adapter)
-        base = lora.base_of(named)
+        base = lora.base_of(named) if other_base is None else Source(other_base)
         if base.full_name == named.full_name:
-            raise ValueError(f"{name} is an adapter whose base is itself, and has no base weights")
+            raise ValueError(f"{name} is an adapter whose base is itself; {_NAME_ONE}")
         if base.has(lora.CONFIG):
-            raise ValueError(f"the base of the adapter {name}, {base.name}, has an adapter too")
+            raise ValueError(
+                f"the base of the adapter {name}, {base.name}, has an adapter too; {_NAME_ONE}"
+            )
         return cls(named, base, *_recognise(base, named), adapter)
 
     def weight_files(self) -> list[Path]:
@@ -49,7 +55,7 @@ class Origin:
             return files
         raise ValueError(
             f"{self.base.name} has no weights: no model.safetensors or pytorch_model.bin, "
-            "and no index of either"
+            f"and no index of either{self.base.unreached}"
         )
 
     @property
@@ -62,7 +68,12 @@ def _recognise(source: Source, named: Source) -> tuple[Config, Layout | None]:
     if not source.has("config.json"):
         if "gguf" in source.label.lower() or any(source.folder.glob("*.gguf")):
             raise ValueError(f"{source.name} is in GGUF, which is not supported; load the original")
-        raise ValueError(f"{source.name} has no config.json, so it is not a model's folder")
+        # PEFT saves a named adapter in a subfolder, and a trainer each checkpoint.
+        inner = sorted(
+            x for file in (lora.CONFIG, "config.json") for x in source.folder.glob(f"*/{file}")
+        )
+        hint = f"; try {inner[0].parent}" if inner else source.unreached
+        raise ValueError(f"{source.name} has no config.json, so it is not a model's folder{hint}")
     config = source.read("config.json")
     layout, kind = layout_of(config), str(config.get("model_type"))
     refuse_block_causal(config, layout, [source.full_name, named.full_name])

@@ -1,5 +1,7 @@
 """A checkpoint's files, in a folder or on the hub. Only those asked for are downloaded or read."""
 
+import contextlib
+import functools
 import glob
 import os
 import pickle
@@ -9,6 +11,7 @@ from typing import NamedTuple
 
 import huggingface_hub
 import torch
+from huggingface_hub.errors import LocalEntryNotFoundError
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -36,6 +39,7 @@ class Source:
             name = str(_POCKET)
         self.name, self.revision, self.local = name, revision, os.path.isdir(name)
         self.folder = Path(name)
+        self.unreached = ""  # for an error about a missing file, if only the cache could be asked
         if not self.local:
             self.folder = self._download(*_DESCRIPTIONS)
             self.revision = self.folder.name  # its commit, so that a push can't mix two versions
@@ -64,14 +68,17 @@ class Source:
         return [self.folder / file for file in files]
 
     def _download(self, *files: str) -> Path:
-        wanted = [glob.escape(file) for file in files]
+        snapshot = functools.partial(
+            huggingface_hub.snapshot_download, self.name, revision=self.revision
+        )
         try:
-            return Path(
-                huggingface_hub.snapshot_download(
-                    self.name, revision=self.revision, allow_patterns=wanted
-                )
-            )
+            return Path(snapshot(allow_patterns=[glob.escape(file) for file in files]))
         except (OSError, ValueError) as error:
+            # Offline, with some of these not cached. Whoever needs one of them will say so.
+            if isinstance(error, LocalEntryNotFoundError):
+                self.unreached = "; the hub is out of reach, and its cache lacks some files"
+                with contextlib.suppress(LocalEntryNotFoundError):
+                    return Path(snapshot(allow_patterns=[], local_files_only=True))
             cause = " ".join(str(error).split())
             raise ValueError(
                 f"model {self.name!r} is no folder, and the hub gave: {cause:.300}"

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dllm_fast.notices import announce
+
 _OPTIONS: dict[str, Any] = {
     "emulate_precision_casts": True,  # else fused ops skip the casts back to bfloat16
     "pattern_matcher": False,  # else a product and its residual become one addmm, rounded once
@@ -22,11 +24,18 @@ def compile_rowwise(method: Any) -> Callable[..., Any]:
     """
     own = types.FunctionType(method.__code__.replace(), method.__globals__, method.__name__)
     compiled = torch.compile(own, fullgraph=True, dynamic=False, options=_OPTIONS)
+    ready = False
 
     def run(module: nn.Module, *tensors: Tensor) -> Any:
+        nonlocal ready
         rows = [tensor.detach() for tensor in tensors]  # Dynamo would guard on a view's base
         for tensor in rows:
             torch._dynamo.maybe_mark_dynamic(tensor, 0)
-        return compiled(module, *rows)
+        if ready:
+            return compiled(module, *rows)
+        with announce(f"Compiling {method.__qualname__}"):
+            result = compiled(module, *rows)
+        ready = True
+        return result
 
     return run
