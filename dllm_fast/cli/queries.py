@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from dllm_fast.cli.options import KeyOptions
 from dllm_fast.formats.answers import AnswerFile
-from dllm_fast.formats.records import query_of, read_query_rows
-from dllm_fast.formats.rows import Record, as_written, fold_key, folded, kind
+from dllm_fast.formats.records import EXAMPLES, own_examples, query_of, read_query_rows
+from dllm_fast.formats.rows import Record, as_written, fold_key
 
 if TYPE_CHECKING:
     from dllm_fast.routing.results import RouteResult
@@ -19,35 +19,8 @@ if TYPE_CHECKING:
     Outcome = RouteResult | Exception
     Routes = Callable[[Iterator[Any]], Iterator[Outcome]]
 
-_EXAMPLES = "examples"
 _ANSWER_KEYS = ("answer", "position", "confidence", "finish_reason", "error")
 _OUR_KEYS = ("query", "error", "text", "position", "forward_passes", "placements")
-
-
-def _own_examples(record: Record, keys: KeyOptions) -> list[tuple[str, str]] | None:
-    """A list of pairs or of objects; in a table, a cell that holds one as JSON."""
-    examples = record.value(_EXAMPLES) if record.has(_EXAMPLES) else None
-    if isinstance(examples, str):
-        try:
-            examples = json.loads(examples.strip() or "null", parse_int=str, parse_float=str)
-        except ValueError:
-            raise ValueError(
-                f"{record.where}: {_EXAMPLES!r} is text, and no list in JSON"
-            ) from None
-    if examples is None:
-        return None
-    if not isinstance(examples, list):
-        raise ValueError(f"{record.where}: {_EXAMPLES!r} is {kind(examples)}, and no list")
-    names, pairs = (keys.input_key, keys.output_key), []
-    for i, example in enumerate(examples):
-        where = f"{record.where}, example {i}"
-        if isinstance(example, list) and len(example) == 2:
-            example = dict(zip(names, example, strict=True))
-        if not isinstance(example, dict):
-            raise ValueError(f"{where}: it must be an [input, output] pair or an object")
-        own = Record(folded(example.items()), where)
-        pairs.append((own.text(names[0]), own.text(names[1])))
-    return pairs
 
 
 def route_rows(
@@ -64,7 +37,10 @@ def route_rows(
             query, fault = None, None  # None is no query, so it keeps the row's turn and fails
             try:
                 text = query_of(record, keys.input_key)
-                query = {"input": text, _EXAMPLES: _own_examples(record, keys)}
+                query = {
+                    "input": text,
+                    EXAMPLES: own_examples(record, keys.input_key, keys.output_key),
+                }
             except ValueError as error:
                 fault = error
             under_way.append((record, fault))
@@ -101,7 +77,7 @@ def print_line(record: Record, outcome: "Outcome", key: str, whole: bool) -> Non
         ours = {"error": str(outcome)}
     else:
         ours = outcome.to_dict() if whole else _without_traces(outcome)
-    own = _avoiding(_OUR_KEYS, _columns(record, key, _EXAMPLES), "row_")
+    own = _avoiding(_OUR_KEYS, _columns(record, key, EXAMPLES), "row_")
     print(json.dumps({**own, "query": query, **ours}, default=str), flush=True)
 
 
@@ -122,7 +98,7 @@ class RowWriter:
         self._names: list[str] = []
 
     def write(self, record: Record, outcome: "Outcome") -> None:
-        own = _columns(record, _EXAMPLES)
+        own = _columns(record, EXAMPLES)
         if not self._names:
             wanted = dict.fromkeys([*_ANSWER_KEYS, *(f"p({choice})" for choice in self._choices)])
             self._names = list(_avoiding(own, wanted, "routed_"))

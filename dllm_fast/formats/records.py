@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import json
 import os
 import re
 import sys
@@ -13,13 +14,14 @@ from pathlib import Path
 from typing import IO, Any
 
 from dllm_fast.formats.binary import read_parquet, read_workbook
-from dllm_fast.formats.conversations import with_turns
 from dllm_fast.formats.delimited import delimiter_of, read_delimited
 from dllm_fast.formats.json_rows import read_json
-from dllm_fast.formats.rows import Record, fold_key, listing
+from dllm_fast.formats.rows import Record, Unusable, fold_key, folded, kind, listing
 
 File = str | os.PathLike[str]
 
+EXAMPLES = "examples"
+_ROLES = {"input": "user", "output": "assistant"}
 _STDIN = "-"
 _BINARY = {".parquet": read_parquet, ".xlsx": read_workbook}
 _JSON_LINES = (".jsonl", ".ndjson")
@@ -45,7 +47,7 @@ def read_records(
                 records = _BINARY[suffix](file, name, keys)
             else:
                 records = _read_text(_decoded(file, name), name, suffix, keys, lines_too)
-            for record in with_turns(records, keys):
+            for record in _with_turns(records, keys):
                 yield record
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise ValueError(f"{name} can't be read as gzip ({error})") from None
@@ -84,6 +86,30 @@ def query_of(record: Record, key: str) -> str:
 def read_queries(path: File, key: str = "input") -> Iterator[str]:
     """Each row's input, as it is asked for."""
     return (query_of(record, key) for record in read_query_rows(path, key))
+
+
+def own_examples(record: Record, input_key: str, output_key: str) -> list[tuple[str, str]] | None:
+    """The examples that a row brings: a list of pairs or of objects, or such a list as JSON."""
+    examples = record.value(EXAMPLES) if record.has(EXAMPLES) else None
+    if isinstance(examples, str):
+        try:
+            examples = json.loads(examples.strip() or "null", parse_int=str, parse_float=str)
+        except ValueError:
+            raise ValueError(f"{record.where}: {EXAMPLES!r} is text, and no list in JSON") from None
+    if examples is None:
+        return None
+    if not isinstance(examples, list):
+        raise ValueError(f"{record.where}: {EXAMPLES!r} is {kind(examples)}, and no list")
+    names, pairs = (input_key, output_key), []
+    for i, example in enumerate(examples):
+        where = f"{record.where}, example {i}"
+        if isinstance(example, list) and len(example) == 2:
+            example = dict(zip(names, example, strict=True))
+        if not isinstance(example, dict):
+            raise ValueError(f"{where}: it must be an [input, output] pair or an object")
+        own = Record(folded(example.items()), where)
+        pairs.append((own.text(names[0]), own.text(names[1])))
+    return pairs
 
 
 def _warn_empty(record: Record, key: str, others: int = 0) -> None:
@@ -150,3 +176,34 @@ def _read_text(
 def _has_data(line: str) -> bool:
     """False for a blank line, and for a spreadsheet's empty row."""
     return re.search(r'[^\s,;"]', line) is not None
+
+
+def _with_turns(records: Iterable[Record], keys: Sequence[str]) -> Iterator[Record]:
+    """`records`, with those of `keys` that they lack taken from a chat's `messages`."""
+    wanted, warned = [key for key in map(fold_key, keys) if key in _ROLES], False
+    for record in records:
+        messages = record.fields.get("messages")
+        lacking = [key for key in wanted if key not in record.fields]
+        if lacking and isinstance(messages, list) and all(isinstance(m, dict) for m in messages):
+            if not warned and any(m.get("role") not in _ROLES.values() for m in messages):
+                warned = True
+                warnings.warn(
+                    f"{record.where}: only the user's and the assistant's messages are read; "
+                    "give a system message as the instruction",
+                    stacklevel=1,
+                )
+            turns = {key: _turn(messages, _ROLES[key]) for key in lacking}
+            record = Record(record.fields | turns, record.where)
+        yield record
+
+
+def _turn(messages: list[dict[str, Any]], role: str) -> Any:
+    contents = [message.get("content") for message in messages if message.get("role") == role]
+    if len(contents) != 1:
+        return Unusable(f"needs one {role} turn in 'messages', and there are {len(contents)}")
+    (content,) = contents
+    if isinstance(content, list) and all(
+        isinstance(part, dict) and isinstance(part.get("text"), str) for part in content
+    ):
+        return "\n".join(part["text"] for part in content)
+    return content
