@@ -23,7 +23,7 @@ from dllm_fast.evaluation.metrics import outcomes
 from dllm_fast.evaluation.runner import evaluate
 from dllm_fast.evaluation.statistics import paired, wilson
 from dllm_fast.formats.tables import Table, markdown
-from dllm_fast.routing.run import run as decode_all
+from dllm_fast.routing.programs import decode_one as decode_all
 from dllm_fast.search.conformal import SHORTCUTS, fit_race
 from dllm_fast.search.replay import replay
 

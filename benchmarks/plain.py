@@ -141,7 +141,7 @@ def plain_cached_decode(
     *,
     scored: bool = False,
 ) -> Decoded:
-    """Either cache from its definition; "block" is Fast-dLLM's dual cache. Idle steps are skipped.
+    """Each cache from its definition; "block" is Fast-dLLM's dual cache. Idle steps are skipped.
 
     Unless `scored`, the softmax covers the current block alone.
     """
@@ -154,13 +154,15 @@ def plain_cached_decode(
             continue
         start = answer.start + done // block_length * block_length
         block = slice(start, min(start + block_length, answer.stop))
-        whole = refreshed is None or (cache == "block" and (start != refreshed or k is None))
-        first, stop = (start, block.stop) if cache == "block" else (row.query.start, answer.stop)
+        opens = start != refreshed or k is None  # a new block, or the final pass
+        whole = refreshed is None or (cache == "block" and opens)
+        wide = cache == "examples" or opens
+        first, stop = (row.query.start, answer.stop) if wide else (start, block.stop)
         first = 0 if whole else max(0, first - net.shape.shifted)
         logits = net(x, kept, None if whole else slice(first, stop))
-        refreshed = start if whole else refreshed
+        refreshed = start
         if scored:
-            seen = slice(answer.start, answer.stop) if whole or cache != "block" else block
+            seen = slice(answer.start, answer.stop) if wide else block
             latest[seen] = logits[0, seen.start - first : seen.stop - first].softmax(-1).amax(-1)
             trace += [latest[answer.start : answer.stop].clone()] * (idle + 1)
         if k is not None:

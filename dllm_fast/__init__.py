@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from dllm_fast.routing.calibrate import calibrate
     from dllm_fast.routing.results import Placement, RouteResult
     from dllm_fast.routing.router import Router
+    from dllm_fast.routing.service import Engine
     from dllm_fast.search import Beam, BestFirst, Calibration, Race
 
 __version__ = "0.3.0"
@@ -23,6 +24,7 @@ __all__ = [
     "Beam",
     "BestFirst",
     "Calibration",
+    "Engine",
     "Forward",
     "Model",
     "Placement",
@@ -44,6 +46,7 @@ __all__ = [
 # Names load on first use: `--help` and reports need no torch, and `ops` no transformers.
 _HOMES = {
     "routing.calibrate": ("calibrate",),
+    "routing.service": ("Engine",),
     "routing.router": ("Router",),
     "models.checkpoints.huggingface": ("adapt",),
     "models.checkpoints.loading": ("load",),

@@ -27,6 +27,12 @@ def check_real(
     raise ValueError(f"{name} must be a finite number {span}, got {value!r}")
 
 
+def check_bool(name: str, value: Any) -> None:
+    """0 and 1 will do, and numpy's booleans. Text won't, since "no" is true."""
+    if getattr(value, "ndim", 0) or value not in (False, True):
+        raise ValueError(f"{name} must be True or False, got {value!r:.80}")
+
+
 def check_unicode(name: str, text: str) -> None:
     """JSON can spell half of an emoji, which no tokenizer takes."""
     try:
@@ -38,3 +44,9 @@ def check_unicode(name: str, text: str) -> None:
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"unknown {name} {value!r}; choose from {', '.join(choices)}")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """On a CPU, torch raises a bare RuntimeError."""
+    signs = ("out of memory", "DefaultCPUAllocator", "bad_alloc", "Cannot allocate memory")
+    return isinstance(error, MemoryError) or any(sign in str(error) for sign in signs)

@@ -23,7 +23,7 @@ from dllm_fast.models.model import Model
 from dllm_fast.prompts.contexts import Contexts, pack_chat
 from dllm_fast.prompts.wording import Wording
 from dllm_fast.routing.distributed import gather
-from dllm_fast.routing.many import Job, run_many
+from dllm_fast.routing.programs import Decoded, decode_each
 from dllm_fast.routing.request import Request
 from dllm_fast.routing.results import choose
 from dllm_fast.routing.settings import FIELDS, Settings, from_flat
@@ -131,7 +131,7 @@ class RoutedLM(LM):
             return self._request(contexts, context, generation, seed + _REPEAT * (repeats[key] - 1))
 
         answers = []
-        jobs = run_many(self.model, map(ask, requests), self.token_budget)
+        jobs = decode_each(self.model, map(ask, requests), self.token_budget)
         shown = tqdm(requests, "Routing", disable=disable_tqdm or self.rank > 0)
         for request, job in zip(shown, jobs, strict=True):
             answers.append(self._answer(job))
@@ -194,11 +194,10 @@ class RoutedLM(LM):
             settings = dataclasses.replace(settings, positions=nearest)
         return Request(self.model, prompt, settings)
 
-    def _answer(self, job: Job) -> str:
+    def _answer(self, job: Decoded) -> str:
         """Not the winner's `text`, which is stripped: a completion of code needs its indent."""
         if isinstance(job.outcome, Exception):
             raise job.outcome
-        assert job.outcome is not None
         assert job.request is not None
         winner, stop = choose(job.outcome, job.request.settings).winner, job.request.prompt.stop
         text = tokens.decode(self.model.tokenizer, winner.tokens[: winner.answer_length])

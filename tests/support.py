@@ -6,6 +6,7 @@ import importlib.util
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -13,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import dllm_fast
+from dllm_fast.models.forward.flat import Flat, Line, lay_out, upload
 
 ROOT = Path(__file__).parents[1]
 
@@ -83,6 +85,22 @@ def chatting(family, template=None):
 
 def text_of(model, ids):
     return model.tokenizer.decode(ids).replace(model.tokenizer.decode([model.mask_id]), "_")
+
+
+def with_cache(net, rows, length):
+    """A forward that takes a `Router`'s window and cache rows too, as a user's engine would."""
+    arena = net.new_arena(rows * length)
+    leases = arena.lease(rows, length)
+
+    def forward(ids, positions, window, cache_rows):
+        spans = [None] * len(ids) if window is None else [range(w[0], w[-1] + 1) for w in window]
+        each = zip(ids.tolist(), positions.tolist(), spans, cache_rows, strict=True)
+        lines = [Line(np.array(x), np.array(at), span, leases[row]) for x, at, span, row in each]
+        *arrays, stripes = lay_out(lines, net.shifted)
+        flat = Flat(*upload(arrays, ids.device), stripes)
+        return net.packed(flat, arena).unflatten(0, positions.shape)
+
+    return forward
 
 
 SMALL = dict(vocab_size=448, hidden_size=32, num_hidden_layers=2, num_attention_heads=2)

@@ -8,11 +8,11 @@ from collections.abc import Callable
 
 import typer
 
+from dllm_fast.checks import is_out_of_memory
 from dllm_fast.cli import calibrate, doctor, evaluate, report, reproduce, route
 from dllm_fast.cli.options import with_groups
 from dllm_fast.formats.tables import printable
 from dllm_fast.notices import announce_imports, hush_torchao
-from dllm_fast.routing.memory import is_out_of_memory
 
 app = typer.Typer(
     help="Auto-ICL for masked-diffusion language models: put the query where the model is surest.",

@@ -50,8 +50,9 @@ def _check_model(options: ModelOptions) -> bool:
         )
         rows.append((mode, *figures, "ok" if fault is None else f"MISMATCH: {fault}"))
     notes = [
-        "Each mode routes one short query. Its first logits must match the eager ones; its later "
-        "tokens may differ, under a cache or in half precision. Graphs need a GPU."
+        "Each mode routes one short query. The logits of its packed pass must match a plain "
+        "pass's; its later tokens may differ, under a cache or in half precision. Graphs "
+        "need a GPU."
     ]
     columns = ("Mode", "Seconds", "Logit deviation", "Same tokens", "Result")
     print()

@@ -1,9 +1,12 @@
-"""Sampler settings."""
+"""The settings of a decode."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from dllm_fast.checks import check_choice, check_int, check_real
+from dllm_fast.checks import check_bool, check_choice, check_int, check_real
 from dllm_fast.declare import documented, setting
+from dllm_fast.decoding.scores import SCORES
 
 
 @documented
@@ -43,8 +46,9 @@ class Sampler:
     defer_eos: bool = setting(False, "Positions that predict end-of-text or end-of-turn go last.")
     cache: str | None = setting(
         None,
-        'Keep keys and values, and compute only the query and its answer ("examples") or the '
-        'current block ("block"). Answers may change.',
+        'Keep keys and values, and compute only the query and its answer ("examples"), the '
+        'current block ("block"), or the first when a block starts and the second within it '
+        '("nested"). Answers may change.',
     )
     refresh_every: int | None = setting(
         None, "With a cache, compute the whole row at least once in this many passes."
@@ -57,6 +61,8 @@ class Sampler:
         check_choice("order", self.order, ("confidence", "margin", "entropy", "random"))
         check_real("temperature", self.temperature, 0)
         check_real("guidance", self.guidance, 0)
+        for name in ("ban_eos", "defer_eos", "stop_early"):
+            check_bool(name, getattr(self, name))
         for name, low in (("block_length", 1), ("top_k", 1), ("seed", 0), ("refresh_every", 1)):
             if getattr(self, name) is not None:
                 check_int(name, getattr(self, name), low)
@@ -65,6 +71,23 @@ class Sampler:
         if self.top_p is not None:
             check_real("top_p", self.top_p, 0, 1, open_low=True)
         if self.cache is not None:
-            check_choice("cache", self.cache, ("examples", "block"))
+            check_choice("cache", self.cache, ("examples", "block", "nested"))
         elif self.refresh_every is not None:
             raise ValueError("refresh_every needs a cache; with none, every pass is whole")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Decoding:
+    """The settings that shape a query's traces, and so bind a calibration."""
+
+    gen_length: int = setting(256, "Answer positions, at most 4,096.")
+    steps: int | None = setting(None, "By default the length. It has no effect under a threshold.")
+    sampler: Sampler = setting(Sampler(), "How tokens and positions are picked.")
+    score: str | Callable[[Any], float] | None = setting(
+        "average",
+        f"The confidence that picks the winner: {', '.join(SCORES)}. In Python, also a function of "
+        "a finished placement; the highest wins.",
+    )
+    positions: Sequence[int] | None = setting(
+        None, "Consider only these placements; -1 is the last."
+    )

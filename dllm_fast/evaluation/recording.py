@@ -4,7 +4,8 @@ import dataclasses
 import time
 from collections.abc import Iterator, Sequence
 
-from dllm_fast.decoding.ledger import NoSoftmax
+from dllm_fast.decoding.history import NoSoftmax
+from dllm_fast.engine.budget import NoRoom
 from dllm_fast.evaluation.attention import attention_record
 from dllm_fast.evaluation.experiment import Experiment
 from dllm_fast.evaluation.schema import Asked, Entry, Failed, Scored
@@ -12,8 +13,7 @@ from dllm_fast.evaluation.selection import Query
 from dllm_fast.evaluation.traces import graded, trace_record
 from dllm_fast.models.model import Model
 from dllm_fast.prompts.prompt import PromptTooLong
-from dllm_fast.routing import many
-from dllm_fast.routing.memory import NoRoom
+from dllm_fast.routing.programs import Decoded, decode_each
 from dllm_fast.routing.request import Request
 from dllm_fast.routing.results import Decodes, choose
 
@@ -34,10 +34,10 @@ def records(
         except PromptTooLong as error:
             return error
 
-    def decoded() -> Iterator[many.Job]:
+    def decoded() -> Iterator[Decoded]:
         yield from (_alone(model, ask(q)) for index, q in queries if index < STATIC_TIMINGS)
         rest = (ask(query) for index, query in queries if index >= STATIC_TIMINGS)
-        yield from many.run_many(model, rest, experiment.token_budget)
+        yield from decode_each(model, rest, experiment.token_budget)
 
     _warm_up(experiment, model)
     no_room = []
@@ -53,10 +53,10 @@ def records(
         )
 
 
-def _alone(model: Model, request: Request | Exception) -> many.Job:
+def _alone(model: Model, request: Request | Exception) -> Decoded:
     start = time.perf_counter()
-    (done,) = many.run_many(model, [request])  # results are on the host, so the device has finished
-    return dataclasses.replace(done, seconds=time.perf_counter() - start)
+    (done,) = decode_each(model, [request])  # results are on the host, so the device has finished
+    return done._replace(seconds=time.perf_counter() - start)
 
 
 def _warm_up(experiment: Experiment, model: Model) -> None:
@@ -69,9 +69,7 @@ def _warm_up(experiment: Experiment, model: Model) -> None:
             raise outcome
 
 
-def _record(
-    experiment: Experiment, model: Model, index: int, query: Query, done: many.Job
-) -> Entry:
+def _record(experiment: Experiment, model: Model, index: int, query: Query, done: Decoded) -> Entry:
     asked: Asked = {"id": query.id, "input": query.input, "gold": query.gold}
     decodes, request = done.outcome, done.request
     if isinstance(decodes, PromptTooLong | NoSoftmax):

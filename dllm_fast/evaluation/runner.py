@@ -19,7 +19,7 @@ from dllm_fast.evaluation.selection import Query, Selection
 from dllm_fast.models.identity import differing_part
 from dllm_fast.models.model import Model
 from dllm_fast.routing.distributed import gather
-from dllm_fast.routing.run import check_forward
+from dllm_fast.routing.request import check_forward
 
 T = TypeVar("T")
 Progress = Callable[[int, int, int, int], object]  # done, in all, scored, right

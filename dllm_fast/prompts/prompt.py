@@ -6,7 +6,7 @@ from decimal import Decimal
 from numbers import Real
 from typing import Any, NamedTuple, Self
 
-from dllm_fast.checks import check_int
+from dllm_fast.checks import check_bool, check_int
 from dllm_fast.models.model import Model, check_model
 from dllm_fast.models.tokens import decode, encode
 from dllm_fast.prompts.chat import read_chat
@@ -93,6 +93,7 @@ class Prompt:
     ) -> Self:
         """Tokenize each piece alone. The arguments are those of `route`."""
         check_model(model)
+        check_bool("chat", chat)
         tokenizer = model.tokenizer
         if tokenizer is None:
             raise ValueError("this model has no tokenizer; give the query as a Prompt of token ids")

@@ -1,21 +1,34 @@
 """Auto-ICL: decode the query at every placement, and keep the most confident answer."""
 
-from collections.abc import Iterable, Iterator, Mapping
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, cast
 
-from dllm_fast.models.model import Model, check_model
+from dllm_fast.decoding.sampler import Sampler
+from dllm_fast.engine.budget import Budget
+from dllm_fast.engine.driver import Program, complete, stream
+from dllm_fast.models.model import Model
 from dllm_fast.prompts.prompt import Example, Prompt, read_examples
+from dllm_fast.prompts.wording import SEPARATOR, TEMPLATE
 from dllm_fast.routing.distributed import run_across
-from dllm_fast.routing.many import Job, run_many
-from dllm_fast.routing.request import Request
-from dllm_fast.routing.results import Decodes, Placement, RouteResult, choose
-from dllm_fast.routing.run import OnPass, Progress, check_forward, run
-from dllm_fast.routing.settings import Settings, takes_settings
+from dllm_fast.routing.labelling import Priors
+from dllm_fast.routing.programs import OnPass, Progress, decode_one, routing, watching
+from dllm_fast.routing.request import Request, check_forward
+from dllm_fast.routing.results import Placement, RouteResult
+from dllm_fast.routing.settings import (
+    NAMES,
+    SAMPLER_NAMES,
+    Extract,
+    Scoring,
+    Settings,
+    check_names,
+    settings_among,
+    takes_settings,
+)
+from dllm_fast.search import SearchLike
 
-_OF_A_SEARCH = ("search", "positions", "vote")
 
-
-@takes_settings()
+@takes_settings
 def route(
     model: Model,
     query: str | Prompt,
@@ -23,10 +36,22 @@ def route(
     gen_length: int = 256,
     steps: int | None = None,
     *,
+    template: str = TEMPLATE,
+    separator: str = SEPARATOR,
+    instruction: str = "",
+    stop: str | Sequence[str] | None = None,
+    chat: bool = False,
+    sampler: Sampler = Sampler(),
+    score: Scoring = "average",
+    positions: Sequence[int] | None = None,
+    search: SearchLike = "exhaustive",
+    vote: str | Extract | None = None,
+    choices: Sequence[str] | None = None,
+    max_rows: int | None = None,
+    backend: str | None = None,
     group: Any = None,
     progress: Progress | None = None,
     on_pass: OnPass | None = None,
-    **settings: Any,
 ) -> RouteResult:
     """Answer `query` from the placement among `examples` where the model is most confident.
 
@@ -47,19 +72,17 @@ def route(
     >>> route(model, "BADCAFED", examples, gen_length=12, **cipher).text
     'FDEADCBE'
     """
+    settings, watch = settings_among(locals()), watching(progress, on_pass)
 
     def ask() -> Request:
-        asked = Settings(gen_length=gen_length, steps=steps, **settings)
-        return Request.of(model, query, examples, asked)
+        return Request.of(model, query, examples, Settings(**settings))
 
     if group is not None:  # a rank with a bad request must fail the others too
-        return run_across(group, ask, lambda share: run(share, progress, on_pass))
-    request = ask()  # the N+1 placements (Eq. 1)
-    decodes = run(request, progress, on_pass)  # each one's answer and trace
-    return choose(decodes, request.settings)  # the most confident (Eq. 6 and 7)
+        return run_across(group, ask, lambda share: decode_one(share, watch))
+    return complete(model, routing(ask()), watch)
 
 
-@takes_settings(but=_OF_A_SEARCH)
+@takes_settings
 def decode(
     model: Model,
     query: str | Prompt,
@@ -68,8 +91,17 @@ def decode(
     gen_length: int = 256,
     steps: int | None = None,
     *,
+    template: str = TEMPLATE,
+    separator: str = SEPARATOR,
+    instruction: str = "",
+    stop: str | Sequence[str] | None = None,
+    chat: bool = False,
+    sampler: Sampler = Sampler(),
+    score: Scoring = "average",
+    choices: Sequence[str] | None = None,
+    max_rows: int | None = None,
+    backend: str | None = None,
     on_pass: OnPass | None = None,
-    **settings: Any,
 ) -> Placement:
     """Decode one static placement: the query after the first `position` examples, or last at -1.
 
@@ -81,14 +113,12 @@ def decode(
     >>> decode(model, "BADCAFED", examples, position=1, gen_length=12, **cipher).text
     'FDEADCBE'
     """
-    if refused := settings.keys() & _OF_A_SEARCH:
-        raise TypeError(f"decode() has one placement, so it takes no {min(refused)}; use route()")
-    asked = Settings(gen_length=gen_length, steps=steps, positions=[position], **settings)
-    request = Request.of(model, query, examples, asked)
-    return run(request, on_pass=on_pass).placements[request.positions[0]]
+    settings = Settings(**settings_among(locals()), positions=[position])
+    request = Request.of(model, query, examples, settings)
+    return decode_one(request, watching(None, on_pass)).placements[request.positions[0]]
 
 
-@takes_settings()
+@takes_settings
 def route_many(
     model: Model,
     queries: Iterable[str | Prompt | Mapping[str, Any]],
@@ -96,8 +126,20 @@ def route_many(
     gen_length: int = 256,
     steps: int | None = None,
     *,
+    template: str = TEMPLATE,
+    separator: str = SEPARATOR,
+    instruction: str = "",
+    stop: str | Sequence[str] | None = None,
+    chat: bool = False,
+    sampler: Sampler = Sampler(),
+    score: Scoring = "average",
+    positions: Sequence[int] | None = None,
+    search: SearchLike = "exhaustive",
+    vote: str | Extract | None = None,
+    choices: Sequence[str] | None = None,
+    max_rows: int | None = None,
+    backend: str | None = None,
     token_budget: int | None = None,
-    **settings: Any,
 ) -> Iterator[RouteResult | Exception]:
     """Route each query as `route` would, several to a pass, and yield the results in order.
 
@@ -106,11 +148,12 @@ def route_many(
 
     Args:
         queries: Each is text, a `Prompt`, or a mapping with an "input" and, if it has its own,
-            "examples".
+            "examples" and "settings". Those are a mapping of arguments of `route`, which replace
+            the ones given here.
         examples: For the queries that bring none.
-        token_budget: Queries share a pass while all their rows hold at most this many tokens: by
-            default 1,024 on a CPU and 16,384 on a GPU. A longer query runs alone. A pass that runs
-            out of memory is halved.
+        token_budget: Queries share a pass while all their rows hold at most this many tokens. By
+            default it follows the free memory. A longer query runs alone. After running out of
+            memory the budget is halved for a while.
 
     >>> from dllm_fast import load
     >>> model, examples = load("pocket"), [("DECADEBF", "EBADEBFC"), ("FACEBEAD", "CDABFBDE")]
@@ -119,30 +162,38 @@ def route_many(
     >>> [result.text for result in results]
     ['FDEADCBE', 'FBBCEBDE']
     """
+    settings = settings_among(locals())
     if isinstance(queries, str | Mapping) or not isinstance(queries, Iterable):
         raise ValueError(f"queries must be a list of queries, got {type(queries).__name__}")
-    asked = Settings(gen_length=gen_length, steps=steps, **settings)
+    asked = Settings(**settings)
     shared = read_examples(examples, asked.template)
-    check_model(model)
     check_forward(model, asked)
+    priors: Priors = {}
 
-    def ask(query: Any) -> Request | Exception:
-        try:
-            if not isinstance(query, Mapping):
-                return Request.of(model, query, shared, asked)
-            if "input" not in query:
-                raise ValueError(f"a query that is a mapping needs an 'input', got {query!r:.80}")
-            own = query.get("examples")
-            return Request.of(model, query["input"], shared if own is None else own, asked)
-        except ValueError as error:
-            return error
+    def program(query: Any) -> Program[RouteResult]:
+        if not isinstance(query, Mapping):
+            return (yield from routing(Request.of(model, query, shared, asked), priors))
+        own, changes = query.get("examples"), _own_settings(query)
+        changed = Settings(**{**settings, **changes}) if changes else asked
+        request = Request.of(model, query["input"], shared if own is None else own, changed)
+        return (yield from routing(request, priors))
 
-    def result(job: Job) -> RouteResult | Exception:
-        if not isinstance(job.outcome, Decodes):
-            return cast(Exception, job.outcome)
-        try:
-            return choose(job.outcome, asked)
-        except Exception as error:  # of the user's own score or vote
-            return error
+    jobs = stream(model, map(program, queries), Budget.of(model, token_budget))
+    return (cast(RouteResult | Exception, job.outcome) for job in jobs)
 
-    return map(result, run_many(model, map(ask, queries), token_budget))
+
+def _own_settings(query: Mapping[str, Any]) -> Mapping[str, Any]:
+    if "input" not in query:
+        raise ValueError(f"a query that is a mapping needs an 'input', got {query!r:.80}")
+    for name in sorted(query.keys() & (NAMES | SAMPLER_NAMES)):
+        spelling = f'"{name}": ...' if name in NAMES else f'"sampler": Sampler({name}=...)'
+        warnings.warn(
+            f'a query\'s {name!r} is ignored; to set it, give the query "settings": {{{spelling}}}',
+            stacklevel=1,
+        )
+    if (settings := query.get("settings")) is None:
+        return {}
+    if not isinstance(settings, Mapping):
+        raise ValueError(f"a query's settings must be a mapping, got {settings!r:.80}")
+    check_names("a query of route_many()", settings, NAMES)
+    return settings

@@ -1,22 +1,23 @@
 """Calibrate the race on a user's own queries, with no labels."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Unpack
 
 from dllm_fast.checks import check_choice
 from dllm_fast.decoding.scores import SCORES
 from dllm_fast.models.model import Model
 from dllm_fast.prompts.prompt import Example, Prompt, read_examples
-from dllm_fast.routing.many import run_many
+from dllm_fast.routing.programs import decode_each
 from dllm_fast.routing.request import Request
 from dllm_fast.routing.results import Decodes
-from dllm_fast.routing.settings import Settings
+from dllm_fast.routing.settings import DecodingKeywords, Settings, takes_settings
 from dllm_fast.search import Calibration, Race
 from dllm_fast.search.conformal import check_placements, conformal_rank, fit
 from dllm_fast.search.race import CHECKPOINTS
 from dllm_fast.search.replay import Histories
 
 
+@takes_settings
 def calibrate(
     model: Model,
     queries: Iterable[str | Prompt],
@@ -25,7 +26,7 @@ def calibrate(
     coverage: float = 0.9,
     checkpoints: Sequence[float] = CHECKPOINTS,
     progress: Callable[[float], object] | None = None,
-    **options: Any,
+    **options: Unpack[DecodingKeywords],
 ) -> Calibration:
     """Route `queries` exhaustively, then find the race margin that keeps their winners.
 
@@ -34,7 +35,7 @@ def calibrate(
         coverage: How often the exhaustive winner should survive.
         checkpoints: As for `Race`.
         progress: Called after each query with the share that is done.
-        options: Those of `route`, less `search`, `vote`, `choices` and `group`.
+        options: Those of `route`, less `search`, `vote` and `choices`.
 
     >>> from dllm_fast import load
     >>> queries, examples = ["BADCAFED", "BEEFDEAD", "CAFEFADE"], [("DECADEBF", "EBADEBFC")]
@@ -43,10 +44,8 @@ def calibrate(
     """
     if isinstance(queries, str):
         raise ValueError("queries must be a list of queries, got one string")
-    if refused := options.keys() & {"search", "vote", "group", "choices"}:
-        raise ValueError(
-            f"calibration decodes every placement, in one process; drop {min(refused)}="
-        )
+    if refused := options.keys() & {"search", "vote", "choices"}:
+        raise ValueError(f"calibration decodes and scores every placement; drop {min(refused)}=")
     settings = Settings(**options)
     check_choice("score", settings.score, SCORES)
     queries, examples = list(queries), read_examples(examples, settings.template)
@@ -59,7 +58,7 @@ def calibrate(
     check_placements(conditions)
 
     histories: list[Histories] = []
-    for job in run_many(model, requests):
+    for job in decode_each(model, requests):
         if not isinstance(job.outcome, Decodes):
             raise ValueError(f"query {len(histories)} failed: {job.outcome}")
         histories.append(job.outcome.histories)

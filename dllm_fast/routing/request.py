@@ -1,4 +1,4 @@
-"""One query to route, checked once. Nothing is allocated until a `Contest` takes it."""
+"""One query to route, checked once. Nothing is allocated until the engine admits it."""
 
 import dataclasses
 import functools
@@ -13,9 +13,12 @@ import torch
 from dllm_fast.checks import check_choice, check_int
 from dllm_fast.declare import values_of
 from dllm_fast.decoding.ending import Ending
+from dllm_fast.decoding.sampler import Decoding
 from dllm_fast.decoding.schedule import Pass, plan_passes
 from dllm_fast.decoding.scores import SCORES
-from dllm_fast.decoding.settings import Decoding
+from dllm_fast.decoding.state import Course
+from dllm_fast.decoding.step import Unmasking
+from dllm_fast.engine.budget import check_memory
 from dllm_fast.models import tokens
 from dllm_fast.models.forward.transformer import Transformer
 from dllm_fast.models.model import Model, check_model
@@ -23,7 +26,6 @@ from dllm_fast.ops.backends import get_backend
 from dllm_fast.prompts.choices import Choices, with_choices
 from dllm_fast.prompts.prompt import Example, Prompt, PromptTooLong, read_examples
 from dllm_fast.prompts.wording import Wording
-from dllm_fast.routing.memory import check_memory
 from dllm_fast.routing.results import Placement
 from dllm_fast.routing.settings import Settings, name_of
 from dllm_fast.search import Conditions, Search, get_search
@@ -123,6 +125,30 @@ class Request:
             tuple(dict.fromkeys((*self.model.eos_ids, *self.prompt.end_ids))),
             self.prompt.stop,
             None if tokenizer is None else functools.partial(tokens.decode, tokenizer),
+        )
+
+    @property
+    def course(self) -> Course:
+        settings, ending = self.settings, self.ending
+        unmasking = Unmasking.of(
+            settings.sampler,
+            self.model.family,
+            settings.gen_length,
+            ending.end_ids,
+            settings.backend,
+        )
+        return Course(self.plan, settings.sampler, unmasking, ending)
+
+
+def check_forward(model: Model, settings: Settings | None = None) -> None:
+    check_model(model)
+    if model.forward is None:
+        raise ValueError("this model has no forward; give it one, or drive a Router yourself")
+    cache = settings and settings.sampler.cache
+    if cache and not isinstance(model.forward, Transformer):
+        raise ValueError(
+            f"cache={cache!r} needs a forward that keeps keys and values, and this model's keeps "
+            "none; load() a diffusion model, drive a Router with your own cache, or drop the cache"
         )
 
 

@@ -1,22 +1,28 @@
 """Every setting of `route`, checked as far as it can be without a model."""
 
 import dataclasses
+import difflib
+import functools
 import inspect
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeAlias, TypedDict, TypeVar
 
-from dllm_fast.checks import check_choice, check_int
+from dllm_fast.checks import check_bool, check_choice, check_int
 from dllm_fast.declare import setting, with_section
-from dllm_fast.decoding.sampler import Sampler
+from dllm_fast.decoding.sampler import Decoding, Sampler
 from dllm_fast.decoding.scores import SCORES
-from dllm_fast.decoding.settings import Decoding
 from dllm_fast.prompts.template import split_template
 from dllm_fast.prompts.wording import Wording
 from dllm_fast.search import SearchLike, describe, get_search
 from dllm_fast.search.exhaustive import Exhaustive
 
-F = TypeVar("F", bound=Callable[..., Any])
+if TYPE_CHECKING:
+    from dllm_fast.routing.results import Placement
+
+P = ParamSpec("P")
+T = TypeVar("T")
+Scoring: TypeAlias = "str | Callable[[Placement], float] | None"
 Extract = Callable[[str], Hashable | None]
 
 
@@ -50,6 +56,7 @@ class Settings(Wording, Decoding):
 
         if not isinstance(self.sampler, Sampler):
             raise ValueError(f"sampler must be a dllm_fast.Sampler, got {self.sampler!r:.80}")
+        check_bool("chat", self.chat)
         steps = resolve_steps(self.gen_length, self.steps, self.sampler)
         split_template(self.template)
         if self.score is not None and not callable(self.score):
@@ -109,7 +116,34 @@ class Settings(Wording, Decoding):
         return _stored(vars(self))
 
 
+class DecodingKeywords(TypedDict, total=False):
+    """For type checkers: the settings that a calibration takes."""
+
+    gen_length: int
+    steps: int | None
+    template: str
+    separator: str
+    instruction: str
+    stop: str | Sequence[str] | None
+    chat: bool
+    sampler: Sampler
+    score: Scoring
+    positions: Sequence[int] | None
+    max_rows: int | None
+    backend: str | None
+
+
+class Keywords(DecodingKeywords, total=False):
+    """And all of them. A test holds these, and each public call's keywords, to `Settings`."""
+
+    search: SearchLike
+    vote: str | Extract | None
+    choices: Sequence[str] | None
+
+
 FIELDS = dataclasses.fields(Settings)
+NAMES = frozenset(field.name for field in FIELDS)
+SAMPLER_NAMES = frozenset(field.name for field in dataclasses.fields(Sampler))
 
 
 def extractor(vote: str | Extract) -> Extract:
@@ -140,30 +174,42 @@ def defaults() -> dict[str, Any]:
 
 def from_flat(values: Mapping[str, Any]) -> dict[str, Any]:
     """Arguments of `route`, from ones in which the sampler's stand beside the rest."""
-    own = {field.name for field in dataclasses.fields(Sampler)}
+    own = SAMPLER_NAMES
     sampler = Sampler(**{name: value for name, value in values.items() if name in own})
     return {name: value for name, value in values.items() if name not in own} | {"sampler": sampler}
 
 
-def takes_settings(*, but: Sequence[str] = ()) -> Callable[[F], F]:
-    """Spell out a function's `**settings` in its signature and its docstring."""
+def settings_among(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in arguments.items() if name in NAMES}
 
-    def decorate(function: F) -> F:
-        signature = inspect.signature(function)
-        own = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
-        offered = [field for field in FIELDS if field.name not in but]
-        added = [
-            inspect.Parameter(
-                field.name,
-                inspect.Parameter.KEYWORD_ONLY,
-                default=field.default,
-                annotation=field.type,
-            )
-            for field in offered
-            if field.name not in signature.parameters
-        ]
-        function.__signature__ = signature.replace(parameters=own + added)  # type: ignore[attr-defined]
-        function.__doc__ = with_section(function.__doc__, "Settings", offered)
-        return function
 
-    return decorate
+def check_names(call: str, given: Iterable[object], known: Collection[str]) -> None:
+    for name in (str(name) for name in given if name not in known):
+        if name in SAMPLER_NAMES and "sampler" in known:
+            advice = f"; write sampler=Sampler({name}=...)"
+        elif name in NAMES:
+            advice = "; it is a setting of route()"
+        else:
+            offered = [*known, *(SAMPLER_NAMES if "sampler" in known else ())]
+            nearest = difflib.get_close_matches(name, offered, 1, 0.4)
+            spelled = (n if n in known else f"sampler=Sampler({n}=...)" for n in nearest)
+            advice = "".join(f"; did you mean {spelling!r}?" for spelling in spelled)
+        raise TypeError(f"{call} takes no {name!r}{advice}")
+
+
+def takes_settings(function: Callable[P, T]) -> Callable[P, T]:
+    """List a call's settings in its docstring, and answer a misspelt one with the nearest."""
+    parameters = inspect.signature(function).parameters.values()
+    known = {p.name for p in parameters if p.kind is not p.VAR_KEYWORD}
+    if any(p.kind is p.VAR_KEYWORD for p in parameters):  # `**settings: Unpack[...]`
+        known |= NAMES
+    call = f"{function.__qualname__.removesuffix('.__init__')}()"
+
+    @functools.wraps(function)
+    def checked(*arguments: P.args, **keywords: P.kwargs) -> T:
+        check_names(call, keywords, known)
+        return function(*arguments, **keywords)
+
+    if function.__name__ == "route":  # the others' docstrings point to it
+        checked.__doc__ = with_section(function.__doc__, "Settings", FIELDS)
+    return checked

@@ -6,9 +6,10 @@ from collections.abc import Iterator, Sequence
 from statistics import fmean
 from typing import Any, NamedTuple
 
+from dllm_fast.models.forward.transformer import Transformer
+from dllm_fast.routing.programs import Progress, decode_one
 from dllm_fast.routing.request import Request
 from dllm_fast.routing.results import choose
-from dllm_fast.routing.run import Progress, run
 from dllm_fast.routing.settings import Settings
 
 _EXACT: dict[str, Any] = dict(cache=None, refresh_every=None, threshold=None, stop_early=False)
@@ -20,6 +21,8 @@ _SHORTCUTS: list[dict[str, Any]] = [
     dict(cache="examples", threshold=0.9, stop_early=True),
     dict(cache="block", refresh_every=4),
     dict(cache="block", threshold=0.9, stop_early=True),
+    dict(cache="nested"),
+    dict(cache="nested", threshold=0.99),
 ]
 
 
@@ -39,7 +42,7 @@ def _settings(request: Request) -> Iterator[tuple[str, Settings]]:
     yield "exact route", changed({})
     yield "exact static decode", changed({}).static()
     for changes in _SHORTCUTS:
-        if "cache" not in changes or hasattr(request.model.forward, "with_cache"):
+        if "cache" not in changes or isinstance(request.model.forward, Transformer):
             flags = (f"--{name.replace('_', '-')} {value}" for name, value in changes.items())
             yield " ".join(flags).replace(" True", ""), changed(changes)
 
@@ -48,13 +51,13 @@ def compare_speedups(requests: Sequence[Request], progress: Progress) -> list[Sp
     """`requests` share their settings. The shortcuts take turns, so drift favours none."""
     settings = dict(_settings(requests[0]))
     for asked in settings.values():  # so that no time holds a compiler's
-        run(requests[0].under(asked))
+        decode_one(requests[0].under(asked))
     seconds = dict.fromkeys(settings, 0.0)
     texts: dict[str, list[str]] = {name: [] for name in settings}
     for done, request in enumerate(requests, 1):
         for name, asked in settings.items():
             start = time.perf_counter()
-            texts[name].append(choose(run(request.under(asked)), asked).text)
+            texts[name].append(choose(decode_one(request.under(asked)), asked).text)
             seconds[name] += time.perf_counter() - start
         progress(done / len(requests))
     return [

@@ -6,8 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Protocol, Self
 
-from dllm_fast.decoding.sampler import Sampler
-from dllm_fast.decoding.settings import Decoding
+from dllm_fast.decoding.sampler import Decoding, Sampler
 
 Rounds = Iterator[list[int]]
 
@@ -26,6 +25,9 @@ class Scoreboard(Protocol):
 
     def leap(self, positions: Sequence[int], progress: int) -> None:
         """Skip to `progress` if the passes up to it are already known, as in a replay."""
+
+    def keep(self, positions: Sequence[int]) -> None:
+        """No other placement will get another pass, so what it holds can go."""
 
 
 @dataclass(frozen=True, kw_only=True)

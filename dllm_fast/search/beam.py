@@ -25,4 +25,5 @@ class Beam(Search):
         cut = checkpoint(self.after, board.total)
         yield from advance_to(board, board.positions, cut)
         ranked = sorted(board.positions, key=lambda p: (board.shortfall(p, cut), -p))
+        board.keep(ranked[: self.keep])
         yield from advance_to(board, ranked[: self.keep], board.total)

@@ -50,4 +50,5 @@ class Race(Search):
             yield from advance_to(board, alive, cut)
             behind = deficits({p: board.shortfall(p, cut) for p in alive})
             alive = [p for p in alive if behind[p] <= self.margin]
+            board.keep(alive)
         yield from advance_to(board, alive, board.total)

@@ -42,6 +42,9 @@ class Replay:
         for p in positions:
             self.passes[p] = bisect.bisect_left(self.ends[p], progress, self.passes[p])
 
+    def keep(self, positions: Sequence[int]) -> None:
+        """A replay holds nothing."""
+
     def run(self, search: Search) -> Outcome:
         self.passes = dict.fromkeys(self.positions, 0)
         for positions in search.rounds(self):

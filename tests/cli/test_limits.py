@@ -13,10 +13,10 @@ import torch
 import dllm_fast
 from dllm_fast import Model, Prompt, Router
 from dllm_fast.cli import main
+from dllm_fast.engine import budget
 from dllm_fast.evaluation import read_run
 from dllm_fast.evaluation.runs import StoredHistories
 from dllm_fast.formats.files import write_whole
-from dllm_fast.routing import memory
 from dllm_fast.search.conformal import fit
 from tests.scripted import saying
 from tests.support import MODEL, ROOT, jsonl, text_of, tiny
@@ -102,7 +102,7 @@ def test_running_out_of_memory_is_one_line(cli, monkeypatch, allocate):
 
 
 def test_traces_that_cannot_fit_are_refused_before_they_are_allocated(monkeypatch):
-    monkeypatch.setattr(memory, "host_memory", lambda: 2**30)
+    monkeypatch.setattr(budget, "host_memory", lambda: 2**30)
     model, prompt = Model(mask_id=0), Prompt([1], [[2]] * 9)
     with pytest.raises(ValueError, match=r"10 placements, 4,096 steps .* need 1\.3 GiB"):
         Router(model, prompt, gen_length=4096)  # 10 x 4096 x 4097 float32s, twice

@@ -4,18 +4,16 @@ import dataclasses
 
 import pytest
 import torch
-from torch._subclasses.fake_tensor import FakeTensorMode
 
 from benchmarks.measure import peak_bytes
 from benchmarks.plain import plain_cached_decode
 from benchmarks.shapes import TOY, plain_twin, random_model, random_prompt
 from dllm_fast import Model, Prompt, Race, Router, Sampler, decode, route
 from dllm_fast.decoding.schedule import commit_counts
-from dllm_fast.models.forward.transformer import Transformer
 from tests.scripted import EXAMPLES, watched
-from tests.support import expected, tiny
+from tests.support import expected, tiny, with_cache
 
-caches = pytest.mark.parametrize("cache", ["examples", "block"])
+caches = pytest.mark.parametrize("cache", ["examples", "block", "nested"])
 
 
 def assert_same(first, second):
@@ -73,7 +71,7 @@ def test_every_placement_equals_the_plain_reference(family, cache):
 def test_a_window_over_unchanged_tokens_gives_the_exact_logits(family):
     net, ids = tiny(family).forward, torch.arange(36).view(3, 12)
     window = torch.tensor([[0], [3], [8]]) + torch.arange(4)  # the first starts the row
-    forward, slots = net.with_cache(4, 12), [3, 0, 1]
+    forward, slots = with_cache(net, 4, 12), [3, 0, 1]
     forward(ids, window, None, slots)
     for positions in (window, window[:, 2:]):
         logits = forward(ids, positions, window, slots)
@@ -97,6 +95,8 @@ def test_refreshing_at_every_pass_is_the_exact_decode(family, cache, others):
         ("examples", 3, [0, 9, 9, 0, 9, 9, 0, 9]),
         ("block", None, [0, 4, 4, 4, 0, 3, 3, 0]),
         ("block", 3, [0, 4, 4, 0, 0, 3, 3, 0]),
+        ("nested", None, [0, 4, 4, 4, 9, 3, 3, 9]),
+        ("nested", 3, [0, 4, 4, 0, 9, 3, 0, 9]),
     ],
 )
 def test_which_passes_are_whole(cache, every, widths):
@@ -118,7 +118,7 @@ def test_max_rows_bounds_the_cache_and_changes_no_answer(cache, search, others):
     model, sampler = tiny("dream"), Sampler(cache=cache, block_length=4, **others)
     prompt, rows = Prompt.from_text(model, "q", EXAMPLES[:3]), 2 + 2 * bool(sampler.guidance)
     router = Router(model, prompt, 8, sampler=sampler, search=search, max_rows=rows)
-    forward = model.forward.with_cache(rows, prompt.length + 8)  # as a user's engine would
+    forward = with_cache(model.forward, rows, prompt.length + 8)  # as a user's engine would
     while not router.done:
         assert set(router.cache_rows) <= set(range(rows))
         inputs = router.input_ids, router.answer_positions, router.window, router.cache_rows
@@ -146,18 +146,21 @@ def test_a_loop_that_ignores_the_window_still_decodes_exactly(cache):
     assert [p.tokens for p in router.result().placements] == [p.tokens for p in exact.placements]
 
 
-@caches
-def test_a_fixed_schedule_reads_no_value_back(family, cache):
-    prompt, passes = random_prompt(40, 8), 0
-    with FakeTensorMode():
-        model = Model(mask_id=511, forward=Transformer(TOY), family=family)
-        router = Router(model, prompt, 8, sampler=Sampler(cache=cache, block_length=3))
-        forward = model.forward.with_cache(5, 40)
+def test_with_nothing_around_the_query_the_nested_cache_is_the_block_cache(family):
+    samplers = (Sampler(cache=cache, block_length=3) for cache in ("nested", "block"))
+    assert_same(*(route(tiny(family), Prompt([5, 6, 7]), [], 10, sampler=s) for s in samplers))
+
+
+def test_the_tokens_that_each_cache_computes_at_the_papers_shape():
+    def computed(cache):
+        prompt, sampler = Prompt([1] * 26, [[2] * 668]), Sampler(cache=cache, block_length=32)
+        router = Router(Model(mask_id=0), prompt, 256, 128, sampler=sampler, positions=[1])
         while not router.done:
-            inputs = router.input_ids, router.answer_positions, router.window, router.cache_rows
-            router.advance(forward(*inputs))
-            passes += 1
-    assert passes > 5
+            yield (router.input_ids if router.window is None else router.window).numel()
+            router.advance(torch.ones(*router.answer_positions.shape, 2))
+
+    assert sum(computed("block")) == 9 * 950 + 120 * 32
+    assert sum(computed("nested")) == 950 + 8 * (26 + 256) + 120 * 32
 
 
 def test_a_forward_that_cannot_cache_is_refused_before_any_pass():

@@ -1,10 +1,10 @@
+import dataclasses
+
 import numpy as np
 import pytest
 import torch
 
-from dllm_fast import Model, Prompt, Sampler, decode, route
-from dllm_fast.decoding.schedule import Pass
-from dllm_fast.decoding.step import Patch, Stepper
+from dllm_fast import Model, Prompt, Router, Sampler, decode, route
 from tests.scripted import EXAMPLES, fixed, watched
 from tests.support import tiny
 
@@ -56,17 +56,15 @@ def test_seeded_draws_do_not_depend_on_the_batch_or_the_search(family, other):
 def test_seeded_draws_do_not_depend_on_the_window_that_a_cache_predicts(order):
     table = torch.randn(12, 30, generator=torch.Generator().manual_seed(0))
     sampler = Sampler(order=order, temperature=1, block_length=4, seed=3)
-    stepper = Stepper(fixed(table), [Prompt([1]).row(0, 12, 0)], sampler, (), None)
     outcomes = []
-    for windows in ([slice(0, 12)] * 3, [slice(0, 4), slice(4, 8), slice(8, 12)]):
-        tokens, when, trace = *torch.full((2, 1, 12), -1), torch.zeros(1, 12)
-        for step in range(6):
-            columns = windows[step // 2]
-            patch = Patch(slice(0, 1), columns, *(x[:, columns] for x in (tokens, when, trace)))
-            stepper.step(patch, table[None, columns], None, Pass(step=step, commits=2))
-        outcomes.append((tokens.tolist(), when.tolist()))
+    for cache in (None, "block"):
+        cached = dataclasses.replace(sampler, cache=cache)
+        router = Router(Model(mask_id=0), Prompt([1]), 12, 6, sampler=cached)
+        while not router.done:
+            router.advance(table[router.answer_positions - 1])
+        outcomes.append((router.result().winner.tokens, router.result().winner.unmask_step))
     assert outcomes[0] == outcomes[1]
-    assert -1 not in tokens
+    assert 0 not in outcomes[0][0]
 
 
 def test_dream_ranks_by_the_tempered_softmax_and_llada_by_the_plain_one():

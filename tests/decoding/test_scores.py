@@ -10,8 +10,8 @@ from dllm_fast import BestFirst, Model, Prompt, Race, Sampler, decode, route
 from dllm_fast.decoding import history
 from dllm_fast.decoding.ending import Ending
 from dllm_fast.decoding.scores import SCORES
+from dllm_fast.routing.programs import decode_one
 from dllm_fast.routing.request import Request
-from dllm_fast.routing.run import run
 from dllm_fast.routing.settings import Settings
 from dllm_fast.search.replay import replay
 from tests.scripted import EXAMPLES, fixed
@@ -96,9 +96,9 @@ def test_an_early_stop_scores_what_remains_at_its_last_pass():
 def test_an_early_stop_keeps_the_text_and_best_first_exact(family, others):
     model, sampler = tiny(family), Sampler(**others)
     settings = Settings(gen_length=12, stop=list("aeiou"), sampler=sampler)
-    full = run(Request.of(model, "3 + 4", EXAMPLES, settings)).placements
+    full = decode_one(Request.of(model, "3 + 4", EXAMPLES, settings)).placements
     settings = dataclasses.replace(settings, sampler=Sampler(stop_early=True, **others))
-    stopped, histories = run(Request.of(model, "3 + 4", EXAMPLES, settings))
+    stopped, histories = decode_one(Request.of(model, "3 + 4", EXAMPLES, settings))
     assert [(p.text, p.answer_length) for p in stopped] == [(p.text, p.answer_length) for p in full]
     assert sum(p.forward_passes for p in stopped) < sum(p.forward_passes for p in full)
     for score, search in (("average", BestFirst()), ("masked", BestFirst()), ("answer", Race(0))):

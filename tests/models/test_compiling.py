@@ -11,7 +11,7 @@ import dllm_fast
 from benchmarks.shapes import TOY, random_model
 from dllm_fast.models.forward import compiling
 from dllm_fast.models.forward.transformer import Block
-from tests.support import FIXTURES, needs_gpu, tiny
+from tests.support import FIXTURES, needs_gpu, tiny, with_cache
 
 pytestmark = pytest.mark.slow
 devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
@@ -29,7 +29,7 @@ def test_one_compiled_block_serves_every_layer_and_length_and_cache(device):
         torch.testing.assert_close(compiled(ids, rows), wanted, atol=1e-3, rtol=0)
     with torch.inference_mode():
         compiled(ids.clone(), rows.clone())
-    cached = compiled.with_cache(4, 130)
+    cached = with_cache(compiled, 4, 130)
     for window in (None, rows):
         torch.testing.assert_close(cached(ids, rows, window, range(4)), wanted, atol=1e-3, rtol=0)
     assert not counters["graph_break"]

@@ -20,7 +20,7 @@ from dllm_fast.models.forward.transformer import Transformer
 from dllm_fast.routing.checkup import check_up
 from tests.models.checkpoints import IDS, ROWS, bidirectional, copy_of, edit, logits_of, save_as
 from tests.scripted import EXAMPLES
-from tests.support import FIXTURES, needs_gpu, tiny
+from tests.support import FIXTURES, needs_gpu, tiny, with_cache
 
 newer = pytest.mark.parametrize("name", ["qwen3", "llada-moe"])
 LLAMA3 = dict(rope_type="llama3", rope_theta=100.0, factor=8.0, low_freq_factor=1.0)
@@ -158,7 +158,7 @@ def test_a_config_with_no_architectures_is_known_by_its_type(name, tmp_path):
 @newer
 def test_a_window_pass_on_a_fresh_cache_is_the_whole_pass(name):
     forward, window = tiny(name).forward, ROWS[:, 4:9]
-    cached = forward.with_cache(*IDS.shape)
+    cached = with_cache(forward, *IDS.shape)
     cached(IDS, window, None, range(2))
     torch.testing.assert_close(cached(IDS, window, window, range(2)), forward(IDS, window))
 

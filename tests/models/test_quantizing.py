@@ -14,7 +14,7 @@ from benchmarks.shapes import SHAPES, TOY, random_model
 from dllm_fast.models.checkpoints import tensors
 from dllm_fast.models.forward.w8a8 import cpu_weight_top
 from tests.models.checkpoints import IDS, ROWS, copy_of, logits_of, write_adapter
-from tests.support import FIXTURES, MODEL, small, tiny
+from tests.support import FIXTURES, MODEL, small, tiny, with_cache
 
 kinds = pytest.mark.parametrize("kind", ["int8", "w8a8", "fp8"])
 
@@ -104,7 +104,7 @@ def test_an_adapter_is_merged_before_the_weights_are_rounded(tmp_path):
 @kinds
 def test_a_quantised_model_pickles_and_takes_a_cache(kind):
     net = dllm_fast.load(FIXTURES / "tiny-llada", "cpu", "bfloat16", quantize=kind).forward
-    cached = pickle.loads(pickle.dumps(net)).with_cache(*IDS.shape)
+    cached = with_cache(pickle.loads(pickle.dumps(net)), *IDS.shape)
     for window in (None, ROWS):
         torch.testing.assert_close(cached(IDS, ROWS, window, range(2)), net(IDS, ROWS))
 

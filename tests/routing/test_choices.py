@@ -52,9 +52,26 @@ def test_length_does_not_pick_the_class():
     assert list(shares.values()) == pytest.approx([1 / 3] * 3)
 
 
-def test_queries_share_the_empty_querys_passes():
-    results = route_many(tiny(), ["a", "b", "c"], SHOTS, choices=["a", "a b"], token_budget=1)
+@pytest.mark.parametrize("token_budget", [1, None])
+def test_queries_share_the_empty_querys_passes(token_budget):
+    (model, passes), choices = watched(tiny()), ["a", "a b"]
+    results = list(
+        route_many(model, ["a", "b", "c"], SHOTS, choices=choices, token_budget=token_budget)
+    )
     assert [result.forward_passes for result in results] == [12, 6, 6]
+    assert sum(map(len, passes)) == 24
+    assert (max(map(len, passes)) > 3) == (token_budget is None)  # more than one query's rows
+    for query, result in zip("abc", results, strict=True):
+        alone = route(tiny(), query, SHOTS, choices=choices)
+        assert result.winner.probabilities == pytest.approx(alone.winner.probabilities, abs=1e-4)
+
+
+def test_the_empty_querys_weights_belong_to_their_placements():
+    queries = [{"input": "a", "settings": {"positions": [p]}} for p in (0, 2)]
+    results = route_many(tiny(), queries, SHOTS, choices=["a", "a b"])
+    for p, result in zip((0, 2), results, strict=True):
+        alone = decode(tiny(), "a", SHOTS, p, choices=["a", "a b"])
+        assert result.winner.probabilities == pytest.approx(alone.probabilities, abs=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -75,9 +92,7 @@ def test_what_cannot_go_with_choices_is_named(change, cause):
 
 def test_the_choices_and_not_the_query_decide_the_space():
     queries, choices = ["hello there", "12345"], ["the", "and of it"]
-    for query, result in zip(
-        queries, route_many(tiny(), queries, choices=choices, token_budget=1), strict=True
-    ):
+    for query, result in zip(queries, route_many(tiny(), queries, choices=choices), strict=True):
         assert result.winner.probabilities == pytest.approx(
             route(tiny(), query, choices=choices).winner.probabilities
         )

@@ -3,14 +3,14 @@
 import dataclasses
 import itertools
 import math
-import weakref
+import threading
 
 import pytest
 import torch
 
 from dllm_fast import Prompt, Sampler, route, route_many
+from dllm_fast.engine.driver import MOST_QUERIES
 from dllm_fast.models.forward.transformer import Transformer
-from dllm_fast.routing.many import MOST_QUERIES
 from tests.scripted import EXAMPLES, fixed, watched
 from tests.support import tiny
 
@@ -53,13 +53,13 @@ def test_modernberts_rows_of_several_lengths_share_a_pass(modernbert):
 @pytest.fixture
 def passes(monkeypatch):
     """The row lengths of each call of our transformer."""
-    together, seen = Transformer.together, []
+    packed, seen = Transformer.packed, []
 
-    def spy(net, parts):
-        seen.append([part.input_ids.shape[1] for part in parts for _ in part.input_ids])
-        return together(net, parts)
+    def spy(net, flat, arena=None):
+        seen.append(sorted(flat.rows[3, :-1].tolist(), reverse=True))
+        return packed(net, flat, arena)
 
-    monkeypatch.setattr(Transformer, "together", spy)
+    monkeypatch.setattr(Transformer, "packed", spy)
     return seen
 
 
@@ -120,7 +120,7 @@ def test_a_source_that_fails_loses_no_earlier_query():
 
 @pytest.mark.parametrize("cache", [None, "examples"])
 def test_running_out_of_memory_halves_the_batch_down_to_one_row(monkeypatch, cache):
-    together, with_cache, failures = Transformer.together, Transformer.with_cache, []
+    packed, new_arena, failures = Transformer.packed, Transformer.new_arena, []
 
     def cramped(work, size):
         def limited(net, *arguments):
@@ -132,9 +132,8 @@ def test_running_out_of_memory_halves_the_batch_down_to_one_row(monkeypatch, cac
         return limited
 
     with monkeypatch.context() as patch:
-        tokens = cramped(together, lambda parts: sum(p.input_ids.numel() for p in parts))
-        patch.setattr(Transformer, "together", tokens)
-        patch.setattr(Transformer, "with_cache", cramped(with_cache, lambda rows, n: rows * n))
+        patch.setattr(Transformer, "packed", cramped(packed, lambda x, *_: x.tokens.shape[1]))
+        patch.setattr(Transformer, "new_arena", cramped(new_arena, lambda capacity: capacity))
         queries, settings = [*QUERIES, "z " * 200], dict(gen_length=6, sampler=Sampler(cache=cache))
         *results, huge = route_many(tiny(), queries, EXAMPLES[:2], **settings)
     assert_as_alone(tiny(), results, **settings)
@@ -158,21 +157,18 @@ def test_bad_settings_raise_at_the_call(arguments, cause):
 
 
 def test_queries_that_other_caches_crowd_out_start_over(monkeypatch):
-    together, with_cache, alive = Transformer.together, Transformer.with_cache, weakref.WeakSet()
+    packed, failures = Transformer.packed, []
 
-    def counted(*arguments):
-        alive.add(cache := with_cache(*arguments))
-        return cache
-
-    def cramped(net, parts):
-        if len(alive) > 2:
+    def cramped(net, flat, arena=None):
+        if arena is not None and arena.capacity > 300:
+            failures.append(1)
             raise torch.OutOfMemoryError("CUDA out of memory")
-        return together(net, parts)
+        return packed(net, flat, arena)
 
-    monkeypatch.setattr(Transformer, "with_cache", counted)
-    monkeypatch.setattr(Transformer, "together", cramped)
+    monkeypatch.setattr(Transformer, "packed", cramped)
     settings = dict(gen_length=3, sampler=Sampler(cache="examples"))
     assert_as_alone(tiny(), list(route_many(tiny(), QUERIES, EXAMPLES[:2], **settings)), **settings)
+    assert failures
 
 
 def test_a_failing_score_and_an_unknown_id_fail_one_query():
@@ -182,3 +178,35 @@ def test_a_failing_score_and_an_unknown_id_fail_one_query():
     assert isinstance(first, ZeroDivisionError)
     assert "token id 448" in str(second)
     assert third.winner.finished
+
+
+def test_a_query_may_bring_its_own_settings():
+    own = dict(
+        gen_length=5, sampler=Sampler(cache="block", block_length=2), template="{input}={output}"
+    )
+    queries = [{"input": "a", "settings": own}, "b", {"input": "c", "settings": {"gen_len": 1}}]
+    first, second, third = route_many(tiny(), queries, EXAMPLES[:2], 3, instruction="Go")
+    assert_as_alone(tiny(), [first], ["a"], **own, instruction="Go")
+    assert_as_alone(tiny(), [second], ["b"], gen_length=3, instruction="Go")
+    assert "takes no 'gen_len'; did you mean 'gen_length'?" in str(third)
+
+
+@pytest.mark.parametrize("key", ["gen_length", "temperature"])
+def test_a_setting_beside_a_query_draws_a_warning(key):
+    with pytest.warns(UserWarning, match=f"'{key}' is ignored"):
+        (result,) = route_many(tiny(), [{"input": "a", key: 1, "id": 7}], gen_length=2)
+    assert result.winner.tokens == route(tiny(), "a", gen_length=2).winner.tokens
+
+
+def test_the_source_is_read_on_the_callers_thread_and_may_itself_route():
+    sampler, threads = Sampler(cache="examples"), set()
+
+    def source():
+        for query in QUERIES[:3]:
+            threads.add(threading.current_thread())
+            route(tiny(), "q", EXAMPLES, 2, sampler=sampler)  # while the others hold their ranges
+            yield query
+
+    results = route_many(tiny(), source(), EXAMPLES[:2], 4, sampler=sampler)
+    assert_as_alone(tiny(), results, QUERIES[:3], gen_length=4, sampler=sampler)
+    assert threads == {threading.current_thread()}

@@ -3,8 +3,8 @@ import pytest
 
 from dllm_fast import Beam, BestFirst, Race, Sampler, route
 from dllm_fast.decoding.scores import SCORES
+from dllm_fast.routing.programs import decode_one
 from dllm_fast.routing.request import Request
-from dllm_fast.routing.run import run
 from dllm_fast.routing.settings import Settings
 from dllm_fast.search.exhaustive import Exhaustive
 from dllm_fast.search.replay import replay
@@ -58,7 +58,9 @@ def test_costs_and_winners_worked_out_on_paper(search, position, passes):
 def test_a_live_search_does_what_its_replay_does(family, sampler, score):
     options = dict(gen_length=10, sampler=sampler, score=score)
     whole = route(tiny(family), "3 + 4", EXAMPLES, **options)
-    histories = run(Request.of(tiny(family), "3 + 4", EXAMPLES, Settings(**options))).histories
+    histories = decode_one(
+        Request.of(tiny(family), "3 + 4", EXAMPLES, Settings(**options))
+    ).histories
     for search in (*[BestFirst(), BestFirst(3)] * (score in EXACT), Beam(), Race(0.01)):
         result = route(tiny(family), "3 + 4", EXAMPLES, search=search, **options)
         assert (result.position, result.forward_passes) == replay(search, histories, score)

@@ -24,13 +24,17 @@ from dllm_fast.models.checkpoints.layouts import (
 from dllm_fast.models.checkpoints.origin import Origin
 from dllm_fast.models.checkpoints.sources import locate
 from dllm_fast.models.forward import modernbert
-from dllm_fast.models.forward.parts import take_rows
 from dllm_fast.models.model import Model
 from dllm_fast.models.tokens import enclosing_ids, encode, end_ids
 
 # The hook that is to act, and its rows. Each call and each thread has its own, and no hook does
 # anything when the model's owner calls the model.
 _WANTED: ContextVar[tuple[object, Tensor] | None] = ContextVar("rows", default=None)
+
+
+def take_rows(x: Tensor, rows: Tensor) -> Tensor:
+    """[B, L, width] and [B, G] to [B, G, width]."""
+    return x.gather(1, rows[..., None].expand(-1, -1, x.shape[2]))
 
 
 class _Cut:

@@ -1,28 +1,34 @@
-"""CUDA graphs: a pass that keeps coming back is captured once, and then is one launch."""
+"""CUDA graphs: one for each of a few token counts, to which every small pass is padded."""
 
-import math
+import bisect
 import threading
-from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
+
+from dllm_fast.models.forward.flat import TOKENS_A_ROW, Flat, Line, Stripe, lay_out, upload
+
+# A larger pass keeps the GPU busier than the host, so a graph would only cost memory.
+RUNGS = (32, 64, 96, 128, 160, 192, 256, 320, 384, 448, 512, 640, 768)
 
 Replay = Callable[[], object]
 _CAPTURING = threading.Lock()  # CUDA takes one capture at a time in a process
 
 
+def rung(tokens: int, rows: int) -> int | None:
+    """The token count that a pass is padded to, or None above the ladder."""
+    i = bisect.bisect_left(RUNGS, max(tokens, rows * TOKENS_A_ROW))
+    return RUNGS[i] if i < len(RUNGS) else None
+
+
 class Recorder(Protocol):
     """The part that needs a device."""
 
-    def serves(self, device: torch.device) -> bool: ...
-
     def capture(self, work: Callable[[], Tensor], device: torch.device) -> tuple[Replay, Tensor]:
         """What replays `work`, and the buffer that each replay writes its result to."""
-
-    def take_turn(self, device: torch.device) -> None:
-        """Make the current stream wait for whatever used the buffers last."""
 
 
 class CudaRecorder:
@@ -31,10 +37,6 @@ class CudaRecorder:
     def __init__(self) -> None:
         self._latest: Any = None  # a pool lives as long as one of its graphs
         self._side: Any = None  # and reuses memory only within one stream
-        self._stream: Any = None
-
-    def serves(self, device: torch.device) -> bool:
-        return device.type == "cuda" and not torch.cuda.is_current_stream_capturing()
 
     def capture(self, work: Callable[[], Tensor], device: torch.device) -> tuple[Replay, Tensor]:
         # Not `torch.cuda.graph`, which empties the allocator's cache at each capture.
@@ -54,87 +56,60 @@ class CudaRecorder:
         self._latest = graph
         return graph.replay, output
 
-    def take_turn(self, device: torch.device) -> None:
-        current = torch.cuda.current_stream(device)
-        if self._stream is not None and self._stream != current:
-            current.wait_stream(self._stream)
-        self._stream = current
-
 
 class _Graph(NamedTuple):
     replay: Replay
-    inputs: list[Tensor]
+    inputs: Flat
     output: Tensor
 
 
-class Graphs:
-    """The `size` latest graphs of one model. A shape is captured once it has come `after` times."""
+class Ladder:
+    """A graph of `work` for each rung, all captured at once.
 
-    def __init__(self, recorder: Recorder | None = None, size: int = 8, after: float = 3) -> None:
-        self._recorder, self._size, self._after = recorder or CudaRecorder(), size, after
-        self._graphs: OrderedDict[Hashable, _Graph] = OrderedDict()
-        self._sightings: OrderedDict[Hashable, int] = OrderedDict()
-        self._lock = threading.Lock()
+    They are freed together too: in torch 2.13, freeing one graph frees a cuBLAS workspace that the
+    others of its stream still use.
+    """
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Graphs, (None, self._size, self._after)  # a copy of a model captures anew
+    def __init__(
+        self, work: Callable[[Flat], Tensor], recorder: Recorder, keys: int, device: torch.device
+    ) -> None:
+        """`keys` is the most that any row will attend to."""
+        self._graphs: dict[int, _Graph] = {}
+        for tokens in reversed(RUNGS):  # the largest first, so that the others fit in its memory
+            self._capture(work, recorder, Stripe(1, tokens, tokens, keys, 0), device)
 
-    def serves(self, device: torch.device) -> bool:
-        return self._recorder.serves(device)
-
-    def run(self, key: Hashable, work: Callable[..., Tensor], inputs: Sequence[Tensor]) -> Tensor:
-        """`work(*inputs)`, in memory of its own. `key` tells apart works of the same shapes.
-
-        `work` may write elsewhere, so long as doing it twice changes nothing.
-        """
-        key = key, *(x.shape for x in inputs)
-        with self._lock, torch.inference_mode(False):
-            if key in self._graphs:
-                self._graphs.move_to_end(key)
-                return self._replay(self._graphs[key], inputs)
-            seen = self._sightings.pop(key, 0)
-            if seen >= self._after:
-                return self._capture(key, work, inputs)
-            self._sightings[key] = seen + 1
-            _trim(self._sightings, 8 * self._size)
-        return work(*inputs)
-
-    def _replay(self, graph: _Graph, inputs: Sequence[Tensor]) -> Tensor:
-        self._recorder.take_turn(graph.output.device)
-        for buffer, x in zip(graph.inputs, inputs, strict=True):
-            buffer.copy_(x)
+    def replay(self, flat: Flat) -> Tensor:
+        """`work` on all tokens of a padded pass, in a buffer that any next replay may overwrite."""
+        graph = self._graphs[flat.tokens.shape[1]]
+        graph.inputs.tokens.copy_(flat.tokens)
+        graph.inputs.rows.copy_(flat.rows)
         graph.replay()
-        return graph.output.clone()  # any graph's next replay may overwrite it
+        return graph.output
 
     def _capture(
-        self, key: Hashable, work: Callable[..., Tensor], inputs: Sequence[Tensor]
-    ) -> Tensor:
-        plain, buffers = work(*inputs), [x.clone() for x in inputs]
-        self._recorder.take_turn(plain.device)
-        try:
-            replay, output = self._recorder.capture(lambda: work(*buffers), plain.device)
-        except torch.OutOfMemoryError:  # the pool is memory on top of the plain pass's
-            self._after = math.inf
-            return plain
-        graph = _Graph(replay, buffers, output)
+        self, work: Callable[[Flat], Tensor], recorder: Recorder, most: Stripe, device: torch.device
+    ) -> None:
+        """Capture on padding alone, and then check a replay on two other rows."""
+
+        def padded(*lines: Line) -> Flat:
+            tokens, rows = upload(lay_out(lines, False, most.queries)[:2], device)
+            return Flat(tokens, rows, None, [most])
+
+        ids = np.arange(most.queries // 2) % 2
+        inputs, trial = padded(), padded(Line(ids, ids[:1]), Line(ids[3:], ids[:1]))
+        plain = work(trial)  # it also compiles, which a capture can't
+        replay, output = recorder.capture(lambda: work(inputs), device)
+        self._graphs[most.queries] = _Graph(replay, inputs, output)
         output.fill_(torch.inf)  # so that a replay that writes nothing can't pass
-        if not _agree(self._replay(graph, inputs), plain):
+        if not _agree(self.replay(trial), plain):
             raise RuntimeError(
-                f"a CUDA graph's replay differs from the plain pass on {list(inputs[0].shape)} "
-                "tokens; use compile=False or --no-compile, and please report this"
+                f"a CUDA graph's replay differs from the plain pass on {most.queries} tokens; "
+                "use compile=False or --no-compile, and please report this"
             )
-        self._graphs[key] = graph
-        _trim(self._graphs, self._size)
-        return plain
-
-
-def _trim(entries: OrderedDict, size: int) -> None:
-    while len(entries) > size:
-        entries.popitem(last=False)
 
 
 def _agree(replayed: Tensor, plain: Tensor) -> bool:
-    """To a few roundings of the largest logit. Logits that aren't finite are reported elsewhere."""
+    """To a few roundings of the largest value. Values that aren't finite are reported elsewhere."""
     scale = plain.abs().max()
     close = (replayed - plain).abs().max() <= 4 * torch.finfo(plain.dtype).eps * scale
     return bool(close | ~scale.isfinite())

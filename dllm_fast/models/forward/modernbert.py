@@ -6,15 +6,15 @@ rows only.
 """
 
 import functools
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from dllm_fast.models.forward.arena import as_batch
+from dllm_fast.models.forward.flat import Flat, PackedForward
 from dllm_fast.models.forward.onednn import pack
-from dllm_fast.models.forward.parts import Part, join, places, split, take_rows
 
 _onednn = torch.ops.mkldnn  # the ops that torch.compile lowers a frozen model's linear layers to
 _arange = functools.partial(torch.arange, dtype=torch.float32, device="cpu")
@@ -60,7 +60,7 @@ def _pack(kind: str, layer: Any, head_size: int) -> _Layer:
     return _packed_layer(kind, layer.attn_norm, layer.mlp_norm, *weights, layer.mlp.Wo.weight)
 
 
-class LeanModernBert:
+class LeanModernBert(PackedForward):
     """A `Forward` with the weights of a `ModernBertForMaskedLM`, which it doesn't keep alive."""
 
     def __init__(self, net: Any) -> None:
@@ -73,24 +73,21 @@ class LeanModernBert:
             for kind, layer in zip(config.layer_types, body.layers, strict=True)
         ]
 
-    def __call__(self, input_ids: Tensor, positions: Tensor) -> Tensor:
-        return self.together([Part(input_ids, positions)])[0]
+    __call__ = PackedForward.forward
 
-    def together(self, parts: Sequence[Part]) -> list[Tensor]:
-        """Each part's logits, from one read of the weights."""
-        tokens, rows = [part.input_ids for part in parts], [part.positions for part in parts]
+    def packed(self, flat: Flat) -> Tensor:
         with torch.autocast("cpu", enabled=False):
-            return split(self.head(self._layers(tokens, rows)), rows)
+            return self.head(self._layers(flat))
 
     def encode(self, input_ids: Tensor) -> Tensor:
         """The final hidden states of every row, [B, L, width]."""
-        return self._layers([input_ids], [places(input_ids)]).unflatten(0, input_ids.shape)
+        return self._layers(Flat.of_batch(input_ids, None)).unflatten(0, input_ids.shape)
 
     @torch.no_grad()
-    def _layers(self, tokens: Sequence[Tensor], rows: Sequence[Tensor]) -> Tensor:
-        """The final hidden states of `rows`, end to end."""
-        x, linear = self.embeddings(join(tokens)[None])[0], _onednn._linear_pointwise
-        at, longest = join([places(ids) for ids in tokens]), max(ids.shape[1] for ids in tokens)
+    def _layers(self, flat: Flat) -> Tensor:
+        """The final hidden states of the wanted tokens."""
+        x, linear = self.embeddings(flat.tokens[:1])[0], _onednn._linear_pointwise
+        at, longest = flat.tokens[1], max(stripe.keys for stripe in flat.stripes)
         phases = {kind: self._phases(kind, longest)[at] for kind in set(self.config.layer_types)}
         far = (_arange(longest)[:, None] - _arange(longest)).abs() > self.config.sliding_window
         window = x.new_zeros(longest, longest).masked_fill_(far, -torch.inf)
@@ -99,17 +96,21 @@ class LeanModernBert:
             qkv = linear(layer.attention_norm(x), layer.qkv, None, "none", [], "")
             qkv = qkv.unflatten(-1, (3, -1, self.head_size))  # [N, 3, heads, size]
             torch.view_as_complex(qkv[:, :2].unflatten(-1, (-1, 2))).mul_(phases[layer.kind])
-            last, attended = layer is self.layers[-1], []
-            for own, wanted in zip(split(qkv, tokens), rows, strict=True):
-                (q, k, v), near = own.unbind(2), window[: own.shape[1], : own.shape[1]]
-                if last:
-                    q, near = take_rows(q, wanted), near[wanted][:, None]
-                mask = near if layer.kind == "sliding_attention" else None
-                q, k, v = (t.transpose(1, 2) for t in (q, k, v))
-                attended.append(F.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2))
-            if last:
-                x = join(list(map(take_rows, split(x, tokens), rows)))
-            x = linear.binary(join(attended).flatten(1), x, layer.out, None, "add")
+            (q, k, v), attended, first = qkv.unbind(1), [], 0
+            kept = flat.wanted if layer is self.layers[-1] else None
+            if kept is not None:
+                x, q, at = x[kept], q[kept], at[kept]
+            for rows, queries, wanted, keys, first_key in flat.stripes:
+                count, mask = queries if kept is None else wanted, None
+                if layer.kind == "sliding_attention":
+                    own = at[first : first + rows * count].view(rows, 1, count)
+                    mask = window[:keys, :keys] if kept is None else window[own, :keys]
+                own_k, own_v = (as_batch(t, first_key, rows, keys) for t in (k, v))
+                own_q = as_batch(q, first, rows, count)
+                result = F.scaled_dot_product_attention(own_q, own_k, own_v, mask)
+                attended.append(result.transpose(1, 2).flatten(0, 1))
+                first += rows * count
+            x = linear.binary(torch.cat(attended).flatten(1), x, layer.out, None, "add")
             h = layer.mlp_norm(x)
             gate = linear(h, layer.gate, None, "gelu", [], "none")
             x = linear.binary(

@@ -1,25 +1,20 @@
 """The bidirectional Llama-style transformer that every diffusion family runs on."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dllm_fast.models.forward.cache import KeysAndValues, attend
+from dllm_fast.models.forward.arena import Arena, Attention, has_flash
 from dllm_fast.models.forward.compiling import compile_rowwise
 from dllm_fast.models.forward.experts import Experts
-from dllm_fast.models.forward.graphs import Graphs
-from dllm_fast.models.forward.parts import Part, join, split, take_rows
+from dllm_fast.models.forward.flat import Flat, PackedForward
+from dllm_fast.models.forward.graphs import CudaRecorder, Ladder, Recorder
 from dllm_fast.models.forward.shape import Shape
-
-# Tokens. A larger pass keeps the GPU busier than the host, so a graph would only cost memory.
-_GRAPHED = 2048
-
-Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]  # layer, q, k, v
 
 
 def rotate(x: Tensor, rope: Tensor) -> Tensor:
@@ -78,40 +73,12 @@ class Block(nn.Module):
 _HALVES: tuple[Callable, Callable] = Block.project, Block.mix
 
 
-def _attend_within(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    return attend(q, k.transpose(1, 2), v.transpose(1, 2))
-
-
-class _Segment(NamedTuple):
-    """What the layers compute of one `Part`."""
-
-    tokens: Tensor  # [B, W]
-    rope: Tensor  # [B, W, head_size]
-    rows: Tensor | None  # [B, G] of those W, which the last layer finishes; None for all
-    attention: Attend
-
-
-@dataclass(frozen=True, eq=False)
-class Cached:
-    """A forward for one query. It also takes a `Router`'s `window` and `cache_rows`."""
-
-    net: "Transformer"
-    kept: KeysAndValues
-    rope: Tensor  # [L, head_size]
-    name: object = field(default_factory=object)  # its graphs hold this very cache's addresses
-
-    def __call__(
-        self, input_ids: Tensor, positions: Tensor, window: Tensor | None, slots: Sequence[int]
-    ) -> Tensor:
-        return self.net.together([Part(input_ids, positions, window, slots, self)])[0]
-
-
-class Transformer(nn.Module):
-    """A `Forward`. `compiled` fuses each half of a block and, on a GPU, turns on CUDA graphs."""
+class Transformer(PackedForward, nn.Module):
+    """`compiled` fuses each half of a block and, on a GPU, turns on CUDA graphs."""
 
     def __init__(self, shape: Shape, compiled: bool = False) -> None:
         super().__init__()
-        self.shape, self.compiled = shape, compiled
+        self.shape, self.compiled, self.shifted = shape, compiled, shape.shifted
         self.quantization: str | None = None
         self.embedding = nn.Embedding(shape.vocab, shape.width)
         self.blocks = nn.ModuleList(Block(shape) for _ in range(shape.layers))
@@ -119,86 +86,83 @@ class Transformer(nn.Module):
         self.head = nn.Linear(shape.width, shape.vocab, bias=False)
         if shape.tied:
             self.head.weight = self.embedding.weight
-        self.graphs: Graphs | None = Graphs()
+        self.graphs: Callable[[], Recorder] | None = CudaRecorder
+        self.idle: list[Arena] = []  # between calls, with their graphs
         self.requires_grad_(False)
 
-    def forward(self, input_ids: Tensor, positions: Tensor) -> Tensor:
-        """[B, L] and [B, G] to the logits at `positions`, [B, G, V]. Exact, and KV-free."""
-        return self.together([Part(input_ids, positions)])[0]
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"idle": []}  # a copy of a model captures anew
 
-    def with_cache(self, rows: int, length: int) -> Cached:
-        """Keys and values for `rows` rows of `length` tokens."""
-        sizes = self.shape.layers, rows, self.shape.kv_heads, length, self.shape.head_size
-        return Cached(self, KeysAndValues(*sizes, like=self.embedding.weight), self._rope(length))
+    @property
+    def flash(self) -> bool:
+        return has_flash(self.embedding.weight, self.shape.head_size)
 
-    def together(self, parts: Sequence[Part]) -> list[Tensor]:
-        """Each part's logits, from one read of the weights."""
-        first, graphs = parts[0], self.graphs
-        # Several parts seldom recur in one shape, and a cache's whole passes are too few.
-        recurs = len(parts) == 1 and (first.cache is None or first.window is not None)
-        recurs &= (first.input_ids if first.window is None else first.window).numel() <= _GRAPHED
-        if not (recurs and self.compiled and graphs and graphs.serves(first.input_ids.device)):
-            return self._logits(parts)
+    @property
+    def graphed(self) -> bool:
+        return self.compiled and self.graphs is not None and self.flash
 
-        def work(input_ids: Tensor, positions: Tensor, window: Tensor | None = None) -> Tensor:
-            return self._logits([Part(input_ids, positions, window, first.slots, first.cache)])[0]
+    @property
+    def bytes_a_token(self) -> int:
+        """In an arena, with its share of the spare range."""
+        return (self.shape.layers + 1) * 2 * self.shape.kv_width * self.embedding.weight.itemsize
 
-        key = first.cache and (first.cache.name, *first.slots)
-        return [graphs.run(key, work, [x for x in first[:3] if isinstance(x, Tensor)])]
+    def new_arena(self, capacity: int) -> Arena:
+        like = self.embedding.weight
+        arena = Arena(self.shape, capacity, like, self.graphed)
+        if self.graphed and self.graphs is not None:
+            work = functools.partial(self._normed, arena=arena)
+            # The graphs' pool is memory on top of the plain pass's, and they are only a shortcut.
+            with contextlib.suppress(torch.OutOfMemoryError), _plain_mode():
+                arena.ladder = Ladder(work, self.graphs(), arena.spare, like.device)
+        return arena
+
+    def packed(self, flat: Flat, arena: Arena | None = None) -> Tensor:
+        with _plain_mode():
+            return self.head(self._normed(flat, arena))
+
+    def replayed(self, flat: Flat, ladder: Ladder) -> Tensor:
+        """`packed`, for a padded pass. The head runs outside the graph, on what is wanted."""
+        with _plain_mode():
+            x = ladder.replay(flat)
+            return self.head(x if flat.wanted is None else x.index_select(0, flat.wanted))
 
     def encode(self, input_ids: Tensor) -> Tensor:
         """Every layer on every row, without the final norm, for those who train or watch."""
-        rope = self._rope(input_ids.shape[1]).expand(*input_ids.shape, -1)
-        whole = _Segment(input_ids, rope, None, _attend_within)
-        return self._layers([whole], compiled=False).unflatten(0, input_ids.shape)
+        flat = Flat.of_batch(input_ids, None)
+        x = self._layers(flat, Attention(flat, None, flash=False), compiled=False)
+        return x.unflatten(0, input_ids.shape)
 
-    def _segment(self, part: Part) -> _Segment:
-        input_ids, positions, window, slots, cache = part
-        if window is None:
-            rows = (positions - 1).clamp(min=0) if self.shape.shifted else positions
-            attention = _attend_within if cache is None else cache.kept.attention(slots, None)
-            rope = self._rope(input_ids.shape[1]) if cache is None else cache.rope
-            return _Segment(input_ids, rope.expand(*input_ids.shape, -1), rows, attention)
-        rows = positions - window[:, :1]
-        if self.shape.shifted:  # at position 0 this repeats the first row, which does no harm
-            window = torch.cat(((window[:, :1] - 1).clamp(min=0), window), 1)
-        attention, every = cache.kept.attention(slots, window), rows.shape == window.shape
-        tokens, rope = input_ids.gather(1, window), F.embedding(window, cache.rope)
-        return _Segment(tokens, rope, None if every else rows, attention)
+    def _normed(self, flat: Flat, arena: Arena | None) -> Tensor:
+        return self.norm(self._layers(flat, Attention(flat, arena, self.flash), self.compiled))
 
-    def _logits(self, parts: Sequence[Part]) -> list[Tensor]:
-        with torch.inference_mode(False), torch.no_grad():  # any other mode would recompile
-            x = self._layers([self._segment(one) for one in parts], self.compiled)
-            return split(self.head(self.norm(x)), [one.positions for one in parts])
-
-    def _layers(self, segments: Sequence[_Segment], compiled: bool) -> Tensor:
-        """The hidden states of the segments' rows, end to end."""
-        tokens = [segment.tokens for segment in segments]
-        x = self.embedding(join(tokens))
+    def _layers(self, flat: Flat, attention: Attention, compiled: bool) -> Tensor:
+        """The hidden states of the wanted tokens."""
+        x, rope = self.embedding(flat.tokens[0]), self._rope(flat.tokens[1])
         kind = self.shape, self.quantization, x.dtype, x.device
         project, mix = _compiled_halves(*kind) if compiled else _HALVES
-        rope = join([segment.rope for segment in segments])
-
-        def wanted(rows: Tensor) -> list[Tensor]:
-            pairs = zip(split(rows, tokens), segments, strict=True)
-            return [own if s.rows is None else take_rows(own, s.rows) for own, s in pairs]
-
         for layer, block in enumerate(self.blocks):
             q, k, v = project(block, x, rope)
-            last = layer == self.shape.layers - 1  # every position is still a key and a value
-            x, queries = (join(wanted(x)), wanted(q)) if last else (x, split(q, tokens))
-            each = zip(segments, queries, split(k, tokens), split(v, tokens), strict=True)
-            x = mix(block, x, join([s.attention(layer, *qkv) for s, *qkv in each]).flatten(1))
+            # In the last layer, the other tokens serve only as keys and values.
+            wanted = flat.wanted if layer == self.shape.layers - 1 else None
+            if wanted is not None:
+                x, q = x.index_select(0, wanted), q.index_select(0, wanted)
+            x = mix(block, x, attention(layer, q, k, v, wanted is not None))
         return x
 
-    def _rope(self, length: int) -> Tensor:
+    def _rope(self, positions: Tensor) -> Tensor:
         size, dtype = self.shape.head_size, self.embedding.weight.dtype
-        places = torch.arange(length, device=self.embedding.weight.device)
-        channels = torch.arange(0, size, 2, device=places.device, dtype=torch.float32) / size
+        channels = torch.arange(0, size, 2, device=positions.device, dtype=torch.float32) / size
         speeds, stretch = 1 / self.shape.rope_theta**channels, self.shape.rope_stretch
-        angles = places[:, None] * (stretch(speeds) if stretch else speeds)
+        angles = positions[:, None] * (stretch(speeds) if stretch else speeds)
         rope = torch.cat((angles.cos(), angles.sin()), -1)
         return rope if self.shape.rope_float32 else rope.to(dtype)
+
+
+@contextlib.contextmanager
+def _plain_mode() -> Iterator[None]:
+    """Any other mode would recompile."""
+    with torch.inference_mode(False), torch.no_grad():
+        yield
 
 
 @functools.cache

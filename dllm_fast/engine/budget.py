@@ -1,0 +1,106 @@
+"""How much may run at once, and the refusal of a request that can't fit at all."""
+
+import functools
+import os
+import resource
+from pathlib import Path
+from typing import Self
+
+import torch
+
+from dllm_fast.checks import check_int
+from dllm_fast.models.forward.transformer import Transformer
+from dllm_fast.models.model import Model
+
+# Tokens a pass. A CPU gains nothing once a pass outgrows its caches.
+CPU_PASS, GPU_PASS = 2048, 16384
+_CPU_TOKENS, _GPU_TOKENS = 2**15, 2**17  # held at once, where memory would allow more
+_PATIENCE, _MOST_PATIENCE = 16, 1024  # passes
+_CONFIDENCE = 4  # bytes, as float32
+_TOKEN = 24  # bytes: in the row's list, its tensor, and the result's list
+_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+class NoRoom(MemoryError, torch.OutOfMemoryError):
+    """Not even one row fits. The message says what to lower."""
+
+
+def check_memory(placements: int, passes: int, steps: int, gen_length: int, length: int) -> None:
+    """Each placement has a trace by passes while it decodes, and one by steps in the result."""
+    need = placements * (_CONFIDENCE * gen_length * (passes + steps + 1) + _TOKEN * length)
+    if need > (limit := host_memory()):
+        raise ValueError(
+            f"the traces and rows of {placements:,} placements, {steps:,} steps and gen_length "
+            f"{gen_length:,} need {need / 2**30:,.1f} GiB, and this process may use "
+            f"{limit / 2**30:,.1f}; use fewer examples, positions or steps"
+        )
+
+
+def host_memory() -> int:
+    """The most that this process could ever hold, in bytes."""
+    allowed = resource.getrlimit(resource.RLIMIT_AS)[0]
+    return _installed() if allowed == resource.RLIM_INFINITY else min(allowed, _installed())
+
+
+@functools.cache
+def _installed() -> int:
+    texts = [Path(path).read_text() for path in _CGROUP_LIMITS if os.access(path, os.R_OK)]
+    container = [int(text) for text in texts if text.strip().isdecimal()]
+    return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *container])
+
+
+class Budget:
+    """How many tokens the rows under way may hold, and how many one pass may compute.
+
+    Running out of memory lowers them. They double again after some passes with no failure, and each
+    time that proves too soon, the wait doubles.
+    """
+
+    def __init__(self, tokens: int, per_pass: int) -> None:
+        self.tokens, self.per_pass = self._full = tokens, per_pass
+        self._calm, self._patience, self._probing = 0, _PATIENCE, False
+
+    @classmethod
+    def of(cls, model: Model, token_budget: int | None) -> Self:
+        if token_budget is not None:
+            check_int("token_budget", token_budget, 1)
+            return cls(int(token_budget), int(token_budget))
+        device = torch.device(model.device)
+        tokens, per_pass = (
+            (_CPU_TOKENS, CPU_PASS) if device.type == "cpu" else (_GPU_TOKENS, GPU_PASS)
+        )
+        if isinstance(model.forward, Transformer):
+            tokens = max(1, min(tokens, _for_an_arena(device) // model.forward.bytes_a_token))
+        return cls(tokens, per_pass)
+
+    @property
+    def lowered(self) -> bool:
+        return (self.tokens, self.per_pass) != self._full
+
+    def lower(self, *, tokens: int | None = None, per_pass: int | None = None) -> None:
+        """To half of what failed."""
+        if tokens is not None:
+            self.tokens = max(1, min(self.tokens, tokens // 2))
+        if per_pass is not None:
+            self.per_pass = max(1, min(self.per_pass, per_pass // 2))
+        if self._probing:
+            self._patience = min(2 * self._patience, _MOST_PATIENCE)
+        self._calm, self._probing = 0, False
+
+    def passed(self) -> None:
+        self._calm += 1
+        if self._calm >= self._patience and self.lowered:
+            self.tokens, self.per_pass = map(min, (2 * self.tokens, 2 * self.per_pass), self._full)
+            self._calm, self._probing = 0, True
+
+    def restore(self) -> None:
+        self.tokens, self.per_pass = self._full
+        self._patience, self._probing = _PATIENCE, False
+
+
+def _for_an_arena(device: torch.device) -> int:
+    """Bytes. The rest is for a pass's activations and logits, and for the user."""
+    if device.type != "cuda":
+        return host_memory() // 4
+    unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return (torch.cuda.mem_get_info(device)[0] + unused) * 3 // 5

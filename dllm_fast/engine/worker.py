@@ -1,0 +1,101 @@
+"""A driver on a thread of its own, fed from any other, with a future for each program."""
+
+import atexit
+import contextlib
+import queue
+import threading
+from concurrent.futures import Future
+from typing import TypeVar
+
+from dllm_fast.engine.budget import Budget
+from dllm_fast.engine.driver import Driver, Job, Program, Watch
+from dllm_fast.models.model import Model
+
+T = TypeVar("T")
+
+
+class Worker:
+    """A future stays pending until its result is set, so that it can be cancelled until then."""
+
+    def __init__(self, model: Model, budget: Budget) -> None:
+        # On this thread, even a callback's SystemExit has nowhere to go but its own future.
+        self.driver = Driver(model, budget, faults=BaseException)
+        self._inbox: queue.SimpleQueue[tuple[Future, Program, Watch | None] | None]
+        self._inbox = queue.SimpleQueue()
+        self._jobs: dict[Future, Job] = {}
+        self._lock, self._closed, self._cancelling = threading.RLock(), False, False
+        self._ended = threading.Event()  # an interrupted `join` takes its thread for ended
+        self._thread = threading.Thread(target=self._serve, name="dllm-fast engine", daemon=True)
+        self._thread.start()
+        atexit.register(self._abandon)
+
+    def submit(self, program: Program[T], watch: Watch | None = None) -> "Future[T]":
+        future: Future[T] = Future()
+        with self._lock:
+            if self._closed:
+                raise RuntimeError("this Engine is closed; submit within its `with` block")
+            self._inbox.put((future, program, watch))
+        return future
+
+    def close(self, cancel: bool) -> None:
+        """Finish what was submitted, or cancel it. Ctrl-C while it waits cancels the rest."""
+        try:
+            with self._lock:
+                self._closed, self._cancelling = True, self._cancelling or cancel
+                self._inbox.put(None)
+            if threading.current_thread() is not self._thread:  # a callback can't wait for itself
+                self._ended.wait()
+        except KeyboardInterrupt:
+            self._cancelling = True
+            self._ended.wait()
+            raise
+
+    def _abandon(self) -> None:
+        """Python must not end a thread that is inside torch."""
+        self.close(cancel=True)
+
+    def _serve(self) -> None:
+        try:
+            while self._receive():
+                try:
+                    self._hand_out()
+                    self.driver.turn()
+                except BaseException as error:  # of the device, so every request shares it
+                    for job in self._jobs.values():
+                        if not job.done:
+                            self.driver.drop(job, error)
+                self._hand_out()
+            self.driver.close()
+        finally:
+            atexit.unregister(self._abandon)
+            self._ended.set()
+
+    def _receive(self) -> bool:
+        """Take in what was submitted, waiting for it if there is nothing to do."""
+        while True:
+            with self._lock:
+                idle, closed = not self._jobs, self._closed
+            try:
+                message = self._inbox.get(block=idle and not closed)
+            except queue.Empty:
+                return not idle
+            if message is not None:
+                future, program, watch = message
+                self._jobs[future] = self.driver.add(program, watch)
+
+    def _hand_out(self) -> None:
+        for future, job in list(self._jobs.items()):
+            if not (job.done or self._cancelling or future.cancelled()):
+                continue
+            del self._jobs[future]
+            # Each of these runs the user's callbacks, and a future guards only against Exception.
+            if not job.done:
+                self.driver.drop(job)
+                with contextlib.suppress(BaseException):
+                    future.cancel()
+            with contextlib.suppress(BaseException):
+                if future.set_running_or_notify_cancel():
+                    if job.error is None:
+                        future.set_result(job.value)
+                    else:
+                        future.set_exception(job.error)

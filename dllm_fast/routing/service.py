@@ -1,0 +1,86 @@
+"""Routing for many users at once, on a thread of its own."""
+
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future
+from typing import Self
+
+from dllm_fast.decoding.sampler import Sampler
+from dllm_fast.engine.budget import Budget
+from dllm_fast.engine.worker import Worker
+from dllm_fast.models.model import Model
+from dllm_fast.prompts.prompt import Example, Prompt
+from dllm_fast.prompts.wording import SEPARATOR, TEMPLATE
+from dllm_fast.routing.programs import OnPass, Progress, routing, watching
+from dllm_fast.routing.request import Request, check_forward
+from dllm_fast.routing.results import RouteResult
+from dllm_fast.routing.settings import Extract, Scoring, Settings, settings_among, takes_settings
+from dllm_fast.search import SearchLike
+
+
+class Engine:
+    """Routes queries from any number of threads in shared passes. Use it in a `with` block.
+
+    A request joins at the next pass, and in float32 its result is that of a lone `route`, whatever
+    runs beside it. Leaving the block finishes what was submitted; Ctrl-C cancels it.
+
+    Args:
+        model: From `load`, `adapt` or `Model`.
+        token_budget: The rows under way hold at most this many tokens, and other requests wait. By
+            default it follows the free memory. A longer request runs alone.
+
+    >>> from dllm_fast import load
+    >>> examples = [("DECADEBF", "EBADEBFC"), ("FACEBEAD", "CDABFBDE")]
+    >>> cipher = dict(instruction="Replace each letter as the examples do.", chat=True)
+    >>> with Engine(load("pocket")) as engine:
+    ...     futures = [engine.submit(q, examples, 12, **cipher) for q in ("BADCAFED", "BEEFDEAD")]
+    >>> [future.result().text for future in futures]
+    ['FDEADCBE', 'FBBCEBDE']
+    """
+
+    def __init__(self, model: Model, token_budget: int | None = None) -> None:
+        check_forward(model)
+        self._model, self._worker = model, Worker(model, Budget.of(model, token_budget))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._worker.close(cancel=kind is not None and issubclass(kind, KeyboardInterrupt))
+
+    @takes_settings
+    def submit(
+        self,
+        query: str | Prompt,
+        examples: Iterable[Example] = (),
+        gen_length: int = 256,
+        steps: int | None = None,
+        *,
+        template: str = TEMPLATE,
+        separator: str = SEPARATOR,
+        instruction: str = "",
+        stop: str | Sequence[str] | None = None,
+        chat: bool = False,
+        sampler: Sampler = Sampler(),
+        score: Scoring = "average",
+        positions: Sequence[int] | None = None,
+        search: SearchLike = "exhaustive",
+        vote: str | Extract | None = None,
+        choices: Sequence[str] | None = None,
+        max_rows: int | None = None,
+        backend: str | None = None,
+        group: None = None,
+        progress: Progress | None = None,
+        on_pass: OnPass | None = None,
+    ) -> Future[RouteResult]:
+        """Start to route a query, from any thread. The arguments are those of `route`.
+
+        A bad argument raises here. Any later failure, a callback's too, is this future's alone.
+        `cancel()` works until the result is set, and frees the rows by the next pass. Callbacks run
+        on the engine's thread, so keep them short, and never wait for a future in one.
+        """
+        settings = Settings(**settings_among(locals()))
+        if group is not None:
+            raise ValueError("an Engine runs in one process, so it takes no group; use route()")
+        check_forward(self._model, settings)
+        request = Request.of(self._model, query, examples, settings)
+        return self._worker.submit(routing(request), watching(progress, on_pass))
