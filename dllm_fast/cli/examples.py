@@ -1,5 +1,6 @@
 """What a command checks of its examples, once and not for each query."""
 
+import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +15,12 @@ def check_examples_fit(
     from dllm_fast.routing.request import Request
     from dllm_fast.routing.settings import Settings
 
+    choices = options.get("choices")
+    if choices and examples and not any(output in choices for _, output in examples):
+        warnings.warn(
+            f"no example's output is one of the choices: the first is {examples[0][1]!r:.40}",
+            stacklevel=1,
+        )
     try:
         Request.of(model, "", examples, Settings(**options))
     except PromptTooLong as error:

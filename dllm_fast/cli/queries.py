@@ -2,73 +2,139 @@
 
 import dataclasses
 import json
+import sys
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import dllm_fast
 from dllm_fast.cli.options import KeyOptions
-from dllm_fast.formats.answers import AnswerFile
-from dllm_fast.formats.records import EXAMPLES, own_examples, query_of, read_query_rows
-from dllm_fast.formats.rows import Record, as_written, fold_key
+from dllm_fast.formats.answers import AnswerFile, own_columns
+from dllm_fast.formats.records import own_examples, query_of, read_query_rows
+from dllm_fast.formats.rows import EXAMPLES, Record, as_json, fold_key
+from dllm_fast.routing.settings import Settings
 
 if TYPE_CHECKING:
+    from dllm_fast.models.model import Model
     from dllm_fast.routing.results import RouteResult
 
     Outcome = RouteResult | Exception
-    Routes = Callable[[Iterator[Any]], Iterator[Outcome]]
 
-_ANSWER_KEYS = ("answer", "position", "confidence", "finish_reason", "error")
 _OUR_KEYS = ("query", "error", "text", "position", "forward_passes", "placements")
 
 
-def route_rows(
-    path: Path, keys: KeyOptions, routes: "Routes"
-) -> Iterator[tuple[Record, "Outcome"]]:
-    """Each row with its result, or with what is wrong with it."""
-    records = read_query_rows(path, keys.input_key)
-    first = next(records)
-    first.value(keys.input_key)  # a wrong column name is one error, not one for each row
-    under_way: deque[tuple[Record, ValueError | None]] = deque()
+@dataclass(frozen=True)
+class QueryFile:
+    """Both ways of answering it return how many rows failed."""
 
-    def queries() -> Iterator[Any]:
-        for record in chain([first], records):
-            query, fault = None, None  # None is no query, so it keeps the row's turn and fails
-            try:
-                text = query_of(record, keys.input_key)
-                query = {
-                    "input": text,
-                    EXAMPLES: own_examples(record, keys.input_key, keys.output_key),
-                }
-            except ValueError as error:
-                fault = error
-            under_way.append((record, fault))
-            yield query
+    path: Path
+    keys: KeyOptions
+    load: Callable[[], "Model"]  # called once the file has shown itself readable
+    examples: Sequence[tuple[str, str]]
+    options: Mapping[str, Any]
+    token_budget: int | None
 
-    for outcome in routes(queries()):
-        record, fault = under_way.popleft()
-        yield record, fault or outcome
+    def print_lines(self, whole: bool) -> int:
+        first, records = self._read()
+        failures = 0
+        for record, outcome in self._routed(self.load(), chain([first], records)):
+            failures += isinstance(outcome, Exception)
+            print(_line(record, outcome, self.keys.input_key, whole), flush=True)
+        return failures
+
+    def write_rows(self, file: AnswerFile) -> int:
+        first, rest = self._read()
+        records: Iterator[Record] = chain([first], rest)
+        if self.path.is_file():
+            file.survey(records)
+            records = read_query_rows(self.path, self.keys.input_key)
+        elif file.is_table:
+            file.survey(held := list(records))
+            records = iter(held)
+        else:
+            file.survey([first])
+        model, settings = self.load(), Settings(**self.options)
+        columns = _answer_columns(settings)
+        with file.open(list(columns), self._identity(model, settings), records) as earlier:
+            failed = ["error" in answer for answer in earlier]
+            if failed:
+                print(f"Resuming after {len(failed):,} row(s).", file=sys.stderr)
+            for record, outcome in self._routed(model, records):
+                failed.append(isinstance(outcome, Exception))
+                if isinstance(outcome, Exception):
+                    file.write(record, {"error": str(outcome)})
+                else:
+                    file.write(record, {name: of(outcome) for name, of in columns.items() if of})
+        return sum(failed)
+
+    def _read(self) -> tuple[Record, Iterator[Record]]:
+        records = read_query_rows(self.path, self.keys.input_key)
+        first = next(records)
+        if not first.has(self.keys.input_key):  # one error, and not one for each row
+            first.value(self.keys.input_key)
+        return first, records
+
+    def _identity(self, model: "Model", settings: Settings) -> dict[str, Any]:
+        """All that decides a row's answer, by the name that a refusal gives it."""
+        return {
+            "model": model.fingerprint or model.name,
+            "dtype": model.dtype,
+            "column names": [fold_key(self.keys.input_key), fold_key(self.keys.output_key)],
+            "examples": self.examples,
+            **settings.stored(),
+        }
+
+    def _routed(
+        self, model: "Model", records: Iterable[Record]
+    ) -> Iterator[tuple[Record, "Outcome"]]:
+        """Each row with its result, or with what is wrong with it."""
+        under_way: deque[tuple[Record, ValueError | None]] = deque()
+        names = self.keys.input_key, self.keys.output_key
+
+        def queries() -> Iterator[Any]:
+            for record in records:
+                query, fault = None, None  # None is no query, so it keeps the row's turn and fails
+                try:
+                    query = {
+                        "input": query_of(record, names[0]),
+                        EXAMPLES: own_examples(record, *names),
+                    }
+                except ValueError as error:
+                    fault = error
+                under_way.append((record, fault))
+                yield query
+
+        budget = self.token_budget
+        if budget is None and not self.path.is_file():
+            budget = 1  # whoever writes to a pipe may be waiting for each answer
+        for outcome in dllm_fast.route_many(
+            model, queries(), self.examples, token_budget=budget, **self.options
+        ):
+            record, fault = under_way.popleft()
+            yield record, fault or outcome
 
 
-def _columns(record: Record, *but: str) -> dict[str, Any]:
-    dropped = [fold_key(key) for key in but]
-    kept = ((key, value) for key, value in record.fields.items() if key not in dropped)
-    return {getattr(key, "written", key): as_written(value) for key, value in kept}
+def _answer_columns(settings: Settings) -> dict[str, Callable[["RouteResult"], Any] | None]:
+    """The columns that `--out` adds, and how each is read from a result."""
+    score = str(settings.score or Settings.score)
+
+    def share(choice: str) -> Callable[["RouteResult"], float]:
+        return lambda result: (result.winner.probabilities or {})[choice]
+
+    return {
+        "answer": lambda result: result.text,
+        "position": lambda result: result.position,
+        "confidence": lambda result: result.winner.scores[score],
+        "finish_reason": lambda result: result.winner.finish_reason,
+        "error": None,
+        **{f"p({choice})": share(choice) for choice in settings.choices or ()},
+    }
 
 
-def _avoiding(reserved: Iterable[str], columns: Mapping[str, Any], prefix: str) -> dict[str, Any]:
-    """`columns`, with `prefix` before each name that is `reserved`."""
-    renamed, taken = {}, {fold_key(key) for key in reserved}
-    for key, value in columns.items():
-        while fold_key(key) in taken:
-            key = prefix + key
-        renamed[key] = value
-        taken.add(fold_key(key))
-    return renamed
-
-
-def print_line(record: Record, outcome: "Outcome", key: str, whole: bool) -> None:
+def _line(record: Record, outcome: "Outcome", key: str, whole: bool) -> str:
     try:
         query = record.text(key)
     except ValueError:
@@ -77,8 +143,10 @@ def print_line(record: Record, outcome: "Outcome", key: str, whole: bool) -> Non
         ours = {"error": str(outcome)}
     else:
         ours = outcome.to_dict() if whole else _without_traces(outcome)
-    own = _avoiding(_OUR_KEYS, _columns(record, key, EXAMPLES), "row_")
-    print(json.dumps({**own, "query": query, **ours}, default=str), flush=True)
+    used = (EXAMPLES,) if query is None else (EXAMPLES, fold_key(key))
+    others = [cell for cell in record.cells if fold_key(cell[0]) not in used]
+    own = own_columns(others, [*_OUR_KEYS, *ours]) | {"query": query}
+    return f"{as_json(own)[:-1]}, {json.dumps(ours)[1:]}"  # the json module is faster on traces
 
 
 def _without_traces(result: "RouteResult") -> dict[str, Any]:
@@ -88,26 +156,3 @@ def _without_traces(result: "RouteResult") -> dict[str, Any]:
     for placement in outcome["placements"]:
         del placement["trace"], placement["input_ids"]
     return outcome
-
-
-class RowWriter:
-    """The first row settles the names, so that no column holds both the user's values and ours."""
-
-    def __init__(self, file: AnswerFile, score: str, choices: Iterable[str]) -> None:
-        self._file, self._score, self._choices = file, score, list(choices)
-        self._names: list[str] = []
-
-    def write(self, record: Record, outcome: "Outcome") -> None:
-        own = _columns(record, EXAMPLES)
-        if not self._names:
-            wanted = dict.fromkeys([*_ANSWER_KEYS, *(f"p({choice})" for choice in self._choices)])
-            self._names = list(_avoiding(own, wanted, "routed_"))
-        ours: dict[str, Any] = dict(zip(self._names, self._values(outcome), strict=True))
-        self._file.write(_avoiding(self._names, own, "row_") | ours)
-
-    def _values(self, outcome: "Outcome") -> list[Any]:
-        if isinstance(outcome, Exception):
-            return [None, None, None, None, str(outcome), *[None] * len(self._choices)]
-        won = outcome.winner
-        shares = (won.probabilities or {}).values()
-        return [won.text, won.position, won.scores[self._score], won.finish_reason, None, *shares]

@@ -2,7 +2,6 @@ import dataclasses
 import json
 import sys
 import warnings
-from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -12,7 +11,7 @@ import dllm_fast
 from dllm_fast.cli.examples import check_examples_fit
 from dllm_fast.cli.options import ExampleOptions, ModelOptions, SearchOptions, TokenBudget
 from dllm_fast.cli.progress import live_answer
-from dllm_fast.cli.queries import RowWriter, print_line, route_rows
+from dllm_fast.cli.queries import QueryFile
 from dllm_fast.cli.settings import DecodeOptions, MachineOptions, route_options
 from dllm_fast.formats.answers import AnswerFile
 from dllm_fast.formats.tables import Table, printable, show
@@ -40,7 +39,11 @@ def command(
         ),
     ] = None,
     out: Annotated[
-        Path | None, Option(help="With --queries, write plain answers to this .csv or .jsonl.")
+        Path | None,
+        Option(
+            help="With --queries, write plain answers to this .csv, .jsonl, .xlsx or .parquet. "
+            "If it is cut short, the same command resumes."
+        ),
     ] = None,
     token_budget: TokenBudget = None,
     like: Annotated[
@@ -84,20 +87,8 @@ def command(
         return loaded
 
     if queries is not None:
-        if token_budget is None and not queries.is_file():
-            token_budget = 1  # whoever writes to a pipe may be waiting for each answer
-
-        def routes(rows: Iterator[Any]) -> Iterator[Any]:
-            return dllm_fast.route_many(load(), rows, pairs, token_budget=token_budget, **options)
-
-        failures, choices = 0, options.get("choices") or ()
-        writer = None if file is None else RowWriter(file, score, choices)
-        for record, outcome in route_rows(queries, examples, routes):
-            failures += isinstance(outcome, Exception)
-            if writer is None:
-                print_line(record, outcome, examples.input_key, as_json)
-            else:
-                writer.write(record, outcome)
+        rows = QueryFile(queries, examples, load, pairs, options, token_budget)
+        failures = rows.print_lines(as_json) if file is None else rows.write_rows(file)
         if failures:
             raise ValueError(f"{failures} of the queries failed; their lines hold an error")
     elif query is not None:

@@ -1,56 +1,236 @@
-"""A file of answers, as CSV or JSON Lines. Each row is written as soon as it is known."""
+"""A file of answers: each query's own columns, then ours. It resumes, and never overwrites.
 
-import csv
+Until the file is whole, a journal lies beside it, in JSON Lines: the settings, then each row's
+digest and answer. The file follows from the queries and the journal. So to resume is to write it
+again, comparing where it has bytes already and appending where it has none.
+"""
+
+import fcntl
+import hashlib
 import json
 import os
-import sys
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
+from dllm_fast.extras import require
+from dllm_fast.formats.binary import check_sheet_holds, parquet_of, workbook_of
 from dllm_fast.formats.files import write_whole
-from dllm_fast.formats.tables import spreadsheet
+from dllm_fast.formats.rows import Cells, Record, as_json, as_text, fold_key
+from dllm_fast.formats.tables import csv_line
+
+_VERSION = 1  # of the journal
+_EDITED = "it has been edited; move it away, and it is written anew"
+_APPENDED = (".csv", ".jsonl")
+_AT_ONCE = {".xlsx": (workbook_of, "openpyxl"), ".parquet": (parquet_of, "pyarrow")}
 
 
 class AnswerFile:
+    """Give it the queries to `survey`, then `write` their answers in order while it is `open`."""
+
     def __init__(self, path: Path) -> None:
-        if path.suffix.lower() not in (".csv", ".jsonl"):
-            raise ValueError(f"--out {path} must end in .csv or .jsonl")
-        if path.exists() and path.stat().st_size:
-            raise ValueError(f"--out {path} exists; remove it, or choose another name")
+        self.path, self._suffix = path, path.suffix.lower()
+        self._journal_path = path.with_name(path.name + ".resume")
+        if self._suffix in _AT_ONCE:
+            require(_AT_ONCE[self._suffix][1], "files")
+        elif self._suffix not in _APPENDED:
+            raise ValueError(f"--out {path} must end in .csv, .jsonl, .xlsx or .parquet")
         if not os.access(path.parent, os.W_OK):
             raise ValueError(f"--out {path} must be in a folder that exists and can be written")
-        self.path, self._columns = path, list[str]()
+        if self._suffix in _AT_ONCE or not _has_content(self._journal_path):
+            self._check_free()
+        self.is_table = self._suffix != ".jsonl"  # and so needs all its columns from the start
+        self._columns: dict[tuple[str, int], None] = {}
+        self._queries = hashlib.sha256()
+        self._held: list[list[Any]] = []
 
-    def write(self, row: Mapping[str, Any]) -> None:
-        if self.path.suffix.lower() == ".jsonl":
-            line = json.dumps(row, default=str) + "\n"
+    def survey(self, records: Iterable[Record]) -> None:
+        """Learn the columns, and refuse now what the format couldn't hold at the end."""
+        for count, record in enumerate(records, 2):
+            self._columns |= dict.fromkeys(_by_column(record.cells))
+            self._queries.update(_digest(record).encode())
+            if self._suffix == ".xlsx":
+                cells = (part for cell in record.cells for part in cell)
+                check_sheet_holds(record.where, count, len(self._columns), cells)
+
+    @contextmanager
+    def open(
+        self, ours: Sequence[str], settings: Mapping[str, Any], records: Iterator[Record]
+    ) -> Iterator[Iterator[dict[str, Any]]]:
+        """Gives the answers of an earlier run, and takes their rows from `records` as it does.
+
+        `ours` names the columns of an answer. If the block ends well, the file is whole.
+        """
+        own = [name for name, _ in self._columns]
+        self._ours, self._names = list(ours), avoiding(own, ours, "routed_")
+        header = [*(distinct(own) if self._suffix == ".parquet" else own), *self._names]
+        if self._suffix == ".xlsx":
+            check_sheet_holds(str(self.path), 1, len(header), header)
+        whose = {"journal": _VERSION, "queries": self._queries.hexdigest(), **settings}
+        with ExitStack() as files:
+            self._journal = files.enter_context(self._journal_path.open("a+b", buffering=0))
+            entries = self._begin(json.loads(json.dumps(whose | {"columns": self._ours})))
+            files.callback(self._clear_if_unused)
+            if self._suffix in _APPENDED:
+                self._file = files.enter_context(self.path.open("a+b", buffering=0))
+                self._file.seek(0)
+            # With no byte order mark, Excel takes UTF-8 for its own code page.
+            self._due = "\ufeff" + csv_line(header) if self._suffix == ".csv" else ""
+            yield self._replay(entries, records)
+            if self._suffix in _AT_ONCE:
+                content = _AT_ONCE[self._suffix][0](header, self._held)
+                self._check_free()
+                write_whole(self.path, content)
+            else:
+                os.fsync(self._file.fileno())
+            self._journal_path.unlink()
+
+    def write(self, record: Record, answer: Mapping[str, Any]) -> None:
+        """A column that `answer` lacks stays empty."""
+        self._append(self._journal, _line([_digest(record), answer]))
+        self._answered = True
+        self._put(record, answer)
+
+    def _begin(self, whose: dict[str, Any]) -> list[bytes]:
+        """Lock the journal, and return its entries if they belong to this command."""
+        try:
+            fcntl.flock(self._journal, fcntl.LOCK_EX | fcntl.LOCK_NB)  # freed even by kill -9
+        except BlockingIOError:
+            raise ValueError(f"another process is writing {self.path}; wait for it") from None
+        self._journal.seek(0)
+        content = self._journal.read()
+        *lines, torn = content.split(b"\n")
+        if content and not _line(whose).startswith(content[: len(b'{"journal"')]):
+            raise ValueError(f"--out needs the name {self._journal_path}, which is taken")
+        then = self._decoded(lines[0]) if len(lines) > 1 else whose
+        differing = [key for key in then | whose if then.get(key) != whose.get(key)]
+        if differing and (self._suffix in _AT_ONCE or _has_content(self.path)):
+            raise self._refusal(f"this command differs in its {differing[0]}")
+        self._answered = len(lines) > 1 and not differing
+        if self._answered:
+            self._journal.truncate(len(content) - len(torn))
+            return lines[1:]
+        self._check_free()
+        self._journal.truncate(0)
+        self._append(self._journal, _line(whose))
+        return []
+
+    def _replay(self, entries: list[bytes], records: Iterator[Record]) -> Iterator[dict[str, Any]]:
+        for digest, answer in map(self._decoded, entries):
+            if (record := next(records, None)) is None or _digest(record) != digest:
+                raise self._refusal("this command differs in its queries")
+            self._put(record, answer)
+            yield answer
+        if self._suffix in _APPENDED and self._file.read(1):
+            raise self._refusal(_EDITED)
+
+    def _put(self, record: Record, answer: Mapping[str, Any]) -> None:
+        values = [answer.get(name) for name in self._ours]
+        if not self.is_table:
+            ours = dict(zip(self._names, values, strict=True))
+            self._continue(as_json(own_columns(record.cells, self._names) | ours) + "\n")
+            return
+        cells = _by_column(record.cells)
+        if cells.keys() - self._columns.keys():
+            raise ValueError(f"{record.where}: the file changed while it was being answered")
+        row = [*map(cells.get, self._columns), *values]
+        if self._suffix == ".csv":
+            self._continue(self._due + csv_line(map(as_text, row)))
+            self._due = ""
         else:
-            if new := [name for name in row if name not in self._columns]:
-                self._widen(new)
-            line = _csv([[_cell(row.get(name)) for name in self._columns]])
-        with self.path.open("a", encoding="utf-8", newline="") as file:
-            file.write(line)
+            self._held.append(row)
 
-    def _widen(self, new: list[str]) -> None:
-        """Rows of JSON may bring a column at any time."""
-        earlier = []
-        if self._columns:
-            csv.field_size_limit(sys.maxsize)
-            with self.path.open(encoding="utf-8-sig", newline="") as file:
-                earlier = [[*cells, *[""] * len(new)] for cells in csv.reader(file)][1:]
-        self._columns += new
-        # With no byte order mark, Excel takes UTF-8 for its own code page.
-        write_whole(self.path, "\ufeff" + _csv([self._columns, *earlier]))
+    def _continue(self, text: str) -> None:
+        data = text.encode(errors="backslashreplace")  # JSON can spell half of an emoji
+        there = self._file.read(len(data))
+        if not data.startswith(there):
+            raise self._refusal(_EDITED)
+        self._append(self._file, data[len(there) :])
+
+    def _append(self, file: IO[bytes], data: bytes) -> None:
+        try:
+            while data:
+                data = data[file.write(data) :]
+        except OSError as error:
+            raise OSError(
+                f"can't write {file.name}: {error.strerror}; the same command will resume"
+            ) from None
+
+    def _decoded(self, line: bytes) -> Any:
+        try:
+            return json.loads(line)
+        except ValueError:
+            raise self._refusal("its journal is damaged") from None
+
+    def _clear_if_unused(self) -> None:
+        if not self._answered:
+            self._journal_path.unlink(missing_ok=True)
+
+    def _check_free(self) -> None:
+        if _has_content(self.path):
+            raise ValueError(f"--out {self.path} exists; remove it, or choose another name")
+
+    def _refusal(self, cause: str) -> ValueError:
+        return ValueError(
+            f"can't resume {self.path}: {cause}. To start over, remove it and "
+            f"{self._journal_path.name}, or choose another name"
+        )
 
 
-def _csv(rows: list[list[Any]]) -> str:
-    return spreadsheet(rows, keep="\n\t")
+def own_columns(cells: Cells, ours: Iterable[str]) -> dict[str, Any]:
+    """A row as an object that `ours` can join: a name of ours gets `row_` before it."""
+    names = avoiding(ours, distinct([name for name, _ in cells]), "row_")
+    return {name: value for name, (_, value) in zip(names, cells, strict=True)}
 
 
-def _cell(value: Any) -> Any:
-    return (
-        json.dumps(value, ensure_ascii=False, default=str)
-        if isinstance(value, dict | list)
-        else value
-    )
+def avoiding(reserved: Iterable[str], names: Sequence[str], prefix: str) -> list[str]:
+    """`names`, with `prefix` before each that is `reserved` in any letter case."""
+    taken, others = set(map(fold_key, reserved)), set(names)
+
+    def free(name: str) -> str:
+        new = name
+        while fold_key(new) in taken or (new != name and new in others):
+            new = prefix + new
+        others.add(new)
+        return new
+
+    return list(map(free, names))
+
+
+def distinct(names: Sequence[str]) -> list[str]:
+    """For a format that finds a column by its name.
+
+    >>> distinct(["note", "note", "note.1"])
+    ['note', 'note.2', 'note.1']
+    """
+    taken, repeats, result = set(names), Counter[str](), []
+    for name in names:
+        new = name
+        while repeats[name] and (new := f"{name}.{repeats[name]}") in taken:
+            repeats[name] += 1
+        repeats[name] += 1
+        result.append(new)
+    return result
+
+
+def _by_column(cells: Cells) -> dict[tuple[str, int], Any]:
+    """A column is its name, and how many of that name stand before it."""
+    before, columns = Counter[str](), {}
+    for name, value in cells:
+        columns[name, before[name]] = value
+        before[name] += 1
+    return columns
+
+
+def _digest(record: Record) -> str:
+    return hashlib.sha256(as_json(record.cells).encode()).hexdigest()[:16]
+
+
+def _line(value: object) -> bytes:
+    return json.dumps(value).encode() + b"\n"
+
+
+def _has_content(path: Path) -> bool:
+    return path.exists() and path.stat().st_size > 0

@@ -4,38 +4,41 @@ import gzip
 import io
 import json
 import os
-import re
 import sys
 import warnings
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain
 from pathlib import Path
 from typing import IO, Any
 
 from dllm_fast.formats.binary import read_parquet, read_workbook
-from dllm_fast.formats.delimited import delimiter_of, read_delimited
-from dllm_fast.formats.json_rows import read_json
-from dllm_fast.formats.rows import Record, Unusable, fold_key, folded, kind, listing
+from dllm_fast.formats.rows import (
+    EXAMPLES,
+    ROW_LIMIT,
+    Record,
+    Unusable,
+    fold_key,
+    folded,
+    kind,
+    listing,
+)
+from dllm_fast.formats.text import read_text
 
 File = str | os.PathLike[str]
 
-EXAMPLES = "examples"
 _ROLES = {"input": "user", "output": "assistant"}
 _STDIN = "-"
 _BINARY = {".parquet": read_parquet, ".xlsx": read_workbook}
-_JSON_LINES = (".jsonl", ".ndjson")
-_OPENS_JSON = re.compile(r'\s*(\{\s*("|$)|\[\s*(\{|$))')
 
 
 def read_records(
-    path: File, keys: Sequence[str] = ("input", "output"), *, lines_too: bool = False
+    path: File, keys: Sequence[str] = ("input", "output"), *, queries: bool = False
 ) -> Iterator[Record]:
     """Yield the rows of a file, reading JSON Lines, CSV and Parquet only as far as asked.
 
-    `keys` are the columns that will be used. With `lines_too`, a .txt file or a pipe that doesn't
-    name its columns has an input on each line. Content that can't be understood is a one-line
-    ValueError with the file, the line and the cause.
+    `keys` are the columns that will be used. A file of `queries` may be plain text, with an input
+    on each line. Content that can't be understood is a one-line ValueError with the file, the line
+    and the cause.
     """
     name = "standard input" if os.fspath(path) == _STDIN else os.fspath(path)
     zipped = name.lower().endswith(".gz")
@@ -46,7 +49,8 @@ def read_records(
             if suffix in _BINARY:
                 records = _BINARY[suffix](file, name, keys)
             else:
-                records = _read_text(_decoded(file, name), name, suffix, keys, lines_too)
+                pieces, live = _decoded(file, name), not file.seekable()
+                records = read_text(pieces, name, suffix, keys, queries=queries, live=live)
             for record in _with_turns(records, keys):
                 yield record
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
@@ -74,7 +78,7 @@ def read_pairs(
 
 
 def read_query_rows(path: File, key: str = "input") -> Iterator[Record]:
-    return read_records(path, (key,), lines_too=key == "input")
+    return read_records(path, (key,), queries=True)
 
 
 def query_of(record: Record, key: str) -> str:
@@ -94,7 +98,7 @@ def own_examples(record: Record, input_key: str, output_key: str) -> list[tuple[
     if isinstance(examples, str):
         try:
             examples = json.loads(examples.strip() or "null", parse_int=str, parse_float=str)
-        except ValueError:
+        except (ValueError, RecursionError):
             raise ValueError(f"{record.where}: {EXAMPLES!r} is text, and no list in JSON") from None
     if examples is None:
         return None
@@ -128,14 +132,15 @@ def _open(path: File, zipped: bool) -> Any:
     return sys.stdin.buffer
 
 
-def _decoded(file: IO[bytes], name: str) -> Iterator[str]:
+def _decoded(file: IO[bytes], name: str) -> Iterator[tuple[int, str]]:
+    """Each line with its number. One that is past the limit for a row comes in pieces."""
     number = 1
     try:
         # Universal newlines, which the csv module advises against, make a CRLF in a cell an LF.
         with io.TextIOWrapper(file, encoding="utf-8") as text:
-            for line in text:
-                yield line.removeprefix("\ufeff")  # each of several joined files may have a BOM
-                number += 1
+            while line := text.readline(ROW_LIMIT + 2):
+                yield number, line.removeprefix("\ufeff")  # each joined file may have a BOM
+                number += line.endswith("\n")
     except UnicodeDecodeError as error:
         # The decoder works a chunk ahead of the lines that it has handed over.
         number += error.object.count(b"\n", 0, error.start)
@@ -143,39 +148,6 @@ def _decoded(file: IO[bytes], name: str) -> Iterator[str]:
             f"{name}, line {number}: not UTF-8 text; save the file as UTF-8, or end its name in "
             ".parquet, .xlsx or .gz if it is one of those"
         ) from None
-
-
-def _read_text(
-    lines: Iterator[str], name: str, suffix: str, keys: Sequence[str], lines_too: bool
-) -> Iterator[Record]:
-    """Choose the format by the suffix, or by the first line where that says nothing (a pipe)."""
-    start, first = next(((n, line) for n, line in enumerate(lines, 1) if _has_data(line)), (0, ""))
-    if not first:
-        return iter(())
-    lines, first = chain([first], lines), first.strip("\n ")
-    if suffix not in (".csv", ".tsv") and (
-        suffix in (".json", *_JSON_LINES) or _OPENS_JSON.match(first)
-    ):
-        whole_object = first.endswith("}") or (suffix in _JSON_LINES and first != "{")
-        return read_json(lines, first.startswith("{") and whole_object, name, start, keys)
-
-    delimiter = "\t" if suffix == ".tsv" else delimiter_of(first)
-    cells = [fold_key(cell).strip('"') for cell in first.split(delimiter)]
-    if lines_too and suffix in (".txt", "") and keys[0] not in cells:
-        if len(cells) > 1 and all(cell.isidentifier() for cell in cells):
-            warnings.warn(
-                f"{name}, line {start}: no {keys[0]!r} among {listing(cells)}, so this is no "
-                "header, and each line is a query",
-                stacklevel=1,
-            )
-        numbered = ((n, line) for n, line in enumerate(lines, start) if line.strip())
-        return (Record({keys[0]: line}, f"{name}, line {n}") for n, line in numbered)
-    return read_delimited(lines, delimiter, name, start, keys)
-
-
-def _has_data(line: str) -> bool:
-    """False for a blank line, and for a spreadsheet's empty row."""
-    return re.search(r'[^\s,;"]', line) is not None
 
 
 def _with_turns(records: Iterable[Record], keys: Sequence[str]) -> Iterator[Record]:
@@ -193,7 +165,8 @@ def _with_turns(records: Iterable[Record], keys: Sequence[str]) -> Iterator[Reco
                     stacklevel=1,
                 )
             turns = {key: _turn(messages, _ROLES[key]) for key in lacking}
-            record = Record(record.fields | turns, record.where)
+            texts = [(key, turn) for key, turn in turns.items() if isinstance(turn, str)]
+            record = Record(record.fields | turns, record.where, [*record.cells, *texts])
         yield record
 
 

@@ -1,25 +1,32 @@
-"""A row of a user's file, whatever its format, and how a value is looked up in it."""
+"""A row of a user's file, whatever its format: how a value is looked up, and how it is spelled."""
 
+import base64
+import datetime
 import json
+import math
 import unicodedata
 import warnings
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from decimal import Decimal
 from itertools import islice
 from typing import Any
 
 from dllm_fast.checks import check_unicode
 
+EXAMPLES = "examples"  # the column in which a query brings its own
+ROW_LIMIT = 2**24  # characters
+HEADER_WITHIN = 50  # rows of the top
+
 _ABSENT = object()
 _KEYS_SHOWN, _CHARACTERS_SHOWN = 6, 24
+
+Cells = Sequence[tuple[str, Any]]  # each column's name and value
 
 
 class Number(str):
     """A number of JSON's, as it was written."""
-
-
-class _Key(str):
-    written: str
 
 
 _KINDS: dict[object, str] = {
@@ -33,20 +40,30 @@ _KINDS: dict[object, str] = {
 
 @dataclass(frozen=True)
 class Unusable:
-    """Stands for a value that can't be read. It is an error only in a column that is used."""
+    """Stands for a value that isn't one text. It is an error only in a column that is read."""
 
     cause: str  # follows the key in a message
+    held: Any = field(default=None, repr=False)  # what the file has there
 
 
-REPEATED = Unusable("appears twice")
+@dataclass(frozen=True)
+class Typed:
+    """A cell of a binary file, with what a file of the same format needs to repeat it."""
+
+    value: Any
+    form: Any  # Excel's number format, or the Arrow array that it is a part of
+
+
+_REPEATED = "appears twice"
 
 
 @dataclass(frozen=True)
 class Record:
-    """One row of a file. Its keys are stripped and case-folded, and its numbers are text."""
+    """One row of a file."""
 
-    fields: dict[str, Any]
+    fields: dict[str, Any]  # to read: keys are stripped and case-folded, and numbers are text
     where: str  # "shots.csv, line 7"
+    cells: Cells = ()  # to pass on: as in the file, where a name may be empty or repeated
 
     def has(self, key: str) -> bool:
         return self._find(key) is not _ABSENT
@@ -90,7 +107,7 @@ class Record:
 
 
 def as_written(value: Any) -> Any:
-    """A row's value for a JSON writer. A number that a float would change stays text."""
+    """A row's value in JSON's own types. A number that a float would change stays text."""
     if isinstance(value, Number):
         short = len(value) < 100
         return number if short and json.dumps(number := json.loads(value)) == value else str(value)
@@ -98,7 +115,46 @@ def as_written(value: Any) -> Any:
         return {key: as_written(inner) for key, inner in value.items()}
     if isinstance(value, list):
         return [as_written(inner) for inner in value]
-    return f"<{value.cause}>" if isinstance(value, Unusable) else value
+    return as_written(value.held) if isinstance(value, Unusable) else value
+
+
+def as_json(value: Any, *, ascii_only: bool = True) -> str:
+    """Any cell as strict JSON, which has no NaN. A number keeps its spelling.
+
+    >>> as_json([Number("1.50"), math.nan, -math.inf, datetime.date(2024, 3, 1), b"hi"])
+    '[1.50, null, "-Infinity", "2024-03-01", "aGk="]'
+    """
+
+    def spelled(value: Any) -> str:
+        if isinstance(value, Typed | Unusable):
+            return spelled(value.value if isinstance(value, Typed) else value.held)
+        if isinstance(value, Number | Decimal):
+            return str(value)
+        if isinstance(value, dict):
+            pairs = zip(map(spelled, value), map(spelled, value.values()), strict=True)
+            return "{" + ", ".join(map(": ".join, pairs)) + "}"
+        if isinstance(value, list | tuple):
+            return "[" + ", ".join(map(spelled, value)) + "]"
+        if isinstance(value, float) and not math.isfinite(value):
+            return "null" if math.isnan(value) else f'"{json.dumps(value)}"'
+        if value is None or isinstance(value, int | float):
+            return json.dumps(value)
+        return json.dumps(as_text(value), ensure_ascii=ascii_only)
+
+    return spelled(value)
+
+
+def as_text(value: Any) -> str:
+    """Any cell as text: a date in ISO 8601, bytes in Base64, and a list or an object as JSON."""
+    if isinstance(value, Typed):
+        return as_text(value.value)
+    if isinstance(value, dict | list | tuple | int | Unusable):
+        return as_json(value, ascii_only=False)
+    if isinstance(value, datetime.date | datetime.time):
+        return value.isoformat()
+    if isinstance(value, bytes):
+        return base64.b64encode(value).decode()
+    return "" if value is None else str(value)
 
 
 def composed(text: str) -> str:
@@ -107,54 +163,89 @@ def composed(text: str) -> str:
 
 
 def fold_key(key: str) -> str:
-    """`key` as `Record.fields` spells it. It remembers how it was `written`."""
-    spelled = _Key(composed(key).strip().casefold())
-    spelled.written = key.strip()
-    return spelled
+    """`key` as `Record.fields` spells it."""
+    return composed(key).strip().casefold()
 
 
 def unique(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     """Like `dict`, which would silently keep the last value of a repeated key."""
-    fields: dict[str, Any] = {}
-    for key, value in pairs:
-        fields[key] = REPEATED if key in fields else value
+    pairs = list(pairs)
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
+        counts = Counter(key for key, _ in pairs)
+        fields |= {key: Unusable(_REPEATED, []) for key, count in counts.items() if count > 1}
+        for key, value in pairs:
+            if counts[key] > 1:
+                fields[key].held.append(value)
     return fields
+
+
+def members(fields: Mapping[str, Any]) -> Cells:
+    """The pairs that `unique` was given."""
+    return [
+        (key, value)
+        for key, one in fields.items()
+        for value in (one.held if isinstance(one, Unusable) else [one])
+    ]
 
 
 def folded(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     return unique((fold_key(key), value) for key, value in pairs)
 
 
-def under_header(
-    rows: Iterable[tuple[str, Sequence[Any]]], keys: Sequence[str]
-) -> Iterator[Record]:
-    """The records of a table, given each row's place and cells. `keys` are the columns in use."""
-    header: list[str] = []
-    for where, cells in rows:
-        if not any(map(filled, cells)):
-            continue
-        names = [fold_key(str(cell)) for cell in cells]
-        if not header:
-            header = names
-            for key in keys:
-                if header.count(fold_key(key)) > 1:
-                    raise ValueError(f"{where}: the key {key!r} {REPEATED.cause}")
-        elif names == header:
-            warnings.warn(f"{where}: skipped, since it repeats the header", stacklevel=1)
-        elif sorted(names) == sorted(header):
-            raise ValueError(
-                f"{where}: this looks like a second header, with the columns in another order; "
-                "give the joined files one order"
+def too_long(where: str, hint: str = "") -> ValueError:
+    return ValueError(f"{where}: a row may have at most {ROW_LIMIT:,} characters{hint}")
+
+
+def is_header(cells: Iterable[str], keys: Sequence[str]) -> bool:
+    """Whether a row names the wanted columns. Two will do, since a task's others are optional."""
+    wanted = set(map(fold_key, keys))
+    return len(wanted.intersection(map(fold_key, cells))) >= min(2, len(wanted))
+
+
+class Header:
+    """The names of a table's columns, which make a record of each row below them.
+
+    `keys` are the columns in use, and `above` has the number of filled cells in each earlier row.
+    """
+
+    def __init__(
+        self, where: str, names: Sequence[str], keys: Sequence[str], above: Iterable[int]
+    ) -> None:
+        self.names, self._where, self._keys = names, where, keys
+        self._folded = list(map(fold_key, names))
+        self._sorted = sorted(self._folded)
+        for key in keys:
+            if self._folded.count(fold_key(key)) > 1:
+                raise ValueError(f"{where}: the key {key!r} {_REPEATED}")
+        full = sum(count >= sum(map(filled, names)) for count in above)
+        if full:
+            warnings.warn(
+                f"{where}: this is the header, so {full} full row(s) above it are left out",
+                stacklevel=1,
             )
-        else:
-            columns = list(zip(header, cells, strict=True))
-            # Spreadsheets leave empty columns unnamed, and pandas its index, which comes first.
-            if any(filled(cell) and not name for name, cell in columns[1:]):
+        # Data may stand above a cell that spells a key, and a title may spell one too.
+        self._in_doubt = bool(full) or (len(names) > 1 and sum(map(filled, names)) == 1)
+
+    def records(self, rows: Iterable[tuple[str, Sequence[Any], Sequence[Any]]]) -> Iterator[Record]:
+        """`rows` gives each one's place, its cells as they are read, and its cells as they are."""
+        for where, texts, cells in rows:
+            names = [fold_key(text) if isinstance(text, str) else "" for text in texts]
+            if names == self._folded:
+                warnings.warn(f"{where}: skipped, since it repeats the header", stacklevel=1)
+            elif self._in_doubt and is_header(names, self._keys):
                 raise ValueError(
-                    f"{where}: a cell has text in a column that the header doesn't name; "
-                    "the first row must name the columns"
+                    f"{where}: this could be the header as well as {self._where}; "
+                    "remove what stands above the header"
                 )
-            yield Record(unique((name, cell) for name, cell in columns if name), where)
+            elif sorted(names) == self._sorted:
+                raise ValueError(
+                    f"{where}: this looks like a second header, with the columns in another order; "
+                    "give the joined files one order"
+                )
+            else:
+                named = ((key, text) for key, text in zip(self._folded, texts, strict=True) if key)
+                yield Record(unique(named), where, list(zip(self.names, cells, strict=True)))
 
 
 def filled(cell: Any) -> bool:

@@ -13,6 +13,7 @@ import rich.console
 import rich.table
 from rich.text import Text
 
+_SIGNED_NUMBER = re.compile(r" *[-+][\d.,]*\d([eE][-+]?\d+|%)? *")
 _BIDI_CONTROLS = frozenset("\u202a\u202b\u202c\u202d\u202e\u2066\u2067\u2068\u2069")
 
 
@@ -64,14 +65,18 @@ def markdown(table: Table) -> str:
     return "\n\n".join(parts) + "\n"
 
 
-def spreadsheet(rows: Iterable[Sequence[object]], keep: str = "") -> str:
-    """CSV. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+def spreadsheet(rows: Iterable[Sequence[object]]) -> str:
+    """CSV that may also be shown on a terminal."""
+    return "".join(csv_line(printable(x) if isinstance(x, str) else x for x in row) for row in rows)
+
+
+def csv_line(cells: Iterable[object]) -> str:
+    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
 
     def cell(value: object) -> object:
-        if not isinstance(value, str) or re.fullmatch(r"[-+]\d+(\.\d+)?", value):
+        if not isinstance(value, str) or _SIGNED_NUMBER.fullmatch(value):
             return value
-        return "'" * value.lstrip().startswith(("=", "+", "-", "@")) + printable(value, keep)
+        return "'" * value.lstrip().startswith(("=", "+", "-", "@")) + value
 
-    out = io.StringIO()
-    csv.writer(out, lineterminator="\n").writerows([cell(value) for value in row] for row in rows)
-    return out.getvalue()
+    csv.writer(out := io.StringIO()).writerow(map(cell, cells))  # its CRLF makes it quote a CR
+    return out.getvalue().removesuffix("\r\n") + "\n"

@@ -1,14 +1,18 @@
 """`route --queries`, `--choices` and the live answer."""
 
 import csv
+import io
 import json
+import sys
 
 import pytest
 
 import dllm_fast
 from dllm_fast import route
 from dllm_fast.cli import progress, queries
+from dllm_fast.cli.examples import check_examples_fit
 from dllm_fast.evaluation import read_run
+from dllm_fast.formats.answers import AnswerFile
 from dllm_fast.formats.rows import Record
 from tests.scripted import EXAMPLES, saying
 from tests.support import MODEL, jsonl, tiny
@@ -50,14 +54,65 @@ def test_plain_answers_go_to_a_file_and_never_over_one(cli, tmp_path, name):
     with (tmp_path / name).open(encoding="utf-8-sig", newline="") as file:
         first, second, third = csv.DictReader(file) if "csv" in name else map(json.loads, file)
     wanted = route(tiny(), "b", choices=["yes", "no, sir"]).winner
-    assert (third["answer"], str(third["ID"])) == (wanted.text, "9")
-    assert third["row_answer"] == "'" * ("csv" in name) + "=gold"  # no formula in a spreadsheet
+    assert (third["routed_answer"], str(third["ID"])) == (wanted.text, "9")
+    assert third["answer"] == "'" * ("csv" in name) + "=gold"  # no formula in a spreadsheet
     assert float(third["p(yes)"]) == pytest.approx(wanted.probabilities["yes"], abs=1e-4)
     assert (first["text"], first["finish_reason"], bool(second["error"])) == (
         "mine",
         "choice",
         True,
     )
+
+
+def stop_after(rows, cli, monkeypatch, *command):
+    def write(*arguments):
+        written.append(original(*arguments))
+        if len(written) == rows:
+            raise OSError("stopped")
+
+    original, written = AnswerFile.write, []
+    with monkeypatch.context() as patch:
+        patch.setattr(AnswerFile, "write", write)
+        cli(*command, error="stopped")
+
+
+def test_the_same_command_resumes_and_no_other(cli, monkeypatch, tmp_path):
+    data = jsonl(tmp_path / "q.jsonl", [{"input": x, "output": y} for x, y in EXAMPLES[:2]])
+    command = ["route", "--queries", data, *MODEL, "--temperature=1", "--token-budget=1", "--out"]
+    cli(*command, whole := tmp_path / "whole.csv")
+    command.append(out := tmp_path / "out.csv")
+    stop_after(1, cli, monkeypatch, *command)
+    for flag, cause in {
+        "--seed=1": "sampler",
+        "--steps=2": "steps",
+        f"--examples={data}": "examples",
+        "--input-key=output": "column names",
+        "--dtype=bfloat16": "dtype",
+        f"--model={MODEL[1].with_name('tiny-dream')}": "model",
+    }.items():
+        cli(*command, flag, error=f"this command differs in its {cause}")
+    cli(*command)
+    assert out.read_bytes() == whole.read_bytes()
+
+
+def test_answers_to_a_pipe_resume_if_it_brings_the_same_rows(cli, monkeypatch, tmp_path):
+    def pipe(*inputs):
+        lines = "".join(json.dumps({"input": x}) + "\n" for x in inputs)
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(lines.encode())))
+
+    command = ["route", "--queries", "-", *MODEL, "--out", out := tmp_path / "out.jsonl"]
+    pipe("a", "b", "c")
+    stop_after(2, cli, monkeypatch, *command)
+    pipe("a", "x", "c")
+    cli(*command, error="differs in its queries")
+    pipe("a", "b", "c")
+    cli(*command)
+    assert [json.loads(line)["input"] for line in out.read_text().splitlines()] == ["a", "b", "c"]
+
+
+def test_examples_that_show_none_of_the_choices_draw_a_warning():
+    with pytest.warns(UserWarning, match="no example's output is one of the choices"):
+        check_examples_fit(tiny(), [("ice", "0")], {"choices": ["cold", "warm"]})
 
 
 def test_a_wrong_column_is_one_error(cli, tmp_path):

@@ -2,14 +2,18 @@ import datetime
 import gzip
 import io
 import json
+import os
 import sys
+import zipfile
 
 import pytest
 
+from dllm_fast.formats import binary, records, text
 from dllm_fast.formats.records import read_pairs, read_queries, read_records
 
 pytestmark = pytest.mark.filterwarnings("error")
 
+SHEET = "xl/worksheets/sheet1.xml"
 PAIRS = [("Côte d'Ivoire", "1.50"), ('a, "b"; c\n\nd', "1e3")]
 FILES = {
     "rows.jsonl": (
@@ -27,7 +31,7 @@ FILES = {
     "typed.csv": 'output, input\n1.50, Côte d\'Ivoire\n1e3, "a, ""b""; c\n\nd"\n',
     "spaced.csv": 'output,input\n1.50, Côte d\'Ivoire\n1e3, "a, ""b""; c\n\nd"\n',
     "wrapped.json": (
-        '{"name": "x", "tags": ["y"], "examples": [\n{"input": "Côte d\'Ivoire", "output": 1.50},\n'
+        '{"examples": [\n{"input": "Côte d\'Ivoire", "output": 1.50},\n'
         '{"input": "a, \\"b\\"; c\\n\\nd", "output": 1e3}]}'
     ),
     "indented.jsonl": (
@@ -44,17 +48,6 @@ RESAVED = {
     "split accents": lambda text: text.replace("ô", "o\u0302"),
     "key case": lambda text: text.replace("input", "INPUT ").replace("output", "Output"),
 }
-
-
-@pytest.fixture
-def write(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-    def write(name, content):
-        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return name
-
-    return write
 
 
 @pytest.mark.parametrize("change", RESAVED)
@@ -95,10 +88,10 @@ def test_a_record_knows_the_line_that_it_starts_on(write, name, content, lines):
     ("name", "content"), [("a.jsonl", '{"q": "ok"}\n{\n'), ("a.csv", "q\nok\n1,2\n")]
 )
 def test_rows_arrive_before_a_later_line_is_parsed(write, name, content):
-    records = read_records(write(name, content))
-    assert next(records).fields == {"q": "ok"}
+    rows = read_records(write(name, content), ["q"])
+    assert next(rows).fields == {"q": "ok"}
     with pytest.raises(ValueError, match=name):
-        next(records)
+        next(rows)
 
 
 @pytest.mark.parametrize(
@@ -122,7 +115,9 @@ def test_rows_arrive_before_a_later_line_is_parsed(write, name, content):
         ("a.csv", "q,a\n1,2\n", 2, "no 'input' key; the keys here are 'q', 'a'"),
         ("a.csv", "input,output\n1,2\nKorea, South,Seoul\n", 3, "3 cell.* header of 2"),
         ("a.csv", "input,output\nFrance\n", 2, "1 cell.* header of 2"),
-        ("a.csv", "input,output,\nKorea, South,Seoul\n", 2, "header doesn't name"),
+        ("a.json", '{"rows": [{"input": 1}\n{"input": 2}]\n}', 2, "not valid JSON"),
+        ("a.jsonl", '{"q": 1, "like": [{"input": 1, "output": 2}]}', 1, "no 'input' key"),
+        pytest.param("a.jsonl", '{"a":' * 300 + "1" + "}" * 300, 1, "too deeply", id="walk"),
         ("a.csv", 'input,output\n1,2\n3,"4\n5,6\n', 3, "quote is never closed"),
         ("a.csv", 'input,output\n"Hi," I said,2\n', 2, "text follows a closing quote"),
         ("a.csv", "input,output\n1,2\noutput,input\n3,4\n", 3, "second header.*another order"),
@@ -268,7 +263,7 @@ def test_a_workbook_is_read_as_excel_shows_it_or_refused(tmp_path):
         read_pairs(path, "sum")
     book.create_sheet("More").append(["input", "output"])
     book.save(path)
-    with pytest.warns(UserWarning, match="2 sheets, and only the first, 'Sheet', is read"):
+    with pytest.warns(UserWarning, match="2 sheets, and only 'Sheet' is read"):
         assert len(read_pairs(path)) == 2
 
 
@@ -291,3 +286,193 @@ def test_a_missing_library_names_its_extra(write, monkeypatch, name, module):
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(ImportError, match="the 'files' extra"):
         read_pairs(write(name, b""))
+
+
+@pytest.mark.parametrize(
+    "top",
+    [
+        "Capitals, by country; 2024\n\n",
+        '"Best" capitals\nExported today\n',
+        "Capitals{0}\n{0}\n",
+        "sep={0}\n",
+        "\ufeffsep={0}\r\nCapitals\r\n",
+    ],
+)
+@pytest.mark.parametrize(("name", "sign"), [("a.csv", ","), ("a.csv", ";"), ("a.tsv", "\t")])
+def test_the_header_is_the_row_with_the_wanted_columns(write, top, name, sign):
+    table = '"id\n(ours)",input,output\n1,Peru,Lima\n2,input,x\n'.replace(",", sign)
+    assert read_pairs(write(name, top.format(sign) + table)) == [("Peru", "Lima"), ("input", "x")]
+
+
+def test_excel_may_name_any_delimiter(write):
+    assert list(read_queries(write("a.csv", "sep=|\nid|input\n1|a,b\n"))) == ["a,b"]
+
+
+def test_a_workbooks_header_may_be_under_a_title_or_on_a_later_sheet(write):
+    import openpyxl
+
+    name = write("a.xlsx", [["Capitals"], [], ["input", "output"], ["Peru", "Lima"]])
+    assert read_pairs(name) == [("Peru", "Lima")]
+    book = openpyxl.load_workbook(name)
+    book.create_sheet("About", 0).append(["Made for a test"])
+    book.save(name)
+    with pytest.warns(UserWarning, match="only 'Sheet' is read"):
+        assert read_pairs(name) == [("Peru", "Lima")]
+
+
+def test_a_cell_that_spells_a_key_makes_no_header_in_silence(write):
+    name = write("a.csv", "word,kind\ncat,noun\ninput,noun\ndog,noun\n")
+    with pytest.warns(UserWarning, match=r"line 3: this is the header, so 2 full row\(s\) above"):
+        assert list(read_queries(name)) == ["dog"]
+    with pytest.raises(ValueError, match="row 2: this could be the header as well as"):
+        list(read_queries(write("a.xlsx", [["Input"], ["id", "input"], [1, "a"]])))
+
+
+def test_text_under_a_headers_trailing_comma_draws_one_warning(write):
+    name = write("a.csv", "input,output,\nKorea, South,Seoul\na,b,c\n")
+    with pytest.warns(UserWarning, match="line 2: .* which the header doesn't name") as caught:
+        assert len(read_pairs(name)) == 2
+    assert len(caught) == 1
+
+
+def test_commas_make_no_table_of_a_text_file(write):
+    lines = [";", "hello, world", 'a,"b']
+    for first in range(2):
+        assert list(read_queries(write("a.txt", "\n".join(lines[first:])))) == lines[first:]
+    for first in ("input", "Input, output, and errors"):
+        with pytest.warns(UserWarning, match="each line is a query, this one too"):
+            assert list(read_queries(write("a.txt", "\n".join([first, *lines])))) == [first, *lines]
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json", "pipe"])
+def test_a_lone_query_is_never_taken_for_its_examples(write, name):
+    row = {"question": "a", "examples": [{"input": "b", "output": "c"}]}
+    with pytest.raises(ValueError, match="no 'input' key; the keys here are 'question', 'exam"):
+        list(read_queries(write(name, json.dumps(row))))
+
+
+def test_an_object_around_the_rows_says_what_else_it_holds(write):
+    name = write("a.json", '{"name": "x", "tags": ["y"], "rows": [{"input": 1, "output": 2}]}')
+    with pytest.warns(UserWarning, match="among 'name', 'tags', so the rows are the items of"):
+        assert read_pairs(name) == [("1", "2")]
+
+
+def edited(name, part, old, new):
+    """A workbook as another program would have saved it."""
+    with zipfile.ZipFile(name) as archive:
+        parts = {each: archive.read(each) for each in archive.namelist()}
+    assert old in parts[part]
+    with zipfile.ZipFile(name, "w", zipfile.ZIP_DEFLATED) as archive:
+        for each, content in (parts | {part: parts[part].replace(old, new)}).items():
+            archive.writestr(each, content)
+    return name
+
+
+def test_a_formula_is_its_stored_value_or_an_error_in_its_own_row(write):
+    def middle():
+        before, row, after = read_records(name, ["input"])
+        assert (before.text("input"), after.text("input")) == ("a", "c")
+        return row.text("input")
+
+    name = write("a.xlsx", [["input"], ["a"], ["=) thanks"], ["c"]])
+    unusable = r"row 3: 'input' is the formula '=\) thanks', with no value"
+    with pytest.raises(ValueError, match=unusable):
+        middle()
+    edited(name, SHEET, b"</f><v></v>", b"</f><v>0</v>")  # XlsxWriter's placeholder
+    with pytest.raises(ValueError, match=unusable):
+        middle()
+    edited(name, "xl/workbook.xml", b' fullCalcOnLoad="1"', b"")  # computed, by Excel
+    assert middle() == "0"
+
+
+def test_a_workbooks_leading_zeros_are_read(write):
+    assert list(read_queries(write("a.xlsx", [["input"], [42]], {"A2": "00000"}))) == ["00042"]
+
+
+def test_an_empty_styled_cell_adds_no_column(write, monkeypatch):
+    looked_at, cell = [], binary._cell
+    monkeypatch.setattr(binary, "_cell", lambda c: looked_at.append(c.coordinate) or cell(c))
+    name = write("a.xlsx", [["input"], ["a"]], {"XFD2": "@", "A1048576": "@"})
+    assert [row.cells for row in read_records(name, ["input"])] == [[("input", "a")]]
+    assert looked_at == ["A1", "A2"]
+
+
+def test_a_class_number_is_read_as_its_name(write):
+    import pyarrow
+
+    features = {"output": {"names": ["cold", "warm"], "_type": "ClassLabel"}, "tags": [{}]}
+    metadata = {"huggingface": json.dumps({"info": {"features": features}})}
+    table = pyarrow.table({"input": ["tea", "ice", "x"], "output": [1, 0, -1]}, metadata=metadata)
+    assert read_pairs(write("a.parquet", table[:2])) == [("tea", "warm"), ("ice", "cold")]
+    with pytest.raises(ValueError, match="row 3: 'output' is null"):
+        read_pairs(write("a.parquet", table))
+
+
+@pytest.mark.parametrize(
+    ("header", "lines", "wanted"),
+    [
+        ("id\tinput\n", ["1\ta\n", '2\t"b ""c"""\n', '3\t"d" e\n'], ["a", 'b "c"', '"d" e']),
+        ("sep=;\nid;input\n", ["1;a\n", '2;"b\nc"\n'], ["a", "b\nc"]),
+        ("", ['{"input": "a"}\n', '{"input": "b"}\n'], ["a", "b"]),
+        ("", ["a\n", "b\n"], ["a", "b"]),
+    ],
+)
+def test_a_pipes_row_is_read_before_the_next_is_written(monkeypatch, header, lines, wanted):
+    source, sink = os.pipe()
+    os.set_blocking(source, False)  # so a read too many ends the file, where it would hang
+    with open(source) as stdin, open(sink, "wb", buffering=0) as pipe:
+        monkeypatch.setattr(sys, "stdin", stdin)
+        queries = read_queries("-")
+        pipe.write(header.encode())
+        for line, query in zip(lines, wanted, strict=True):
+            pipe.write(line.encode())
+            assert next(queries) == query
+
+
+@pytest.fixture
+def small_limit(monkeypatch):
+    for module in (records, text, binary):
+        monkeypatch.setattr(module, "ROW_LIMIT", 1000)
+    monkeypatch.setattr(binary, "_CHUNK", 100)
+
+
+@pytest.mark.usefixtures("small_limit")
+@pytest.mark.parametrize(
+    ("name", "opening", "filler", "line"),
+    [
+        ("a.txt", "", "a", 1),
+        ("a.csv", "input\nok\n", "a", 3),
+        ("a.csv", 'input\nok\n"', "a\n", 3),
+        ("a.tsv", 'id\tinput\n1\t"', "a", 2),
+        ("a.jsonl", '{"input": 1}\n{"input": "', "a", 2),
+        ("a.jsonl", '{"input": "', "a", 1),
+        ("a.json", '[{"input": 1},\n{"input": [', "1,\n", 2),
+        ("a.json", '{"rows": [{"input": 1},\n{"input": "', "a", 2),
+    ],
+)
+def test_a_row_past_the_limit_is_refused_before_its_end(write, name, opening, filler, line):
+    cut_short = gzip.compress((opening + filler * 100_000).encode())[:-8]  # its end is an error
+    with pytest.raises(ValueError, match=f"^{name}.gz, line {line}: a row may have at most"):
+        list(read_queries(write(f"{name}.gz", cut_short)))
+
+
+@pytest.mark.usefixtures("small_limit")
+@pytest.mark.parametrize("indent", [None, 1])
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_the_limit_is_on_a_row_and_not_on_the_file(write, indent, wrapped):
+    rows = [{"input": "a" * (n * 37 % 900 + 1), "n": [n, True, "é"]} for n in range(100)]
+    name = write("a.json", json.dumps({"rows": rows} if wrapped else rows, indent=indent))
+    assert list(read_queries(name)) == [row["input"] for row in rows]
+
+
+@pytest.mark.usefixtures("small_limit")
+def test_a_binary_files_row_has_the_same_limit(write):
+    import pyarrow
+
+    for name, content, place in [
+        ("a.parquet", pyarrow.table({"input": ["a" * 5000]}), "row 1"),
+        ("a.parquet", pyarrow.table({"input": ["a"] * 99 + ["b" * 1500]}), "row 100"),
+        ("a.xlsx", [["input"], ["a" * 5000]], SHEET),
+    ]:
+        with pytest.raises(ValueError, match=f"^{name}, {place}: a row may have at most"):
+            list(read_queries(write(name, content)))
