@@ -52,6 +52,7 @@ class Router:
         search: SearchLike = "exhaustive",
         vote: str | Extract | None = None,
         choices: Sequence[str] | None = None,
+        weigh: str | None = None,
         max_rows: int | None = None,
         backend: str | None = None,
     ) -> None:

@@ -66,6 +66,7 @@ class Engine:
         search: SearchLike = "exhaustive",
         vote: str | Extract | None = None,
         choices: Sequence[str] | None = None,
+        weigh: str | None = None,
         max_rows: int | None = None,
         backend: str | None = None,
         group: None = None,

@@ -42,6 +42,7 @@ class Settings(Wording, Decoding):
     choices: Sequence[str] | None = setting(
         None, "The answer is one of these, and each gets a probability. They set the length."
     )
+    weigh: str | None = setting(None, "How choices are weighed.")
     max_rows: int | None = setting(
         None, "At most this many rows in one pass, and in the cache, to bound memory.", stored=False
     )
@@ -139,6 +140,7 @@ class Keywords(DecodingKeywords, total=False):
     search: SearchLike
     vote: str | Extract | None
     choices: Sequence[str] | None
+    weigh: str | None
 
 
 FIELDS = dataclasses.fields(Settings)

@@ -8,7 +8,7 @@ import pytest
 import dllm_fast
 from dllm_fast import Beam, Calibration, Sampler, route
 from dllm_fast.cli import progress
-from dllm_fast.models.forward import cache
+from dllm_fast.models.forward import arena
 from dllm_fast.ops import native
 from tests.scripted import EXAMPLES, saying
 from tests.support import FIXTURES, MODEL, jsonl, tiny
@@ -138,7 +138,7 @@ def test_help_imports_nothing_heavy():
 def test_doctor_runs_a_model_in_each_mode_and_catches_a_wrong_cache(cli, monkeypatch):
     command = "doctor", "--model", FIXTURES / "tiny-dream", "--device", "cpu"
     assert "cache block" in cli(*command)
-    monkeypatch.setattr(cache, "attend", lambda q, k, v: q)  # the exact pass has its own import
+    monkeypatch.setattr(arena, "attend", lambda q, k, v: q)  # the exact pass has its own import
     out = cli(*command, error="")
     modes = re.findall(r"^(eager|compiled|cache \w+) .*% +(\w+)", out, re.MULTILINE)
     assert [result for _, result in modes] == ["ok", "ok", "MISMATCH", "MISMATCH"]
