@@ -54,6 +54,7 @@ MATH = Math(
     gen_length=512,
     columns=("problem", "solution"),
     other_columns=("answer",),
+    grader=2,
     test=Hub("EleutherAI/hendrycks_math", "test", _SUBJECTS),
     train=Hub("EleutherAI/hendrycks_math", "train", _SUBJECTS),
 )

@@ -4,6 +4,8 @@ SymPy can spend any amount of time and memory on an answer such as 9^{9^{9^9}}. 
 timeout is a SIGALRM handler, which works only in the main thread and limits no memory. So a child
 does the work, the kernel kills it when it overruns, and the next question starts another.
 
+It also drops symbols, such as the t of 7t and the base of 314_6. `_read` keeps account of those.
+
 The child runs this file as a script, which spares it the import of the package and torch.
 """
 
@@ -12,13 +14,23 @@ import contextlib
 import json
 import logging
 import os
+import re
 import signal
 import subprocess
 import sys
 import threading
-from typing import Any
+from dataclasses import replace
+from itertools import product
+from typing import Any, NamedTuple
 
 _MEMORY = 2 << 30
+_ROUNDING = 0.01  # of its value, by which a decimal may miss
+_ARGUMENT = r"\s*(\\[a-zA-Z]++(?!\{)|\w)"
+_BARE_FRACTION = re.compile(rf"\\[cdt]?frac{_ARGUMENT}{_ARGUMENT}")  # it misreads \frac \pi4
+_VARIABLE = re.compile(r"[a-z]s?|ab|bc|\\text\{i\}")  # that it takes for a unit
+_NUMERAL = re.compile(r"(?<![\w\\])([A-F]*+\d[\dA-F.]*+)_\{?(\d+)")
+_HALF = re.compile(r"(?<![a-z])([ap])\.? ?m\b")
+_NO_UNIT = re.compile(r"(?<![\^\d])(?<!\^\{)\d+|hundred|thousand|[mb]illion|trillion")
 
 
 class Judge:
@@ -81,30 +93,81 @@ class Judge:
         return child.stdout.readline()
 
 
+class _Reading(NamedTuple):
+    """What math-verify parsed, and what it dropped on the way."""
+
+    values: list[Any]  # expressions and their texts; any of them may match
+    numerals: list[tuple[str, str]]  # the digits and the base of each, as in 314_6
+    halves: list[str]  # of the day: "a" or "p"
+    rest: list[str]  # numbers and magnitudes that went with the units, as in 2 ft 3 in
+
+
+def _read(text: str) -> _Reading:
+    import math_verify
+
+    def parse(units: bool) -> tuple[list[Any], str]:
+        latex = math_verify.LatexExtractionConfig(boxed_match_priority=0)
+        tidying = replace(latex.normalization_config, units=units)
+        targets = [replace(latex, normalization_config=tidying), math_verify.ExprExtractionConfig()]
+        found = math_verify.parse(text, targets, parsing_timeout=None)
+        return found, next((value for value in found if isinstance(value, str)), "")
+
+    text = _BARE_FRACTION.sub(r"\\frac{\1}{\2}", text)
+    (values, kept), (literal, whole) = parse(units=True), parse(units=False)
+    unit = whole.removeprefix(kept) if whole.startswith(kept) else ""
+    if _VARIABLE.fullmatch(unit) or (unit and kept.endswith(tuple("+-*/="))):
+        values = literal
+    elif _VARIABLE.fullmatch(unit.strip()):  # 7 m is a length or a product
+        values += literal
+    numerals = [(digits.lstrip("0"), base) for digits, base in _NUMERAL.findall(whole)]
+    return _Reading(values, numerals, _HALF.findall(unit.lower()), _NO_UNIT.findall(unit.lower()))
+
+
+def _differ(a: Any, b: Any) -> bool:
+    """For numbers that math-verify finds equal: its tolerances are absolute."""
+    import sympy
+
+    a, b = (x.rhs if isinstance(x, sympy.Eq) else x for x in (a, b))
+    if all(isinstance(x, sympy.Tuple | sympy.MatrixBase) for x in (a, b)):
+        return any(map(_differ, a, b))
+    if not all(isinstance(x, sympy.Expr) and x.is_number and x.is_finite for x in (a, b)):
+        return False
+    if any(x.has(sympy.UnevaluatedExpr) for x in (a, b)):  # a percentage, whose sign is optional
+        return False
+    if a.has(sympy.Float) or b.has(sympy.Float):
+        return bool(abs(sympy.N(a - b)) > _ROUNDING * abs(sympy.N(a)))
+    return (a.doit() - b.doit()).equals(0) is False
+
+
+def _verify(gold: str, text: str) -> bool:
+    import math_verify
+
+    wanted, given = _read(gold), _read(text)
+    # A base or a half of the day may go unsaid, since the problem may have said it.
+    said = (wanted.numerals, given.numerals), (wanted.halves, given.halves)
+    if wanted.rest != given.rest or any(a and b and sorted(a) != sorted(b) for a, b in said):
+        return False
+    return any(
+        math_verify.verify(a, b, timeout_seconds=None) and not _differ(a, b)
+        for a, b in product(wanted.values, given.values)
+    )
+
+
+def _extract(text: str) -> str | None:
+    import sympy
+
+    reading = _read(text)
+    answer = next(iter(reading.values), "")
+    if isinstance(answer, sympy.Float):
+        answer = sympy.Rational(str(answer))  # so that 0.5 votes with 1/2
+    marks = [*(f"base {base}" for _, base in reading.numerals), *reading.halves, *reading.rest]
+    return " ".join([str(answer), *marks]).strip() or None
+
+
 def _serve() -> None:
     import resource
 
-    import math_verify
-    import sympy
-
-    targets = [
-        math_verify.LatexExtractionConfig(boxed_match_priority=0),
-        math_verify.ExprExtractionConfig(),
-    ]
-
-    def parse(text: str) -> list[Any]:
-        return math_verify.parse(text, targets, parsing_timeout=None)
-
-    def verify(gold: str, text: str) -> bool:
-        return math_verify.verify(parse(gold), parse(text), timeout_seconds=None)
-
-    def extract(text: str) -> str | None:
-        answer = next(iter(parse(text)), "")
-        if isinstance(answer, sympy.Float):
-            answer = sympy.Rational(str(answer))  # so that 0.5 votes with 1/2
-        return str(answer).strip() or None
-
-    functions: dict[str, Any] = {"verify": verify, "extract": extract}
+    functions: dict[str, Any] = {"verify": _verify, "extract": _extract}
     logging.disable()  # math-verify warns that its timeouts are off
     with contextlib.suppress(ValueError):  # already lower, or not supported (macOS)
         resource.setrlimit(resource.RLIMIT_AS, (_MEMORY, _MEMORY))

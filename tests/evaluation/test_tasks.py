@@ -130,6 +130,34 @@ def test_math_compares_values_not_spellings(text, row, right):
     assert grade("math", text, row) is right
 
 
+@pytest.mark.parametrize(
+    ("gold", "right", "wrong"),
+    [
+        ("7t", ["7 t", "t \\cdot 7"], ["7", "7s"]),
+        ("7", ["7 m", "7cm", "7\\text{ cm}^2"], ["7t", "7ab", "7\\text{ million}"]),
+        ("x^2 + s", ["s + x^2"], ["x^2 + t"]),
+        ("314_6", ["314_{6}", "314"], ["314_9"]),
+        ("9\\text{ a.m.}", ["9 am", "9"], ["9\\text{ p.m.}"]),
+        ("2\\text{ ft } 3\\text{ in}", [], ["2", "2\\text{ ft } 4\\text{ in}"]),
+        ("\\frac{1}{3^{60}}", ["3^{-60}"], ["\\frac{1}{3^{59}}", "0.0"]),
+        ("(1, 10^{-30})", ["(1, 100^{-15})"], ["(1, 10^{-31})"]),
+        ("0.0000001", ["10^{-7}"], ["0.0000002"]),
+        ("\\frac \\pi4 + 2", ["2 + \\frac{\\pi}{4}"], ["\\frac \\pi5 + 2", "2"]),
+        ("\\frac13", ["0.333333"], ["0.33"]),
+        ("5\\%", ["5", "0.05"], ["50"]),
+    ],
+)
+def test_math_counts_the_symbols_that_math_verify_drops(gold, right, wrong):
+    answers = [gold, *right, *wrong]
+    passed = [a for a in answers if grade("math", f"\\boxed{{{a}}}", {"answer": gold})]
+    assert passed == [gold, *right]
+
+
+def test_math_answers_that_differ_in_a_dropped_symbol_vote_apart():
+    answers = ["7", "7t", "7_8", "7_9", "7\\text{ million}"]
+    assert len({TASKS["math"].extract(f"\\boxed{{{answer}}}") for answer in answers}) == 5
+
+
 def test_equal_math_answers_vote_together():
     texts = ["$\\boxed{\\frac12}$", "So we get \\boxed{0.5}.", "It is 1/2", "\\boxed{0.25}"]
     assert [TASKS["math"].extract(text) for text in texts] == ["1/2", "1/2", "1/2", "1/4"]
