@@ -136,7 +136,7 @@ def time_settings(model: Model, out: Path, task: str, queries: int) -> dict[str,
         works = {}
         for name in SAMPLERS:
             parts = jobs(out, task, name, queries, **TASKS[task])
-            works[name] = [j.request(model, q.input) for j in parts for q in j.selection.queries]
+            works[name] = [j.request(model, q) for j in parts for q in j.selection.queries]
         works["static"] = [request.under(request.settings.static()) for request in works["exact"]]
         seconds = dict.fromkeys(works, 0.0)
         for i in range(queries):

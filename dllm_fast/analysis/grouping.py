@@ -13,8 +13,8 @@ from dllm_fast.evaluation.runs import Run
 from dllm_fast.evaluation.schema import Json, Scored
 
 Varied = Sequence[str]
-EXAMPLES: Varied = ("examples", "example_seed")
-SHOTS: Varied = ("examples", "shots")
+EXAMPLES: Varied = ("examples", "own_examples")
+SHOTS: Varied = (*EXAMPLES, "shots")
 LENGTH: Varied = ("gen_length", "steps")
 TASK: Varied = (
     *("task", "data", "template", "separator", "instruction", "stop"),
@@ -23,14 +23,14 @@ TASK: Varied = (
 )
 
 
-def _conditions(run: Run) -> Json:
+def conditions(run: Run) -> Json:
     """All that can change a query's answers. Weights and data count by content, not by name."""
     found: Json = run.settings | {
         "model": run.settings["fingerprint"] or run.settings["model"],
         "data": run.manifest["data"]["digest"],
         "examples": run.manifest["examples"],
     }
-    idle = ["limit", "seed", "attention", "traces"]
+    idle = ["limit", "seed", "example_seed", "attention", "traces"]
     if run.exhaustive:  # both scores are stored, and the positions follow from the shots
         idle += ["score", "positions"]
     if not found["sampler"]["temperature"] and found["sampler"]["order"] != "random":
@@ -48,7 +48,7 @@ def families(
     groups = defaultdict(list)
     for run in runs:
         if run.scored:
-            rest = {key: value for key, value in _conditions(run).items() if key not in varied}
+            rest = {key: value for key, value in conditions(run).items() if key not in varied}
             groups[json.dumps(rest, sort_keys=True), held(run)].append(run)
     return list(groups.values())
 
@@ -111,7 +111,7 @@ def grades_vary(run: Run, positions: list[int]) -> bool:
 def landmarks(run: Run) -> dict[int, str]:
     """The prefix, middle and trailing placements, as far as every query decoded them."""
     shots = run.settings["shots"]
-    names = {shots // 2: "Middle"} | {0: "Prefix"} | {shots: "Trailing"}
+    names = {shots // 2: "Middle"} | {0: "Prefix"} | {shots: "Trailing" if shots else "No examples"}
     return {p: f"{names[p]} (p = {p})" for p in known_positions(run) if p in names}
 
 

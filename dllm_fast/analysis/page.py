@@ -16,7 +16,7 @@ from dllm_fast.analysis.grouping import EXAMPLES, LENGTH, SHOTS, describe, disag
 from dllm_fast.analysis.sweeps import sensitivity_tables, sweep_tables
 from dllm_fast.checks import check_choice
 from dllm_fast.evaluation.metrics import summarize
-from dllm_fast.evaluation.reporting import accuracy_table
+from dllm_fast.evaluation.reporting import run_tables
 from dllm_fast.evaluation.runs import Run
 from dllm_fast.evaluation.schema import Scored
 from dllm_fast.formats.files import write_whole
@@ -36,10 +36,13 @@ class _Picture(NamedTuple):
 class _Section(NamedTuple):
     title: str
     table: Table
+    on_choices: list[Table]
     pictures: list[_Picture]
     disagreements: list[Scored]
     method: str | None  # the verdict's
     prompt: list[tuple[bool, str]]
+    shots: int
+    own_examples: bool
 
 
 def publish(
@@ -95,7 +98,8 @@ def _prompt(run: Run, position: int | None) -> list[tuple[bool, str]]:
     def piece(x: str, y: str) -> str:
         return before.replace("{input}", x) + y + after.replace("{input}", x) + separator
 
-    pieces = [(False, piece(x, y)) for x, y in run.manifest["examples"]]
+    examples = run.manifest["examples"] or next((r.get("examples", []) for r in run.records), [])
+    pieces = [(False, piece(x, y)) for x, y in examples]
     pieces.insert(
         len(pieces) if position is None else position, (True, piece("[query]", "[answer]"))
     )
@@ -105,13 +109,17 @@ def _prompt(run: Run, position: int | None) -> list[tuple[bool, str]]:
 def _section(run: Run, pictures: list[_Picture]) -> _Section:
     summary = summarize(run)
     verdict = summary["verdict"] or {}
+    table, *on_choices = run_tables(summary)
     return _Section(
         describe(run),
-        accuracy_table(summary),
+        table,
+        on_choices,
         [picture for picture in pictures if picture.run is run],
         disagreements(run),
         verdict.get("method"),
         _prompt(run, verdict.get("position")),
+        summary["shots"],
+        summary["own_examples"],
     )
 
 

@@ -20,7 +20,7 @@ from dllm_fast.evaluation.selection import select
 from dllm_fast.formats.tables import Table
 from dllm_fast.tasks import get_task
 
-SHOTS, OTHER_SHOTS = 4, (3, 6, 8)
+SHOTS, OTHER_SHOTS = 4, (0, 3, 6, 8)
 MAIN, EXAMPLE_SETS, LENGTH_SWEEP, SHOTS_SWEEP = PARTS = (
     "Main runs",
     "Example sets",

@@ -4,6 +4,7 @@ These are the paper's sensitivities (Eq. 2-4) and its Tables 3 and 4.
 """
 
 import json
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
@@ -75,7 +76,9 @@ def sensitivities(runs: Sequence[Run]) -> list[Sensitivity]:
     groups = families((run for run in runs if run.exhaustive and run.settings["shots"]), EXAMPLES)
     return [
         Sensitivity(sets, np.array([right_by_position(run) for run in sets]))
-        for sets in series(groups, lambda run: json.dumps(run.manifest["examples"]))
+        for sets in series(
+            groups, lambda run: json.dumps([run.manifest["examples"], run.settings["own_examples"]])
+        )
     ]
 
 
@@ -130,9 +133,19 @@ def _sweeps(setting: str, groups: list[list[Run]]) -> list[Sweep]:
 
 
 def shots_sweeps(runs: Sequence[Run]) -> list[Sweep]:
-    """More shots only add examples to one draw, so the first example tells pools apart."""
-    usable = (run for run in runs if run.exhaustive and run.settings["shots"])
-    groups = families(usable, SHOTS, lambda run: json.dumps(run.manifest["examples"][0]))
+    """More shots only add examples to one draw, so the first example tells draws apart.
+
+    A run with no examples is the start of every draw.
+    """
+    groups = []
+    for family in families((run for run in runs if run.exhaustive), SHOTS):
+        draws = defaultdict(list)
+        for run in family:
+            if run.settings["shots"]:
+                draw = [run.settings[name] for name in ("example_seed", "own_examples")]
+                draws[json.dumps([*draw, run.manifest["examples"][:1]])].append(run)
+        baselines = [run for run in family if not run.settings["shots"]]
+        groups += [baselines + draw for draw in draws.values()]
     return _sweeps("shots", groups)
 
 

@@ -11,8 +11,8 @@ from dllm_fast.cli.options import (
     SearchOptions,
     TokenBudget,
 )
+from dllm_fast.cli.report import show_tables
 from dllm_fast.cli.settings import DecodeOptions, MachineOptions, route_options
-from dllm_fast.formats.tables import show
 
 
 def command(
@@ -38,7 +38,9 @@ def command(
         str | None,
         Option(metavar=METAVAR, help="Your own function of a text and a row: whether it is right."),
     ] = None,
-    shots: Annotated[int | None, Option(help="Examples to draw. [default: 4]")] = None,
+    shots: Annotated[
+        int | None, Option(help="Examples to draw, or to keep of a row's own. [default: 4, or all]")
+    ] = None,
     limit: Annotated[
         int | None, Option(help="Score a seeded sample of this size. Raise it to grow a run.")
     ] = None,
@@ -61,7 +63,7 @@ def command(
     from dllm_fast.cli.launch import run_experiments
     from dllm_fast.evaluation.experiment import plan_experiment
     from dllm_fast.evaluation.metrics import summarize
-    from dllm_fast.evaluation.reporting import accuracy_table
+    from dllm_fast.evaluation.reporting import run_tables
     from dllm_fast.evaluation.runs import read_run
 
     experiment = plan_experiment(
@@ -84,4 +86,4 @@ def command(
         **vars(keys),
     )
     if run_experiments([experiment], model):
-        show(accuracy_table(summarize(read_run(out))))
+        show_tables(run_tables(summarize(read_run(out))))

@@ -1,4 +1,5 @@
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -16,6 +17,9 @@ def command(
     ] = False,
     markdown: Annotated[bool, Option("--markdown", help="Print Markdown.")] = False,
     csv: Annotated[bool, Option("--csv", help="Print CSV.")] = False,
+    compare: Annotated[
+        bool, Option("--compare", help="Set each later run against the first, query by query.")
+    ] = False,
     score: Annotated[
         list[str] | None,
         Option(metavar=METAVAR, help="Add a row for your own score of a placement. Repeatable."),
@@ -27,31 +31,45 @@ def command(
     figure_format: Annotated[Literal["png", "pdf"], Option(help="For --figures.")] = "png",
 ) -> None:
     """Print the results of stored runs. Needs no model."""
+    from dllm_fast.analysis import comparison
     from dllm_fast.analysis.sweeps import sensitivity_tables, sweep_tables
     from dllm_fast.evaluation.metrics import summarize
-    from dllm_fast.evaluation.reporting import accuracy_rows, accuracy_table
+    from dllm_fast.evaluation.reporting import accuracy_rows, run_tables
     from dllm_fast.evaluation.runs import read_run
 
     if as_json + markdown + csv > 1:
         raise ValueError("choose one of --json, --markdown and --csv")
+    if compare and len(folders) < 2:
+        raise ValueError("--compare needs two runs: the baseline, and then the one to judge")
     scores = dict(load_function("--score", text) for text in score or ())
     if len(scores) < len(score or ()):
         raise ValueError("each --score needs its own NAME, which names its row")
     runs = [read_run(folder, scores) for folder in folders]
-    summaries = [summarize(run) for run in runs]
-    if as_json:
-        print(*map(json.dumps, summaries), sep="\n")
-    elif csv:
-        print(tables.spreadsheet(accuracy_rows(summaries)), end="")
+    if compare:
+        found = [comparison.compare(runs[0], run) for run in runs[1:]]
+        rows = comparison.comparison_rows(found)
+        shown = [table for pair in found for table in comparison.comparison_tables(pair)]
     else:
-        across = (*sensitivity_tables(runs), *sweep_tables(runs))
-        for table in (*map(accuracy_table, summaries), *across):
-            if markdown:
-                print(tables.markdown(table))
-            else:
-                tables.show(table)
-                print()
+        found = [summarize(run) for run in runs]
+        rows = accuracy_rows(found)
+        shown = [table for summary in found for table in run_tables(summary)]
+    if as_json:
+        print(*map(json.dumps, found), sep="\n")
+    elif csv:
+        print(tables.spreadsheet(rows), end="")
+    else:
+        across = [] if compare else [*sensitivity_tables(runs), *sweep_tables(runs)]
+        show_tables([*shown, *across], markdown)
     if html is not None or figures is not None:
         from dllm_fast.analysis.page import publish
 
-        publish(runs, html, figures, figure_format)
+        publish(runs, html, figures, figure_format, shown if compare else ())
+
+
+def show_tables(shown: Sequence[tables.Table], markdown: bool = False) -> None:
+    for table in shown:
+        if markdown:
+            print(tables.markdown(table))
+        else:
+            tables.show(table)
+            print()

@@ -1,21 +1,26 @@
-import dataclasses
+import functools
 import json
 import sys
-import warnings
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 import dllm_fast
 from dllm_fast.cli.examples import check_examples_fit
-from dllm_fast.cli.options import ExampleOptions, ModelOptions, SearchOptions, TokenBudget
+from dllm_fast.cli.options import (
+    ExampleOptions,
+    ModelOptions,
+    SearchOptions,
+    TokenBudget,
+    typed_options,
+)
 from dllm_fast.cli.progress import live_answer
 from dllm_fast.cli.queries import QueryFile
 from dllm_fast.cli.settings import DecodeOptions, MachineOptions, route_options
 from dllm_fast.formats.answers import AnswerFile
 from dllm_fast.formats.tables import Table, printable, show
-from dllm_fast.models.identity import differing_part
 from dllm_fast.routing.settings import Settings
 
 if TYPE_CHECKING:
@@ -27,6 +32,7 @@ _BAR_WIDTH = 16
 
 def command(
     *,
+    context: Context,
     query: Annotated[str | None, Argument(help="The query's text.")] = None,
     model: ModelOptions,
     machine: MachineOptions,
@@ -48,7 +54,9 @@ def command(
     token_budget: TokenBudget = None,
     like: Annotated[
         Path | None,
-        Option(metavar="RUN", help="Use this run's examples, prompt, sampler and best method."),
+        Option(
+            metavar="RUN", help="Use this run's model, examples, prompt, sampler and best method."
+        ),
     ] = None,
     as_json: Annotated[bool, Option("--json", help="Print the whole result as JSON.")] = False,
     decoding: DecodeOptions,
@@ -62,28 +70,33 @@ def command(
     if out is not None and as_json:
         raise ValueError("choose --out for plain answers, or --json for whole results")
     file = None if out is None else AnswerFile(out)
-    made_by = None
+    load_model: Callable[[], Model] = model.load
     if like is None:
         options = route_options(machine, decoding, search)
         pairs = examples.draw(
             decoding.seed, options.get("template", Settings.template), options.get("choices")
         )
     else:
+        from dllm_fast.cli.like import same_columns, same_model
         from dllm_fast.evaluation.runs import read_run
 
-        if any(g != type(g)() for g in (decoding, search)) or examples.examples or examples.shots:
+        run, typed = read_run(like), typed_options(context)
+        shown = (examples.examples, examples.shots) != (None, None)
+        if any(group != type(group)() for group in (decoding, search)) or (
+            shown and not run.settings["own_examples"]
+        ):
             raise ValueError("--like brings its own examples and settings; drop those options")
-        run = read_run(like)
-        options, made_by = run.like() | machine.arguments(), run.settings
-        pairs = options.pop("examples")
-        model = dataclasses.replace(model, model=model.model or made_by["model"])
+        options = run.like() | machine.arguments()
+        examples = same_columns(run, examples, typed, queries)
+        stored = options.pop("examples")
+        pairs = examples.draw(run.settings["seed"], options["template"]) or stored
+        load_model = functools.partial(same_model, run, model)
     score = str(options.get("score") or Settings.score)
 
     def load() -> "Model":
-        loaded = model.load()
-        if made_by is not None:
-            _warn_of_another_model(made_by, loaded)
-        check_examples_fit(loaded, pairs, options)
+        loaded = load_model()
+        unplaced = like is not None and not pairs  # its places are among each row's own examples
+        check_examples_fit(loaded, pairs, options | {"positions": None} if unplaced else options)
         return loaded
 
     if queries is not None:
@@ -102,16 +115,6 @@ def command(
         else:
             print(printable(result.text, keep="\n\t"), end="\n\n")
             show(_placements(result, score))
-
-
-def _warn_of_another_model(settings: dict[str, Any], model: "Model") -> None:
-    then = settings["model"], settings["fingerprint"]
-    if part := differing_part(*then, model.name, model.fingerprint):
-        warnings.warn(
-            f"the run measured {then[0]}, and this model differs in its {part}; "
-            "its verdict may not hold",
-            stacklevel=1,
-        )
 
 
 def _placements(result: "RouteResult", score: str) -> Table:

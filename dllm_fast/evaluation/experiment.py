@@ -1,6 +1,7 @@
 """One run to make: its task, queries and settings, and how an answer is judged."""
 
 import dataclasses
+import re
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,10 +12,10 @@ import numpy as np
 
 from dllm_fast.checks import check_int
 from dllm_fast.evaluation.schema import Json
-from dllm_fast.evaluation.selection import Query, Selection, select, warn_of_missing_classes
+from dllm_fast.evaluation.selection import Pairs, Query, Selection, select, warn_of_missing_classes
 from dllm_fast.formats.rows import listing
 from dllm_fast.models.model import Model
-from dllm_fast.models.tokens import encode
+from dllm_fast.models.tokens import decode, encode
 from dllm_fast.prompts.prompt import answer_lead
 from dllm_fast.prompts.template import split_template, warn_of_unfilled
 from dllm_fast.prompts.wording import SEPARATOR
@@ -22,6 +23,8 @@ from dllm_fast.routing.request import Request
 from dllm_fast.routing.settings import Settings, extractor
 from dllm_fast.tasks import Row, Task, get_task
 from dllm_fast.tasks.sudoku import with_clues
+
+_SPACED_SYMBOL = re.compile(r" ?([^\w\s]) ?")
 
 
 @dataclass(frozen=True)
@@ -37,23 +40,32 @@ class Experiment:
     token_budget: int | None = None
     trims_space: bool = False  # a run of version 1 ends no query with a space, and goes on so
 
-    def request(self, model: Model, text: str) -> Request:
-        request = Request.of(model, text, self.selection.examples, self.settings)
+    def examples_of(self, query: Query) -> Pairs:
+        return self.selection.examples if query.examples is None else query.examples
+
+    def request(self, model: Model, query: Query | None = None) -> Request:
+        """With no query, the shortest that this run could ask, to check or to warm up with."""
+        if query is None:
+            text, examples = "", self.selection.examples or [("", "")] * self.selection.shots
+        else:
+            text, examples = query.input, self.examples_of(query)
+        request = Request.of(model, text, examples, self.settings)
         if not self.trims_space or self.settings.chat:
             return request
         lead = split_template(self.settings.template)[0].rstrip(" ").replace("{input}", text)
         prompt = dataclasses.replace(request.prompt, query=encode(model.tokenizer, lead))
         return dataclasses.replace(request, prompt=prompt)
 
-    def judge(self, text: str, query: Query) -> tuple[str | None, bool]:
+    def judge(self, model: Model, text: str, query: Query) -> tuple[str | None, bool]:
         """The final answer that a vote counts, and whether `text` is right."""
         vote = self.settings.vote
         answer = self.task.extract(text) if vote is None else extractor(vote)(text)
         final = answer if answer is None or isinstance(answer, str) else repr(answer)
+        spellings = [text] if self.settings.choices else _spellings(model, text, query.gold)
         if self.grader is None:
-            return final, self.task.grade(text, query.row)
+            return final, any(self.task.grade(spelling, query.row) for spelling in spellings)
         try:
-            right = self.grader(text, query.row)
+            right = self.grader(spellings[0], query.row)
         except Exception as error:
             raise ValueError(
                 f"the grader raised {error!r:.200} on query {query.id}, for the text {text!r:.60}; "
@@ -64,6 +76,20 @@ class Experiment:
                 f"the grader must return True or False, got {right!r:.60} on query {query.id}"
             )
         return final, bool(right)
+
+
+def _spellings(model: Model, text: str, gold: str) -> list[str]:
+    """What the model may have meant by `text`, the likeliest first.
+
+    A tokenizer may give several texts the same tokens. WordPiece drops newlines and perhaps
+    capitals, and writes "1,200" as "1, 200".
+    """
+    tokenizer = model.tokenizer
+    ids = encode(tokenizer, text)
+    if tokenizer.unk_token_id in ids:
+        return [text]
+    others = dict.fromkeys([gold, text, _SPACED_SYMBOL.sub(r"\1", text)])
+    return [other for other in others if other == text or encode(tokenizer, other) == ids]
 
 
 def task_settings(task: Task, options: Json) -> Settings:
@@ -137,19 +163,37 @@ def _warn_of_unlisted_golds(experiment: Experiment) -> None:
         )
 
 
-def warn_of_long_golds(experiment: Experiment, model: Model) -> None:
+def warn_of_unreachable_golds(experiment: Experiment, model: Model) -> None:
     settings, queries = experiment.settings, experiment.selection.queries
-    space = answer_lead(
-        model.tokenizer, settings.template, experiment.selection.examples, queries[0].input
-    )
+    examples = experiment.examples_of(queries[0])
+    space = answer_lead(model.tokenizer, settings.template, examples, queries[0].input)
     if settings.chat:
         space = ""
     elif experiment.trims_space and " {output}" in settings.template:
         space = " "
-    lengths = [len(encode(model.tokenizer, space + query.gold)) for query in queries]
+    golds = [encode(model.tokenizer, space + query.gold) for query in queries]
+    lengths = [*map(len, golds)]
     if long := sum(length > settings.gen_length for length in lengths):
         warnings.warn(
             f"{long:,} of {len(queries):,} gold answers don't fit gen_length "
             f"{settings.gen_length}; the longest needs --gen-length {max(lengths)}",
+            stacklevel=1,
+        )
+    if unknown := [
+        query.gold
+        for query, ids in zip(queries, golds, strict=True)
+        if model.tokenizer.unk_token_id in ids
+    ]:
+        warnings.warn(
+            f"{len(unknown):,} of {len(queries):,} gold answers have a character that this "
+            f"tokenizer doesn't know, so the model can't write them: {listing(unknown)}",
+            stacklevel=1,
+        )
+    if experiment.task.runs_code and "\n" not in decode(
+        model.tokenizer, encode(model.tokenizer, "a\nb")
+    ):
+        warnings.warn(
+            "this tokenizer drops newlines, so a program of several lines is right only if it has "
+            "the gold's own tokens",
             stacklevel=1,
         )

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from dllm_fast.decoding.scores import SCORES, best, elect
 from dllm_fast.evaluation.schema import (
     Entry,
+    Graded,
     Json,
     Manifest,
     Scored,
@@ -20,7 +21,15 @@ from dllm_fast.evaluation.schema import (
     is_scored,
     winner,
 )
-from dllm_fast.evaluation.statistics import VANILLA, Verdict, judge, paired, wilson
+from dllm_fast.evaluation.statistics import (
+    VANILLA,
+    Verdict,
+    by_class,
+    by_share_answered,
+    judge,
+    paired,
+    wilson,
+)
 
 
 class AddedScore(NamedTuple):
@@ -198,6 +207,29 @@ def _costs(records: list[Scored]) -> Json:
     }
 
 
+def choices_summary(run: Results) -> Json | None:
+    """Of the verdict's method, which is how new queries would be answered."""
+    choices, records = run.settings["choices"], run.scored
+    if not (choices and records):
+        return None
+    verdict, method = decide(run)
+    answers = [record["placements"][p] for record, p in zip(records, method.picks, strict=True)]
+
+    def truth(record: Scored, answer: Graded) -> str | None:
+        """The grader has the last word, since a user's may accept more than the gold."""
+        if answer["correct"]:
+            return answer["text"]
+        return record["gold"] if record["gold"] in set(choices) - {answer["text"]} else None
+
+    picks = [answer["text"] for answer in answers]
+    sure = [(answer["probabilities"] or {})[answer["text"]] for answer in answers]
+    return {
+        "method": verdict.method,
+        **by_class(choices, [*map(truth, records, answers)], picks),
+        "answered": by_share_answered(sure, grades(run, method)),
+    }
+
+
 def summarize(run: Results) -> Json:
     """What `dllm-fast report --json` prints. Accuracies are fractions of the scored queries."""
     records, found, known = run.scored, outcomes(run), known_positions(run)
@@ -217,6 +249,9 @@ def summarize(run: Results) -> Json:
         "run": str(run.folder),
         "verdict": cost and _verdict_summary(run, cost["ratio_to_static"]),
         **{key: run.settings[key] for key in ("task", "model", "shots", "gen_length")},
+        **{key: run.settings[key] for key in ("steps", "dtype", "sampler", "search")},
+        "quantize": run.manifest["loading"].get("quantize"),
+        "own_examples": bool(run.settings["own_examples"]),
         "data": run.manifest["data"]["source"],
         "queries": run.manifest["queries"],
         "scored": len(records),
@@ -227,4 +262,5 @@ def summarize(run: Results) -> Json:
         "average_confidence": by_position("average"),
         "decoded_confidence": by_position("decoded"),
         "cost": cost,
+        "choices": choices_summary(run),
     }

@@ -30,7 +30,7 @@ def records(
 
     def ask(query: Query) -> Request | Exception:
         try:
-            return experiment.request(model, query.input)
+            return experiment.request(model, query)
         except PromptTooLong as error:
             return error
 
@@ -61,7 +61,7 @@ def _alone(model: Model, request: Request | Exception) -> Decoded:
 
 def _warm_up(experiment: Experiment, model: Model) -> None:
     """One step as a batch and one as a single row, so that no latency holds a compiler's time."""
-    request = experiment.request(model, "")
+    request = experiment.request(model)
     sampler = dataclasses.replace(experiment.settings.sampler, block_length=None, threshold=None)
     brief = dataclasses.replace(request.settings, steps=1, sampler=sampler, search="exhaustive")
     for settings in (brief, brief.static()):
@@ -71,6 +71,8 @@ def _warm_up(experiment: Experiment, model: Model) -> None:
 
 def _record(experiment: Experiment, model: Model, index: int, query: Query, done: Decoded) -> Entry:
     asked: Asked = {"id": query.id, "input": query.input, "gold": query.gold}
+    if query.examples is not None:
+        asked["examples"] = [*map(list, query.examples)]
     decodes, request = done.outcome, done.request
     if isinstance(decodes, PromptTooLong | NoSoftmax):
         return Failed(**asked, error=str(decodes))
@@ -81,7 +83,7 @@ def _record(experiment: Experiment, model: Model, index: int, query: Query, done
 
     result = choose(decodes, experiment.settings)
     texts = {placement.text for placement in result.placements if placement.finished}
-    judged = {text: experiment.judge(text, query) for text in texts}
+    judged = {text: experiment.judge(model, text, query) for text in texts}
     record = Scored(
         **asked,
         seconds=done.seconds,

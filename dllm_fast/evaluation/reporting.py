@@ -1,20 +1,36 @@
-"""A run's summary as a table."""
+"""A run's summary as tables, in words for people."""
 
+import dataclasses
+import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from dllm_fast.decoding.sampler import Sampler
 from dllm_fast.evaluation.schema import Json
 from dllm_fast.evaluation.statistics import VANILLA
 from dllm_fast.formats.tables import Table
 
 _FAILURES_SHOWN = 5
+_WIDEST_CONFUSION = 12  # classes; of more, only the commonest mistakes are listed
+_MISTAKES_SHOWN = 20
+_NO_CHOICE = "(none of them)"
 
 
 def title(summary: Json) -> str:
     return "{task} ({data}), {model}, {shots} shots, length {gen_length}: {run}".format(**summary)
 
 
+def run_tables(summary: Json) -> list[Table]:
+    tables = [accuracy_table(summary)]
+    if found := summary["choices"]:
+        tables += [_class_table(found), _confusion_table(found), _answered_table(found)]
+    return tables
+
+
 def accuracy_table(summary: Json) -> Table:
     confidence = {f"Position {p}": value for p, value in enumerate(summary["average_confidence"])}
+    if not summary["shots"]:
+        confidence[VANILLA] = confidence["Position 0"]
     rows = [
         (
             method,
@@ -23,6 +39,7 @@ def accuracy_table(summary: Json) -> Table:
             f"{confidence[method]:.4f}" if method in confidence else "",
         )
         for method, value in summary["accuracy"].items()
+        if summary["shots"] or method == VANILLA  # with no examples, all methods are one
     ]
     columns = ("Method", "Accuracy", "95% interval", "Average confidence")
     return Table(title(summary), columns, rows, list(_notes(summary)), verdict_lines(summary))
@@ -84,6 +101,56 @@ def _notes(summary: Json) -> Iterator[str]:
     for failure in failed[:_FAILURES_SHOWN]:
         yield "Query {id} failed: {error}".format(**failure)
 
+    yield _how(summary)
+    if summary["shots"] and scored:
+        yield from _on_methods(summary)
+    if cost := summary["cost"]:
+        alone = "" if cost["seconds"] is None else "{seconds:.3g} s alone (median), "
+        yield (
+            "A query: " + alone + "{forward_passes:.1f} passes, "
+            "{answer_tokens_per_second:.3g} answer tokens/s."
+        ).format(**cost)
+    if cost and cost["shared_queries"]:
+        yield (
+            "{shared_queries:,} could share passes, and took {shared_seconds:.3g} s each "
+            "(the median share)."
+        ).format(**cost)
+    if cost and cost["static_queries"] and summary["shots"]:
+        yield (
+            "A static decode: {static_seconds:.3g} s (median of {static_queries} timed); "
+            "routing those queries took {ratio_to_static:.1f}x as long."
+        ).format(**cost)
+
+
+def _how(summary: Json) -> str:
+    """The settings that trade accuracy for time."""
+    usual = dataclasses.asdict(Sampler())
+    if not (summary["sampler"]["temperature"] or summary["sampler"]["order"] == "random"):
+        usual["seed"] = summary["sampler"]["seed"]  # nothing is drawn
+    sampler = {name: x for name, x in summary["sampler"].items() if x != usual[name]}
+    search = dict(summary["search"])
+
+    def listed(*parts: str | None, **settings: object) -> str:
+        named = (
+            name if x is True else f"{name} {x}" for name, x in settings.items() if x is not None
+        )
+        return ", ".join([*filter(None, parts), *named])
+
+    if summary["choices"]:
+        sampler_text = "none, as choices are weighed"
+    else:
+        steps = None if "threshold" in sampler else f"{summary['steps']} steps"
+        sampler_text = listed(None if sampler else "greedy and exact", steps, **sampler)
+    parts = {
+        "Sampler": sampler_text,
+        "Search": listed(search.pop("name"), **search),
+        "Weights": listed(summary["dtype"], summary["quantize"]),
+        "Examples": "each row's own" * summary["own_examples"],
+    }
+    return " ".join(f"{name}: {text}." for name, text in parts.items() if text)
+
+
+def _on_methods(summary: Json) -> Iterator[str]:
     if test := summary["against_vanilla"]:
         low, high = (100 * bound for bound in test["interval"])
         yield (
@@ -93,24 +160,65 @@ def _notes(summary: Json) -> Iterator[str]:
         )
     if "Best static" in summary["accuracy"]:
         yield "Best static and Oracle look at the labels, so they are optimistic."
-    elif scored:
+    else:
         yield "Methods that need placements which this search skipped are left out."
-    if cost := summary["cost"]:
-        alone = "" if cost["seconds"] is None else "{seconds:.3g} s alone (median), "
-        yield (
-            "A routed query: " + alone + "{forward_passes:.1f} passes, "
-            "{answer_tokens_per_second:.3g} answer tokens/s."
-        ).format(**cost)
-    if cost and cost["shared_queries"]:
-        yield (
-            "{shared_queries:,} could share passes, and took {shared_seconds:.3g} s each "
-            "(the median share)."
-        ).format(**cost)
-    if cost and cost["static_queries"]:
-        yield (
-            "A static decode: {static_seconds:.3g} s (median of {static_queries} timed); "
-            "routing those queries took {ratio_to_static:.1f}x as long."
-        ).format(**cost)
+
+
+def _class_table(found: Json) -> Table:
+    rows = [
+        (
+            name,
+            *(f"{counts[key]:,}" for key in ("queries", "picked", "right")),
+            *(
+                "-" if counts[key] is None else f"{counts[key]:.1%}"
+                for key in ("precision", "recall")
+            ),
+        )
+        for name, counts in found["classes"].items()
+    ]
+    columns = ("Class", "Queries", "Picked", "Right", "Precision", "Recall")
+    note = (
+        "Precision is the share of a class's picks that are right, and recall that of its queries."
+    )
+    return Table(f"Each class, by {found['method']}", columns, rows, [note])
+
+
+def _confusion_table(found: Json) -> Table:
+    classes = list(found["classes"])
+    grid = list(zip([*classes, _NO_CHOICE], found["confusion"], strict=True))
+    if len(classes) <= _WIDEST_CONFUSION:
+        shown = grid if any(grid[-1][1]) else grid[:-1]
+        rows = [(gold, *(f"{n:,}" for n in counts)) for gold, counts in shown]
+        return Table(
+            "Confusion: a row for each gold, a column for each pick", ("Gold", *classes), rows
+        )
+    mistakes = Counter(
+        {
+            (gold, pick): n
+            for gold, counts in grid
+            for pick, n in zip(classes, counts, strict=True)
+            if n and pick != gold
+        }
+    )
+    rows = [(*pair, f"{n:,}") for pair, n in mistakes.most_common(_MISTAKES_SHOWN)]
+    note = f"{len(rows):,} of the {len(mistakes):,} kinds of mistake; --json has the whole table."
+    return Table("Confusion: the commonest mistakes", ("Gold", "Picked", "Queries"), rows, [note])
+
+
+def _answered_table(found: Json) -> Table:
+    rows = [
+        (
+            f"{point['share']:.0%}",
+            f"{point['answered']:,}",
+            f"{math.floor(point['threshold'] * 1e4) / 1e4:.4f}",
+            f"{point['accuracy']:.1%}",
+            "{:.1%} to {:.1%}".format(*point["interval"]),
+        )
+        for point in found["answered"]
+    ]
+    columns = ("Answered", "Queries", "Least probability", "Accuracy", "95% interval")
+    note = "A query is answered if its pick has at least that probability."
+    return Table("Accuracy when unsure queries are left out", columns, rows, [note])
 
 
 def accuracy_rows(summaries: Sequence[Json]) -> Iterator[Sequence[object]]:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch.distributed as dist
 
 from dllm_fast.evaluation import environment, schema, store
-from dllm_fast.evaluation.experiment import Experiment, warn_of_long_golds
+from dllm_fast.evaluation.experiment import Experiment, warn_of_unreachable_golds
 from dllm_fast.evaluation.recording import records
 from dllm_fast.evaluation.schema import Entry, Json, Manifest, function_name, is_scored, winner
 from dllm_fast.evaluation.selection import Query, Selection
@@ -55,14 +55,13 @@ def evaluate(
             lambda: None if rank else stack.enter_context(store.sole_writer(experiment.folder))
         )
         manifests = everywhere(lambda: _manifest(experiment, load(), ranks))
-        if len({manifest["data"]["digest"] for manifest in manifests}) > 1:
+        if len({(m["data"]["digest"], m["settings"]["own_examples"]) for m in manifests}) > 1:
             raise ValueError("the ranks read different data; give them one file, and no pipe")
 
-        resumed = everywhere(lambda: None if rank else _start_or_resume(experiment, manifests[0]))[
-            0
-        ]
-        assert resumed is not None
-        stored, done = resumed
+        def resume() -> Resumed | None:
+            return None if rank else _start_or_resume(experiment, load(), manifests[0])
+
+        stored, done = next(filter(None, everywhere(resume)))
         experiment = dataclasses.replace(experiment, trims_space=stored["version"] == 1)
         todo = [item for item in enumerate(experiment.selection.queries) if item[1].id not in done]
         mine, grades = todo[rank::ranks], list(done.values())
@@ -74,7 +73,7 @@ def evaluate(
 
         def work() -> None:
             if mine and rank == 0 and experiment.settings.choices is None:
-                warn_of_long_golds(experiment, load())
+                warn_of_unreachable_golds(experiment, load())
             report()
             with store.appender(experiment.folder, rank) as append:
                 for record in records(experiment, load(), mine) if mine else ():
@@ -96,48 +95,49 @@ def evaluate(
 
 
 def _manifest(experiment: Experiment, model: Model, ranks: int) -> Manifest:
-    request = experiment.request(
-        model, ""
-    )  # an empty query checks every setting before any is stored
-    check_forward(model, experiment.settings)
-    own = {
-        "score": experiment.settings.score,
-        "vote": experiment.settings.vote,
-        "grader": experiment.grader,
-    }
+    request = experiment.request(model)  # it checks every setting before any is stored
+    settings, selection = experiment.settings, experiment.selection
+    check_forward(model, settings)
+    own = {"score": settings.score, "vote": settings.vote, "grader": experiment.grader}
     manifest = {
         "format": schema.FORMAT,
         "version": schema.VERSION,
         "settings": {
             "task": experiment.task.name,
             "shots": request.shots,
-            **experiment.settings.stored(),
+            **settings.stored(),
             **dataclasses.asdict(request.conditions),
             **{name: function_name(value) for name, value in own.items() if callable(value)},
             **experiment.draw,
+            "own_examples": selection.own_digest,
             "attention": experiment.attention,
             **({"traces": True} if experiment.traces else {}),
         },
-        "queries": len(experiment.selection.queries),
-        "examples": experiment.selection.examples,
-        "data": experiment.selection.identity,
+        "queries": len(selection.queries),
+        "examples": selection.examples,
+        "data": selection.identity,
+        "loading": model.loading,
+        "columns": dict(zip(("input_key", "output_key"), selection.keys, strict=True)),
         "versions": environment.versions(),
         "hardware": {"device": environment.device_name(model.device), "ranks": ranks},
     }
     return json.loads(json.dumps(manifest, default=schema.plain))  # as it will be read
 
 
-def _start_or_resume(experiment: Experiment, manifest: Manifest) -> Resumed:
+def _start_or_resume(experiment: Experiment, model: Model, manifest: Manifest) -> Resumed:
     """What the folder already holds. Other settings are refused once it holds a record."""
     folder = experiment.folder
     if (folder / store.MANIFEST).exists() or store.record_files(folder):
         stored = store.read_manifest(folder)
         if next(store.read_entries(folder, stored), None):
             _refuse_other_run(folder, stored, manifest, experiment.selection)
-            done = _done(experiment, stored)
+            done = _done(experiment, model, stored)
             if manifest["queries"] > stored["queries"]:
                 stored["queries"] = manifest["queries"]
                 stored["settings"]["limit"] = manifest["settings"]["limit"]
+            stored["columns"] = manifest["columns"]
+            stored["loading"] = manifest["loading"] or stored["loading"]
+            if stored != store.read_manifest(folder):
                 store.write_manifest(folder, stored)
             return Resumed(stored, done)
     # The same command on the same weights names its run alike, so its records may be pooled.
@@ -154,7 +154,7 @@ def _is_right(record: Entry) -> bool | None:
     return winner(record)["correct"] if is_scored(record) else None
 
 
-def _done(experiment: Experiment, stored: Manifest) -> dict[int, bool | None]:
+def _done(experiment: Experiment, model: Model, stored: Manifest) -> dict[int, bool | None]:
     queries = {query.id: query for query in experiment.selection.queries}
     # An experiment may be a part of its run.
     ids = queries if len(queries) >= stored["queries"] else None
@@ -165,18 +165,20 @@ def _done(experiment: Experiment, stored: Manifest) -> dict[int, bool | None]:
     done = {record["id"]: _is_right(record) for record in entries()}
     # A user's function has no version, and may have been edited.
     own = experiment.grader is not None or callable(experiment.settings.vote)
-    if own or (len(done) < len(queries) and stored.get("grader", 1) != experiment.task.grader):
+    # Before version 3, a right answer was wrong if the tokenizer spelled it otherwise.
+    corrected = stored["version"] < 3 or stored.get("grader") != experiment.task.grader
+    if own or (corrected and len(done) < len(queries)):
         for record in entries():
-            _refuse_other_grades(experiment, queries[record["id"]], record)
+            _refuse_other_grades(experiment, model, queries[record["id"]], record)
     return done
 
 
-def _refuse_other_grades(experiment: Experiment, query: Query, record: Entry) -> None:
+def _refuse_other_grades(experiment: Experiment, model: Model, query: Query, record: Entry) -> None:
     """A corrected grader may finish a run in which it would have changed nothing."""
     placements = record["placements"] if is_scored(record) else []
     judged = {p["text"]: (p["answer"], p["correct"]) for p in placements if p["finished"]}
     for text, then in judged.items():
-        if then != experiment.judge(text, query):
+        if then != experiment.judge(model, text, query):
             raise ValueError(
                 f"{experiment.folder} can't be resumed: {experiment.task.name}'s grader has "
                 f"changed since, and reads an answer to query {query.id} differently; report "
@@ -193,6 +195,11 @@ def _refuse_other_run(
         raise ValueError(
             f"{folder} holds a run of {then['model']}, and this model differs in its "
             f"{part}; resume it with its own model, or choose another folder"
+        )
+    if now["own_examples"] and not then["own_examples"] and then["shots"]:
+        raise ValueError(
+            f"{folder} holds a run that didn't use the rows' own examples, and this one would; "
+            "choose another folder, or rename the 'examples' column to resume without them"
         )
     given = _identity(manifest)
     if stored["data"]["digest"] == selection.whole_digest:

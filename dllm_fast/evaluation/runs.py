@@ -28,6 +28,10 @@ _OLD_PROMPT = (
     "a run of version 1 ended no query with a space, and route() may keep one before answers like "
     "these; run eval again to measure the prompt that you will use"
 )
+_OWN_EXAMPLES = (
+    "this run's rows brought their own examples, which can't be repeated for new queries; give "
+    "each {shots} of its own"
+)
 _OTHER_ROWS = r"Vanilla|Prefix|Random|Position \d+|Best static|Vote|Oracle|Routed.*"
 
 Score = Callable[[Placement], float]
@@ -43,12 +47,13 @@ class Run(Results):
         settings: The manifest's settings. One that is newer than the run has the value
             that does what the run did.
         records: A dict for each query, in the order of their ids. Each has "id" (the row's index
-            in the data), "input" and "gold". One that failed has an "error". The others have
-            "position" (the winner), "forward_passes", "seconds", "shared" (true if the seconds
-            are a share of passes that served other queries too) and "placements". Those are dicts
-            with "position", "finished", "text", "answer_length", "finish_reason" and
-            "probabilities" as in `Placement`, "NAME_confidence" for each score, "answer" (what a
-            vote counts) and "correct". What a run is too old to hold is None.
+            in the data), "input" and "gold", and "examples" if the row brought its own. One that
+            failed has an "error". The others have "position" (the winner), "forward_passes",
+            "seconds", "shared" (true if the seconds are a share of passes that served other
+            queries too) and "placements". Those are dicts with "position", "finished", "text",
+            "answer_length", "finish_reason" and "probabilities" as in `Placement`,
+            "NAME_confidence" for each score, "answer" (what a vote counts) and "correct". What a
+            run is too old to hold is None.
 
     >>> record = read_run("tests/stored/run-v1").records[0]
     >>> record["input"], record["placements"][record["position"]]["correct"]
@@ -70,7 +75,8 @@ class Run(Results):
         """Keyword arguments with which `route` and `route_many` answer as this run's verdict says.
 
         They are its examples in their order, its wording, length, sampler and choices, and the
-        positions, score, vote and search of the verdict's method. The model is yours to match.
+        positions, score, vote and search of the verdict's method. The model is yours to match:
+        `load(**run.manifest["loading"])` gives it again, if `load` made it.
 
         Args:
             score: The function that the run was made with, if it was. A run stores only its name.
@@ -86,6 +92,8 @@ class Run(Results):
             and not all(output[:1].isalpha() for _, output in self.manifest["examples"])
         ):
             warnings.warn(_OLD_PROMPT, stacklevel=2)
+        if self.settings["own_examples"]:
+            warnings.warn(_OWN_EXAMPLES.format(**self.settings), stacklevel=2)
         given = {name: f for name, f in (("score", score), ("vote", vote)) if f is not None}
         return _route_arguments(self, self.functions | given)
 
@@ -185,6 +193,8 @@ def _route_arguments(run: Run, functions: Json) -> Json:
             found[name] = functions[name]
     search = dict(found["search"])
     every = len(found["positions"]) == run.settings["shots"] + 1
+    if run.settings["own_examples"]:  # new queries may bring more, or fewer
+        found["positions"] = [-1 if p == run.settings["shots"] else p for p in found["positions"]]
     return found | {
         "examples": [tuple(example) for example in run.manifest["examples"]],
         "sampler": Sampler(**found["sampler"]),
@@ -225,7 +235,7 @@ def evaluate(
         task: A benchmark's name. "custom" is any `data`, graded by exact match or by `grader`.
         out: The run's folder.
         data: The queries: a file, or a list of (input, output) pairs or of mappings. By default
-            the task's own.
+            the task's own. A row's own "examples" go before any others.
         examples: These examples in this order, in any form that `data` takes.
         pool: Draw the examples from here. By default from `data`, or the task's train split.
         shots: How many examples to draw, by default 4.

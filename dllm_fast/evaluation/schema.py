@@ -13,16 +13,17 @@ import numpy as np
 
 from dllm_fast.checks import check_choice
 from dllm_fast.decoding.scores import SCORES
+from dllm_fast.models import identity
 from dllm_fast.routing.settings import defaults
 from dllm_fast.search import SEARCHES, Conditions
 
-FORMAT, VERSION = "dllm-fast run", 2
+FORMAT, VERSION = "dllm-fast run", 3
 
 Json = dict[str, Any]
 Seconds = Annotated[float, msgspec.Meta(gt=0)]
 
 # What a run did before a setting existed. One that isn't here was at today's default.
-_BEFORE: Json = {"vote": None, "choices": None}
+_BEFORE: Json = {"vote": None, "choices": None, "own_examples": None}
 _SAMPLER_BEFORE: Json = {"cache": None, "refresh_every": None, "stop_early": False}
 
 
@@ -37,12 +38,15 @@ class Manifest(TypedDict):
     version: int
     settings: Json  # those of `route`, as `Settings` declares them, and `_Essentials`
     queries: int
-    examples: list[list[str]]
+    examples: list[list[str]]  # of the rows that bring none
     data: Data
     versions: dict[str, str | None]
     hardware: Json
     run: NotRequired[str]  # each record repeats it; version 1 has none
     grader: NotRequired[int]  # the version of the task's
+    # Since version 3. Neither is part of what a run is, so they follow a resuming command.
+    loading: NotRequired[dict[str, str]]  # the arguments of `load`
+    columns: NotRequired[dict[str, str]]  # input_key and output_key
 
 
 class _NamedSearch(TypedDict):
@@ -66,6 +70,7 @@ class _Essentials(TypedDict):
     seed: int
     example_seed: int
     attention: int
+    own_examples: NotRequired[str | None]  # a digest of those that the rows bring
 
 
 class Graded(TypedDict):
@@ -142,6 +147,7 @@ class Asked(TypedDict):
     id: int
     input: str
     gold: str
+    examples: NotRequired[list[list[str]]]  # the row's own
 
 
 class Failed(Asked):
@@ -230,7 +236,18 @@ def parse_manifest(content: Json) -> Manifest:
         Conditions.read(settings)
     except TypeError as error:  # a sampler with a setting that we don't have
         raise ValueError(str(error)) from None
+    manifest["loading"] = manifest.get("loading") or _likely_loading(settings)
+    manifest.setdefault("columns", {})
     return manifest
+
+
+def _likely_loading(settings: Json) -> dict[str, str]:
+    """For a run that doesn't say. Its model's name is a hub id, or the last part of a folder's."""
+    found = {"name": settings["model"], "dtype": settings["dtype"]}
+    for kind in ("int8", "fp8"):  # all that version 2 knew
+        if identity.part("quantization", kind) in settings["fingerprint"]:
+            found["quantize"] = kind
+    return {name: value for name, value in found.items() if value}
 
 
 def parse_record(text: bytes, line: Line) -> Entry:

@@ -6,19 +6,23 @@ import os
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from dllm_fast.checks import check_int, check_unicode
 from dllm_fast.evaluation.schema import Data
-from dllm_fast.formats.records import read_records
+from dllm_fast.formats.records import EXAMPLES, own_examples, read_records
 from dllm_fast.formats.rows import Record, as_written, listing
 from dllm_fast.tasks import Task
-from dllm_fast.tasks.task import Source, column, permutation
+from dllm_fast.tasks.task import Source, column, has, permutation
 
 PLAIN_COLUMNS = ("input", "output")
+_SHOTS = 4
+_MOST_CLASSES = 20
+_ROWS_A_CLASS = 2  # on average, or the outputs are answers and not labels
 
+Pairs = list[tuple[str, str]]
 Rows = str | os.PathLike[str] | Iterable[Mapping[str, Any] | Sequence[Any]]
 
 
@@ -28,6 +32,7 @@ class Query:
     input: str
     gold: str  # the output as an example would show it; grading takes `row`
     row: dict[str, Any]  # only the columns that its grader may read
+    examples: Pairs | None = None  # its own
 
 
 @dataclass
@@ -43,10 +48,15 @@ class Reader:
     task: Task
     keys: tuple[str, str]  # of the input and the output, for a task with plain columns
     whole_rows: bool
+    with_examples: bool = False  # whether a row's own are read
 
     @property
     def _used(self) -> tuple[str, ...]:
         return (*self.task.columns, *self.task.other_columns)
+
+    @property
+    def _names(self) -> tuple[str, str]:
+        return self.keys if self.task.columns == PLAIN_COLUMNS else self.task.columns
 
     def given(self, rows: Rows, name: str) -> Dataset:
         if isinstance(rows, str | os.PathLike):
@@ -57,10 +67,10 @@ class Reader:
 
     def own(self, source: Source, *, graded: bool) -> Dataset:
         place = f"{source.name}, {source.split} row"
-        rows = (Record(row, f"{place} {index}") for index, row in enumerate(source.load()))
+        rows = ((Record(row, f"{place} {i}"), None) for i, row in enumerate(source.load()))
         return self._validated(source.name, rows, graded=graded)
 
-    def _of_file(self, path: str | os.PathLike[str]) -> Iterator[Record]:
+    def _of_file(self, path: str | os.PathLike[str]) -> Iterator[tuple[Record, Pairs | None]]:
         plain, keys = self.task.columns == PLAIN_COLUMNS, self.keys
         for record in read_records(path, keys if plain else self._used):
             if plain:
@@ -68,11 +78,10 @@ class Reader:
             else:
                 values = {key: record.value(key) for key in self._used if record.has(key)}
             fields = as_written(record.fields) if self.whole_rows else record.fields
-            yield Record(fields | values, record.where)
+            yield Record(fields | values, record.where), self._examples(record)
 
-    def _of_list(self, rows: Iterable[Any], name: str) -> Iterator[Record]:
-        plain = self.task.columns == PLAIN_COLUMNS
-        keys = self.keys if plain else self.task.columns
+    def _of_list(self, rows: Iterable[Any], name: str) -> Iterator[tuple[Record, Pairs | None]]:
+        plain, keys = self.task.columns == PLAIN_COLUMNS, self._names
         for index, row in enumerate(rows):
             where = f"{name}, row {index}"
             if isinstance(row, Sequence) and not isinstance(row, str) and len(row) == 2:
@@ -85,12 +94,21 @@ class Reader:
                 )
             except ValueError as error:
                 raise ValueError(f"{where}: {error}") from None
-            yield Record({str(key): value for key, value in row.items()} | pair, where)
+            own = row[EXAMPLES] if self.with_examples and has(row, EXAMPLES) else None
+            cell = own if isinstance(own, str) else json.dumps(own, default=_jsonable)
+            record = Record({str(key): value for key, value in row.items()} | pair, where)
+            yield record, self._examples(Record({EXAMPLES: cell}, where))
 
-    def _validated(self, name: str, records: Iterable[Record], *, graded: bool) -> Dataset:
+    def _examples(self, record: Record) -> Pairs | None:
+        wanted = self.with_examples and EXAMPLES not in map(str.casefold, self._names)
+        return own_examples(record, *self._names) if wanted else None
+
+    def _validated(
+        self, name: str, records: Iterable[tuple[Record, Pairs | None]], *, graded: bool
+    ) -> Dataset:
         """Rows that are only shown skip the check of their gold: a user can't mend the hub's."""
         table, whole = Dataset(name), hashlib.sha256(b"[")
-        for index, record in enumerate(records):
+        for index, (record, examples) in enumerate(records):
             row = record.fields
             try:
                 text, gold = self.task.pair(row)
@@ -100,7 +118,7 @@ class Reader:
             except ValueError as error:
                 raise ValueError(f"{record.where}: {error}") from None
             used = row if self.whole_rows else {key: row[key] for key in self._used if key in row}
-            table.rows.append(Query(index, text, gold, used))
+            table.rows.append(Query(index, text, gold, used, examples))
             table.columns.update(row)
             content = json.dumps(row, sort_keys=True, default=repr)
             whole.update(b", " * bool(index) + content.encode())
@@ -109,17 +127,24 @@ class Reader:
         return table
 
 
-_SHOTS = 4
+def _jsonable(value: Any) -> Any:
+    """pandas holds a cell's list as an array."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
 @dataclass(frozen=True)
 class Selection:
-    examples: list[tuple[str, str]]
+    examples: Pairs  # of the queries that bring none
+    shots: int
     queries: list[Query]  # in the source's order
     identity: Data  # of the queries' source
     columns: frozenset[str] = frozenset()  # of the examples' source, used or not
     whole_digest: str = ""  # counts unused columns too, as the digest of a version 1 run does
     pool: Sequence[tuple[str, str]] = ()  # what the examples stand for
+    own_digest: str | None = None  # of the examples that the rows bring, if any are used
+    keys: tuple[str, str] = PLAIN_COLUMNS
 
 
 def select(
@@ -140,6 +165,7 @@ def select(
 
     Queries come from `data`, else the task's test split. Examples come from `pool`, else `data`,
     else the task's train split. Given `examples`, none are drawn. No query has an example's input.
+    A row of `data` that brings its own examples uses those, or the first `shots` of them.
     `whole_rows` is for a grader that is not the task's: it may read any column, and take any gold.
 
     >>> from dllm_fast.tasks import get_task
@@ -152,44 +178,84 @@ def select(
         drawing = {"pool": pool, "shots": shots, "example_seed": example_seed}
         if clash := [name for name, value in drawing.items() if value is not None]:
             raise ValueError(f"examples are taken as they are, so {clash[0]} can't apply; drop one")
-    shots = _SHOTS if shots is None else shots
     _check_arguments(task, shots, limit, keys)
     read = Reader(task, keys, whole_rows)
     if data is not None:
-        table = read.given(data, "data")
+        table = replace(read, with_examples=shots != 0).given(data, "data")
     elif task.test is not None:
         table = read.own(task.test, graded=True)
     else:
         raise ValueError(f"the {task.name} task has no data of its own; give it a data file")
 
+    own = [row.examples for row in table.rows]
+    shown = table
     if examples is not None:
         shown = read.given(examples, "examples")
-        pairs, behind = _pairs(shown), _pairs(table)
-    else:
-        shown = table
-        if pool is not None:
-            shown = read.given(pool, "pool")
-        elif data is None and task.train is not None and shots:
-            shown = read.own(task.train, graded=False)
-        pairs = _draw_examples(shown, shots, seed if example_seed is None else example_seed)
-        behind = _pairs(shown)
+    elif pool is not None:
+        shown = read.given(pool, "pool")
+    elif data is None and task.train is not None and shots != 0:
+        shown = read.own(task.train, graded=False)
+    shared = _pairs(shown) if examples is not None and None in own else None
+    shots = _count_shots(table, shots, shared)
+    if None not in own and (shown is not table or example_seed is not None):
+        warnings.warn(
+            f"every row of {table.name} brings its own examples, so no others are used",
+            stacklevel=1,
+        )
+    if shared is None:
+        drawn_by = seed if example_seed is None else example_seed
+        shared = _draw_examples(shown, shots if None in own else 0, drawn_by)
 
-    queries = _draw_queries(table.rows, dict(pairs), limit, seed)
+    queries = _draw_queries(_cut_to(table.rows, shots), shared, limit, seed)
     if not queries:
         raise ValueError(
-            f"the {len(pairs)} examples leave no row of {table.name} to score; "
+            f"the {shots} examples leave no row of {table.name} to score; "
             "use fewer shots or a separate pool"
         )
-    columns = frozenset(shown.columns)
-    return Selection(pairs, queries, _identity(table), columns, table.whole_digest, behind)
+    return Selection(
+        examples=shared,
+        shots=shots,
+        queries=queries,
+        identity={
+            "source": table.name,
+            "rows": len(table.rows),
+            "digest": _digest([row.row for row in table.rows]),
+        },
+        columns=frozenset(shown.columns),
+        whole_digest=table.whole_digest,
+        pool=_pairs(shown if examples is None else table),
+        own_digest=_digest(own)[:16] if any(own) else None,
+        keys=keys,
+    )
 
 
-def _pairs(table: Dataset) -> list[tuple[str, str]]:
+def _count_shots(table: Dataset, asked: int | None, given: Pairs | None) -> int:
+    """A run compares placements across its queries, so all must have as many examples."""
+    counts = {len(row.examples): row.id for row in reversed(table.rows) if row.examples is not None}
+    unasked = max(counts, default=_SHOTS) if given is None else len(given)
+    shots = unasked if asked is None else asked
+    if odd := [n for n in counts if n < shots or (n > shots and asked is None)]:
+        raise ValueError(
+            f"{table.name}, row {counts[min(odd)]} brings {min(odd)} examples, and every query of "
+            f"this run needs {shots}; give each as many, or pass --shots {min(counts)} to use the "
+            "first of each"
+        )
+    return shots
+
+
+def _cut_to(rows: list[Query], shots: int) -> list[Query]:
+    return [r if r.examples is None else replace(r, examples=r.examples[:shots]) for r in rows]
+
+
+def _pairs(table: Dataset) -> Pairs:
     return [(row.input, row.gold) for row in table.rows]
 
 
-def _check_arguments(task: Task, shots: int, limit: int | None, keys: tuple[str, str]) -> None:
-    check_int("shots", shots, 0)
+def _check_arguments(
+    task: Task, shots: int | None, limit: int | None, keys: tuple[str, str]
+) -> None:
+    if shots is not None:
+        check_int("shots", shots, 0)
     if limit is not None:
         check_int("limit", limit, 1)
     if task.columns != PLAIN_COLUMNS and keys not in (PLAIN_COLUMNS, task.columns):
@@ -199,7 +265,7 @@ def _check_arguments(task: Task, shots: int, limit: int | None, keys: tuple[str,
         )
 
 
-def _draw_examples(table: Dataset, shots: int, seed: int) -> list[tuple[str, str]]:
+def _draw_examples(table: Dataset, shots: int, seed: int) -> Pairs:
     """The start of one shuffle, so that more shots only add examples."""
     examples: dict[str, str] = {}
     for index in permutation(len(table.rows), f"examples/{seed}"):
@@ -214,23 +280,24 @@ def _draw_examples(table: Dataset, shots: int, seed: int) -> list[tuple[str, str
     return list(examples.items())
 
 
-def _draw_queries(
-    rows: list[Query], examples: dict[str, str], limit: int | None, seed: int
-) -> list[Query]:
+def _draw_queries(rows: list[Query], shared: Pairs, limit: int | None, seed: int) -> list[Query]:
     """Shuffle first and drop the examples after, so that other examples move the sample least."""
+    given_away = {row.id for row in rows if row.input in dict(row.examples or ())}
+    if given_away:
+        warnings.warn(
+            f"{len(given_away):,} of {len(rows):,} rows are among their own examples, as row "
+            f"{min(given_away)} is, and are not scored",
+            stacklevel=1,
+        )
+    inputs = dict(shared)
+    given_away |= {row.id for row in rows if row.examples is None and row.input in inputs}
     order = permutation(len(rows), f"queries/{seed}")
-    sample = [index for index in order if rows[index].input not in examples][:limit]
+    sample = [index for index in order if index not in given_away][:limit]
     return [rows[index] for index in sorted(sample)]
 
 
-def _identity(table: Dataset) -> Data:
-    content = json.dumps([query.row for query in table.rows], sort_keys=True, default=repr)
-    digest = hashlib.sha256(content.encode()).hexdigest()
-    return {"source": table.name, "rows": len(table.rows), "digest": digest}
-
-
-_MOST_CLASSES = 20
-_ROWS_A_CLASS = 2  # on average, or the outputs are answers and not labels
+def _digest(content: Any) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True, default=repr).encode()).hexdigest()
 
 
 def warn_of_missing_classes(

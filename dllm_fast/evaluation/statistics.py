@@ -6,6 +6,7 @@ replaces Vanilla only if it passes a test that allows for how many were tried.
 
 import dataclasses
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from statistics import NormalDist
 from typing import Any
@@ -82,3 +83,56 @@ def judge(columns: Mapping[str, Sequence[float]]) -> Verdict:
     wins, losses = int((own > 0).sum()), int((own < 0).sum())
     p_value = min(1.0, len(rivals) * mcnemar(wins, losses) / 2) if wins > losses else 1.0
     return Verdict(best if gain > 0 and p_value <= LEVEL else VANILLA, best, gain, p_value)
+
+
+def by_class(
+    classes: Sequence[str], truths: Sequence[str | None], picks: Sequence[str]
+) -> dict[str, Any]:
+    """A confusion table, and each class's counts. A truth of None is none of the `classes`.
+
+    The table has a row for each truth, that one last, and a column for each pick.
+
+    >>> by_class("ab", "aab", "abb")["classes"]["a"]
+    {'queries': 2, 'picked': 1, 'right': 1, 'precision': 1.0, 'recall': 0.5}
+    """
+    counts, due, picked = Counter(zip(truths, picks, strict=True)), Counter(truths), Counter(picks)
+
+    def counted(name: str) -> dict[str, Any]:
+        right = counts[name, name]
+        return {
+            "queries": due[name],
+            "picked": picked[name],
+            "right": right,
+            "precision": right / picked[name] if picked[name] else None,
+            "recall": right / due[name] if due[name] else None,
+        }
+
+    return {
+        "classes": {name: counted(name) for name in classes},
+        "confusion": [[counts[truth, pick] for pick in classes] for truth in (*classes, None)],
+    }
+
+
+def by_share_answered(sure: Sequence[float], right: Sequence[float]) -> list[dict[str, Any]]:
+    """The accuracy on the surest tenth of the queries, on two tenths, and so on up to all.
+
+    Each point is a threshold that a user could apply, so equally sure queries stay together.
+
+    >>> [(p["answered"], p["accuracy"]) for p in by_share_answered([0.9, 0.6, 0.6], [1, 1, 0])]
+    [(3, 0.6666666666666666), (1, 1.0)]
+    """
+    ranked, points = sorted(sure, reverse=True), []
+    tenths = (ranked[(len(ranked) * tenth - 1) // 10] for tenth in range(10, 0, -1))
+    for threshold in dict.fromkeys(tenths):
+        kept = [x for p, x in zip(sure, right, strict=True) if p >= threshold]
+        accuracy = sum(kept) / len(kept)
+        points.append(
+            {
+                "threshold": threshold,
+                "answered": len(kept),
+                "share": len(kept) / len(sure),
+                "accuracy": accuracy,
+                "interval": wilson(accuracy, len(kept)),
+            }
+        )
+    return points

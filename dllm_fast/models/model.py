@@ -54,6 +54,8 @@ class Model:
         dtype: The weights' type, recorded in runs and calibrations.
         fingerprint: Identifies the weights, config, tokenizer, adapter and quantisation in runs
             and calibrations.
+        loading: The arguments with which `load` gives this model again, on any device. Recorded in
+            runs, and empty if `load` didn't make it.
 
     >>> uniform = Model(mask_id=0, forward=lambda ids, positions: torch.zeros(*positions.shape, 8))
     """
@@ -71,6 +73,7 @@ class Model:
     name: str = ""
     dtype: str = ""
     fingerprint: str = ""
+    loading: dict[str, str] = field(default_factory=dict, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         check_int("mask_id", self.mask_id, 0)

@@ -7,6 +7,7 @@ score as the margin the winner survives at least as often.
 """
 
 import math
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from fractions import Fraction
@@ -65,7 +66,7 @@ def conformal_rank(queries: int, coverage: float) -> int:
 
 def check_placements(conditions: Conditions) -> None:
     if len(conditions.positions) < 2:
-        raise ValueError("one placement leaves a search nothing to choose; give examples")
+        warnings.warn("one placement leaves a search nothing to choose or to save", stacklevel=1)
 
 
 def furthest_behind(histories: Histories, score: str, checkpoints: Sequence[float]) -> float:

@@ -10,7 +10,7 @@ import numpy as np
 from dllm_fast.decoding.sampler import Sampler
 from dllm_fast.decoding.scores import best
 from dllm_fast.evaluation import Run
-from dllm_fast.evaluation.schema import Json
+from dllm_fast.evaluation.schema import FORMAT, VERSION, Json, parse_manifest
 
 
 def grades(right: Sequence[int], queries: int) -> list[list[bool]]:
@@ -45,6 +45,7 @@ def make_run(
         "sampler": dataclasses.asdict(changes.get("sampler", Sampler())),
     }
     manifest = {
+        **dict(format=FORMAT, version=VERSION, versions={}, hardware={}),
         "settings": settings,
         "queries": len(correct),
         "examples": [[f"{pool} {settings['example_seed']} {k}", "out"] for k in range(shots)],
@@ -56,7 +57,7 @@ def make_run(
         | ({"error": "too long"} if i in failed else _decodes(right, sure, unfinished, settings))
         for i, (right, sure) in enumerate(zip(correct, confidence or drawn, strict=True))
     ]
-    return Run(Path(folder), manifest, records)
+    return Run(Path(folder), parse_manifest(manifest), records)
 
 
 def _decodes(

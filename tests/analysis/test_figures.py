@@ -111,10 +111,13 @@ def test_violins_group_the_same_accuracies_by_set_and_by_placement():
 
 
 def test_shots_are_drawn_by_relative_placement():
-    (chart,) = across_runs.over_shots([make_run(GRADES), make_run(grades([3, 6], 10))])
+    (chart,) = across_runs.over_shots(
+        [make_run(GRADES), make_run(grades([3, 6], 10)), make_run(grades([1], 10))]
+    )
     static, routed = map(lines, chart.figure.axes)
     assert static["N = 2"].tolist() == [[0, 20], [0.5, 50], [1, 80]]
-    assert routed["Best static"].tolist() == [[1, 60], [2, 80]]
+    assert routed["Best static"].tolist() == [[0, 10], [1, 60], [2, 80]]
+    assert static["N = 0"].tolist() == [[0, 10], [1, 10]]
 
 
 def test_radar_needs_three_data_sets_of_one_model():

@@ -144,7 +144,7 @@ def test_two_ranks_share_the_grid_and_one_writes_the_page(whole, files, tmp_path
     assert done.stdout.count("Wrote ") == 1
     alone = {key: texts for key, texts in records(whole).items() if key[0].startswith("countdown")}
     assert records(tmp_path) == alone
-    assert [path.read_text().count("\n") for path in tmp_path.glob("*/records-*")] == [1] * 10
+    assert [path.read_text().count("\n") for path in tmp_path.glob("*/records-*")] == [1] * 12
 
 
 @pytest.fixture
@@ -182,9 +182,9 @@ def test_a_folder_with_no_config_is_refused_in_one_line(tmp_path):
 
 def test_the_full_grid_has_the_papers_sweeps_and_no_run_twice():
     cells = paper.plan([*paper.TABLE_1, "gsm8k"], {})
-    assert len({cell.name for cell in cells}) == len(cells) == 5 * (5 + 3) + 3
+    assert len({cell.name for cell in cells}) == len(cells) == 5 * (5 + 4) + 3
     assert [(c.task, c.limit) for c in cells[:5]] == [(task, None) for task in paper.TABLE_1]
-    assert {cell.shots for cell in cells} == {3, 4, 6, 8}
+    assert {cell.shots for cell in cells} == {0, 3, 4, 6, 8}
     assert {cell.gen_length for cell in cells if cell.task == "gsm8k"} == {64, 128, 256, 512}
 
 

@@ -99,6 +99,22 @@ def test_shots_sweep_needs_one_draw_of_examples_and_one_length(change):
     assert shots_sweeps([make_run(FIRST), make_run(grades([1, 2], 10), **change)]) == []
 
 
+def test_zero_shots_is_the_baseline_of_every_draws_sweep():
+    none = make_run(grades([1], 10), example_seed=7)
+    runs = [make_run(FIRST), make_run(SECOND, example_seed=1), none]
+    assert [s.accuracy["Vanilla"] for s in shots_sweeps(runs)] == [[0.1, 0.8], [0.1, 0.4]]
+    assert shots_sweeps([none, make_run(FIRST, gen_length=8)]) == []
+
+
+def test_rows_own_examples_are_an_example_set_and_a_draw():
+    runs = [make_run(FIRST, own_examples="a"), make_run(SECOND, own_examples="b")]
+    runs.append(make_run(grades([1, 2], 10), own_examples="a"))
+    for run in runs:
+        run.manifest["examples"] = []
+    assert [found.right.tolist() for found in sensitivities(runs)] == [[[2, 5, 8], [4, 4, 4]]]
+    assert [sweep.accuracy["Vanilla"] for sweep in shots_sweeps(runs)] == [[0.2, 0.8]]
+
+
 def test_length_sweep_never_mixes_fixed_steps_with_growing_steps():
     runs = [make_run(FIRST, gen_length=g, steps=t) for g, t in ((8, 8), (4, 4), (16, 4), (32, 2))]
     assert [sweep.values for sweep in length_sweeps(runs)] == [[4, 8], [4, 16]]
@@ -129,7 +145,7 @@ def test_a_sample_spans_the_run():
 @pytest.mark.parametrize(
     ("shots", "unfinished", "names"),
     [
-        (0, (), ["Trailing (p = 0)"]),
+        (0, (), ["No examples (p = 0)"]),
         (1, (), ["Prefix (p = 0)", "Trailing (p = 1)"]),
         (5, (0,), ["Middle (p = 2)", "Trailing (p = 5)"]),
     ],

@@ -2,6 +2,7 @@ import json
 import re
 import subprocess
 import sys
+import warnings
 
 import pytest
 
@@ -115,7 +116,11 @@ def test_calibrate_prints_the_searches_and_saves_what_route_accepts(cli, example
     assert "chosen" in cli("route", "q", *MODEL, *examples, "--search", saved)
     cli("route", "q", *MODEL, "--search", saved, error="shots 4, not 0")
     cli(*command, "--coverage", 0.99, error="too few queries")
-    cli(*command, "--shots", 0, error="nothing to choose")
+    with warnings.catch_warnings(action="error"), pytest.raises(UserWarning, match="nothing to"):
+        cli(*command, "--shots", 0)
+    alone = json.loads(cli(*command, "--shots", 0, "--speedups", 1, "--json"))
+    assert {(t["decodes"], t["agreement"]) for t in alone["tradeoffs"]} == {(1, 1)}
+    assert alone["speedups"]
     cli(*command, "--out", queries, error="exists and is no calibration")
 
 

@@ -4,9 +4,12 @@ import json
 import warnings
 
 import pytest
+import torch
+import transformers
 
-from dllm_fast import Sampler, route
+from dllm_fast import Model, Sampler, route
 from dllm_fast.evaluation import evaluate, read_run
+from dllm_fast.evaluation.reporting import accuracy_table
 from dllm_fast.evaluation.selection import warn_of_missing_classes
 from tests.support import MODEL, ROOT, jsonl, tiny
 
@@ -154,3 +157,54 @@ def test_bad_arguments_are_named_before_anything_is_stored(tmp_path, change, cau
     with pytest.raises(ValueError, match=cause):
         evaluate(tiny(), out=tmp_path / "run", **SMALL | change)
     assert not (tmp_path / "run").exists()
+
+
+def wordpiece(answer):
+    """A model with an uncased WordPiece vocabulary, which always says `answer`."""
+    words = "[PAD] [UNK] [CLS] [SEP] [MASK] - , . 1 5 200 河 马 e mail oslo so".split()  # noqa: SIM905
+    tokenizer = transformers.BertTokenizer(vocab={word: i for i, word in enumerate(words)})
+    ids = [*tokenizer(answer, add_special_tokens=False)["input_ids"], *[3] * 5][:5]
+    logits = 20.0 * torch.eye(len(words))[ids]
+    return Model(
+        mask_id=4,
+        tokenizer=tokenizer,
+        eos_ids=(3,),
+        forward=lambda rows, _: logits.expand(len(rows), -1, -1),
+    )
+
+
+@pytest.mark.parametrize(
+    ("task", "answer", "gold", "right"),
+    [
+        ("custom", "河马", "河马", True),
+        ("custom", "e-mail", "E-mail", True),
+        ("custom", "e mail", "e-mail", False),
+        ("custom", "oslo", "Oslo.", False),
+        ("gsm8k", "so 1,200", "1200", True),
+        ("gsm8k", "so 1.5", "1.5", True),
+        ("gsm8k", "so 1 5", "15", False),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*gold answers")
+def test_an_answer_is_not_wrong_for_how_its_tokenizer_spells_it(
+    tmp_path, task, answer, gold, right
+):
+    run = evaluate(wordpiece(answer), task, data=[("1", gold)], shots=0, gen_length=5, out=tmp_path)
+    assert run.records[0]["placements"][0]["correct"] is right
+
+
+def test_a_gold_that_the_tokenizer_cannot_write_is_named_and_never_matched(tmp_path):
+    with pytest.warns(UserWarning, match="1 of 1 gold answers have a character.*'Łódź'"):
+        run = evaluate(
+            wordpiece("Kraków"), data=[("1", "Łódź")], shots=0, gen_length=5, out=tmp_path
+        )
+    assert run.records[0]["placements"][0]["correct"] is False
+
+
+def test_a_run_with_no_examples_is_a_baseline_everywhere(cli, tmp_path):
+    run = evaluate(tiny(), data=SUMS, examples=[], gen_length=2, attention=1, out=tmp_path)
+    assert len(run.scored) == len(SUMS)
+    assert [row[0] for row in accuracy_table(run.summary()).rows] == ["Vanilla"]
+    assert route(tiny(), "0 + 0", **run.like()).text == run.records[0]["placements"][0]["text"]
+    calibration = json.loads(cli("calibrate", "--run", tmp_path, "--coverage=0.5", "--json"))
+    assert {tradeoff["agreement"] for tradeoff in calibration["tradeoffs"]} == {1}

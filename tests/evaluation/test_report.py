@@ -51,7 +51,7 @@ def test_names_are_no_formula_or_markup(cli, tmp_path):
 
 def test_a_newer_format_and_a_stray_folder_are_named(cli, tmp_path):
     cli("report", tmp_path, error="is not a run")
-    (tmp_path / "manifest.json").write_text('{"format": "dllm-fast run", "version": 3}')
+    (tmp_path / "manifest.json").write_text('{"format": "dllm-fast run", "version": 4}')
     cli("report", tmp_path, error="upgrade dllm-fast")
 
 
@@ -81,3 +81,10 @@ def test_a_paired_difference_worked_out_on_paper():
     half = 1.96 * (9 - 16 / 20) ** 0.5 / 20
     assert found["interval"] == pytest.approx((0.2 - half, 0.2 + half), abs=1e-4)
     assert (found["difference"], found["p_value"]) == (4 / 18, 2 * (1 + 8 + 28) / 256)
+
+
+def test_a_report_names_the_sampler_where_it_is_not_the_default(cli):
+    run = STORED.with_name("run-v2")
+    (line,) = (line for line in cli("report", run).splitlines() if line.startswith("Sampler"))
+    stored = json.loads(cli("report", run, "--json"))["sampler"]
+    assert {name for name in stored if name in line} == {"block_length", "cache", "stop_early"}

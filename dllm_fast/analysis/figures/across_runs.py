@@ -32,7 +32,7 @@ _METHODS = ("Auto-ICL", "Vanilla", "Prefix", "Random", "Oracle")
 
 def radar(runs: Sequence[Run]) -> Iterator[style.Chart]:
     """Fig. 7."""
-    for family in families((run for run in runs if run.exhaustive), TASK):
+    for family in families((run for run in runs if run.exhaustive and run.settings["shots"]), TASK):
         tasks = distinct(family, lambda run: (run.settings["task"], run.manifest["data"]["digest"]))
         if len(tasks) >= 3:
             yield _radar(tasks)
@@ -98,8 +98,10 @@ def over_shots(runs: Sequence[Run]) -> Iterator[style.Chart]:
         static, routed = figure.subplots(1, 2, sharey=True)
         for index, (shots, run) in enumerate(zip(sweep.values, sweep.runs, strict=True)):
             accuracy = 100 * right_by_position(run) / len(run.scored)
-            places = np.linspace(0, 1, shots + 1)
-            static.plot(places, accuracy, label=f"N = {shots}", **style.look(index))
+            places = np.linspace(0, 1, max(2, shots + 1))  # with no examples, a level baseline
+            static.plot(
+                places, np.resize(accuracy, len(places)), label=f"N = {shots}", **style.look(index)
+            )
         static.set(xlabel="Relative placement p/N")
         _methods(routed, sweep, ("Auto-ICL", "Best static", "Vanilla"))
         style.percent_axis(static)

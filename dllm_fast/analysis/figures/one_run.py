@@ -14,7 +14,7 @@ from scipy.stats import spearmanr
 from dllm_fast.analysis.figures import style
 from dllm_fast.analysis.grouping import describe, disagreements, grades_vary, landmarks, spread
 from dllm_fast.decoding.scores import SCORES
-from dllm_fast.evaluation.metrics import known_positions, outcomes
+from dllm_fast.evaluation.metrics import choices_summary, known_positions, outcomes
 from dllm_fast.evaluation.runs import Run
 from dllm_fast.evaluation.statistics import wilson
 from dllm_fast.search import Beam, BestFirst, Race, Search
@@ -282,4 +282,32 @@ def cost_against_agreement(run: Run) -> Iterator[style.Chart]:
     yield style.Chart("searches", title, caption, figure)
 
 
-ALL = (by_position, against_accuracy, attention, decoding_order, cost_against_agreement, over_steps)
+def share_answered(run: Run) -> Iterator[style.Chart]:
+    found = choices_summary(run)
+    if found is None or len(points := found["answered"]) < 2:
+        return
+    title = "Accuracy when unsure queries are left out"
+    figure = style.canvas(title, describe(run))
+    axes = figure.subplots()
+    share, accuracy, bounds = (
+        100 * np.array([point[key] for point in points])
+        for key in ("share", "accuracy", "interval")
+    )
+    axes.fill_between(share, *bounds.T, alpha=0.15, linewidth=0)
+    axes.plot(share, accuracy, **style.look(0))
+    axes.set(xlabel="Share of the queries answered, surest first (%)", xlim=(0, 103))
+    style.percent_axis(axes)
+    axes.grid(alpha=0.3)
+    caption = f"By {found['method']}. The band is Wilson's 95% interval at each point."
+    yield style.Chart("answered", title, caption, figure)
+
+
+ALL = (
+    share_answered,
+    by_position,
+    against_accuracy,
+    attention,
+    decoding_order,
+    cost_against_agreement,
+    over_steps,
+)

@@ -56,7 +56,15 @@ def load(
 
     with announce(f"Loading {name}"), hush_torchao():
         origin = Origin.of(name, revision, None if base is None else os.fspath(base))
-        return _read(origin, target, dtype, compile, quantize)
+        model = _read(origin, target, dtype, compile, quantize)
+    again = {
+        "name": name if name == "pocket" != origin.named.name else origin.named.full_name,
+        "revision": origin.named.revision,
+        "base": None if base is None else origin.base.full_name,
+        "dtype": model.dtype,
+        "quantize": quantize,
+    }
+    return dataclasses.replace(model, loading={key: x for key, x in again.items() if x})
 
 
 def _read(
