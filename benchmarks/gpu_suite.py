@@ -69,6 +69,15 @@ def eight_bits(device: str, model: str, task: str) -> Iterator[Figure]:
             yield Figure("fp8, speed-up over bfloat16", row["speedup"], at_least=1.4)
 
 
+def eight_bit_windows(device: str, model: str, task: str) -> Iterator[Figure]:
+    from benchmarks import quantized, shapes
+
+    seconds = quantized.window_pass(shapes.SHAPES[model], *shapes.TASKS[task], device)
+    yield Figure("seconds for a window pass", seconds)
+    for kind in ("w8a8", "fp8"):
+        yield Figure(f"{kind}, over bfloat16", seconds[kind] / seconds["bfloat16"], at_most=0.75)
+
+
 def attention(device: str, model: str, task: str) -> Iterator[Figure]:
     from benchmarks import passes, workload
 
@@ -100,6 +109,7 @@ STAGES = [
     Stage("launch", 30, launch.measure),
     Stage("decoding", 300, partial(tests, selection=OTHER_TESTS)),
     Stage("eight-bits", 240, partial(eight_bits, model="llada-8b", task="gsm8k")),
+    Stage("eight-bit-windows", 240, partial(eight_bit_windows, model="llada-8b", task="gsm8k")),
     Stage("attention", 120, partial(attention, model="llada-8b", task="gsm8k")),
     Stage("routing-llada-gsm8k", 360, partial(routing, model="llada-8b", task="gsm8k")),
     Stage("routing-dream-sudoku", 180, partial(routing, model="dream-7b", task="sudoku")),

@@ -9,12 +9,13 @@ from benchmarks.accuracy import TASKS, pooled
 from dllm_fast.evaluation.experiment import plan_experiment
 from dllm_fast.evaluation.metrics import outcomes
 from dllm_fast.formats.tables import Table, markdown
+from dllm_fast.models.forward.quantizing import QUANTIZATIONS
 
 
 def measure(name: str, out: Path, queries: int, **options: object) -> Table:
     """Each cell is the accuracy and, in brackets, the share of answers as in float32."""
     rows, exact = [], {}
-    for kind in (None, "int8", "fp8"):
+    for kind in (None, *QUANTIZATIONS):
         model, label, cells = (
             dllm_fast.load(name, "cpu", "float32", quantize=kind),
             kind or "float32",

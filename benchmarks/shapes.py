@@ -18,6 +18,7 @@ QWEN3_06B = Shape(
     1024, 28, 16, 8, 3072, 151936, 1e-6, 1e6, False, False, head_dim=128, qk_norm=True, tied=True
 )
 TOY = dataclasses.replace(LLADA_8B, width=64, layers=2, heads=2, kv_heads=2, mlp=192, vocab=512)
+TWO_LAYERS = dataclasses.replace(LLADA_8B, layers=2, vocab=512)  # and next to no head
 SHAPES = {
     "llada-8b": LLADA_8B,
     "dream-7b": DREAM_7B,

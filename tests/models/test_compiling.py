@@ -50,7 +50,8 @@ def test_bfloat16_rounds_as_it_does_uncompiled(device):
 
 @devices
 @pytest.mark.parametrize(
-    ("name", "quantize"), [("qwen3", "int8"), ("llada", "fp8"), ("llada-moe", "int8")]
+    ("name", "quantize"),
+    [("qwen3", "int8"), ("llada", "fp8"), ("dream", "w8a8"), ("llada-moe", "int8")],
 )
 def test_head_norms_experts_and_eight_bits_compile_whole(device, name, quantize, monkeypatch):
     if device == "cuda" and quantize == "fp8" and torch.cuda.get_device_capability() < (8, 9):

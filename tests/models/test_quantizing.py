@@ -1,20 +1,25 @@
 """Eight-bit models, against rounding written out by hand."""
 
 import dataclasses
+import math
 import pickle
+import subprocess
 import sys
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from torch._subclasses import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import dllm_fast
 from benchmarks import quantized, quantized_accuracy
 from benchmarks.shapes import SHAPES, TOY, random_model
 from dllm_fast.models.checkpoints import tensors
-from dllm_fast.models.forward.w8a8 import cpu_weight_top
+from dllm_fast.models.forward import onednn
+from dllm_fast.models.forward.w8a8 import W8A8Linear, cpu_weight_top
 from tests.models.checkpoints import IDS, ROWS, copy_of, logits_of, write_adapter
-from tests.support import FIXTURES, MODEL, small, tiny, with_cache
+from tests.support import FIXTURES, MODEL, needs_gpu, small, tiny, with_cache
 
 kinds = pytest.mark.parametrize("kind", ["int8", "w8a8", "fp8"])
 
@@ -60,11 +65,84 @@ def test_an_int8_model_is_that_of_the_rounded_weights(name, tmp_path):
     assert distance(found, wanted) < distance(tiny(name).forward(IDS, ROWS), wanted) / 3
 
 
-def test_int8_products_do_not_overflow_float16():
-    model = dllm_fast.load(FIXTURES / "tiny-llada", "cpu", "float16", quantize="int8")
+@pytest.mark.parametrize("kind", ["int8", "w8a8"])
+def test_int8_products_do_not_overflow_float16(kind):
+    model = dllm_fast.load(FIXTURES / "tiny-llada", "cpu", "float16", quantize=kind)
     x = torch.full((1, 160), 300.0)
     found = model.forward.blocks[0].down(x.half())
     assert distance(found, tiny().forward.blocks[0].down(x)) < 0.02
+
+
+def test_in_w8a8_no_row_affects_another_packed_or_not():
+    generator = torch.Generator().manual_seed(0)
+    weight, x = torch.randn(48, 64, generator=generator), torch.randn(99, 64, generator=generator)
+    x[0], x[1] = 1e20, math.nan
+    plain = W8A8Linear(weight, None)
+    for layer in (plain, onednn.PackedW8A8(plain)):
+        assert layer(x)[7:8].equal(layer(x[7:8]))
+        assert distance(layer(x)[2:], x[2:] @ weight.T) < 0.02
+        assert layer(x)[1].isnan().all()
+
+
+@pytest.mark.slow
+def test_w8a8_is_right_without_vnni_even_if_it_was_rounded_with_it(monkeypatch):
+    layer = onednn.PackedW8A8(W8A8Linear(torch.ones(64, 64), None))
+    program = """
+import pickle, sys, torch
+layer = pickle.load(sys.stdin.buffer)
+for form in (layer, layer.unpacked()):
+    torch.testing.assert_close(form(torch.ones(40, 64)), torch.full((40, 64), 64.0))
+"""
+    monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", "AVX2")
+    subprocess.run([sys.executable, "-c", program], input=pickle.dumps(layer), check=True)
+
+
+@pytest.mark.parametrize("rows", [1, 16, 32, 160])
+def test_on_a_gpu_w8a8_reads_nothing_back_and_suits_cublas(rows):
+    """Fake tensors hold no values, so a graph could capture whatever runs on them."""
+    products = []
+
+    class Products(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if func is torch.ops.aten._int_mm.default:
+                products.append((len(args[0]) > 16, args[0].stride(), args[1].stride()))
+            return func(*args, **kwargs or {})
+
+    with FakeTensorMode(), Products():
+        weight, x = (torch.empty(n, 64, dtype=torch.bfloat16, device="cuda") for n in (48, rows))
+        y = W8A8Linear(weight, None)(x)
+    assert (y.shape, y.dtype, y.device.type) == ((rows, 48), torch.bfloat16, "cuda")
+    assert products == [(True, (64, 1), (1, 64))]
+
+
+@pytest.mark.parametrize("device", [pytest.param("cuda", marks=needs_gpu)])
+def test_a_graph_replays_w8a8(device):
+    weight, x = (torch.randn(n, 64, device=device) for n in (48, 32))
+    layer, graph = W8A8Linear(weight, None), torch.cuda.CUDAGraph()
+    layer(x)
+    with torch.cuda.graph(graph):
+        y = layer(x)
+    x.normal_()
+    graph.replay()
+    assert distance(y, x @ weight.T) < 0.02
+
+
+def test_onednn_meets_few_shapes_however_many_row_counts_there_are():
+    counts = [len(onednn._padded(torch.empty(rows, 0))) for rows in range(1, 8193)]
+    assert len(set(counts)) == 32 + 8 * 16
+    assert all(rows <= count <= rows * 17 / 16 for rows, count in enumerate(counts, 1))
+
+
+@pytest.mark.skipif(
+    not torch.ops.mkldnn._is_mkldnn_bf16_supported(), reason="no CPU support for bfloat16"
+)
+def test_packed_bfloat16_is_the_only_copy_and_gives_the_plain_logits():
+    net = dllm_fast.load(FIXTURES / "tiny-dream", "cpu", "bfloat16").forward
+    assert [name for name, x in net.named_parameters() if x.ndim == 2] == ["embedding.weight"]
+    ids, rows = IDS.repeat(3, 1)[:, 1:], ROWS.repeat(3, 1)[:, :11]  # 66 tokens, so they are padded
+    packed = net(ids, rows).float()
+    onednn.unpack_linears(net)
+    assert distance(packed, net(ids, rows).float()) < 0.01
 
 
 def test_one_block_at_most_is_ever_resident_in_full(monkeypatch):
@@ -111,7 +189,7 @@ def test_a_quantised_model_pickles_and_takes_a_cache(kind):
 
 def test_a_run_knows_its_quantisation(cli, tmp_path):
     command = ["eval", "cipher", *MODEL, "--limit=1", "--steps=1", "--out", tmp_path]
-    cli(*command, "--quantize=int8")
+    cli(*command, "--quantize=w8a8")
     cli(*command, error="differs in its quantization")
     cli(*command, "--quantize=fp8", error="differs in its quantization")
 
@@ -125,7 +203,10 @@ def test_what_cannot_be_quantised_is_named(tmp_path, monkeypatch):
     ]:
         with pytest.raises(ValueError, match=cause):
             dllm_fast.load(folder, "cpu", quantize="fp8")
+    with pytest.raises(ValueError, match="mixture of experts; use 'int8'"):
+        dllm_fast.load(FIXTURES / "tiny-llada-moe", "cpu", quantize="w8a8")
     monkeypatch.setitem(sys.modules, "torchao.quantization", None)
+    dllm_fast.load(FIXTURES / "tiny-llada", "cpu", quantize="w8a8")
     with pytest.raises(ImportError, match="'quantize' extra"):
         dllm_fast.load(FIXTURES / "tiny-llada", "cpu", quantize="int8")
 
@@ -134,7 +215,7 @@ def test_what_cannot_be_quantised_is_named(tmp_path, monkeypatch):
 @pytest.mark.filterwarnings("ignore:.*gold answers")
 def test_the_accuracy_benchmark_at_toy_size(tmp_path):
     name = str(FIXTURES / "tiny-llada")
-    exact, _, fp8 = quantized_accuracy.measure(name, tmp_path, 1, steps=1).rows
+    exact, *_, fp8 = quantized_accuracy.measure(name, tmp_path, 1, steps=1).rows
     assert exact == ("float32", *["0.0% (100.0%)"] * 3)  # random weights answer nothing
     assert fp8[1:] != exact[1:]  # and rounding changes what they say
 
@@ -142,4 +223,9 @@ def test_the_accuracy_benchmark_at_toy_size(tmp_path):
 def test_the_benchmark_at_toy_size():
     found = quantized.measure(TOY, 40, 4, "cpu", rounds=1)
     assert 0 < found["int8"]["logit_error"] < found["fp8"]["logit_error"] < 0.2
-    assert found["fp8"]["weights_gib"] < found["bfloat16"]["weights_gib"]
+    assert found["int8"]["logit_error"] < found["w8a8"]["logit_error"] < found["fp8"]["logit_error"]
+    assert (
+        max(found[kind]["weights_gib"] for kind in ("w8a8", "fp8"))
+        < found["bfloat16"]["weights_gib"]
+    )
+    assert all(seconds > 0 for seconds in quantized.cpu_pass(TOY, 40, rounds=1).values())

@@ -11,6 +11,19 @@ _onednn = torch.ops.mkldnn  # the ops that torch.compile lowers a frozen model's
 _USUAL_ROWS = 256
 
 
+def _padded(x: Tensor) -> Tensor:
+    """[N, ...] with N rounded up to one of 16 counts an octave, so by a sixteenth at most.
+
+    For each shape oneDNN spends some milliseconds on code, and keeps about half a megabyte.
+    """
+    spare = -len(x) % (1 << max(len(x).bit_length() - 5, 0))
+    return torch.cat((x, x.new_zeros(spare, *x.shape[1:]))) if spare else x
+
+
+def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return _onednn._linear_pointwise(_padded(x), weight, bias, "none", [], "")[: len(x)]
+
+
 class PackedLinear(nn.Module):
     """An `nn.Linear` for inference. The packed weight is the only copy."""
 
@@ -25,7 +38,7 @@ class PackedLinear(nn.Module):
         return self._packed.to_dense()
 
     def forward(self, x: Tensor) -> Tensor:
-        return _onednn._linear_pointwise(x, self._packed, self.bias, "none", [], "")
+        return _product(x, self._packed, self.bias)
 
     def unpacked(self) -> nn.Module:
         plain = nn.Linear(1, 1, bias=False, device="meta")
@@ -54,8 +67,8 @@ class PackedW8A8(PackedLinear):
 
     def forward(self, x: Tensor) -> Tensor:
         values, scale = round_rows(x)
-        unsigned = values.view(torch.uint8).bitwise_xor_(128)
-        y = onednn_product(unsigned, self._packed, self.scale, self._offset).mul_(scale)
+        unsigned = _padded(values).view(torch.uint8).bitwise_xor_(128)
+        y = onednn_product(unsigned, self._packed, self.scale, self._offset)[: len(x)].mul_(scale)
         return (y if self.bias is None else y.add_(self.bias)).to(x.dtype)
 
     def unpacked(self) -> nn.Module:
@@ -74,7 +87,7 @@ class TiedLinear(nn.Linear):
     """A head whose weight is also the embedding. Packing would double it; oneDNN still pays."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return _onednn._linear_pointwise(x, self.weight, self.bias, "none", [], "")
+        return _product(x, self.weight, self.bias)
 
 
 def pack(weight: Tensor) -> Tensor:

@@ -67,7 +67,7 @@ class Block(nn.Module):
         if self.experts is not None:
             return x + self.experts(self.mlp_norm(x))
         gate, up = self.gate_up(self.mlp_norm(x)).chunk(2, -1)
-        return x + self.down(F.silu(gate) * up)
+        return x + self.down(F.silu(gate).mul_(up))
 
 
 _HALVES: tuple[Callable, Callable] = Block.project, Block.mix

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-_FEWEST_ROWS = 17  # that `_int_mm` takes on a GPU
+_FEWEST_ROWS = 32  # on a GPU, where `_int_mm` refuses 16 or fewer
 
 
 def round_rows(x: Tensor, top: int = 127) -> tuple[Tensor, Tensor]:
@@ -58,5 +58,5 @@ class W8A8Linear(nn.Module):
         rows, (values, scale) = x.shape[0], round_rows(x)
         if x.is_cuda and rows < _FEWEST_ROWS:
             values = F.pad(values, (0, 0, 0, _FEWEST_ROWS - rows))
-        y = torch._int_mm(values, self.weight.T)[:rows] * self.scale * scale
+        y = torch._int_mm(values, self.weight.T).narrow(0, 0, rows) * self.scale * scale
         return (y if self.bias is None else y + self.bias).to(x.dtype)
