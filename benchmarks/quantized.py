@@ -1,6 +1,7 @@
 """A pass and the weights' memory in eight bits, against bfloat16 on the same random weights."""
 
 import argparse
+import copy
 import json
 from collections.abc import Sequence
 from functools import partial
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 from benchmarks.measure import medians
 from benchmarks.shapes import SHAPES, TASKS, TWO_LAYERS, random_model, random_prompt
 from dllm_fast import Model, Sampler, route
-from dllm_fast.models.forward.onednn import PackedLinear, unpack_linears
+from dllm_fast.models.forward.onednn import PackedLinear, pack_linears, unpack_linears
 from dllm_fast.models.forward.quantizing import QUANTIZATIONS
 from dllm_fast.models.forward.shape import Shape
 
@@ -63,10 +64,11 @@ def cpu_pass(shape: Shape, tokens: int, rounds: int) -> dict[str, float]:
     nets: dict[str, Any] = {
         "float32": random_model(shape, "cpu", torch.float32).forward,
         "bfloat16": random_model(shape, "cpu", torch.bfloat16).forward,
-        "bfloat16, unpacked": random_model(shape, "cpu", torch.bfloat16).forward,
         "w8a8": random_model(shape, "cpu", torch.bfloat16, "w8a8").forward,
     }
-    unpack_linears(nets["bfloat16, unpacked"])
+    unpack_linears(nets["bfloat16"])
+    nets["bfloat16, packed"] = copy.deepcopy(nets["bfloat16"])
+    pack_linears(nets["bfloat16, packed"], even_for_amx=True)
     ids, every = torch.zeros(1, tokens, dtype=torch.int64), torch.arange(tokens)[None]
     return medians({name: partial(net, ids, every) for name, net in nets.items()}, "cpu", rounds)
 

@@ -136,13 +136,16 @@ def test_onednn_meets_few_shapes_however_many_row_counts_there_are():
 @pytest.mark.skipif(
     not torch.ops.mkldnn._is_mkldnn_bf16_supported(), reason="no CPU support for bfloat16"
 )
-def test_packed_bfloat16_is_the_only_copy_and_gives_the_plain_logits():
+@pytest.mark.parametrize("amx", [False, True])
+def test_bfloat16_is_packed_without_a_copy_except_for_amx(amx, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: amx)
     net = dllm_fast.load(FIXTURES / "tiny-dream", "cpu", "bfloat16").forward
-    assert [name for name, x in net.named_parameters() if x.ndim == 2] == ["embedding.weight"]
+    plain = [name for name, x in net.named_parameters() if x.ndim == 2]
+    assert len(plain) == (2 + 4 * net.shape.layers if amx else 1)
     ids, rows = IDS.repeat(3, 1)[:, 1:], ROWS.repeat(3, 1)[:, :11]  # 66 tokens, so they are padded
-    packed = net(ids, rows).float()
+    found = net(ids, rows).float()
     onednn.unpack_linears(net)
-    assert distance(packed, net(ids, rows).float()) < 0.01
+    assert distance(found, net(ids, rows).float()) < 0.01
 
 
 def test_one_block_at_most_is_ever_resident_in_full(monkeypatch):

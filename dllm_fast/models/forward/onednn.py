@@ -83,11 +83,13 @@ def _round_and_pack(values: Tensor, scale: Tensor, bias: Tensor | None) -> Packe
     return PackedW8A8(W8A8Linear(values * scale[:, None], bias))
 
 
-class TiedLinear(nn.Linear):
-    """A head whose weight is also the embedding. Packing would double it; oneDNN still pays."""
+class PaddedLinear(nn.Linear):
+    """A layer whose weight stays as it lies."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return _product(x, self.weight, self.bias)
+        if x.dtype == torch.float32:  # torch itself takes only narrower types to oneDNN
+            return _product(x, self.weight, self.bias)
+        return super().forward(_padded(x))[: len(x)]
 
 
 def pack(weight: Tensor) -> Tensor:
@@ -104,17 +106,23 @@ def _packable(weight: Tensor) -> bool:
     return weight.dtype in (torch.float32, torch.int8)
 
 
-def pack_linears(net: nn.Module) -> None:
-    """Pack each layer that oneDNN can run, in place and one at a time."""
+def pack_linears(net: nn.Module, even_for_amx: bool = False) -> None:
+    """Pack each layer that oneDNN can run, in place and one at a time.
+
+    Not a head that is also the embedding, which would then be held twice. Nor bfloat16 on a CPU
+    with AMX, whose product of wide matrices is slower with them packed.
+    """
     if not torch.backends.mkldnn.is_available():
         return
+    amx = torch.cpu._is_amx_tile_supported() and not even_for_amx
     embeddings = [x.weight for x in net.modules() if isinstance(x, nn.Embedding)]
     for name in [name for name, x in net.named_modules() if type(x) in (nn.Linear, W8A8Linear)]:
         layer: Any = net.get_submodule(name)
         if not _packable(layer.weight):
             continue
-        if any(layer.weight is embedding for embedding in embeddings):
-            layer.__class__ = TiedLinear
+        tied = any(layer.weight is embedding for embedding in embeddings)
+        if tied or (amx and layer.weight.dtype == torch.bfloat16):
+            layer.__class__ = PaddedLinear
         else:
             packed = PackedW8A8 if isinstance(layer, W8A8Linear) else PackedLinear
             net.set_submodule(name, packed(layer))
@@ -125,7 +133,7 @@ def unpack_linears(module: nn.Module) -> None:
     for name, child in list(module.named_children()):
         if isinstance(child, PackedLinear):
             setattr(module, name, child.unpacked())
-        elif isinstance(child, TiedLinear):
+        elif isinstance(child, PaddedLinear):
             child.__class__ = nn.Linear  # type: ignore[assignment]
         else:
             unpack_linears(child)
