@@ -24,8 +24,8 @@ from dllm_fast.evaluation.runner import evaluate
 from dllm_fast.evaluation.statistics import paired, wilson
 from dllm_fast.formats.tables import Table, markdown
 from dllm_fast.routing.programs import decode_one as decode_all
-from dllm_fast.search.conformal import SHORTCUTS, fit_race
-from dllm_fast.search.replay import replay
+from dllm_fast.search.calibration import SHORTCUTS, fit
+from dllm_fast.search.replay import Replay
 
 TASKS: dict[str, dict[str, Any]] = {"sudoku": {"clues": 5}, "arithmetic": {}, "cipher": {}}
 SETS = 3  # of examples. They share the queries out, so that no query counts twice.
@@ -105,7 +105,7 @@ def _searches(run: Run, splits: int) -> Iterator[tuple[str, float, float]]:
     queries = [(run.histories(record), record["placements"]) for record in run.scored]
 
     def score(search: Any, sample: Sequence[Any]) -> tuple[float, float]:
-        ends = [(replay(search, histories, "average"), graded) for histories, graded in sample]
+        ends = [(Replay(histories, "average").run(search), graded) for histories, graded in sample]
         decodes = fmean(end.passes for end, _ in ends) / (run.settings["steps"] + 1)
         return decodes, fmean(graded[end.position]["correct"] for end, graded in ends)
 
@@ -115,7 +115,7 @@ def _searches(run: Run, splits: int) -> Iterator[tuple[str, float, float]]:
     for _ in range(splits):
         split = rng.sample(queries, len(queries))
         for seen, unseen in ((split[:half], split[half:]), (split[half:], split[:half])):
-            scores.append(score(fit_race([h for h, _ in seen], "average", COVERAGE), unseen))
+            scores.append(score(fit([h for h, _ in seen], run.conditions, COVERAGE), unseen))
     decodes, right = map(fmean, zip(*scores, strict=True))
     yield f"race, calibrated for {COVERAGE:.0%}", decodes, right
 

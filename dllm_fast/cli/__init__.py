@@ -5,9 +5,11 @@ import os
 import sys
 import warnings
 from collections.abc import Callable
+from typing import Annotated
 
 import typer
 
+from dllm_fast import __version__
 from dllm_fast.checks import is_out_of_memory
 from dllm_fast.cli import calibrate, doctor, evaluate, report, reproduce, route
 from dllm_fast.cli.options import with_groups
@@ -31,6 +33,21 @@ COMMANDS: dict[str, Callable[..., None]] = {
 }
 for name, command in COMMANDS.items():
     app.command(name)(with_groups(command))
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"dllm-fast {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _own_options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Those that come before any command."""
 
 
 def _say(kind: str, message: object) -> None:

@@ -7,6 +7,7 @@ from typer import Option
 
 import dllm_fast
 from dllm_fast.cli.examples import check_examples_fit
+from dllm_fast.cli.flags import DecodeOptions, MachineOptions, route_options
 from dllm_fast.cli.options import (
     Checkpoints,
     ExampleOptions,
@@ -16,7 +17,6 @@ from dllm_fast.cli.options import (
     listed,
 )
 from dllm_fast.cli.progress import progress_bar
-from dllm_fast.cli.settings import DecodeOptions, MachineOptions, route_options
 from dllm_fast.formats.tables import Table, show
 from dllm_fast.prompts.wording import TEMPLATE
 from dllm_fast.routing.settings import Settings
@@ -47,6 +47,12 @@ def command(
     decoding: DecodeOptions,
 ) -> None:
     """Compare the searches on your queries, and set the race margin."""
+    for name in ("vote", "choices", "weigh"):
+        if getattr(decoding, name) is not None:
+            raise ValueError(
+                f"calibrate can't use --{name}: it compares searches that drop placements as they "
+                "are decoded, and a vote or a choice needs all of them"
+            )
     if out is not None:
         _check_out(out)
     race = given(coverage=coverage, checkpoints=listed("--checkpoints", checkpoints, fraction))
@@ -60,7 +66,7 @@ def command(
             )
         calibration = _from_run(run, race)
     elif queries is not None and run is None:
-        from dllm_fast.search.conformal import conformal_rank
+        from dllm_fast.search.calibration import conformal_rank
 
         options, texts = route_options(machine, decoding), list(examples.queries(queries))
         pairs = examples.draw(decoding.seed, options.get("template", TEMPLATE))
@@ -93,7 +99,7 @@ def command(
 
 
 def _check_out(out: Path) -> None:
-    from dllm_fast.search.calibrated import FORMAT
+    from dllm_fast.search.calibration import FORMAT
 
     if out.is_dir() or not os.access(out.parent, os.W_OK):
         raise ValueError(f"--out {out} must be a file in a folder that exists and can be written")
@@ -103,7 +109,7 @@ def _check_out(out: Path) -> None:
 
 def _from_run(folder: Path, race: dict[str, Any]) -> "Calibration":
     from dllm_fast.evaluation.runs import StoredHistories, read_run
-    from dllm_fast.search.conformal import fit
+    from dllm_fast.search.calibration import fit
 
     run = read_run(folder)
     if (search := run.settings["search"]["name"]) != "exhaustive":

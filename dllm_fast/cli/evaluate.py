@@ -1,9 +1,19 @@
+import dataclasses
+import warnings
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from dllm_fast.cli.functions import METAVAR, load_function
+from dllm_fast.cli.examples import no_room
+from dllm_fast.cli.flags import (
+    FUNCTION,
+    DecodeOptions,
+    MachineOptions,
+    load_function,
+    route_options,
+)
 from dllm_fast.cli.options import (
     AllowCode,
     KeyOptions,
@@ -11,8 +21,11 @@ from dllm_fast.cli.options import (
     SearchOptions,
     TokenBudget,
 )
+from dllm_fast.cli.progress import progress_bar
 from dllm_fast.cli.report import show_tables
-from dllm_fast.cli.settings import DecodeOptions, MachineOptions, route_options
+
+if TYPE_CHECKING:
+    from dllm_fast.evaluation.experiment import Experiment
 
 
 def command(
@@ -36,7 +49,9 @@ def command(
     keys: KeyOptions,
     grader: Annotated[
         str | None,
-        Option(metavar=METAVAR, help="Your own function of a text and a row: whether it is right."),
+        Option(
+            metavar=FUNCTION, help="Your own function of a text and a row: whether it is right."
+        ),
     ] = None,
     shots: Annotated[
         int | None, Option(help="Examples to draw, or to keep of a row's own. [default: 4, or all]")
@@ -60,7 +75,6 @@ def command(
     search: SearchOptions,
 ) -> None:
     """Score every placement and method on a task. Runs under torchrun too."""
-    from dllm_fast.cli.launch import run_experiments
     from dllm_fast.evaluation.experiment import plan_experiment
     from dllm_fast.evaluation.metrics import summarize
     from dllm_fast.evaluation.reporting import run_tables
@@ -87,3 +101,47 @@ def command(
     )
     if run_experiments([experiment], model):
         show_tables(run_tables(summarize(read_run(out))))
+
+
+def run_experiments(experiments: Sequence["Experiment"], model: ModelOptions) -> bool:
+    """Alone, or as one rank of `torchrun`. Returns whether this process should report."""
+    import torch
+    import torch.distributed as dist
+
+    from dllm_fast.evaluation import environment
+
+    if not environment.launched_with_others():
+        _run(experiments, model)
+        return True
+    if model.device in (None, "cuda") and torch.cuda.is_available():
+        model = dataclasses.replace(model, device=environment.own_gpu())
+    environment.join()
+    try:
+        _run(experiments, model)
+        return dist.get_rank() == 0
+    finally:
+        dist.destroy_process_group()
+
+
+def _run(experiments: Sequence["Experiment"], model: ModelOptions) -> None:
+    from dllm_fast.evaluation.runner import evaluate
+    from dllm_fast.prompts.prompt import PromptTooLong
+
+    for number, experiment in enumerate(experiments, 1):
+        label = (
+            experiment.task.name
+            if len(experiments) == 1
+            else f"{number}/{len(experiments)} {experiment.folder.name}"
+        )
+        with progress_bar(label) as update:
+
+            def progress(done: int, total: int, scored: int, right: int) -> None:
+                accuracy = f", accuracy {right / scored:.1%}" if scored else ""
+                update(done / max(total, 1), f" ({done:,}/{total:,}){accuracy}")
+
+            try:
+                evaluate(experiment, model.load, progress)
+            except PromptTooLong as error:  # the examples alone are; the other runs may fit
+                if len(experiments) == 1:
+                    raise ValueError(no_room(error, len(experiment.selection.examples))) from None
+                warnings.warn(f"skipping {experiment.folder.name}: {error}", stacklevel=1)

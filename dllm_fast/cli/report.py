@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-from dllm_fast.cli.functions import METAVAR, load_function
+from dllm_fast.cli.flags import FUNCTION, load_function
 from dllm_fast.formats import tables
 
 
@@ -22,7 +22,7 @@ def command(
     ] = False,
     score: Annotated[
         list[str] | None,
-        Option(metavar=METAVAR, help="Add a row for your own score of a placement. Repeatable."),
+        Option(metavar=FUNCTION, help="Add a row for your own score of a placement. Repeatable."),
     ] = None,
     html: Annotated[
         Path | None, Option(help="Write one page with the tables, figures and disagreements.")

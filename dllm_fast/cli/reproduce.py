@@ -3,8 +3,9 @@ from typing import Annotated
 
 from typer import Option
 
+from dllm_fast.cli.evaluate import run_experiments
+from dllm_fast.cli.flags import MachineOptions, route_options
 from dllm_fast.cli.options import AllowCode, ModelOptions, TokenBudget
-from dllm_fast.cli.settings import MachineOptions, route_options
 from dllm_fast.formats.tables import show
 
 
@@ -44,7 +45,6 @@ def command(
         return
 
     from dllm_fast.analysis.page import publish  # a missing extra should stop us now, not after
-    from dllm_fast.cli.launch import run_experiments
     from dllm_fast.evaluation.runs import read_run
     from dllm_fast.evaluation.store import MANIFEST
 

@@ -9,6 +9,7 @@ from typer import Argument, Context, Option
 
 import dllm_fast
 from dllm_fast.cli.examples import check_examples_fit
+from dllm_fast.cli.flags import DecodeOptions, MachineOptions, route_options
 from dllm_fast.cli.options import (
     ExampleOptions,
     ModelOptions,
@@ -18,7 +19,6 @@ from dllm_fast.cli.options import (
 )
 from dllm_fast.cli.progress import live_answer
 from dllm_fast.cli.queries import QueryFile
-from dllm_fast.cli.settings import DecodeOptions, MachineOptions, route_options
 from dllm_fast.formats.answers import AnswerFile
 from dllm_fast.formats.tables import Table, printable, show
 from dllm_fast.routing.settings import Settings

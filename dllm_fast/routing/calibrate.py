@@ -12,9 +12,9 @@ from dllm_fast.routing.request import Request
 from dllm_fast.routing.results import Decodes
 from dllm_fast.routing.settings import DecodingKeywords, Settings, takes_settings
 from dllm_fast.search import Calibration, Race
-from dllm_fast.search.conformal import check_placements, conformal_rank, fit
-from dllm_fast.search.race import CHECKPOINTS
+from dllm_fast.search.calibration import check_placements, conformal_rank, fit
 from dllm_fast.search.replay import Histories
+from dllm_fast.search.searches import CHECKPOINTS
 
 
 @takes_settings
@@ -35,7 +35,7 @@ def calibrate(
         coverage: How often the exhaustive winner should survive.
         checkpoints: As for `Race`.
         progress: Called after each query with the share that is done.
-        options: Those of `route`, less `search`, `vote` and `choices`.
+        options: Those of `route`, less `search`, `vote`, `choices` and `weigh`.
 
     >>> from dllm_fast import load
     >>> queries, examples = ["BADCAFED", "BEEFDEAD", "CAFEFADE"], [("DECADEBF", "EBADEBFC")]
@@ -44,7 +44,7 @@ def calibrate(
     """
     if isinstance(queries, str):
         raise ValueError("queries must be a list of queries, got one string")
-    if refused := options.keys() & {"search", "vote", "choices"}:
+    if refused := options.keys() & {"search", "vote", "choices", "weigh"}:
         raise ValueError(f"calibration decodes and scores every placement; drop {min(refused)}=")
     settings = Settings(**options)
     check_choice("score", settings.score, SCORES)

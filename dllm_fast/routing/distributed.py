@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from dllm_fast.routing.request import Request
 from dllm_fast.routing.results import Decodes, RouteResult, choose
-from dllm_fast.search.exhaustive import Exhaustive
+from dllm_fast.search.searches import Exhaustive
 
 T = TypeVar("T")
 

@@ -15,7 +15,7 @@ from dllm_fast.decoding.scores import SCORES
 from dllm_fast.prompts.template import split_template
 from dllm_fast.prompts.wording import Wording
 from dllm_fast.search import SearchLike, describe, get_search
-from dllm_fast.search.exhaustive import Exhaustive
+from dllm_fast.search.searches import Exhaustive
 
 if TYPE_CHECKING:
     from dllm_fast.routing.results import Placement

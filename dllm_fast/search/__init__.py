@@ -5,11 +5,8 @@ import os
 from typing import Any
 
 from dllm_fast.search.base import Conditions, Scoreboard, Search
-from dllm_fast.search.beam import Beam
-from dllm_fast.search.best_first import BestFirst
-from dllm_fast.search.calibrated import Calibration
-from dllm_fast.search.exhaustive import Exhaustive
-from dllm_fast.search.race import Race
+from dllm_fast.search.calibration import Calibration
+from dllm_fast.search.searches import Beam, BestFirst, Exhaustive, Race
 
 __all__ = ["Beam", "BestFirst", "Calibration", "Conditions", "Race", "Scoreboard", "Search"]
 

@@ -1,6 +1,5 @@
 """What a search sees and does. It reads running scores only, so it also replays on stored ones."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
@@ -62,17 +61,3 @@ class Search(ABC):
 
     def check(self, conditions: Conditions) -> None:  # noqa: B027 (most searches fit anything)
         """Raise a ValueError if this search must not be used under `conditions`."""
-
-
-def checkpoint(fraction: float, total: int) -> int:
-    """The progress after `fraction` of the steps, rounded up."""
-    return max(1, math.ceil(round(fraction * (total - 1), 9)))
-
-
-def advance_to(board: Scoreboard, positions: Sequence[int], progress: int) -> Rounds:
-    """Advance `positions` until each has reached `progress`, together as far as room allows."""
-    board.leap(positions, progress)
-    while behind := [
-        p for p in positions if board.progress(p) < progress and not board.finished(p)
-    ]:
-        yield behind[: board.room]

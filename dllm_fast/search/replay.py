@@ -2,13 +2,15 @@
 
 import bisect
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from dllm_fast.decoding.history import History
 from dllm_fast.decoding.scores import SCORES, best
 from dllm_fast.search.base import Search
 
-Histories = Mapping[int, History]  # one query's, by position
+if TYPE_CHECKING:
+    from dllm_fast.decoding.history import History
+
+Histories = Mapping[int, "History"]  # one query's, by position
 
 
 class Outcome(NamedTuple):
@@ -52,11 +54,3 @@ class Replay:
                 self.passes[position] += 1
         finished = {p: final for p, final in self.finals.items() if self.finished(p)}
         return Outcome(best(finished), sum(self.passes.values()))
-
-
-def winner(histories: Histories, score: str) -> int:
-    return best({p: SCORES[score].shortfall(history) for p, history in histories.items()})
-
-
-def replay(search: Search, histories: Histories, score: str) -> Outcome:
-    return Replay(histories, score).run(search)

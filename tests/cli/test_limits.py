@@ -17,7 +17,7 @@ from dllm_fast.engine import budget
 from dllm_fast.evaluation import read_run
 from dllm_fast.evaluation.runs import StoredHistories
 from dllm_fast.formats.files import write_whole
-from dllm_fast.search.conformal import fit
+from dllm_fast.search.calibration import fit
 from tests.scripted import saying
 from tests.support import MODEL, ROOT, jsonl, text_of, tiny
 

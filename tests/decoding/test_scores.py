@@ -13,7 +13,7 @@ from dllm_fast.decoding.scores import SCORES
 from dllm_fast.routing.programs import decode_one
 from dllm_fast.routing.request import Request
 from dllm_fast.routing.settings import Settings
-from dllm_fast.search.replay import replay
+from dllm_fast.search.replay import Replay
 from tests.scripted import EXAMPLES, fixed
 from tests.support import tiny
 
@@ -104,7 +104,7 @@ def test_an_early_stop_keeps_the_text_and_best_first_exact(family, others):
     for score, search in (("average", BestFirst()), ("masked", BestFirst()), ("answer", Race(0))):
         options = vars(settings) | dict(score=score, search=search)
         result = route(model, "3 + 4", EXAMPLES, **options)
-        assert (result.position, result.forward_passes) == replay(search, histories, score)
+        assert (result.position, result.forward_passes) == Replay(histories, score).run(search)
         if search == BestFirst():
             assert result.position == max(stopped, key=lambda p: p.scores[score]).position
 

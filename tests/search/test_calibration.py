@@ -4,14 +4,15 @@ import numpy as np
 import pytest
 
 from dllm_fast import Calibration, Race, Sampler, calibrate, route
-from dllm_fast.search.conformal import conformal_rank, fit_race, furthest_behind
-from dllm_fast.search.replay import replay, winner
+from dllm_fast.search.calibration import conformal_rank, fit
+from dllm_fast.search.replay import Replay
 from tests.scripted import EXAMPLES
-from tests.search.traces import TORTOISE, random_query
+from tests.search.traces import TORTOISE, steady
 from tests.support import ROOT, tiny
 
 QUERIES = [f"{i} + {i * i}" for i in range(9)]
 STORED = ROOT / "tests/stored/calibration-v1.json"
+CONDITIONS = Calibration.load(STORED).conditions
 
 
 @pytest.fixture(scope="module")
@@ -24,21 +25,21 @@ def test_the_rank_is_the_ceiling_of_n_plus_one_times_coverage(n, coverage, rank)
     assert conformal_rank(n, coverage) == rank
 
 
-def test_a_querys_score_is_the_furthest_that_its_winner_trails():
-    assert furthest_behind(TORTOISE, "average", [0.25, 0.5]) == pytest.approx(0.4 / 5)
-    assert furthest_behind(TORTOISE, "average", [0.5, 1]) == pytest.approx(0.2 / 5)
+@pytest.mark.parametrize(("checkpoints", "margin"), [([0.25, 0.5], 0.4 / 5), ([0.5, 1], 0.2 / 5)])
+def test_one_querys_margin_is_the_furthest_that_its_winner_trails(checkpoints, margin):
+    assert fit([TORTOISE], CONDITIONS, 0.5, checkpoints).margin == pytest.approx(margin)
 
 
-def test_the_winner_survives_as_promised_over_many_splits():
-    rng, checkpoints, survived = np.random.default_rng(0), (0.25, 0.5), []
-    queries = [random_query(rng) for _ in range(400)]
-    for _ in range(250):
-        split = [queries[i] for i in rng.choice(400, 19 + 10, replace=False)]
-        race = fit_race(split[:19], "average", 0.9, checkpoints)
-        survived += [
-            replay(race, q, "average").position == winner(q, "average") for q in split[19:]
-        ]
-    assert np.mean(survived) == pytest.approx(0.9, abs=0.02)  # the 17th score would give 0.85
+def test_the_winner_survives_as_promised_whichever_query_is_the_new_one():
+    """Of 20 queries, exactly 18 trail by no more than the 18th least of the other 19."""
+    rng, survived = np.random.default_rng(0), 0
+    leads = rng.permutation(20) / 50 + 0.1  # what each query's loser is ahead by, after one step
+    queries = [steady([0.5, 1, 1, 1, 1], [0.5 + lead, 0.5, 0.5, 0.5, 0.5]) for lead in leads]
+    for new in queries:
+        race = fit([query for query in queries if query is not new], CONDITIONS, 0.9, [0.25])
+        survived += Replay(new, "average").run(race).position == 0
+        assert race.tradeoffs[-1].agreement == pytest.approx(18 / 19)
+    assert survived == 18
 
 
 def test_too_few_queries_are_refused_before_any_pass():

@@ -6,8 +6,8 @@ from dllm_fast.decoding.scores import SCORES
 from dllm_fast.routing.programs import decode_one
 from dllm_fast.routing.request import Request
 from dllm_fast.routing.settings import Settings
-from dllm_fast.search.exhaustive import Exhaustive
-from dllm_fast.search.replay import replay
+from dllm_fast.search.replay import Replay
+from dllm_fast.search.searches import Exhaustive
 from tests.scripted import EXAMPLES
 from tests.search.traces import TORTOISE, direct_score, random_query
 from tests.support import tiny
@@ -25,10 +25,10 @@ def test_best_first_finds_the_exhaustive_winner_for_less(score, by_tokens, coars
         query = random_query(rng, rng.integers(1, 7), 8, coarse=coarse, by_tokens=by_tokens)
         scores = {p: direct_score(history, score) for p, history in query.items()}
         leaders = [p for p in scores if scores[p] == max(scores.values())]
-        whole = replay(Exhaustive(), query, score)
+        whole = Replay(query, score).run(Exhaustive())
         assert whole.position == max(leaders)
         for width in (1, 2, 9):
-            outcome = replay(BestFirst(width), query, score)
+            outcome = Replay(query, score).run(BestFirst(width))
             assert outcome.position == whole.position
             assert outcome.passes <= whole.passes
             saved += whole.passes - outcome.passes
@@ -50,7 +50,7 @@ def test_best_first_finds_the_exhaustive_winner_for_less(score, by_tokens, coars
     ],
 )
 def test_costs_and_winners_worked_out_on_paper(search, position, passes):
-    assert replay(search, TORTOISE, "average") == (position, passes)
+    assert Replay(TORTOISE, "average").run(search) == (position, passes)
 
 
 @pytest.mark.parametrize("score", SCORES)
@@ -63,7 +63,7 @@ def test_a_live_search_does_what_its_replay_does(family, sampler, score):
     ).histories
     for search in (*[BestFirst(), BestFirst(3)] * (score in EXACT), Beam(), Race(0.01)):
         result = route(tiny(family), "3 + 4", EXAMPLES, search=search, **options)
-        assert (result.position, result.forward_passes) == replay(search, histories, score)
+        assert (result.position, result.forward_passes) == Replay(histories, score).run(search)
         assert result.forward_passes < whole.forward_passes
         assert result.text == whole.placements[result.position].text
         assert result.position == whole.position or not isinstance(search, BestFirst)

@@ -18,8 +18,8 @@ from dllm_fast.evaluation.metrics import choices_summary, known_positions, outco
 from dllm_fast.evaluation.runs import Run
 from dllm_fast.evaluation.statistics import wilson
 from dllm_fast.search import Beam, BestFirst, Race, Search
-from dllm_fast.search.conformal import tradeoff
-from dllm_fast.search.exhaustive import Exhaustive
+from dllm_fast.search.calibration import tradeoff
+from dllm_fast.search.searches import Exhaustive
 
 
 def by_position(run: Run) -> Iterator[style.Chart]:

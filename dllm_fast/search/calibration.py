@@ -1,0 +1,212 @@
+"""A race whose margin was calibrated: its file, and its fit by split conformal prediction.
+
+A query's score is the furthest that its winner ever trails at a checkpoint. A new query is
+exchangeable with the n seen, so its score is at most their ceil((n+1) coverage)-th smallest with
+probability `coverage` or more. Dropping placements only makes the leader weaker, so with that
+score as the margin the winner survives at least as often.
+"""
+
+import dataclasses
+import json
+import math
+import os
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from pathlib import Path
+from statistics import fmean
+from typing import Any, Protocol, Self
+
+from dllm_fast.checks import check_choice, check_real
+from dllm_fast.decoding.scores import SCORES, best
+from dllm_fast.formats.files import write_whole
+from dllm_fast.models.identity import differing_part
+from dllm_fast.search.base import Conditions, Rounds, Scoreboard, Search
+from dllm_fast.search.replay import Histories, Replay
+from dllm_fast.search.searches import CHECKPOINTS, Beam, BestFirst, Exhaustive, Race, deficits
+
+FORMAT, VERSION = "dllm-fast calibration", 2
+_FIRST_ROUND = 0.7  # about its share of `fit`'s time
+
+SHORTCUTS: dict[str, Search] = {
+    "exhaustive": Exhaustive(),
+    "best_first": BestFirst(),
+    **{
+        f"beam, keep {keep} after 1/{part}": Beam(keep, 1 / part)
+        for keep in (1, 2)
+        for part in (16, 4, 2)
+    },
+}
+
+
+@dataclass(frozen=True)
+class Tradeoff:
+    """A search's mean cost in decodes of T+1 passes, and how often it agrees with exhaustive."""
+
+    search: str
+    decodes: float
+    agreement: float
+
+
+@dataclass(frozen=True)
+class Calibration(Search):
+    """What `calibrate` returns. Pass it, or the path that it was saved to, as `search=`.
+
+    Attributes:
+        margin: The race's margin.
+        checkpoints: The race's checkpoints.
+        coverage: How often the exhaustive winner survives, on average over like queries.
+        queries: How many queries it was calibrated on.
+        conditions: The model and settings that it holds for. Any others are refused.
+        tradeoffs: Each search's `decodes` and `agreement` on those queries.
+    """
+
+    margin: float
+    checkpoints: tuple[float, ...]
+    coverage: float
+    queries: int
+    conditions: Conditions
+    tradeoffs: tuple[Tradeoff, ...] = ()
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "checkpoints", Race(self.margin, self.checkpoints).checkpoints)
+
+    def rounds(self, board: Scoreboard) -> Rounds:
+        return Race(self.margin, self.checkpoints).rounds(board)
+
+    def check(self, conditions: Conditions) -> None:
+        then, now = self.conditions, conditions
+        if part := differing_part(then.model, then.fingerprint, now.model, now.fingerprint):
+            raise ValueError(
+                f"this calibration is for model {then.model}, and {now.model or 'this one'} "
+                f"differs in its {part}; use the same model, or calibrate again"
+            )
+        given = _comparable(now)
+        for name, value in _comparable(then).items():
+            unknown = name == "dtype" and not (value and given[name])
+            if given[name] != value and not unknown:
+                raise ValueError(
+                    f"this calibration is for {name} {value!r}, not {given[name]!r}; "
+                    "use the same settings, or calibrate again"
+                )
+
+    def to_dict(self) -> dict[str, Any]:
+        """The file's content."""
+        return {"format": FORMAT, "version": VERSION, **dataclasses.asdict(self)}
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        text = json.dumps(self.to_dict(), indent=1, default=lambda number: number.item())  # numpy's
+        write_whole(path, text + "\n")
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        try:
+            data = json.loads(Path(path).read_bytes())
+            if not isinstance(data, dict) or data.pop("format", None) != FORMAT:
+                raise ValueError("it was not written by dllm-fast calibrate")
+            if (version := data.pop("version")) not in range(1, VERSION + 1):
+                raise ValueError(
+                    f"it has version {version!r}, and this release reads up to {VERSION}"
+                )
+            conditions = Conditions.read(data.pop("conditions"))
+            check_choice("score", conditions.score, SCORES)
+            tradeoffs = tuple(Tradeoff(**row) for row in data.pop("tradeoffs"))
+            return cls(**data, conditions=conditions, tradeoffs=tradeoffs)
+        except (KeyError, TypeError, ValueError) as error:
+            cause = f"it has no {error}" if isinstance(error, KeyError) else error
+            raise ValueError(f"{os.fspath(path)} is no usable calibration: {cause}") from error
+
+
+def _comparable(conditions: Conditions) -> dict[str, object]:
+    flat: dict[str, Any] = {"shots": conditions.shots}  # named before the positions that follow it
+    flat |= dataclasses.asdict(conditions)
+    flat |= {f"sampler {name}": value for name, value in flat.pop("sampler").items()}
+    del flat["model"], flat["fingerprint"]
+    del flat["sampler seed"]  # another seed draws like queries
+    return flat
+
+
+class Queries(Protocol):
+    def __len__(self) -> int: ...
+
+    def __iter__(self) -> Iterator[Histories]: ...
+
+
+def shortcuts(score: str) -> dict[str, Search]:
+    """Those that can route by `score`."""
+    exact = SCORES[score].only_grows
+    return {k: search for k, search in SHORTCUTS.items() if exact or search != BestFirst()}
+
+
+def conformal_rank(queries: int, coverage: float) -> int:
+    """Which smallest score is the margin; an error if there are too few."""
+    check_real("coverage", coverage, 0, 1, open_low=True)
+    if coverage == 1:
+        raise ValueError("no number of queries gives coverage 1; best_first is the exact search")
+    exact = Fraction(str(coverage))  # in floats, 10 * 0.7 would round up to 8
+    rank = math.ceil((queries + 1) * exact)
+    if rank > queries:
+        raise ValueError(
+            f"too few queries: coverage {coverage:g} needs at least "
+            f"{math.ceil(exact / (1 - exact))}, got {queries}; add queries or lower the coverage"
+        )
+    return rank
+
+
+def check_placements(conditions: Conditions) -> None:
+    if len(conditions.positions) < 2:
+        warnings.warn("one placement leaves a search nothing to choose or to save", stacklevel=1)
+
+
+def _furthest_behind(query: Replay, checkpoints: Sequence[float]) -> float:
+    champion = best(query.finals)
+    return max(
+        deficits({p: query.shortfall(p, cut) for p in query.positions})[champion]
+        for cut in Race(checkpoints=checkpoints).cuts(query.total)
+    )
+
+
+def _trial(search: Search, query: Replay) -> tuple[float, bool]:
+    """Its cost in decodes, and whether it finds the exhaustive winner."""
+    outcome = query.run(search)
+    return outcome.passes / query.total, outcome.position == best(query.finals)
+
+
+def _mean(name: str, trials: Iterable[tuple[float, bool]]) -> Tradeoff:
+    return Tradeoff(name, *map(fmean, zip(*trials, strict=True)))
+
+
+def tradeoff(name: str, search: Search, queries: Sequence[Histories], score: str) -> Tradeoff:
+    return _mean(name, (_trial(search, Replay(histories, score)) for histories in queries))
+
+
+def fit(
+    queries: Queries,
+    conditions: Conditions,
+    coverage: float,
+    checkpoints: Sequence[float] = CHECKPOINTS,
+    progress: Callable[[float], object] | None = None,
+) -> Calibration:
+    """Goes through `queries` twice, since the race needs its margin, and holds one at a time."""
+    check_placements(conditions)
+    rank, searches = conformal_rank(len(queries), coverage), shortcuts(conditions.score)
+
+    def replays(start: float, end: float) -> Iterator[Replay]:
+        for done, histories in enumerate(queries, 1):
+            yield Replay(histories, conditions.score)
+            if progress is not None:
+                progress(start + (end - start) * done / len(queries))
+
+    behind, trials = [], defaultdict(list)
+    for query in replays(0, _FIRST_ROUND):
+        behind.append(_furthest_behind(query, checkpoints))
+        for name, search in searches.items():
+            trials[name].append(_trial(search, query))
+    race = Race(sorted(behind)[rank - 1], checkpoints)
+    trials["race, calibrated"] = [_trial(race, query) for query in replays(_FIRST_ROUND, 1)]
+    tradeoffs = tuple(_mean(name, found) for name, found in trials.items())
+    return Calibration(
+        race.margin, tuple(race.checkpoints), coverage, len(queries), conditions, tradeoffs
+    )
