@@ -152,7 +152,8 @@ def test_help_imports_nothing_heavy():
 def test_doctor_runs_a_model_in_each_mode_and_catches_a_wrong_cache(cli, monkeypatch):
     command = "doctor", "--model", FIXTURES / "tiny-dream", "--device", "cpu"
     assert "cache block" in cli(*command)
-    monkeypatch.setattr(arena, "attend", lambda q, k, v: q)  # the exact pass has its own import
+    # Every layer now writes over the first one's keys and values.
+    monkeypatch.setattr(arena.Arena, "by_layer", lambda self, at: at.expand(self.layers, -1))
     out = cli(*command, error="")
     modes = re.findall(r"^(eager|compiled|cache \w+) .*% +(\w+)", out, re.MULTILINE)
-    assert [result for _, result in modes] == ["ok", "ok", "MISMATCH", "MISMATCH"]
+    assert [result for _, result in modes] == ["ok", "ok", *["MISMATCH"] * 3]

@@ -1,117 +1,228 @@
-"""Graphs' buffers, with a stand-in for capture; and real graphs, where there is a GPU."""
+"""The CUDA branch on stand-ins and on fake tensors; and for real, where there is a GPU."""
 
 import copy
-import dataclasses
-import time
+import random
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from benchmarks.shapes import TOY, random_model, random_prompt
-from dllm_fast import Sampler, route
+from benchmarks.shapes import LLADA_8B, TOY, random_model, random_prompt
+from dllm_fast import Model, Prompt, Sampler, route, route_many
+from dllm_fast.engine.budget import Budget
+from dllm_fast.engine.driver import Driver
+from dllm_fast.engine.passes import Runner
 from dllm_fast.models.forward import transformer
-from dllm_fast.models.forward.graphs import Graphs
-from tests.support import gpu_backends
+from dllm_fast.models.forward.arena import Arena
+from dllm_fast.models.forward.graphs import RUNGS
+from dllm_fast.models.forward.transformer import Transformer
+from dllm_fast.routing.programs import routing
+from dllm_fast.routing.request import Request
+from dllm_fast.routing.settings import Settings
+from tests.engine.device import StandIn, graphed_twins, shape_of
+from tests.support import gpu_backends, tiny
 
-SAMPLERS = [Sampler(), Sampler(cache="examples"), Sampler(cache="block", block_length=6)]
+CACHES = ("examples", "block", "nested")
+SAMPLERS = [Sampler(block_length=4, cache=cache) for cache in (None, *CACHES)]
 
 
-class StandIn:
-    """Like a graph, it sees only the buffers that it was captured with, and reuses one pool."""
+@pytest.fixture
+def twins(family, monkeypatch):
+    with graphed_twins(family, monkeypatch) as found:
+        yield found
+
+
+def mixed(count, samplers=SAMPLERS):
+    """Queries of mixed lengths, shots and samplers."""
+    draw = random.Random(0)
+
+    def ids(most):
+        return [draw.randrange(400) for _ in range(draw.randint(1, most))]
+
+    for _ in range(count):
+        settings = dict(gen_length=draw.randint(5, 8), steps=4, sampler=draw.choice(samplers))
+        prompt = Prompt(ids(8), [ids(30) for _ in range(draw.randrange(3))])
+        yield {"input": prompt, "settings": settings}
+
+
+def assert_same(results, others):
+    for first, second in zip(results, others, strict=True):
+        for a, b in zip(first.placements, second.placements, strict=True):
+            np.testing.assert_allclose(a.trace, b.trace, rtol=1e-4)
+            assert a.tokens == b.tokens
+
+
+@pytest.mark.slow
+def test_after_warming_up_every_small_pass_replays_and_none_captures(twins, monkeypatch):
+    (plain, graphed, recorders), run, passes = twins, Runner.run, []
+
+    def counted(runner, entries):
+        before = recorders[0].captures, recorders[0].replays
+        run(runner, entries)
+        lines = [line for entry in entries for line in entry.lines]
+        most = sum(len(line.window or line.ids) + 1 for line in lines)
+        small = most <= 768 and len(lines) <= 48
+        passes.append((small, recorders[0].captures - before[0], recorders[0].replays - before[1]))
+
+    wanted = list(route_many(plain, mixed(200, SAMPLERS[1:])))
+    monkeypatch.setattr(Runner, "run", counted)
+    assert_same(route_many(graphed, mixed(200, SAMPLERS[1:]), token_budget=1000), wanted)
+    assert [recorder.captures for recorder in recorders] == [len(RUNGS)]
+    assert {(captures, replays) for small, captures, replays in passes if small} == {(0, 1)}
+    assert (False, 0, 0) in passes  # and the larger ones ran too, with no graph
+    assert len(passes) > 50
+
+
+def test_lone_routes_share_one_models_graphs_and_two_threads_do_not_mix(twins):
+    plain, graphed, recorders = twins
+
+    def work(model, query):
+        return route(model, query["input"], **query["settings"])
+
+    wanted = [work(plain, query) for query in mixed(8)]
+    route(graphed, random_prompt(90, 8, 2), [], 8, sampler=SAMPLERS[1])  # the largest
+    assert_same([work(graphed, query) for query in mixed(8)], wanted)
+    (recorder,) = recorders
+    assert recorder.captures == len(RUNGS)
+    assert recorder.replays > len(RUNGS) + 8 * 4
+    with ThreadPoolExecutor(2) as pool:
+        assert_same(pool.map(work, [graphed] * 8, mixed(8)), wanted)
+    assert graphed.forward.idle
+    assert not copy.copy(graphed.forward).idle
+
+
+@pytest.mark.parametrize("branch", ["cpu", "cuda"])
+def test_an_arena_of_nans_changes_no_result(twins, branch, monkeypatch):
+    model, lease, leases = twins[branch == "cuda"], Arena.lease, []
+
+    def poisoned(arena, rows, length):
+        arena.kept[: arena.spare] = torch.nan
+        for start in (taken := lease(arena, rows, length)) or ():
+            leases.append(start)
+            for layer in range(arena.layers):
+                arena.kept[start + layer * arena.capacity :][:length] = torch.nan
+        return taken
+
+    wanted = [route(twins[0], query["input"], **query["settings"]) for query in mixed(16)]
+    monkeypatch.setattr(Arena, "lease", poisoned)
+    assert_same(route_many(model, mixed(16), token_budget=400), wanted)
+    assert len(leases) > len(set(leases)) > 4
+
+
+@pytest.mark.parametrize("fault", ["writes nothing", "keeps its first input"])
+def test_a_replay_that_differs_is_an_error(twins, fault):
+    class Broken:
+        def capture(self, work, device):
+            first, output = work(), work()
+            return lambda: fault == "writes nothing" or output.copy_(first), output
+
+    twins[1].forward.graphs = Broken
+    with pytest.raises(RuntimeError, match="replay differs"):
+        route(twins[1], Prompt([1]), gen_length=2)
+
+
+def test_a_capture_that_runs_out_of_memory_leaves_the_plain_pass(twins):
+    class Full(StandIn):
+        def capture(self, work, device):
+            tries.append(1)
+            raise torch.OutOfMemoryError
+
+    tries, twins[1].forward.graphs = [], Full
+    assert_same(*([route(model, Prompt([1]), gen_length=4)] for model in twins[:2]))
+    assert len(tries) == 1
+
+
+class Calls(TorchDispatchMode):
+    """Operator calls by name, and the copies between the host and the device."""
 
     def __init__(self):
-        self.captures, self.replays, self.outputs = 0, 0, []
+        super().__init__()
+        self.names = Counter()
 
-    def serves(self, device):
-        return True
-
-    def take_turn(self, device):
-        pass
-
-    def capture(self, work, device):
-        output = torch.empty_like(work())
-        self.captures += 1
-        self.outputs.append(output)
-
-        def replay():
-            self.replays += 1
-            for other in self.outputs:
-                other.fill_(torch.nan)
-            time.sleep(0.001)  # room for another thread to interfere
-            output.copy_(work())
-
-        return replay, output
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        if func.namespace != "prim":
+            self.names[func.overloadpacket.__name__] += 1
+            tensors = [x for x in torch.utils._pytree.tree_leaves(args) if torch.is_tensor(x)]
+            devices = {x.device.type for x in tensors}
+            if torch.is_tensor(result) and result.is_meta and "cpu" in devices:
+                self.names["to the device"] += 1
+        return result
 
 
-def test_a_shape_is_captured_once_it_recurs_and_results_own_their_memory():
-    recorder = StandIn()
-    graphs = Graphs(recorder, after=2)
-    results = [graphs.run("double", lambda x: 2 * x, [torch.full((3,), n + 0.0)]) for n in range(6)]
-    assert [r.tolist() for r in results] == [[2 * n] * 3 for n in range(6)]
-    assert (recorder.captures, recorder.replays) == (1, 4)
+@pytest.mark.parametrize("cache", [None, "nested"])
+def test_on_the_cuda_branch_sixteen_queries_make_the_calls_of_one(family, cache, monkeypatch):
+    """A meta tensor stands in for a CUDA one. It has no values, so a readback would raise."""
+    monkeypatch.setattr(transformer, "has_flash", lambda like, _: like.is_meta)
+    with torch.device("meta"):
+        net = Transformer(shape_of(family)).bfloat16()
+    model, counts = Model(mask_id=449, forward=net, device="meta", family=family), []
+    for queries in (1, 16):
+        engine, sampler = Driver(model, Budget(10**4, 10**4)), Sampler(cache=cache, temperature=1)
+        for n in range(queries):
+            settings = Settings(gen_length=24, steps=4 + n, sampler=sampler)
+            engine.add(routing(Request(model, Prompt([1] * (3 + n), [[2] * 9]), settings)))
+            if n % 8 == 0:  # so that they are at different steps, and whole rows meet windows
+                engine.turn()
+        engine.admit()
+        with Calls() as calls:
+            engine.turn()
+        assert len(engine.active) == queries
+        counts.append(calls.names)
+    one, many = counts
+    assert many.total() <= 1.2 * one.total()
+    assert many["_flash_attention_forward"] == net.shape.layers
+    assert many["index_put_"] == (net.shape.layers if cache else 0)
+    assert many["unmask_step"] == many["to the device"] == 1
 
 
-def test_the_pool_keeps_the_latest_graphs():
-    recorder = StandIn()
-    graphs, captures = Graphs(recorder, size=2, after=0), []
-    for size in (1, 2, 1, 3, 1, 2):
-        graphs.run(None, torch.neg, [torch.ones(size)])
-        captures.append(recorder.captures)
-    assert captures == [1, 2, 2, 3, 3, 4]
+@pytest.mark.parametrize(
+    ("settings", "each_pass"),
+    [
+        (dict(sampler=Sampler(cache="block", block_length=4)), 0),
+        (dict(sampler=Sampler(threshold=1, stop_early=True), search="best_first"), 1),
+    ],
+    ids=["fixed", "listening"],
+)
+def test_a_pass_reads_back_at_most_once(settings, each_pass, monkeypatch):
+    engine, cpu, reads = Driver(tiny(), Budget(10**4, 10**4)), torch.Tensor.cpu, []
+    monkeypatch.setattr(torch.Tensor, "cpu", lambda x: reads.append(1) or cpu(x))
+    requests = [
+        Request(tiny(), Prompt([n] * n, [[2]]), Settings(gen_length=8, **settings))
+        for n in range(1, 17)
+    ]
+    jobs = [engine.add(routing(request)) for request in requests]
+    seen = []
+    while not all(job.done for job in jobs):
+        engine.turn()
+        seen.append(len(reads))
+        reads.clear()
+    assert seen == [each_pass] * (len(seen) - 1) + [1]
+    assert all(job.result().winner.finished for job in jobs)
 
 
-@pytest.mark.parametrize("fault", ["writes nothing", "differs"])
-def test_a_replay_that_differs_is_an_error(fault):
-    class Broken(StandIn):
-        def capture(self, work, device):
-            output = work()
-            return lambda: fault == "differs" and output.copy_(work() * 1.01), output
-
-    with pytest.raises(RuntimeError, match="replay differs"):
-        Graphs(Broken(), after=0).run(None, torch.neg, [torch.ones(3)])
-
-
-def tokens(result):
-    return [placement.tokens for placement in result.placements]
-
-
-@pytest.mark.parametrize("sampler", SAMPLERS, ids=lambda sampler: str(sampler.cache))
-def test_two_threads_route_through_graphs_as_without(sampler, monkeypatch):
-    monkeypatch.setattr(transformer, "compile_rowwise", lambda method: method)
-    shape = dataclasses.replace(TOY, vocab=450)  # its own, so no other test gets these halves
-    plain, recorder = random_model(shape, "cpu", torch.float32), StandIn()
-    graphed = copy.deepcopy(plain)
-    graphed.forward.compiled, graphed.forward.graphs = True, Graphs(recorder, size=3)
-
-    def work(model, n):
-        prompt = random_prompt(30 + n % 2, 12, 2)
-        result = route(model, dataclasses.replace(prompt, query=[n]), [], 12, sampler=sampler)
-        return tokens(result), result.placements[0].average_confidence
-
-    with ThreadPoolExecutor(2) as pool:
-        found = list(pool.map(work, [graphed] * 4, range(4)))
-    assert found == [work(plain, n) for n in range(4)]
-    assert recorder.replays > 4 * 6
+def test_on_a_gpu_the_default_budget_follows_free_memory(monkeypatch):
+    with torch.device("meta"):
+        model = Model(mask_id=0, forward=Transformer(LLADA_8B).bfloat16(), device="cuda")
+    for name in ("memory_reserved", "memory_allocated"):
+        monkeypatch.setattr(torch.cuda, name, lambda device: 15 * 2**30)
+    queries = []
+    for free in (64, 8):  # GiB beside the weights, on cards of 80 and 24
+        monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device, n=free: (n * 2**30, None))
+        queries.append(Budget.of(model, None).tokens // (5 * 950))
+    assert queries == [16, 2]
 
 
 @gpu_backends
 @pytest.mark.parametrize("sampler", SAMPLERS, ids=lambda sampler: str(sampler.cache))
-def test_real_graphs_change_no_token(name, sampler):
+def test_real_graphs_replay_and_change_no_token(name, sampler):
     graphed, plain = (random_model(TOY, "cuda", torch.bfloat16) for _ in range(2))
     plain.forward.graphs = None
-    for length in (40, 41, 40):
+    for length in (41, 40, 41):
         options = dict(gen_length=12, sampler=sampler, backend=name)
         first, second = (route(m, random_prompt(length, 12), **options) for m in (graphed, plain))
-        assert tokens(first) == tokens(second)
-
-
-def test_a_capture_that_runs_out_of_memory_leaves_the_plain_pass():
-    class Full(StandIn):
-        def capture(self, work, device):
-            self.captures += 1
-            raise torch.OutOfMemoryError
-
-    graphs = Graphs(recorder := Full(), after=0)
-    assert [graphs.run(None, torch.neg, [torch.ones(1)]).item() for _ in range(3)] == [-1] * 3
-    assert recorder.captures == 1
+        assert [p.tokens for p in first.placements] == [p.tokens for p in second.placements]
+    assert graphed.forward.idle[0].ladder is not None
