@@ -215,6 +215,10 @@ class Header:
         self.names, self._where, self._keys = names, where, keys
         self._folded = list(map(fold_key, names))
         self._sorted = sorted(self._folded)
+        if not is_header(names, keys):
+            lacking = next(key for key in keys if fold_key(key) not in self._folded)
+            named = dict.fromkeys(filter(None, self._folded))
+            raise ValueError(f"{where}: {missing(lacking, named)}, and no later row is the header")
         for key in keys:
             if self._folded.count(fold_key(key)) > 1:
                 raise ValueError(f"{where}: the key {key!r} {_REPEATED}")

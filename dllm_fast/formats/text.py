@@ -16,6 +16,7 @@ from dllm_fast.formats.rows import (
     Header,
     Number,
     Record,
+    brief,
     filled,
     fold_key,
     folded,
@@ -61,7 +62,8 @@ def read_text(
         signs = "\t" * ("\t" in first) if suffix else _DELIMITERS
         if not _opens_table(first, signs, f"{name}, line {start}"):
             return _read_lines(lines, name)
-    return _read_table(lines, name, "\t" if suffix == ".tsv" else _DELIMITERS, keys, live)
+    # The first delimiter wins a tie, as in a table of one column.
+    return _read_table(lines, name, "\t,;" if suffix == ".tsv" else _DELIMITERS, keys, live)
 
 
 def _within_limit(lines: Lines, name: str) -> Lines:
@@ -148,7 +150,7 @@ def _from_header(
 ) -> tuple[Lines, str, list[int]]:
     """The lines from the header on, its delimiter, and the filled cells of each line above it.
 
-    If no line names the wanted columns, the first is the header, and a lookup says what it lacks.
+    If no line names the wanted columns, it is the first that is said to lack them.
     """
     passed: list[tuple[int, str]] = []
     for _ in range(HEADER_WITHIN):
@@ -194,8 +196,8 @@ def _rows(
             if any(map(filled, texts)):
                 if width and len(texts) != width:
                     raise ValueError(
-                        f"{where}: {len(texts)} cell(s) under a header of {width}; the header must "
-                        f"name each column, and a cell that holds {delimiter!r} must be in double "
+                        f"{where}: {brief(taken[0].strip())} has {len(texts)} cell(s) under a "
+                        f"header of {width}; a cell that holds {delimiter!r} must be in double "
                         "quotes"
                     )
                 spaced = next(csv.reader(taken, **dialect))

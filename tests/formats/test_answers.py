@@ -5,6 +5,7 @@ import datetime
 import decimal
 import json
 import os
+import resource
 from itertools import islice
 from pathlib import Path
 
@@ -224,6 +225,19 @@ def test_an_edited_file_is_left_alone_and_its_answers_are_kept(write, change):
         answer(source, "a.csv")
     assert Path("a.csv").rename("mine.csv").read_bytes() == edited
     assert answer(source, "a.csv") == ["c"]
+
+
+def test_a_full_disk_loses_no_answer(write):
+    source = write("q.csv", f"input,note\na,{'x' * 300}\nb,{'y' * 300}\nc,z\n")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (500, limits[1]))
+    try:
+        with pytest.raises(OSError, match=r"can't write a\.csv: .* the same command will resume"):
+            answer(source, "a.csv")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert answer(source, "a.csv") == ["c"]
+    assert grid("a.csv")[2:] == [["b", "y" * 300, "B"], ["c", "z", "C"]]
 
 
 def test_removing_the_file_starts_over_with_other_settings(write):

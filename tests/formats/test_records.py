@@ -27,6 +27,7 @@ FILES = {
     "rows.csv": 'input,output\nCôte d\'Ivoire,1.50\n"a, ""b""; c\n\nd",1e3\n',
     "semicolons.csv": 'input;output\nCôte d\'Ivoire;1.50\n;\n"a, ""b""; c\n\nd";1e3\n',
     "tabs.csv": 'input\toutput\nCôte d\'Ivoire\t1.50\n"a, ""b""; c\n\nd"\t1e3\n',
+    "commas.tsv": 'input,output\nCôte d\'Ivoire,1.50\n"a, ""b""; c\n\nd",1e3\n',
     "rows.tsv": 'input\toutput\nCôte d\'Ivoire\t1.50\n"a, ""b""; c\n\nd"\t1e3\n',
     "typed.csv": 'output, input\n1.50, Côte d\'Ivoire\n1e3, "a, ""b""; c\n\nd"\n',
     "spaced.csv": 'output,input\n1.50, Côte d\'Ivoire\n1e3, "a, ""b""; c\n\nd"\n',
@@ -80,7 +81,7 @@ def test_numbers_and_booleans_keep_their_spelling(write):
     ],
 )
 def test_a_record_knows_the_line_that_it_starts_on(write, name, content, lines):
-    places = [record.where for record in read_records(write(name, content))]
+    places = [record.where for record in read_records(write(name, content), ["q"])]
     assert places == [f"{name}, line {line}" for line in lines]
 
 
@@ -112,7 +113,9 @@ def test_rows_arrive_before_a_later_line_is_parsed(write, name, content):
         ("a.jsonl", '{"input": {"a": 1}, "output": 1}', 1, "'input' is an object"),
         ("a.jsonl", '{"input": 1, "output": 2, "output": 3}', 1, "'output' appears twice"),
         ("a.csv", "input,Input,output\n1,2,3\n", 1, "'input' appears twice"),
-        ("a.csv", "q,a\n1,2\n", 2, "no 'input' key; the keys here are 'q', 'a'"),
+        ("a.csv", "q,a\n1,2\n", 1, "no 'input' key; the keys here are 'q', 'a'"),
+        ("a.csv", "Capitals\nq,a\n1,2\n", 1, "no 'input' key.* no later row is the header"),
+        ("a.csv", "```csv\ninput,output\n1,2\n```\n", 4, "'```' has 1 cell"),
         ("a.csv", "input,output\n1,2\nKorea, South,Seoul\n", 3, "3 cell.* header of 2"),
         ("a.csv", "input,output\nFrance\n", 2, "1 cell.* header of 2"),
         ("a.json", '{"rows": [{"input": 1}\n{"input": 2}]\n}', 2, "not valid JSON"),
