@@ -41,3 +41,12 @@ def documented(kind: type[T]) -> type[T]:
     """List a dataclass's settings in its docstring."""
     kind.__doc__ = with_section(kind.__doc__, "Attributes", dataclasses.fields(kind))  # type: ignore[arg-type]
     return kind
+
+
+def function_name(function: Any) -> str:
+    """All that a stored file keeps of a function. The brackets tell it from a name of ours."""
+    return f"{getattr(function, '__name__', type(function).__name__)}()"
+
+
+def is_function(stored: object) -> bool:
+    return isinstance(stored, str) and stored.endswith("()")

@@ -1,7 +1,13 @@
-"""Optional dependencies, imported on first use."""
+"""Code that is imported on demand: an optional dependency, or a user's own function."""
 
-import importlib
+import importlib.util
+import sys
+from collections.abc import Callable
+from pathlib import Path
 from types import ModuleType
+from typing import Any
+
+FUNCTION = "FILE.py:NAME"
 
 
 def require(module: str, extra: str) -> ModuleType:
@@ -13,3 +19,26 @@ def require(module: str, extra: str) -> ModuleType:
             f"{error.name} is not installed; it comes with the '{extra}' extra: "
             f'run pip install ".[{extra}]" in the dllm-fast checkout'
         ) from error
+
+
+def load_function(option: str, text: str) -> tuple[str, Callable[..., Any]]:
+    """A user's own function and its name. Its file is run as a module."""
+    file, _, name = text.rpartition(":")
+    if not (file.endswith(".py") and name.isidentifier()):
+        raise ValueError(f"{option} takes {FUNCTION}, got {text!r}")
+    spec = importlib.util.spec_from_file_location(f"_dllm_fast_user_{Path(file).stem}", file)
+    assert spec is not None
+    assert spec.loader is not None
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except Exception as error:
+        raise ValueError(f"{option} can't load {file}: {type(error).__name__}: {error}") from error
+    if not callable(function := getattr(module, name, None)):
+        raise ValueError(f"{option}: {file} has no function {name!r}")
+    return name, function
+
+
+def load_if_function(option: str, value: Any) -> Any:
+    """For a setting that takes one of our names, or a function."""
+    return load_function(option, value)[1] if isinstance(value, str) and ".py" in value else value

@@ -17,7 +17,7 @@ import torch.distributed as dist
 import dllm_fast
 from dllm_fast.decoding.sampler import Sampler
 from dllm_fast.evaluation import environment
-from dllm_fast.extras import require
+from dllm_fast.extras import load_if_function, require
 from dllm_fast.models import tokens
 from dllm_fast.models.model import Model
 from dllm_fast.prompts.contexts import Contexts, pack_chat
@@ -68,7 +68,8 @@ class RoutedLM(LM):
         revision: As for `load`.
         trust_remote_code: Accepted, as the harness passes it on. No model's code is ever run.
         options: Fields of `Sampler`, and the settings of `route` but those that word a prompt.
-            Without a `seed`, draws follow the harness's seed for torch.
+            Without a `seed`, draws follow the harness's seed for torch. An `order` may also be a
+            function's FILE.py:NAME.
 
     >>> from types import SimpleNamespace
     >>> vanilla = RoutedLM("tests/fixtures/tiny-llada", positions=-1)
@@ -99,6 +100,8 @@ class RoutedLM(LM):
             raise ValueError(f"unknown model argument {min(unknown)!r}; see help(RoutedLM)")
         if not all(text and isinstance(text, str) for text in (marker, separator)):
             raise ValueError(f"marker and separator must be text, got {marker!r}, {separator!r}")
+        if "order" in options:
+            options["order"] = load_if_function("order", options["order"])
         self.options = from_flat(options)
         self.sampler = self.options.pop("sampler")
         self.marker, self.separator, self.gen_length = marker, separator, gen_length

@@ -11,10 +11,15 @@ from tests.support import ROOT
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "output"),
-    [("your_model", "Rome\nRome\n"), ("your_loop", "FDEADCBE\n"), ("your_sampler", "Rome.\n")],
+    [
+        ("your_model", "Rome\nRome\n"),
+        ("your_loop", "FDEADCBE\n"),
+        ("your_sampler", "Rome.\n"),
+        ("your_order", "FDEADCBE\n"),
+    ],
 )
 def test_python(name, output, capsys):
-    runpy.run_path(str(ROOT / "examples" / f"{name}.py"))
+    runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
     assert capsys.readouterr().out == output
 
 

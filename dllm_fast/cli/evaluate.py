@@ -7,13 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from dllm_fast.cli.examples import no_room
-from dllm_fast.cli.flags import (
-    FUNCTION,
-    DecodeOptions,
-    MachineOptions,
-    load_function,
-    route_options,
-)
+from dllm_fast.cli.flags import DecodeOptions, MachineOptions, route_options
 from dllm_fast.cli.options import (
     AllowCode,
     KeyOptions,
@@ -23,6 +17,7 @@ from dllm_fast.cli.options import (
 )
 from dllm_fast.cli.progress import progress_bar
 from dllm_fast.cli.report import show_tables
+from dllm_fast.extras import FUNCTION, load_function
 
 if TYPE_CHECKING:
     from dllm_fast.evaluation.experiment import Experiment

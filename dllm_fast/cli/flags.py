@@ -1,41 +1,19 @@
-"""How values are typed: the settings of `route` as flags, and a function by its file."""
+"""The settings of `route` as flags, made from their declarations."""
 
 import codecs
 import csv
 import dataclasses
-import importlib.util
 import re
-import sys
 import warnings
 from collections.abc import Callable, Iterable
-from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
 from typer import Option
 
 from dllm_fast.cli.options import given, listed
 from dllm_fast.decoding.sampler import Sampler
+from dllm_fast.extras import FUNCTION, load_if_function
 from dllm_fast.routing.settings import FIELDS, Settings, from_flat
-
-FUNCTION = "FILE.py:NAME"
-
-
-def load_function(option: str, text: str) -> tuple[str, Callable[..., Any]]:
-    """A user's own function and its name. Its file is run as a module."""
-    file, _, name = text.rpartition(":")
-    if not (file.endswith(".py") and name.isidentifier()):
-        raise ValueError(f"{option} takes {FUNCTION}, got {text!r}")
-    spec = importlib.util.spec_from_file_location(f"_dllm_fast_user_{Path(file).stem}", file)
-    assert spec is not None
-    assert spec.loader is not None
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    try:
-        spec.loader.exec_module(module)
-    except Exception as error:
-        raise ValueError(f"{option} can't load {file}: {type(error).__name__}: {error}") from error
-    if not callable(function := getattr(module, name, None)):
-        raise ValueError(f"{option}: {file} has no function {name!r}")
-    return name, function
 
 
 def _unescape(text: str) -> str:
@@ -64,6 +42,9 @@ _SPELLINGS = {
     ),
     "positions": _Spelling(str, lambda text: listed("--positions", text, int), "Such as 0,-1."),
     "score": _Spelling(str, str, ""),
+    "order": _Spelling(
+        str, lambda text: load_if_function("--order", text), f"Or your own function, as {FUNCTION}."
+    ),
     "vote": _Spelling(str, str, ""),
     "choices": _Spelling(
         str, _cells, "Put commas between them, and quotes round one with a comma."

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-from dllm_fast.cli.flags import FUNCTION, load_function
+from dllm_fast.extras import FUNCTION, load_function
 from dllm_fast.formats import tables
 
 

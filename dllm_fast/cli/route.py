@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 import json
 import sys
@@ -19,6 +20,8 @@ from dllm_fast.cli.options import (
 )
 from dllm_fast.cli.progress import live_answer
 from dllm_fast.cli.queries import QueryFile
+from dllm_fast.declare import is_function
+from dllm_fast.extras import load_function
 from dllm_fast.formats.answers import AnswerFile
 from dllm_fast.formats.tables import Table, printable, show
 from dllm_fast.routing.settings import Settings
@@ -82,11 +85,15 @@ def command(
 
         run, typed = read_run(like), typed_options(context)
         shown = (examples.examples, examples.shots) != (None, None)
+        order = None
+        if decoding.order and is_function(run.settings["sampler"]["order"]):  # it has just the name
+            order = load_function("--order", decoding.order)[1]
+            decoding = dataclasses.replace(decoding, order=None)
         if any(group != type(group)() for group in (decoding, search)) or (
             shown and not run.settings["own_examples"]
         ):
             raise ValueError("--like brings its own examples and settings; drop those options")
-        options = run.like() | machine.arguments()
+        options = run.like(order=order) | machine.arguments()
         examples = same_columns(run, examples, typed, queries)
         stored = options.pop("examples")
         pairs = examples.draw(run.settings["seed"], options["template"]) or stored

@@ -1,12 +1,17 @@
 """The settings of a decode."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
 
 from dllm_fast.checks import check_bool, check_choice, check_int, check_real
-from dllm_fast.declare import documented, setting
+from dllm_fast.declare import documented, function_name, is_function, setting
 from dllm_fast.decoding.scores import SCORES
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Order = Callable[["Tensor", "Tensor", "Tensor"], "Tensor"]
 
 
 @documented
@@ -20,8 +25,11 @@ class Sampler:
     'confidence'
     """
 
-    order: str = setting(
-        "confidence", "Which positions go first: confidence, margin, entropy or random."
+    order: str | Order = setting(
+        "confidence",
+        "Which positions go first: confidence, margin, entropy, random or left. In Python, also a "
+        "function of (confidence, tokens, masked), each [B, G], that returns each position's "
+        "priority; the highest goes first, and of equals the most confident.",
     )
     block_length: int | None = setting(
         None, "Fill the answer left to right in blocks of this length; the last may be shorter."
@@ -58,7 +66,8 @@ class Sampler:
     )
 
     def __post_init__(self) -> None:
-        check_choice("order", self.order, ("confidence", "margin", "entropy", "random"))
+        if not (callable(self.order) or is_function(self.order)):
+            check_choice("order", self.order, ("confidence", "margin", "entropy", "random", "left"))
         check_real("temperature", self.temperature, 0)
         check_real("guidance", self.guidance, 0)
         for name in ("ban_eos", "defer_eos", "stop_early"):
@@ -74,6 +83,13 @@ class Sampler:
             check_choice("cache", self.cache, ("examples", "block", "nested"))
         elif self.refresh_every is not None:
             raise ValueError("refresh_every needs a cache; with none, every pass is whole")
+
+
+def as_stored(sampler: Sampler) -> Sampler:
+    """With an order of the user's by its name, as runs and calibrations know it."""
+    return (
+        replace(sampler, order=function_name(sampler.order)) if callable(sampler.order) else sampler
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,18 +1,24 @@
 """The one decode step: a sampler's settings, applied through the fused op to pooled rows."""
 
+import functools
 import hashlib
+import math
 import secrets
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from dllm_fast import ops
 from dllm_fast.decoding.pool import Pool
+from dllm_fast.decoding.priority import Priority, View
 from dllm_fast.decoding.sampler import Sampler
 from dllm_fast.models.forward.flat import Ints
 from dllm_fast.models.model import FAMILIES
+from dllm_fast.ops.reference import ranking_logits
+from dllm_fast.ops.step import ORDERS, Rule, Sampling
 
 
 class Turn(NamedTuple):
@@ -30,7 +36,7 @@ class Unmasking(NamedTuple):
 
     width: int  # answer positions: all of them, or one whole block
     guidance: float
-    order: str
+    order: str | Priority
     block_length: int | None
     threshold: float | None
     temperature: float
@@ -46,8 +52,11 @@ class Unmasking(NamedTuple):
         cls, sampler: Sampler, family: str, width: int, end_ids: Sequence[int], backend: str | None
     ) -> Self:
         banned = tuple(end_ids[:1]) if sampler.ban_eos else ()
+        shared = {name: value for name, value in vars(sampler).items() if name in cls._fields}
+        if callable(sampler.order):
+            shared["order"] = Priority(sampler.order, width)
         return cls(
-            **{name: value for name, value in vars(sampler).items() if name in cls._fields},
+            **shared,
             width=width,
             rank_tempered=FAMILIES[family].ranks_tempered,
             banned=banned,
@@ -69,17 +78,13 @@ class Unmasking(NamedTuple):
             logits, twins = logits[::2], logits[1::2]
         state = pool.cells.index_select(1, cells)
         tokens, unmask_step = state.view(2, rows, self.width)
-        trace = ops.unmask_step(
+        # A head may have no row for the mask, and then can't predict it.
+        mask_id = pool.mask_id if pool.mask_id < vocab else None
+        fused = functools.partial(
+            ops.unmask_step,
             logits,
-            tokens,
-            unmask_step,
-            commits,
-            step,
-            order=self.order,
-            block_length=self.block_length,
-            threshold=self.threshold,
-            # A head may have no row for the mask, and then can't predict it.
-            mask_id=pool.mask_id if pool.mask_id < vocab else None,
+            step=step,
+            mask_id=mask_id,
             banned=self.banned,
             deferred=self.deferred,
             backend=self.backend,
@@ -92,8 +97,65 @@ class Unmasking(NamedTuple):
             unconditional=twins,
             guidance=self.guidance,
         )
+        commit = functools.partial(fused, block_length=self.block_length, threshold=self.threshold)
+        if self.order in ORDERS:
+            trace = commit(tokens, unmask_step, commits, order=self.order)
+        else:  # the op is shown only the masks that this order leaves to it
+            masked = unmask_step < 0
+            if self.order == "left" and self.threshold is None and not self.deferred:
+                offered = masked & (masked.cumsum(1) <= commits[:, None])
+            else:
+                # A draw depends on the seed, the step and the position alone, so it will recur.
+                proposed = tokens.clone()
+                trace = fused(proposed, unmask_step.clone(), self.width)
+                confidence = self._probability(logits, twins, proposed, mask_id)
+                view = View(confidence.where(masked, trace).nan_to_num(), proposed, masked)
+                priority = -masked.cumsum(1).float()
+                if isinstance(self.order, Priority) and masked.any():
+                    priority = self.order(view, cells[:: self.width], offset)
+                ahead, offered = self._contenders(priority, view, commits)
+                tokens.copy_(proposed.where(ahead, tokens))
+                unmask_step.copy_(step[:, None].where(ahead, unmask_step))
+                commits = commits - ahead.sum(1)
+            shown = -offered.long()
+            trace = commit(tokens, shown, commits)
+            unmask_step.copy_(shown.where(offered, unmask_step))
         pool.cells.index_copy_(1, cells, state)
         return trace
+
+    def _probability(
+        self, logits: Tensor, twins: Tensor | None, tokens: Tensor, mask_id: int | None
+    ) -> Tensor:
+        """Of `tokens`, [B, W], in the softmax by which "confidence" and a threshold judge them."""
+        rule = Rule(
+            mask_id=-1 if mask_id is None else mask_id, banned=self.banned, deferred=self.deferred
+        )
+        top_k = self.top_k if self.top_k and self.top_k < logits.shape[-1] else 0
+        sampling = Sampling(self.temperature, self.top_p or 1.0, top_k, self.rank_tempered)
+        rows = []
+        for i, ids in enumerate(tokens):  # a row at a time, since a ranking may be a float32 copy
+            twin = None if twins is None else twins[i]
+            ranking = ranking_logits(logits[i], twin, self.guidance, rule, sampling)
+            most, best = ops.confidence(ranking, self.backend)
+            own, peak = ranking.gather(1, torch.stack((ids, best), 1)).float().unbind(1)
+            rows.append(most * (own - peak).exp())
+        return torch.stack(rows)
+
+    def _contenders(self, priority: Tensor, view: View, commits: Tensor) -> tuple[Tensor, Tensor]:
+        """The positions that are sure of their turn, and those that tie for the last turns.
+
+        The op settles a tie, by a confidence that is finer than float32.
+        """
+        confidence, tokens, masked = view
+        block = torch.arange(self.width, device=masked.device) // (self.block_length or self.width)
+        eligible = masked & (block == block.where(masked, self.width).amin(1, keepdim=True))
+        if self.threshold is not None:
+            priority = priority.masked_fill(confidence >= self.threshold, math.inf)
+        last = functools.reduce(torch.logical_or, (tokens == i for i in self.deferred), ~eligible)
+        priority = priority.masked_fill(last, -math.inf)
+        ranked = priority.sort(descending=True).values
+        cut = ranked.gather(1, (commits[:, None] - 1).clamp(min=0))
+        return priority > cut, eligible & (priority == cut)
 
 
 def row_seed(sampler: Sampler, row: Sequence[int]) -> int:

@@ -9,6 +9,7 @@ from pathlib import Path
 from statistics import fmean, median
 from typing import Any, NamedTuple
 
+from dllm_fast.declare import is_function
 from dllm_fast.decoding.scores import SCORES, best, elect
 from dllm_fast.evaluation.schema import (
     Entry,
@@ -17,7 +18,6 @@ from dllm_fast.evaluation.schema import (
     Manifest,
     Scored,
     confidence,
-    is_function,
     is_scored,
     winner,
 )

@@ -11,10 +11,11 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch.distributed as dist
 
+from dllm_fast.declare import function_name
 from dllm_fast.evaluation import environment, schema, store
 from dllm_fast.evaluation.experiment import Experiment, warn_of_unreachable_golds
 from dllm_fast.evaluation.recording import records
-from dllm_fast.evaluation.schema import Entry, Json, Manifest, function_name, is_scored, winner
+from dllm_fast.evaluation.schema import Entry, Json, Manifest, is_scored, winner
 from dllm_fast.evaluation.selection import Query, Selection
 from dllm_fast.models.identity import differing_part
 from dllm_fast.models.model import Model

@@ -8,11 +8,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from dllm_fast.declare import function_name, is_function
 from dllm_fast.decoding.history import History
-from dllm_fast.decoding.sampler import Sampler
+from dllm_fast.decoding.sampler import Order, Sampler
 from dllm_fast.decoding.scores import SCORES, best
 from dllm_fast.evaluation.metrics import AddedScore, Results, decide, summarize
-from dllm_fast.evaluation.schema import Json, Scored, function_name, is_function
+from dllm_fast.evaluation.schema import Json, Scored
 from dllm_fast.evaluation.selection import Rows
 from dllm_fast.evaluation.store import read_entries, read_manifest
 from dllm_fast.evaluation.traces import ONLY_WITH_TRACES, from_traces, history, restore
@@ -60,7 +61,7 @@ class Run(Results):
     ('Japan', False)
     """
 
-    functions: Json = field(default_factory=dict, repr=False)  # its score and vote, if at hand
+    functions: Json = field(default_factory=dict, repr=False)  # those it was made with, if at hand
 
     def summary(self) -> Json:
         """The verdict, accuracies and costs, as `dllm-fast report --json` prints them.
@@ -71,7 +72,13 @@ class Run(Results):
         """
         return summarize(self)
 
-    def like(self, *, score: Score | None = None, vote: Callable[[str], Any] | None = None) -> Json:
+    def like(
+        self,
+        *,
+        score: Score | None = None,
+        vote: Callable[[str], Any] | None = None,
+        order: Order | None = None,
+    ) -> Json:
         """Keyword arguments with which `route` and `route_many` answer as this run's verdict says.
 
         They are its examples in their order, its wording, length, sampler and choices, and the
@@ -81,6 +88,7 @@ class Run(Results):
         Args:
             score: The function that the run was made with, if it was. A run stores only its name.
             vote: Likewise.
+            order: Likewise, for its sampler.
 
         >>> like = read_run("tests/stored/run-v1").like()  # route(model, query, **like)
         >>> like["examples"], like["positions"]
@@ -94,7 +102,8 @@ class Run(Results):
             warnings.warn(_OLD_PROMPT, stacklevel=2)
         if self.settings["own_examples"]:
             warnings.warn(_OWN_EXAMPLES.format(**self.settings), stacklevel=2)
-        given = {name: f for name, f in (("score", score), ("vote", vote)) if f is not None}
+        functions = {"score": score, "vote": vote, "order": order}
+        given = {name: f for name, f in functions.items() if f is not None}
         return _route_arguments(self, self.functions | given)
 
     @property
@@ -177,27 +186,28 @@ def _pick(score: Score, placements: list[Placement]) -> int:
 
 
 def _route_arguments(run: Run, functions: Json) -> Json:
-    """`functions` stand in for a score or a vote of which the run only has the name."""
+    """`functions` stand in for a score, a vote or an order of which the run only has the name."""
     if not run.scored:
         raise ValueError(f"{run.folder} has no scored query, so it has no verdict; resume it")
     verdict, method = decide(run)
     found = {name: run.settings.get(name, value) for name, value in defaults().items()}
-    found |= method.settings
-    for name in ("score", "vote"):
+    found |= method.settings | {"order": run.settings["sampler"]["order"]}
+    for name in ("score", "vote", "order"):
         if is_function(found[name]):
             if name not in functions:
                 raise ValueError(
                     f"the verdict of {run.folder}, {verdict.method}, needs the Python function "
                     f"{found[name]}, which a run can't store; in Python, call like({name}=...)"
+                    + (", or give --order FILE.py:NAME" if name == "order" else "")
                 )
             found[name] = functions[name]
-    search = dict(found["search"])
+    search, order = dict(found["search"]), found.pop("order")
     every = len(found["positions"]) == run.settings["shots"] + 1
     if run.settings["own_examples"]:  # new queries may bring more, or fewer
         found["positions"] = [-1 if p == run.settings["shots"] else p for p in found["positions"]]
     return found | {
         "examples": [tuple(example) for example in run.manifest["examples"]],
-        "sampler": Sampler(**found["sampler"]),
+        "sampler": Sampler(**found["sampler"] | {"order": order}),
         "search": SEARCHES[search.pop("name")](**search),
         "positions": None if every else list(found["positions"]),
     }
@@ -292,5 +302,6 @@ def evaluate(
         token_budget=token_budget,
     )
     runner.evaluate(experiment, lambda: model)
-    functions = {name: settings[name] for name in ("score", "vote") if callable(settings.get(name))}
+    given = settings | {"order": sampler.order}
+    functions = {name: f for name in ("score", "vote", "order") if callable(f := given.get(name))}
     return replace(read_run(out), functions=functions)

@@ -12,6 +12,7 @@ import msgspec
 import numpy as np
 
 from dllm_fast.checks import check_choice
+from dllm_fast.declare import function_name, is_function
 from dllm_fast.decoding.scores import SCORES
 from dllm_fast.models import identity
 from dllm_fast.routing.settings import defaults
@@ -200,15 +201,6 @@ def winner(record: Scored) -> Graded:
 def confidence(placement: Graded, score: str) -> Any:
     """A float; None if the placement is unfinished, or the run is older than the score."""
     return placement.get(f"{score}_confidence")
-
-
-def function_name(function: Any) -> str:
-    """All that a run keeps of a function. The brackets tell it from a name of ours."""
-    return f"{getattr(function, '__name__', type(function).__name__)}()"
-
-
-def is_function(stored: object) -> bool:
-    return isinstance(stored, str) and stored.endswith("()")
 
 
 def plain(value: Any) -> Any:

@@ -112,6 +112,30 @@ def _log_doubt(ranking: Tensor, row: _Summary, order: str) -> Tensor:
     return torch.where(row.second > -math.inf, row.second + factor.log(), -math.inf)
 
 
+def _guided(logits: Tensor, unconditional: Tensor, guidance: float) -> Tensor:
+    mixed = logits + guidance * (logits - unconditional)
+    return torch.where(logits.isneginf(), logits, mixed)  # -inf - -inf would be NaN
+
+
+def _ranking(logits: Tensor, dropped: Tensor, rule: Rule, sampling: Sampling) -> Tensor:
+    kept = _without(logits.masked_fill(dropped, -math.inf), (*rule.banned, *rule.deferred))
+    return (kept - kept.amax(-1, keepdim=True)) * sampling.rank_scale
+
+
+def ranking_logits(
+    logits: Tensor, unconditional: Tensor | None, guidance: float, rule: Rule, sampling: Sampling
+) -> Tensor:
+    """Those whose softmax ranks the positions of one answer, [G, V]."""
+    if unconditional is not None:
+        logits = _guided(logits.float(), unconditional, guidance)
+    filtered = sampling.top_p < 1 or sampling.top_k
+    if not (filtered or rule.banned or rule.deferred or sampling.rank_scale != 1):
+        return logits
+    logits = logits.float()
+    cutoff = _cutoff(_without(logits, (rule.mask_id, *rule.banned)), sampling)
+    return _ranking(logits, logits < cutoff, rule, sampling)
+
+
 def _draw(logits: Tensor, uniform: Tensor, rule: Rule, sampling: Sampling) -> _Choice:
     """For logits [rows, V] and a uniform number a row."""
     allowed = _without(logits, (rule.mask_id, *rule.banned))
@@ -124,8 +148,7 @@ def _draw(logits: Tensor, uniform: Tensor, rule: Rule, sampling: Sampling) -> _C
         reached = (weights > 0) & (mass - weights <= uniform[:, None] * mass[:, -1:])
         token = torch.where(reached, _ids(mass), 0).amax(-1, keepdim=True)
 
-    ranking = _without(logits.masked_fill(dropped, -math.inf), (*rule.banned, *rule.deferred))
-    ranking = (ranking - ranking.amax(-1, keepdim=True)) * sampling.rank_scale
+    ranking = _ranking(logits, dropped, rule, sampling)
     row, lead = _summarize(ranking), ranking.gather(-1, token)[:, 0]
     # Margin and entropy describe the row, whichever token was drawn.
     judged = lead if rule.order == "confidence" else _without(ranking, (rule.mask_id,)).amax(-1)
@@ -184,8 +207,7 @@ def unmask_step(logits: Tensor, step: Step) -> None:
     whole = _summarize(logits)
     trace = whole.confidence
     if step.unconditional is not None:
-        mixed = logits + step.guidance * (logits - step.unconditional)
-        logits = torch.where(logits.isneginf(), logits, mixed)  # -inf - -inf would be NaN
+        logits = _guided(logits, step.unconditional, step.guidance)
         whole = _summarize(logits)
         trace = trace.masked_fill(eligible & whole.confidence.isnan(), math.nan)
     step.trace.copy_(trace)

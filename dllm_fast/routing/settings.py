@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeAlias, TypedDict, TypeVar
 
 from dllm_fast.checks import check_bool, check_choice, check_int
-from dllm_fast.declare import setting, with_section
-from dllm_fast.decoding.sampler import Decoding, Sampler
+from dllm_fast.declare import is_function, setting, with_section
+from dllm_fast.decoding.sampler import Decoding, Sampler, as_stored
 from dllm_fast.decoding.scores import SCORES
 from dllm_fast.prompts.template import split_template
 from dllm_fast.prompts.wording import Wording
@@ -57,6 +57,8 @@ class Settings(Wording, Decoding):
 
         if not isinstance(self.sampler, Sampler):
             raise ValueError(f"sampler must be a dllm_fast.Sampler, got {self.sampler!r:.80}")
+        if is_function(order := self.sampler.order):
+            raise ValueError(f"order {order!r} is only the name of a function; give the function")
         check_bool("chat", self.chat)
         steps = resolve_steps(self.gen_length, self.steps, self.sampler)
         split_template(self.template)
@@ -165,7 +167,10 @@ def name_of(value: Any) -> Any:
 
 def _stored(values: Mapping[str, Any]) -> dict[str, Any]:
     kept = {field.name: name_of(values[field.name]) for field in FIELDS if field.metadata["stored"]}
-    sampler, search = dataclasses.asdict(kept["sampler"]), describe(get_search(kept["search"]))
+    sampler, search = (
+        dataclasses.asdict(as_stored(kept["sampler"])),
+        describe(get_search(kept["search"])),
+    )
     return kept | {"sampler": sampler, "search": search}
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Protocol, Self
 
-from dllm_fast.decoding.sampler import Decoding, Sampler
+from dllm_fast.decoding.sampler import Decoding, Sampler, as_stored
 
 Rounds = Iterator[list[int]]
 
@@ -41,6 +41,9 @@ class Conditions(Decoding):
     steps: int
     score: str
     positions: tuple[int, ...]
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "sampler", as_stored(self.sampler))
 
     @classmethod
     def read(cls, stored: Mapping[str, Any]) -> Self:
