@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from dllm_fast.checks import check_bool, check_choice, check_int, check_real
 from dllm_fast.declare import documented, function_name, is_function, setting
@@ -11,6 +11,7 @@ from dllm_fast.decoding.scores import SCORES
 if TYPE_CHECKING:
     from torch import Tensor
 
+Length = int | Literal["auto"]
 Order = Callable[["Tensor", "Tensor", "Tensor"], "Tensor"]
 
 
@@ -96,7 +97,9 @@ def as_stored(sampler: Sampler) -> Sampler:
 class Decoding:
     """The settings that shape a query's traces, and so bind a calibration."""
 
-    gen_length: int = setting(256, "Answer positions, at most 4,096.")
+    gen_length: Length = setting(
+        256, 'Answer positions, at most 4,096, or "auto" to find a length for each query.'
+    )
     steps: int | None = setting(None, "By default the length. It has no effect under a threshold.")
     sampler: Sampler = setting(Sampler(), "How tokens and positions are picked.")
     score: str | Callable[[Any], float] | None = setting(

@@ -1,12 +1,13 @@
 """Unmasking schedules: how many tokens each step commits, and which steps need a pass."""
 
+import math
 import warnings
 from dataclasses import dataclass
 
 import numpy as np
 
 from dllm_fast.checks import check_int
-from dllm_fast.decoding.sampler import Sampler
+from dllm_fast.decoding.sampler import Length, Sampler
 from dllm_fast.models.model import FAMILIES
 from dllm_fast.ops.step import MAX_LENGTH
 
@@ -56,15 +57,30 @@ def commit_counts(family: str, length: int, steps: int, block_length: int | None
     return [k for block, share in zip(blocks, shares, strict=True) for k in within(block, share)]
 
 
-def resolve_steps(gen_length: int, steps: int | None, sampler: Sampler) -> int:
-    check_int("gen_length", gen_length, 1, MAX_LENGTH)
-    if steps is None:
+def resolve_length(gen_length: Length) -> Length:
+    if isinstance(gen_length, str):
+        if gen_length != "auto":
+            raise ValueError(f'gen_length must be an integer or "auto", got {gen_length!r:.80}')
         return gen_length
+    check_int("gen_length", gen_length, 1, MAX_LENGTH)
+    return int(gen_length)
+
+
+def resolve_steps(gen_length: Length, steps: int | None, sampler: Sampler) -> int | None:
+    """None, for an automatic length, is a step for each position."""
+    each = None if gen_length == "auto" else gen_length
+    if steps is None:
+        return each
     check_int("steps", steps, 1, MAX_STEPS)
     if sampler.threshold is not None and steps != gen_length:
         warnings.warn(f"steps={steps} has no effect under a threshold", stacklevel=2)
-        return gen_length
-    return steps
+        return each
+    return int(steps)
+
+
+def steps_within(most: int | None, length: int, block_length: int | None) -> int:
+    """Of an automatic length: at most one for each position, and at least one for each block."""
+    return max(min(most or length, length), math.ceil(length / (block_length or length)))
 
 
 def plan_passes(family: str, length: int, steps: int, sampler: Sampler) -> list[Pass]:

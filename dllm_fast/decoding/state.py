@@ -29,6 +29,7 @@ class Course:
     sampler: Sampler
     unmasking: Unmasking  # of the whole answer
     ending: Ending
+    provisional: bool = False  # a winner that is cut short will be decoded again, with more room
 
     @property
     def total(self) -> int:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from dllm_fast import ops
 from dllm_fast.decoding.history import Floats, check_softmax
-from dllm_fast.decoding.pool import Entry, Pool
+from dllm_fast.decoding.pool import Entry, Pool, Reducer
 from dllm_fast.models.forward.flat import Ints, Line
 
 
@@ -32,6 +32,7 @@ class Weighing:
     """A `Work` that takes as many rows a pass as it is given."""
 
     twins, cached = 1, False
+    reducer: Callable[[int, str | None], Reducer] = _LogProbabilities
 
     def __init__(
         self, questions: Sequence[Question], backend: str | None, max_rows: int | None
@@ -51,7 +52,7 @@ class Weighing:
         self._pool, self._entries = pool, []
         for start in range(0, len(self._questions), len(leases)):
             entries = [
-                Entry((line,), _LogProbabilities(tokens.shape[1], self._backend), tokens)
+                Entry((line,), self.reducer(tokens.shape[1], self._backend), tokens)
                 for line, tokens in self._questions[start : start + len(leases)]
             ]
             yield entries

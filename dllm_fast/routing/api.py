@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, cast
 
-from dllm_fast.decoding.sampler import Sampler
+from dllm_fast.decoding.sampler import Length, Sampler
 from dllm_fast.engine.budget import Budget
 from dllm_fast.engine.driver import Program, complete, stream
 from dllm_fast.models.model import Model
@@ -33,7 +33,7 @@ def route(
     model: Model,
     query: str | Prompt,
     examples: Iterable[Example] = (),
-    gen_length: int = 256,
+    gen_length: Length = 256,
     steps: int | None = None,
     *,
     template: str = TEMPLATE,
@@ -76,6 +76,11 @@ def route(
     settings, watch = settings_among(locals()), watching(progress, on_pass)
 
     def ask() -> Request:
+        if group is not None and gen_length == "auto" and choices is None:
+            raise ValueError(
+                'the ranks of a group compare answers only at the end, so gen_length="auto" '
+                "can't apply; give a number"
+            )
         return Request.of(model, query, examples, Settings(**settings))
 
     if group is not None:  # a rank with a bad request must fail the others too
@@ -89,7 +94,7 @@ def decode(
     query: str | Prompt,
     examples: Iterable[Example] = (),
     position: int = -1,
-    gen_length: int = 256,
+    gen_length: Length = 256,
     steps: int | None = None,
     *,
     template: str = TEMPLATE,
@@ -125,7 +130,7 @@ def route_many(
     model: Model,
     queries: Iterable[str | Prompt | Mapping[str, Any]],
     examples: Iterable[Example] = (),
-    gen_length: int = 256,
+    gen_length: Length = 256,
     steps: int | None = None,
     *,
     template: str = TEMPLATE,

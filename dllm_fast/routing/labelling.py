@@ -64,7 +64,7 @@ def _weigh(request: Request, choices: Choices, prompts: list[Prompt]) -> Program
 
 def _decodes(request: Request, choices: Choices, probabilities: Floats, passes: int) -> Decodes:
     """Each score of a placement, and all of its trace, is the probability of its choice."""
-    length, mask_id = request.settings.gen_length, request.model.mask_id
+    length, mask_id = request.gen_length, request.model.mask_id
     placements = [request.unstarted(position) for position in range(request.shots + 1)]
     histories = {}
     for position, shares in zip(request.positions, probabilities, strict=True):

@@ -2,7 +2,8 @@
 
 import dataclasses
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import zip_longest
 from typing import NamedTuple, cast
 
 from dllm_fast.decoding.history import History
@@ -12,6 +13,7 @@ from dllm_fast.engine.contest import Contest
 from dllm_fast.engine.driver import Program, Watch, Work, complete, stream
 from dllm_fast.models.model import Model
 from dllm_fast.routing.labelling import Priors, labelling
+from dllm_fast.routing.length import probing
 from dllm_fast.routing.request import Request, check_forward
 from dllm_fast.routing.results import Decodes, Placement, RouteResult, choose
 
@@ -29,22 +31,47 @@ def decoding(request: Request, priors: Priors | None = None) -> Program[Decodes]
     check_forward(request.model, request.settings)
     if request.choices is not None:
         return (yield from labelling(request, {} if priors is None else priors))
-    contest = contest_of(request)
-    yield contest
-    return decodes_of(request, contest)
+    request, probes = yield from _starting(request)
+    spent = [0] * request.shots + [probes]  # rows of each placement, on lengths that didn't serve
+    while True:
+        contest = contest_of(request)
+        yield contest
+        decodes = decodes_of(request, contest, spent)
+        if not contest.course.provisional:
+            return decodes
+        if choose(decodes, request.settings).winner.finish_reason != "length":
+            return decodes
+        spent = [placement.forward_passes for placement in decodes.placements]
+        request = request.at(2 * request.gen_length)
+
+
+def _starting(request: Request) -> Program[tuple[Request, int]]:
+    """The request at its first length, and the rows that it took to find that."""
+    settings, end_ids = request.settings, request.ending.end_ids
+    if settings.gen_length != "auto" or request.outputs or not end_ids:
+        return request, 0
+    length, rows = yield from probing(
+        request.model, request.prompt, end_ids, request.limit, settings.backend, settings.max_rows
+    )
+    return request.at(length), rows
 
 
 def contest_of(request: Request) -> Contest:
     settings, mask_id = request.settings, request.model.mask_id
-    rows = {p: request.prompt.row(p, settings.gen_length, mask_id) for p in request.positions}
+    rows = {p: request.prompt.row(p, request.gen_length, mask_id) for p in request.positions}
     score = "average" if callable(settings.score) else settings.score
     return Contest(rows, request.course, request.search, score, settings.max_rows)
 
 
-def decodes_of(request: Request, contest: Contest) -> Decodes:
+def decodes_of(request: Request, contest: Contest, spent: Sequence[int] = ()) -> Decodes:
+    """`spent` counts each placement's rows before this contest."""
     pairs = [_placement(request, contest, position) for position in range(request.shots + 1)]
     histories = {p.position: history for p, history in pairs if history is not None}
-    return Decodes([placement for placement, _ in pairs], histories)
+    placements = [
+        dataclasses.replace(p, forward_passes=p.forward_passes + rows) if rows else p
+        for (p, _), rows in zip_longest(pairs, spent)
+    ]
+    return Decodes(placements, histories)
 
 
 def _placement(

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import sys
 import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -14,7 +15,7 @@ from dllm_fast.checks import check_choice, check_int
 from dllm_fast.declare import values_of
 from dllm_fast.decoding.ending import Ending
 from dllm_fast.decoding.sampler import Decoding
-from dllm_fast.decoding.schedule import Pass, plan_passes
+from dllm_fast.decoding.schedule import Pass, plan_passes, steps_within
 from dllm_fast.decoding.scores import SCORES
 from dllm_fast.decoding.state import Course
 from dllm_fast.decoding.step import Unmasking
@@ -23,9 +24,11 @@ from dllm_fast.models import tokens
 from dllm_fast.models.forward.transformer import Transformer
 from dllm_fast.models.model import Model, check_model
 from dllm_fast.ops.backends import get_backend
+from dllm_fast.ops.step import MAX_LENGTH
 from dllm_fast.prompts.choices import Choices, with_choices
 from dllm_fast.prompts.prompt import Example, Prompt, PromptTooLong, read_examples
 from dllm_fast.prompts.wording import Wording
+from dllm_fast.routing.length import LONGEST, first_length
 from dllm_fast.routing.results import Placement
 from dllm_fast.routing.settings import Settings, name_of
 from dllm_fast.search import Conditions, Search, get_search
@@ -37,6 +40,10 @@ class Request:
     prompt: Prompt
     settings: Settings
     choices: Choices | None = None
+    # For an automatic length:
+    outputs: Sequence[str] = ()  # of the examples, where they are known
+    longest: int = LONGEST
+    gen_length: int = 0  # the one to try now; set here unless it is automatic and given
     positions: tuple[int, ...] = field(init=False)
     plan: Sequence[Pass] = field(init=False, repr=False)
 
@@ -45,8 +52,13 @@ class Request:
         check_model(model)
         if not isinstance(prompt, Prompt):
             raise ValueError(f"prompt must be a dllm_fast.Prompt, got {prompt!r:.80}")
-        length, sampler = settings.gen_length, settings.sampler
-        plan = plan_passes(model.family, length, settings.steps or length, sampler)
+        length, steps, sampler = settings.gen_length, settings.steps, settings.sampler
+        if length == "auto":
+            self._check_can_end()
+            length = min(self.gen_length or first_length(model, self.outputs), self.limit)
+            steps = steps_within(steps, length, sampler.block_length)
+        plan = plan_passes(model.family, length, steps or length, sampler)
+        object.__setattr__(self, "gen_length", length)
         object.__setattr__(self, "plan", plan)
         _check_length(model, prompt, length)
         _check_ids(model, prompt)
@@ -59,11 +71,26 @@ class Request:
         if (sampler.ban_eos or sampler.defer_eos) and not self.ending.end_ids:
             raise ValueError("ban_eos and defer_eos need a model with eos_ids")
 
+    def _check_can_end(self) -> None:
+        ending = self.ending
+        if self.settings.sampler.ban_eos:
+            raise ValueError('gen_length="auto" looks for the EOS that ban_eos bans; drop one')
+        if not (ending.end_ids or (ending.stop and ending.decode)):
+            raise ValueError(
+                'gen_length="auto" must see where an answer ends; give the model eos_ids, or a '
+                "tokenizer and a stop string"
+            )
+
     @classmethod
     def of(
-        cls, model: Model, query: str | Prompt, examples: Iterable[Example], settings: Settings
+        cls,
+        model: Model,
+        query: str | Prompt,
+        examples: Iterable[Example],
+        settings: Settings,
+        longest: int = LONGEST,
     ) -> Self:
-        """For a query as `route` takes it."""
+        """For a query as `route` takes it. `longest` bounds an automatic length."""
         wording = values_of(settings, Wording)
         if settings.choices is not None:
             if isinstance(query, Prompt):
@@ -73,17 +100,31 @@ class Request:
             settings = dataclasses.replace(settings, gen_length=choices.lengths[-1], steps=1)
             return cls(model, prompt, settings, choices)
         if not isinstance(query, Prompt):
-            return cls(model, Prompt.from_text(model, query, examples, **wording), settings)
+            pairs = read_examples(examples, settings.template)
+            prompt = Prompt.from_text(model, query, pairs, **wording)
+            return cls(model, prompt, settings, None, [y for _, y in pairs], longest)
         if list(examples) or Wording(**wording) != Wording():
             raise ValueError(f"a Prompt is complete, so it takes no examples, {', '.join(wording)}")
-        return cls(model, query, settings)
+        return cls(model, query, settings, longest=longest)
 
     def under(self, settings: Settings) -> Self:
         return dataclasses.replace(self, settings=settings)
 
+    def at(self, gen_length: int) -> Self:
+        """With an automatic length moved to this one, or as near as the limit allows."""
+        return dataclasses.replace(self, gen_length=gen_length)
+
+    @property
+    def limit(self) -> int:
+        """The most that the length may grow to."""
+        if self.settings.gen_length != "auto":
+            return self.settings.gen_length
+        room = (self.model.max_length or sys.maxsize) - self.prompt.length
+        return max(1, min(self.longest, MAX_LENGTH, room))
+
     def unstarted(self, position: int) -> Placement:
         """A placement that got no pass."""
-        length, mask_id = self.settings.gen_length, self.model.mask_id
+        length, mask_id = self.gen_length, self.model.mask_id
         return Placement(
             position=position,
             text="",
@@ -133,11 +174,11 @@ class Request:
         unmasking = Unmasking.of(
             settings.sampler,
             self.model.family,
-            settings.gen_length,
+            self.gen_length,
             ending.end_ids,
             settings.backend,
         )
-        return Course(self.plan, settings.sampler, unmasking, ending)
+        return Course(self.plan, settings.sampler, unmasking, ending, self.gen_length < self.limit)
 
 
 def check_forward(model: Model, settings: Settings | None = None) -> None:

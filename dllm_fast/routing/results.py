@@ -52,6 +52,11 @@ class Placement:
     finish_reason: str | None = None
     probabilities: dict[str, float] | None = field(default=None, repr=False)
 
+    @property
+    def gen_length(self) -> int:
+        """G, the answer positions that were used."""
+        return len(self.unmask_step)
+
     def to_dict(self) -> dict[str, Any]:
         """The attributes, ready for JSON."""
         public = {f.name: getattr(self, f.name) for f in fields(self)}
@@ -76,6 +81,11 @@ class RouteResult:
         return self.winner.text
 
     @property
+    def gen_length(self) -> int:
+        """The answer positions that were used, which `gen_length="auto"` finds."""
+        return self.winner.gen_length
+
+    @property
     def forward_passes(self) -> int:
         """Rows that went through the model: a pass over five placements counts five."""
         return sum(placement.forward_passes for placement in self.placements)
@@ -85,6 +95,7 @@ class RouteResult:
         return {
             "text": self.text,
             "position": self.position,
+            "gen_length": self.gen_length,
             "forward_passes": self.forward_passes,
             "placements": [placement.to_dict() for placement in self.placements],
         }

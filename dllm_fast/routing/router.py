@@ -57,6 +57,11 @@ class Router:
         backend: str | None = None,
     ) -> None:
         settings = Settings(**settings_among(locals()))
+        if settings.gen_length == "auto":
+            raise ValueError(
+                'the rows of a Router keep one length, so gen_length="auto" can\'t apply; give a '
+                "number, or use route()"
+            )
         if not isinstance(prompt, Prompt):
             raise ValueError(f"prompt must be a dllm_fast.Prompt, got {prompt!r:.80}")
         self._request = Request.of(model, prompt, (), settings)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
 from typing import Self
 
-from dllm_fast.decoding.sampler import Sampler
+from dllm_fast.decoding.sampler import Length, Sampler
 from dllm_fast.engine.budget import Budget
 from dllm_fast.engine.worker import Worker
 from dllm_fast.models.model import Model
@@ -52,7 +52,7 @@ class Engine:
         self,
         query: str | Prompt,
         examples: Iterable[Example] = (),
-        gen_length: int = 256,
+        gen_length: Length = 256,
         steps: int | None = None,
         *,
         template: str = TEMPLATE,

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeAlias, TypedDict, TypeVar
 
 from dllm_fast.checks import check_bool, check_choice, check_int
 from dllm_fast.declare import is_function, setting, with_section
-from dllm_fast.decoding.sampler import Decoding, Sampler, as_stored
+from dllm_fast.decoding.sampler import Decoding, Length, Sampler, as_stored
 from dllm_fast.decoding.scores import SCORES
 from dllm_fast.prompts.template import split_template
 from dllm_fast.prompts.wording import Wording
@@ -52,7 +52,7 @@ class Settings(Wording, Decoding):
 
     def __post_init__(self) -> None:
         # These bring torch, which the command's --help must not wait for.
-        from dllm_fast.decoding.schedule import resolve_steps
+        from dllm_fast.decoding.schedule import resolve_length, resolve_steps
         from dllm_fast.ops.backends import BACKENDS
 
         if not isinstance(self.sampler, Sampler):
@@ -60,7 +60,8 @@ class Settings(Wording, Decoding):
         if is_function(order := self.sampler.order):
             raise ValueError(f"order {order!r} is only the name of a function; give the function")
         check_bool("chat", self.chat)
-        steps = resolve_steps(self.gen_length, self.steps, self.sampler)
+        gen_length = resolve_length(self.gen_length)
+        steps = resolve_steps(gen_length, self.steps, self.sampler)
         split_template(self.template)
         if self.score is not None and not callable(self.score):
             check_choice("score", self.score, SCORES)
@@ -80,11 +81,7 @@ class Settings(Wording, Decoding):
         for name, value in wholes.items():
             if value is not None and not isinstance(search, Exhaustive):
                 raise ValueError(f"{name} needs every placement, so search must be 'exhaustive'")
-        resolved: dict[str, Any] = {
-            "gen_length": int(self.gen_length),
-            "steps": int(steps),
-            "search": search,
-        }
+        resolved: dict[str, Any] = {"gen_length": gen_length, "steps": steps, "search": search}
         if self.choices is not None:
             resolved["choices"] = self._checked_choices(self.choices)
         for name, value in resolved.items():
@@ -122,7 +119,7 @@ class Settings(Wording, Decoding):
 class DecodingKeywords(TypedDict, total=False):
     """For type checkers: the settings that a calibration takes."""
 
-    gen_length: int
+    gen_length: Length
     steps: int | None
     template: str
     separator: str
