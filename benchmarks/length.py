@@ -8,7 +8,7 @@ from typing import Any
 
 import dllm_fast
 from benchmarks.measure import medians
-from dllm_fast import Model, RouteResult, route_many
+from dllm_fast import Model, RouteResult, Sampler, route_many
 from dllm_fast.evaluation import environment
 from dllm_fast.evaluation.selection import select
 from dllm_fast.evaluation.statistics import paired
@@ -16,18 +16,23 @@ from dllm_fast.formats.tables import Table, show
 from dllm_fast.tasks import Task, get_task
 from dllm_fast.tasks.sudoku import with_clues
 
-TASKS = {"sudoku": with_clues(5), "arithmetic": get_task("arithmetic"), "cipher": get_task("cipher")}
+TASKS = {
+    "sudoku": with_clues(5),
+    "arithmetic": get_task("arithmetic"),
+    "cipher": get_task("cipher"),
+}
+EXACT, FAST = Sampler(), Sampler(cache="examples", threshold=0.99)
 SETS = 3  # of examples, which share the queries out
 
 
 def answered(
-    model: Model, task: Task, queries: int, seed: int, gen_length: Any
+    model: Model, task: Task, queries: int, seed: int, gen_length: Any, sampler: Sampler
 ) -> list[tuple[bool, int]]:
     """Whether each query of one example set is right, and the length that it used."""
     chosen = select(task, shots=4, limit=queries, seed=seed)
     wording = {name: getattr(task, name) for name in ("template", "instruction", "stop")}
     texts, found = [query.input for query in chosen.queries], []
-    results = route_many(model, texts, chosen.examples, gen_length, **wording)
+    results = route_many(model, texts, chosen.examples, gen_length, sampler=sampler, **wording)
     for query, result in zip(chosen.queries, results, strict=True):
         if not isinstance(result, RouteResult):
             raise result
@@ -35,12 +40,16 @@ def answered(
     return found
 
 
-def accuracy(model: Model, names: list[str], queries: int) -> Table:
+def accuracy(model: Model, names: list[str], queries: int, sampler: Sampler) -> Table:
     rows = []
     for name in names:
         task = TASKS[name]
         fixed, auto = (
-            [x for seed in range(SETS) for x in answered(model, task, queries // SETS, seed, length)]
+            [
+                x
+                for seed in range(SETS)
+                for x in answered(model, task, queries // SETS, seed, length, sampler)
+            ]
             for length in (task.gen_length, "auto")
         )
         theirs, ours = ([right for right, _ in found] for found in (fixed, auto))
@@ -63,7 +72,7 @@ def accuracy(model: Model, names: list[str], queries: int) -> Table:
 def speed(model: Model, queries: int, rounds: int) -> Table:
     """The cipher's answers have 8 letters."""
     works = {
-        str(length): partial(answered, model, TASKS["cipher"], queries, 0, length)
+        str(length): partial(answered, model, TASKS["cipher"], queries, 0, length, EXACT)
         for length in (256, "auto")
     }
     works["auto"]()
@@ -77,12 +86,13 @@ def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tasks", nargs="*", choices=TASKS, default=list(TASKS))
     parser.add_argument("--queries", type=int, default=99)
+    parser.add_argument("--exact", action="store_true", help="Score with no cache or threshold.")
     parser.add_argument("--timed-queries", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args(arguments)
     model = dllm_fast.load("pocket", "cpu")
     if options.tasks:
-        show(accuracy(model, options.tasks, options.queries))
+        show(accuracy(model, options.tasks, options.queries, EXACT if options.exact else FAST))
     if options.timed_queries:
         show(speed(model, options.timed_queries, options.rounds))
 

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 import dllm_fast
-from dllm_fast.decoding.sampler import Sampler
+from dllm_fast.decoding.sampler import Length, Sampler
 from dllm_fast.evaluation import environment
 from dllm_fast.extras import load_if_function, require
 from dllm_fast.models import tokens
@@ -55,7 +55,8 @@ class RoutedLM(LM):
         pretrained: A hub id, a folder or a `Model`.
         marker: The text that starts each example, and the query. A chat needs none.
         separator: The task's `fewshot_delimiter`.
-        gen_length: By default the task's `max_gen_toks` or `max_new_tokens`, or else 256.
+        gen_length: By default the task's `max_gen_toks` or `max_new_tokens`, or else 256. Under
+            "auto" the context leaves room for that many, and the answer may grow past them.
         device: As for `load`, but "cuda" and "cuda:0" mean the CPU where there is no GPU. Among
             several processes, each takes its own GPU.
         dtype: As for `load`.
@@ -82,7 +83,7 @@ class RoutedLM(LM):
         pretrained: str | Model,
         marker: str = "Question:",
         separator: str = "\n\n",
-        gen_length: int | None = None,
+        gen_length: Length | None = None,
         device: str | None = None,
         dtype: str | None = None,
         batch_size: object = None,
@@ -191,11 +192,12 @@ class RoutedLM(LM):
             **self.options,
         )
         stop = [text for text in asked["until"] if text]
-        prompt, shots = contexts.prompt(context, stop, settings.gen_length)
-        if self.positions and (left := len(prompt.examples)) < shots:
+        room = asked["max_gen_toks"] if settings.gen_length == "auto" else settings.gen_length
+        prompt, outputs = contexts.prompt(context, stop, room)
+        if self.positions and (left := len(prompt.examples)) < len(outputs):
             nearest = [max(-left - 1, min(p, left)) for p in self.positions]
             settings = dataclasses.replace(settings, positions=nearest)
-        return Request(self.model, prompt, settings)
+        return Request(self.model, prompt, settings, outputs=outputs)
 
     def _answer(self, job: Decoded) -> str:
         """Not the winner's `text`, which is stripped: a completion of code needs its indent."""

@@ -155,7 +155,8 @@ def length_sweeps(runs: Sequence[Run]) -> list[Sweep]:
         lambda run: Fraction(run.settings["steps"], run.settings["gen_length"]),
         lambda run: run.settings["steps"],
     ]
-    return [s for rule in rules for s in _sweeps("gen_length", families(runs, LENGTH, rule))]
+    fixed = [run for run in runs if run.settings["gen_length"] != "auto"]
+    return [s for rule in rules for s in _sweeps("gen_length", families(fixed, LENGTH, rule))]
 
 
 def sweep_tables(runs: Sequence[Run]) -> list[Table]:

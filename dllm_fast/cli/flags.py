@@ -24,6 +24,11 @@ def _cells(text: str) -> list[str]:
     return [cell.strip() for row in csv.reader([text], skipinitialspace=True) for cell in row]
 
 
+def _length(text: str) -> int | str:
+    """Any other word is for the settings to refuse."""
+    return int(text) if re.fullmatch(r"\s*[-+]?\d+\s*", text) else text
+
+
 class _Spelling(NamedTuple):
     """How a setting is typed, where that isn't as its own type would be."""
 
@@ -49,7 +54,7 @@ _SPELLINGS = {
     "choices": _Spelling(
         str, _cells, "Put commas between them, and quotes round one with a comma."
     ),
-    "gen_length": _Spelling(int, int, "A task has its own."),
+    "gen_length": _Spelling(str, _length, "A task has its own."),
 }
 _DEFAULTS = {"seed": 0}  # a command repeats itself unless it is told otherwise
 _NO_FLAG = ("sampler", "search")  # each is several flags

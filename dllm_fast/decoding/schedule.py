@@ -80,7 +80,7 @@ def resolve_steps(gen_length: Length, steps: int | None, sampler: Sampler) -> in
 
 def steps_within(most: int | None, length: int, block_length: int | None) -> int:
     """Of an automatic length: at most one for each position, and at least one for each block."""
-    return max(min(most or length, length), math.ceil(length / (block_length or length)))
+    return max(min(most or length, length), math.ceil(length / (block_length or MAX_LENGTH)))
 
 
 def plan_passes(family: str, length: int, steps: int, sampler: Sampler) -> list[Pass]:

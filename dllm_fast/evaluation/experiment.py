@@ -19,6 +19,7 @@ from dllm_fast.models.tokens import decode, encode
 from dllm_fast.prompts.prompt import answer_lead
 from dllm_fast.prompts.template import split_template, warn_of_unfilled
 from dllm_fast.prompts.wording import SEPARATOR
+from dllm_fast.routing.length import LONGEST
 from dllm_fast.routing.request import Request
 from dllm_fast.routing.settings import Settings, extractor
 from dllm_fast.tasks import Row, Task, get_task
@@ -173,7 +174,8 @@ def warn_of_unreachable_golds(experiment: Experiment, model: Model) -> None:
         space = " "
     golds = [encode(model.tokenizer, space + query.gold) for query in queries]
     lengths = [*map(len, golds)]
-    if long := sum(length > settings.gen_length for length in lengths):
+    most = LONGEST if settings.gen_length == "auto" else settings.gen_length
+    if long := sum(length > most for length in lengths):
         warnings.warn(
             f"{long:,} of {len(queries):,} gold answers don't fit gen_length "
             f"{settings.gen_length}; the longest needs --gen-length {max(lengths)}",

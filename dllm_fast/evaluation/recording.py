@@ -63,7 +63,13 @@ def _warm_up(experiment: Experiment, model: Model) -> None:
     """One step as a batch and one as a single row, so that no latency holds a compiler's time."""
     request = experiment.request(model)
     sampler = dataclasses.replace(experiment.settings.sampler, block_length=None, threshold=None)
-    brief = dataclasses.replace(request.settings, steps=1, sampler=sampler, search="exhaustive")
+    brief = dataclasses.replace(
+        request.settings,
+        gen_length=request.gen_length,
+        steps=1,
+        sampler=sampler,
+        search="exhaustive",
+    )
     for settings in (brief, brief.static()):
         if isinstance(outcome := _alone(model, request.under(settings)).outcome, Exception):
             raise outcome

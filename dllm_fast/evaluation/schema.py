@@ -6,7 +6,7 @@ they are read, so that no other module knows of them.
 
 from numbers import Real
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple, NotRequired, TypedDict, TypeGuard, cast
+from typing import Annotated, Any, Literal, NamedTuple, NotRequired, TypedDict, TypeGuard, cast
 
 import msgspec
 import numpy as np
@@ -62,8 +62,8 @@ class _Essentials(TypedDict):
     fingerprint: str
     dtype: str
     shots: int
-    gen_length: int
-    steps: int
+    gen_length: int | Literal["auto"]
+    steps: int | None
     positions: list[int]
     sampler: Json
     search: _NamedSearch

@@ -9,6 +9,7 @@ import msgspec
 import numpy as np
 
 from dllm_fast.decoding.history import History
+from dllm_fast.decoding.schedule import steps_within
 from dllm_fast.decoding.scores import SCORES
 from dllm_fast.evaluation.schema import Graded, Json, Line, Scored, Trace, confidence
 from dllm_fast.routing.results import Placement
@@ -88,9 +89,13 @@ def history(placement: Graded, trace: Trace, settings: Json) -> History:
     masked = None if stored_masked is None else np.array(stored_masked, float)
     # How many tokens a choice has may depend on the query before it.
     length = by_token.size if settings.get("choices") else settings["gen_length"]
+    steps = settings["steps"]
+    if settings["gen_length"] == "auto":
+        length = by_token.size
+        steps = steps_within(steps, length, settings["sampler"]["block_length"])
     if (
         not unmask_step.shape == by_token.shape == (length,)
-        or not 0 <= unmask_step.max() < len(by_step) - 1 <= settings["steps"]
+        or not 0 <= unmask_step.max() < len(by_step) - 1 <= steps
         or (masked is not None and masked.shape != by_step.shape)
     ):
         raise ValueError(f"the trace of placement {placement['position']} doesn't fit the run")
@@ -98,7 +103,7 @@ def history(placement: Graded, trace: Trace, settings: Json) -> History:
         by_step,
         unmask_step,
         by_token,
-        total=settings["steps"] + 1,
+        total=steps + 1,
         by_tokens=settings["sampler"]["threshold"] is not None,
         masked_confidence=masked,
         answer_confidence=placement.get("answer_confidence"),

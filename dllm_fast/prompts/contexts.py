@@ -40,17 +40,17 @@ class Contexts:
     separator: str
     last_only: bool  # the query stays last, so examples that aren't found do no harm
 
-    def prompt(self, context: str, stop: list[str], gen_length: int) -> tuple[Prompt, int]:
-        """One that leaves room for the answer, and how many examples the context had."""
+    def prompt(self, context: str, stop: list[str], gen_length: int) -> tuple[Prompt, list[str]]:
+        """One that leaves room for the answer, and the output of each example in the context."""
         read = self._chat if context.startswith(_CHAT) else self._plain
-        prompt, bare_opening = read(context)
+        prompt, bare_opening, outputs = read(context)
         prompt = dataclasses.replace(prompt, stop=(*prompt.stop, *stop))
-        return self._fitted(prompt, bare_opening, gen_length), len(prompt.examples)
+        return self._fitted(prompt, bare_opening, gen_length), outputs
 
     def _encode(self, text: str) -> tuple[int, ...]:
         return encode(self.model.tokenizer, text)
 
-    def _plain(self, context: str) -> tuple[Prompt, tuple[int, ...]]:
+    def _plain(self, context: str) -> tuple[Prompt, tuple[int, ...], list[str]]:
         model = self.model
         description, examples, query = split_context(context, self.marker, self.separator)
         if not (query.startswith(self.marker) or self.last_only):
@@ -67,7 +67,7 @@ class Contexts:
             opening=(*model.opening_ids, *self._encode(description)),
             closing=model.closing_ids,
         )
-        return prompt, model.opening_ids
+        return prompt, model.opening_ids, [y for _, y in pairs] or examples
 
     def _check_zero_shot(self, context: str) -> None:
         """The harness doesn't say how many examples it gave, but they repeat the query's end."""
@@ -81,7 +81,7 @@ class Contexts:
             )
         warnings.warn(f"{absent}, so it runs zero-shot; if it has examples, {cure}", stacklevel=1)
 
-    def _chat(self, context: str) -> tuple[Prompt, tuple[int, ...]]:
+    def _chat(self, context: str) -> tuple[Prompt, tuple[int, ...], list[str]]:
         (messages,) = json.loads(context).values()
         roles = "".join(f"{message['role']} " for message in messages)
         if not re.fullmatch("(system )?(user assistant )*user (assistant )?", roles):
@@ -98,7 +98,7 @@ class Contexts:
         turns = read_chat(self.model, query, pairs, instruction, None)
         prompt = Prompt(**turns._replace(query=turns.query + self._encode(begun))._asdict())
         bare = read_chat(self.model, query, [], "", None) if instruction else turns
-        return prompt, min(bare.opening, turns.opening, key=len)
+        return prompt, min(bare.opening, turns.opening, key=len), texts[1::2]
 
     def _fitted(self, prompt: Prompt, bare_opening: tuple[int, ...], gen_length: int) -> Prompt:
         """Drop the earliest examples, then the description, then the start of the query."""

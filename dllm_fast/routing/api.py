@@ -76,13 +76,13 @@ def route(
     settings, watch = settings_among(locals()), watching(progress, on_pass)
 
     def ask() -> Request:
-        if group is not None and gen_length == "auto" and choices is None:
-            raise ValueError(
-                'the ranks of a group compare answers only at the end, so gen_length="auto" '
-                "can't apply; give a number"
-            )
         return Request.of(model, query, examples, Settings(**settings))
 
+    if group is not None and gen_length == "auto":
+        raise ValueError(
+            'the ranks of a group compare answers only at the end, so gen_length="auto" '
+            "can't apply; give a number"
+        )
     if group is not None:  # a rank with a bad request must fail the others too
         return run_across(group, ask, lambda share: decode_one(share, watch))
     return complete(model, routing(ask()), watch)

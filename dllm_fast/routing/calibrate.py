@@ -12,7 +12,7 @@ from dllm_fast.routing.request import Request
 from dllm_fast.routing.results import Decodes
 from dllm_fast.routing.settings import DecodingKeywords, Settings, takes_settings
 from dllm_fast.search import Calibration, Race
-from dllm_fast.search.calibration import check_placements, conformal_rank, fit
+from dllm_fast.search.calibration import check_conditions, conformal_rank, fit
 from dllm_fast.search.replay import Histories
 from dllm_fast.search.searches import CHECKPOINTS
 
@@ -55,7 +55,7 @@ def calibrate(
     conditions, *others = {request.conditions for request in requests}
     if others:
         raise ValueError("every Prompt must have the same number of examples")
-    check_placements(conditions)
+    check_conditions(conditions)
 
     histories: list[Histories] = []
     for job in decode_each(model, requests):

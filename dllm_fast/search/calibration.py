@@ -155,7 +155,9 @@ def conformal_rank(queries: int, coverage: float) -> int:
     return rank
 
 
-def check_placements(conditions: Conditions) -> None:
+def check_conditions(conditions: Conditions) -> None:
+    if conditions.gen_length == "auto":
+        raise ValueError('a calibration holds for one length, so gen_length can\'t be "auto"')
     if len(conditions.positions) < 2:
         warnings.warn("one placement leaves a search nothing to choose or to save", stacklevel=1)
 
@@ -190,7 +192,7 @@ def fit(
     progress: Callable[[float], object] | None = None,
 ) -> Calibration:
     """Goes through `queries` twice, since the race needs its margin, and holds one at a time."""
-    check_placements(conditions)
+    check_conditions(conditions)
     rank, searches = conformal_rank(len(queries), coverage), shortcuts(conditions.score)
 
     def replays(start: float, end: float) -> Iterator[Replay]:

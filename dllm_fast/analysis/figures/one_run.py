@@ -209,7 +209,7 @@ def unmask_shares(unmask_step: NDArray[np.int64], steps: int) -> NDArray[np.floa
 def decoding_order(run: Run) -> Iterator[style.Chart]:
     """Fig. 5."""
     names, length = landmarks(run), run.settings["gen_length"]
-    if not names or length == 1 or run.settings["steps"] == 1:
+    if not names or length in (1, "auto") or run.settings["steps"] == 1:
         return
     sample = [run.histories(record) for record in spread(run.scored, _MOST_ORDERS)]
     unmasked = [np.array([histories[p].unmask_step for histories in sample]) for p in names]
@@ -252,11 +252,11 @@ _CURVES: dict[str, list[Search]] = {
 
 def cost_against_agreement(run: Run) -> Iterator[style.Chart]:
     settings = run.settings  # after a single step, a search has nothing left to save
-    if not (run.exhaustive and settings["shots"] and settings["steps"] > 1):
+    if not (run.exhaustive and settings["shots"] and settings["steps"] != 1):
         return
     if settings["score"] not in SCORES:  # a function of the user's has no running value
         return
-    most = min(_MOST_REPLAYS, max(_LEAST_REPLAYS, _MOST_STEPS // run.settings["steps"]))
+    most = min(_MOST_REPLAYS, max(_LEAST_REPLAYS, _MOST_STEPS // (settings["steps"] or 256)))
     sample = [run.histories(record) for record in spread(run.scored, most)]
 
     title = "Cost against agreement of the searches"
