@@ -82,6 +82,9 @@ def test_in_w8a8_no_row_affects_another_packed_or_not():
         assert layer(x)[7:8].equal(layer(x[7:8]))
         assert distance(layer(x)[2:], x[2:] @ weight.T) < 0.02
         assert layer(x)[1].isnan().all()
+        narrow = layer(x[2:].bfloat16())
+        assert narrow.dtype == torch.bfloat16
+        assert distance(narrow, x[2:] @ weight.T) < 0.02
 
 
 @pytest.mark.slow

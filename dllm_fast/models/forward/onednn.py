@@ -1,5 +1,6 @@
 """Products on a CPU, with weights that are laid out for oneDNN once instead of at every call."""
 
+import functools
 from typing import Any
 
 import torch
@@ -9,6 +10,11 @@ from dllm_fast.models.forward.w8a8 import W8A8Linear, onednn_product, round_rows
 
 _onednn = torch.ops.mkldnn  # the ops that torch.compile lowers a frozen model's linear layers to
 _USUAL_ROWS = 256
+
+
+@functools.cache
+def _has_bfloat16() -> bool:
+    return _onednn._is_mkldnn_bf16_supported()
 
 
 def _padded(x: Tensor) -> Tensor:
@@ -68,7 +74,10 @@ class PackedW8A8(PackedLinear):
     def forward(self, x: Tensor) -> Tensor:
         values, scale = round_rows(x)
         unsigned = _padded(values).view(torch.uint8).bitwise_xor_(128)
-        y = onednn_product(unsigned, self._packed, self.scale, self._offset)[: len(x)].mul_(scale)
+        narrow = x.dtype == torch.bfloat16 and _has_bfloat16()  # float16 would overflow
+        dtype = x.dtype if narrow else torch.float32
+        y = onednn_product(unsigned, self._packed, self.scale, self._offset, dtype)
+        y = y[: len(x)].mul_(scale.to(dtype))
         return (y if self.bias is None else y.add_(self.bias)).to(x.dtype)
 
     def unpacked(self) -> nn.Module:
@@ -102,7 +111,7 @@ def _packable(weight: Tensor) -> bool:
     if type(weight) is not nn.Parameter or not weight.is_cpu:  # torchao's tensors are subclasses
         return False
     if weight.dtype == torch.bfloat16:
-        return _onednn._is_mkldnn_bf16_supported()
+        return _has_bfloat16()
     return weight.dtype in (torch.float32, torch.int8)
 
 

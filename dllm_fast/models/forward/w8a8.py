@@ -13,14 +13,18 @@ def round_rows(x: Tensor, top: int = 127) -> tuple[Tensor, Tensor]:
     """[N, K] as int8 in -top..top, and the float32 scales [N, 1] that bring it back."""
     largest = torch.maximum(x.amax(-1, keepdim=True), -x.amin(-1, keepdim=True))  # `abs` copies
     scale = largest.float().clamp(min=1e-30) / top
-    return (x * scale.reciprocal()).round_().to(torch.int8), scale
+    inverse = scale.reciprocal()
+    scaled = x * inverse if x.dtype == torch.float32 else x.float().mul_(inverse)  # one copy
+    return scaled.round_().to(torch.int8), scale
 
 
-def onednn_product(x: Tensor, packed: Tensor, scale: Tensor, bias: Tensor | None) -> Tensor:
-    """uint8 [N, K] by packed int8 [K, M], times `scale` [M] and plus `bias` [M], in float32."""
+def onednn_product(
+    x: Tensor, packed: Tensor, scale: Tensor, bias: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    """uint8 [N, K] by packed int8 [K, M], times `scale` [M] and plus `bias` [M]."""
     zeros = torch.zeros(1, dtype=torch.int32)
     return torch.ops.onednn.qlinear_pointwise(
-        x, 1.0, 0, packed, scale, zeros, bias, 1.0, 0, torch.float32, "none", [], ""
+        x, 1.0, 0, packed, scale, zeros, bias, 1.0, 0, dtype, "none", [], ""
     )
 
 
@@ -38,7 +42,7 @@ def cpu_weight_top() -> int:
         torch.full((64, 64), 127, dtype=torch.int8, device="cpu"),
     )
     packed = torch.ops.onednn.qlinear_prepack(weight, [64, 64])
-    found = onednn_product(x, packed, torch.ones(64), None)
+    found = onednn_product(x, packed, torch.ones(64), None, torch.float32)
     return 127 if (found == 64 * 255 * 127).all() else 63
 
 
