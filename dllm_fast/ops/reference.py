@@ -118,7 +118,7 @@ def _guided(logits: Tensor, unconditional: Tensor, guidance: float) -> Tensor:
 
 
 def _ranking(logits: Tensor, dropped: Tensor, rule: Rule, sampling: Sampling) -> Tensor:
-    kept = _without(logits.masked_fill(dropped, -math.inf), (*rule.banned, *rule.deferred))
+    kept = _without(logits.masked_fill(dropped, -math.inf), rule.suppressed)
     return (kept - kept.amax(-1, keepdim=True)) * sampling.rank_scale
 
 
@@ -216,8 +216,7 @@ def unmask_step(logits: Tensor, step: Step) -> None:
     if step.sampling.needs_draw:
         choice = _draw_all(logits, step)
     else:
-        suppressed = (*rule.banned, *rule.deferred)
-        ranked = _summarize(_without(logits, suppressed)) if suppressed else whole
+        ranked = _summarize(_without(logits, rule.suppressed)) if rule.suppressed else whole
         lead = best - ranked.max
         choice = _Choice(token, lead.exp() / (1 + ranked.tail), ranked.doubt(lead, rule.order))
 

@@ -13,7 +13,7 @@ ORDERS = ("confidence", "margin", "entropy", "random")
 MAX_LENGTH = 4096
 MAX_VOCAB = 2**30
 MAX_SEED = 2**63 - 1
-MAX_SUPPRESSED = 3
+MAX_SUPPRESSED = 8
 NO_THRESHOLD = math.inf
 
 
@@ -27,8 +27,8 @@ class Rule(NamedTuple):
 
     @property
     def suppressed(self) -> tuple[int, ...]:
-        """The kernels' fixed slots: deferred ids first, and -1 where unused."""
-        return (*self.deferred, *self.banned, *[-1] * MAX_SUPPRESSED)[:MAX_SUPPRESSED]
+        """In the order of the kernels' slots."""
+        return self.deferred + self.banned
 
     @property
     def spare_id(self) -> int:

@@ -6,7 +6,7 @@ import torch
 import triton
 from torch import Tensor
 
-from dllm_fast.ops.step import ORDERS, Rule, Step
+from dllm_fast.ops.step import MAX_SUPPRESSED, ORDERS, Rule, Step
 from dllm_fast.ops.triton_kernels import draw, finish, reader, scan, summary
 
 INTERPRETED = not isinstance(scan.scan_kernel.jitted, triton.JITFunction)  # TRITON_INTERPRET=1
@@ -43,6 +43,11 @@ def _per_row(values: int | Tensor, unused: Tensor) -> tuple[Tensor, int, int]:
     return (values, values.stride(0), -1) if isinstance(values, Tensor) else (unused, 0, values)
 
 
+def _slots(rule: Rule) -> int:
+    """Rules with many ids have binaries of their own, so that the usual ones pay nothing."""
+    return 3 if len(rule.suppressed) <= 3 else MAX_SUPPRESSED
+
+
 def _scan(
     logits: Tensor, twin: Tensor | None, weight: float, rule: Rule, order: str
 ) -> tuple[tuple, int]:
@@ -52,8 +57,9 @@ def _scan(
     workspace = logits.new_empty(summary.PLANES * batch * length, dtype=torch.int32)
     own = _strided(logits)
     rows = *own, *(own if twin is None else _strided(twin)), weight, length, vocab
-    shared = workspace, *rows, rule.mask_id, *rule.suppressed
-    constants = ORDERS.index(order), twin is not None, SCAN.lanes
+    ids = (rule.suppressed + (-1,) * MAX_SUPPRESSED)[:MAX_SUPPRESSED]
+    shared = workspace, *rows, rule.mask_id, *ids
+    constants = ORDERS.index(order), twin is not None, SCAN.lanes, _slots(rule)
     grid = batch * length, splits
     scan.scan_kernel.launch(grid, SCAN.warps, logits, (*shared, tiles), *constants)
     return shared, splits
@@ -79,7 +85,7 @@ def log_probability(logits: Tensor, tokens: Tensor, out: Tensor) -> None:
 
 def unmask_step(logits: Tensor, step: Step) -> None:
     rule, sampling, (batch, length, _) = step.rule, step.sampling, logits.shape
-    drawn = sampling.needs_draw
+    drawn, slots = sampling.needs_draw, _slots(rule)
     # A draw makes its own sums, and needs of the scan only the runner-up.
     order = "margin" if drawn else "confidence" if rule.order == "random" else rule.order
     with torch.cuda.device_of(logits):
@@ -99,7 +105,7 @@ def unmask_step(logits: Tensor, step: Step) -> None:
         if drawn:
             scales = int(sampling.temperature > 0), sampling.scale, sampling.rank_scale
             arguments = *shared, *scales, sampling.top_p, sampling.top_k
-            draw.draw_kernel.launch((batch * length, 1), _DRAW_WARPS, logits, arguments)
+            draw.draw_kernel.launch((batch * length, 1), _DRAW_WARPS, logits, arguments, slots)
         outputs = *_strided(step.tokens), *_strided(step.trace)
         arguments = *shared, *outputs, *_per_row(step.k, step.tokens), rule.spare_id, int(drawn)
-        finish.unmask_kernel.launch((batch, 1), _POSITIONS // _WARP, logits, arguments)
+        finish.unmask_kernel.launch((batch, 1), _POSITIONS // _WARP, logits, arguments, slots)

@@ -71,7 +71,7 @@ def unmask_step(
         mask_id: Never committed, though it keeps its share of the softmax.
         banned: Ids that are never committed, and are left out of the softmax that ranks.
         deferred: Ids that are left out of it too; a position that predicts one goes last.
-            `banned` and `deferred` hold at most three ids together.
+            `banned` and `deferred` hold at most eight ids together.
         trace: [B, G] float32 to write the result into.
         backend: As for `confidence`.
         temperature: 0 takes the best token; above 0, the token is drawn.

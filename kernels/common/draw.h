@@ -88,18 +88,18 @@ DLLM_INLINE int32_t rank_of_draw(const Summary<Real>& rivals, float lead, const 
 // `scanned` must know its runner-up.
 template <class Real, class T, class Reader>
 DLLM_INLINE Choice draw(Reader& reader, const Row<T>& row, const Summary<Real>& scanned,
-                        const Rule& rule, const Sampling& sampling, float uniform) {
+                        const Step& step, float uniform) {
+  const Rule& rule = step.rule;
+  const Sampling& sampling = step.sampling;
   // A deferred id can be drawn, so it counts for the filters; it only stays out of the ranking.
-  HeldOut barred(rule);
+  HeldOut barred(step);
   Summary<Real> allowed = scanned;
-  int32_t apart[kMaxSuppressed + 1] = {-1, -1, -1, scanned.max > -kInf ? scanned.index : -1};
-  for (int slot = 0; slot < kMaxSuppressed; ++slot) {
+  for (int slot = 0; slot < kSuppressedSlots; ++slot) {
     if (!is_deferred(rule, slot)) continue;
-    apart[slot] = rule.suppressed[slot];
     barred.ids[slot] = -1;
-    allowed = merge(allowed, held_entry<Real>(row, apart[slot]));
+    allowed = merge(allowed, held_entry<Real>(row, suppressed(step, slot)));
   }
-  const Verdict greedy = judge(scanned, row, rule);
+  const Verdict greedy = judge(scanned, row, step);
   if (greedy.confidence != greedy.confidence || allowed.max == -kInf) return greedy.choice;
 
   const bool drawn = sampling.temperature > 0;
@@ -123,23 +123,25 @@ DLLM_INLINE Choice draw(Reader& reader, const Row<T>& row, const Summary<Real>& 
   Summary<Real> rivals;
   if (contested) {
     const Softmax rest{scanned.second, scale, softmax.cutoff};
-    const Sums<Real> sums = reader.weigh(HeldOut(rule, scanned.index), rest, rank_scale);
+    const Sums<Real> sums = reader.weigh(HeldOut(step, scanned.index), rest, rank_scale);
     rivals = {(scanned.second - scanned.max) * rank_scale, 1, -kInf, sums.mass - 1, sums.weighted};
   }
 
   int32_t token = allowed.index;
   if (drawn) {
-    Real weights[kMaxSuppressed + 1];
-    int pieces[kMaxSuppressed + 1];
-    for (int i = 0; i <= kMaxSuppressed; ++i) {
-      weights[i] = apart[i] < 0 ? 0 : softmax.weight<Real>(row[apart[i]]);
-      pieces[i] = apart[i] / reader.piece_size();
-    }
+    // The pieces' masses leave out the deferred ids and the best token.
+    const auto weight_in = [&](int piece, int32_t id) {
+      const int32_t place = id - piece * reader.piece_size();
+      return 0 <= place && place < reader.piece_size() ? softmax.weight<Real>(row[id]) : 0;
+    };
+    const int32_t best = scanned.max > -kInf ? scanned.index : -1;
     const Real runner_up = softmax.weight<Real>(scanned.second);
     const auto mass_of = [&](int piece) {
       Real mass = contested ? runner_up * reader.piece_mass(piece) : 0;
-      for (int i = 0; i <= kMaxSuppressed; ++i) mass += pieces[i] == piece ? weights[i] : 0;
-      return mass;
+      for (int slot = 0; slot < kSuppressedSlots && rule.deferred >> slot; ++slot) {
+        if (is_deferred(rule, slot)) mass += weight_in(piece, suppressed(step, slot));
+      }
+      return mass + weight_in(piece, best);
     };
     Real target = 0;
     for (int piece = 0; piece < Reader::kPieces; ++piece) target += mass_of(piece);
@@ -148,7 +150,7 @@ DLLM_INLINE Choice draw(Reader& reader, const Row<T>& row, const Summary<Real>& 
     const int32_t found = piece < 0 ? -1 : reader.find(barred, softmax, piece, target);
     if (found >= 0) token = found;
   }
-  if (HeldOut(rule).has(token)) return {token, kLast};
+  if (HeldOut(step).has(token)) return {token, kLast};
 
   if (rule.mask_id >= 0 && row[rule.mask_id] >= softmax.cutoff) {
     const float mask = fminf((row[rule.mask_id] - scanned.max) * rank_scale, -kLowest);

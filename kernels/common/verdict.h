@@ -58,11 +58,13 @@ DLLM_INLINE bool passes(const Summary<Real>& row, Real lead, const Rule& rule) {
 }
 
 template <class Real, class T>
-DLLM_INLINE Verdict judge(const Summary<Real>& scanned, const Row<T>& row, const Rule& rule) {
+DLLM_INLINE Verdict judge(const Summary<Real>& scanned, const Row<T>& row, const Step& step) {
+  const Rule& rule = step.rule;
   const Summary<Real> ranked = merge(scanned, held_entry<Real>(row, rule.mask_id));
   Summary<Real> whole = ranked, best = scanned;
-  for (int slot = 0; slot < kMaxSuppressed; ++slot) {
-    const Summary<Real> entry = held_entry<Real>(row, rule.suppressed[slot]);
+  for (int slot = 0; slot < kSuppressedSlots; ++slot) {
+    if (suppressed(step, slot) < 0) continue;
+    const Summary<Real> entry = held_entry<Real>(row, suppressed(step, slot));
     whole = merge(whole, entry);
     if (is_deferred(rule, slot) && beats(entry, best)) best = entry;
   }
@@ -70,7 +72,7 @@ DLLM_INLINE Verdict judge(const Summary<Real>& scanned, const Row<T>& row, const
   const float confidence = confidence_of(whole);
   if (!sound(whole) || best.max == -kInf) {
     int32_t token = 0;  // nothing to choose from; any id that the next pass can embed will do
-    while (HeldOut(rule).has(token)) ++token;
+    while (HeldOut(step).has(token)) ++token;
     return {confidence, {token, kLast}};
   }
   if (best.index != scanned.index) return {confidence, {best.index, kLast}};

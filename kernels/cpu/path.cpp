@@ -11,32 +11,31 @@ namespace {
 Summary<double> summarize(const Logits& logits, int64_t b, int64_t position) {
   const FlushSubnormals flush;
   return with_dtype(logits.dtype, [&](auto element) {
-    return scan<false>(row_of<decltype(element)>(logits, {}, b, position), HeldOut(Rule{}));
+    return scan<false>(row_of<decltype(element)>(logits, {}, b, position), HeldOut(Step{}));
   });
 }
 
 template <class T>
 Verdict decide_row(const Row<T>& row, const Step& step, int64_t b, int32_t position,
                    bool eligible) {
-  const Rule& rule = step.rule;
   const bool drawn = needs_draw(step.sampling, row.vocab);
   const auto summary_of = [&](const Row<T>& row, bool ranks) {
-    const bool weighted = ranks && rule.order == Order::kEntropy;
-    return weighted ? scan<true>(row, HeldOut(rule)) : scan<false>(row, HeldOut(rule));
+    const bool weighted = ranks && step.rule.order == Order::kEntropy;
+    return weighted ? scan<true>(row, HeldOut(step)) : scan<false>(row, HeldOut(step));
   };
 
   Summary<double> scanned = summary_of(row.unguided(), eligible && !drawn && !row.unconditional);
-  Verdict verdict = judge(scanned, row.unguided(), rule);
+  Verdict verdict = judge(scanned, row.unguided(), step);
   if (!eligible) return verdict;
   if (row.unconditional) {
     scanned = summary_of(row, !drawn);
-    const Verdict guided = judge(scanned, row, rule);
+    const Verdict guided = judge(scanned, row, step);
     verdict = {with_guided(verdict.confidence, guided.confidence), guided.choice};
   }
   if (drawn) {
     Reader<T> reader(row);
     const float uniform = noise_of(step, b, position).uniform;
-    verdict.choice = draw(reader, row, scanned, rule, step.sampling, uniform);
+    verdict.choice = draw(reader, row, scanned, step, uniform);
   }
   return verdict;
 }

@@ -20,7 +20,7 @@ __global__ void __launch_bounds__(kDrawThreads)
   const Row<T> row = row_of<T>(logits, step.guidance, b, position);
   Reader<T> reader(row, shared);
   const Partials partials = row.unconditional ? workspace.guided : workspace.own;
-  const Choice choice = draw(reader, row, partials.merged(blockIdx.x), step.rule, step.sampling,
+  const Choice choice = draw(reader, row, partials.merged(blockIdx.x), step,
                              noise_of(step, b, position).uniform);
   if (threadIdx.x == 0) workspace.drawn[blockIdx.x] = choice;
 }

@@ -32,7 +32,7 @@ __global__ void __launch_bounds__(kFinishThreads)
 // Grid: a block for each row of the batch. A thread keeps the same positions throughout, so the
 // two shared arrays are private storage and need no barrier.
 template <class T>
-__global__ void __launch_bounds__(kFinishThreads)
+__global__ void __launch_bounds__(kFinishThreads, /*blocks for each SM, so no spills*/ 1)
     unmask_kernel(Logits logits, Step step, Workspace workspace) {
   __shared__ int32_t ranks[kMaxLength], tokens[kMaxLength];
   const int64_t b = blockIdx.x;
@@ -43,9 +43,9 @@ __global__ void __launch_bounds__(kFinishThreads)
   for (int32_t i = threadIdx.x; i < length; i += kFinishThreads) {
     const bool eligible = i < end && at(step.unmask_step, b, i) < 0;
     const Row<T> row = row_of<T>(logits, step.guidance, b, i);
-    Verdict verdict = judge(workspace.own.merged(b * length + i), row.unguided(), step.rule);
+    Verdict verdict = judge(workspace.own.merged(b * length + i), row.unguided(), step);
     if (eligible && row.unconditional) {
-      const Verdict guided = judge(workspace.guided.merged(b * length + i), row, step.rule);
+      const Verdict guided = judge(workspace.guided.merged(b * length + i), row, step);
       verdict = {with_guided(verdict.confidence, guided.confidence), guided.choice};
     }
     if (eligible && workspace.drawn) verdict.choice = workspace.drawn[b * length + i];

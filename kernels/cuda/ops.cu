@@ -45,12 +45,14 @@ auto scan_for(Order order) {
 }
 
 template <class T>
-const char* scan(const Logits& logits, const Guidance& guidance, const Rule& rule,
-                 const Workspace& workspace, cudaStream_t stream) {
+const char* scan(const Logits& logits, const Step& step, const Workspace& workspace,
+                 cudaStream_t stream) {
+  const Guidance& guidance = step.guidance;
+  const HeldOut held(step);
   const Order order = workspace.guided.order;
   const auto kernel = guidance.unconditional ? scan_for<T, true>(order) : scan_for<T, false>(order);
   return launch(kernel, dim3(workspace.own.rows, workspace.own.splits), kScanThreads, stream,
-                logits, guidance, rule, piece_of(logits), workspace);
+                logits, guidance, held, tiles_of(held), piece_of(logits), workspace);
 }
 
 }  // namespace
@@ -65,7 +67,7 @@ const char* confidence(const Logits& logits, float* confidence, int64_t* token, 
   const int64_t rows = workspace.own.rows;
   if (rows == 0) return nullptr;
   const char* error = with_dtype(logits.dtype, [&](auto element) {
-    return scan<decltype(element)>(logits, {}, {}, workspace, stream);
+    return scan<decltype(element)>(logits, {}, workspace, stream);
   });
   if (error) return error;
   return launch(confidence_kernel, dim3(ceil_div(rows, kFinishThreads)), kFinishThreads, stream,
@@ -79,7 +81,7 @@ const char* log_probability(const Logits& logits, const int64_t* tokens, int64_t
   if (total == 0) return nullptr;
   return with_dtype(logits.dtype, [&](auto element) {
     using T = decltype(element);
-    if (const char* error = scan<T>(logits, {}, {}, workspace, stream)) return error;
+    if (const char* error = scan<T>(logits, {}, workspace, stream)) return error;
     return launch(log_probability_kernel<T>, dim3(ceil_div(total, kFinishThreads)), kFinishThreads,
                   stream, logits, workspace.own, tokens, count, out);
   });
@@ -94,7 +96,7 @@ const char* unmask_step(const Logits& logits, const Step& step, void* memory, cu
   if (rows == 0) return nullptr;
   return with_dtype(logits.dtype, [&](auto element) {
     using T = decltype(element);
-    const char* error = scan<T>(logits, step.guidance, step.rule, workspace, stream);
+    const char* error = scan<T>(logits, step, workspace, stream);
     if (!error && drawn) {
       error = launch(draw_kernel<T>, dim3(rows), kDrawThreads, stream, logits, step, workspace);
     }

@@ -79,10 +79,12 @@ class Reader {
   template <class Visit>
   __device__ void for_each(const HeldOut& held, Visit visit) const {
     const int32_t start = threadIdx.x / kWarp * piece_, end = min(start + piece_, row_.vocab);
+    const bool any_held = held.any_in(start, start + piece_);
 #pragma unroll 1
     for (int32_t begin = start; begin < end; begin += kTile) {
       WarpTile tile;
-      tile.template load<false>(row_, row_.unconditional, begin, threadIdx.x % kWarp, held);
+      tile.template load<false>(row_, row_.unconditional, begin, threadIdx.x % kWarp, held,
+                                any_held && held.any_in_tile<kTile>(begin));
 #pragma unroll
       for (const float x : tile.guided) visit(x);
     }

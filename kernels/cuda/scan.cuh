@@ -15,6 +15,16 @@ inline constexpr int kScanTile = kScanThreads * kPerThread;
 template <class T>
 using ScanTile = Tile<T, kScanThreads, kPerThread>;
 
+// A set of tiles is 64 bits, which the tiles of a very long row share. The host finds those that
+// hold an id out, so the scan's cost doesn't depend on how many ids there may be.
+DLLM_INLINE uint64_t tile_bit(uint32_t id) { return uint64_t{1} << id / kScanTile % 64; }
+
+inline uint64_t tiles_of(const HeldOut& held) {
+  uint64_t tiles = 0;
+  for (const int32_t id : held.ids) tiles |= id < 0 ? 0 : tile_bit(id);
+  return tiles;
+}
+
 // One sweep carries the maximum along and leaves each loser behind in x. What is then left in
 // x[1..] is every entry but one maximal one, so the sums need no test for "is this the maximum".
 template <class T>
@@ -73,7 +83,8 @@ __device__ __forceinline__ void publish(Summary<float> summary, Partials out) {
 // serves only the trace.
 template <class T, Order kOrder, bool kGuided>
 __global__ void __launch_bounds__(kScanThreads)
-    scan_kernel(Logits logits, Guidance guidance, Rule rule, int32_t piece, Workspace workspace) {
+    scan_kernel(Logits logits, Guidance guidance, HeldOut held, uint64_t held_tiles, int32_t piece,
+                Workspace workspace) {
   const auto length = static_cast<uint32_t>(logits.length);
   const Row<T> row = row_of<T>(logits, guidance, blockIdx.x / length, blockIdx.x % length);
   const int32_t start = blockIdx.y * piece, end = min(start + piece, row.vocab);
@@ -82,7 +93,7 @@ __global__ void __launch_bounds__(kScanThreads)
 #pragma unroll 1
   for (int32_t begin = start; begin < end; begin += kScanTile) {
     ScanTile<T> tile;
-    tile.template load<true>(row, kGuided, begin, threadIdx.x, HeldOut(rule));
+    tile.template load<true>(row, kGuided, begin, threadIdx.x, held, held_tiles & tile_bit(begin));
     own = merge(own, summarize<T>(tile.own, begin));
     if constexpr (kGuided) guided = merge(guided, summarize<T>(tile.guided, begin));
   }

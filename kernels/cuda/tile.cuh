@@ -19,15 +19,16 @@ struct Tile {
   float guided[kPerThread];  // a copy of `own` without guidance
 
   // Both branches give a thread the same entries, so alignment changes no bit. `kLast` is for a
-  // row that won't be read again: its lines are the first to leave the cache.
+  // row that won't be read again: its lines are the first to leave the cache. `any_held` must be
+  // set if one of `held` lies in the tile.
   template <bool kLast>
   __device__ void load(const Row<T>& row, bool with_guidance, int32_t begin, int thread,
-                       const HeldOut& held) {
+                       const HeldOut& held, bool any_held) {
     const int32_t first = begin + thread * kWidth;
     const auto addresses = reinterpret_cast<uintptr_t>(row.logits) |
                            (with_guidance ? reinterpret_cast<uintptr_t>(row.unconditional) : 0);
     const bool aligned = addresses % sizeof(uint4) == 0;
-    const bool plain = aligned && begin + kSize <= row.vocab && !held.any_in_tile<kSize>(begin);
+    const bool plain = aligned && begin + kSize <= row.vocab && !any_held;
     if (plain && with_guidance) {
       load_wide<kLast>(row.logits + first, own);
       load_wide<kLast>(row.unconditional + first, guided);
@@ -38,10 +39,11 @@ struct Tile {
 #pragma unroll
       for (int i = 0; i < kPerThread; ++i) guided[i] = own[i];
     } else {
+      const uint32_t hidden = any_held ? entries_of(held, begin, thread) : 0;
 #pragma unroll
       for (int i = 0; i < kPerThread; ++i) {
         const int32_t id = first + offset(i);
-        const bool seen = id < row.vocab && !held.has(id);
+        const bool seen = id < row.vocab && !(hidden >> i & 1);
         guided[i] = own[i] = seen ? widen(row.logits[id]) : -kInf;
         if (seen && with_guidance) {
           guided[i] = guide(own[i], widen(row.unconditional[id]), row.weight);
@@ -54,6 +56,19 @@ struct Tile {
   struct Vector {
     T entries[kWidth];
   };
+
+  // A bit for each of a thread's logits that is held out: the inverse of `offset`.
+  __device__ static uint32_t entries_of(const HeldOut& held, int32_t begin, uint32_t thread) {
+    uint32_t bits = 0;
+#pragma unroll
+    for (const int32_t id : held.ids) {
+      const uint32_t place = id ^ begin, vector = place / kWidth;  // id - begin, if in the tile
+      if (place < kSize && vector % kThreads == thread) {
+        bits |= 1u << (vector / kThreads * kWidth + place % kWidth);
+      }
+    }
+    return bits;
+  }
 
   template <bool kLast>
   __device__ static void load_wide(const T* first, float (&x)[kPerThread]) {

@@ -5,7 +5,7 @@ kernels/common/draw.h explains the method.
 
 import triton
 import triton.language as tl
-from triton.language import tensor
+from triton.language import constexpr, tensor
 
 from dllm_fast.ops.triton_kernels.launch import Kernel
 from dllm_fast.ops.triton_kernels.reader import (
@@ -108,6 +108,11 @@ def draw_kernel(
     id0: tl.int32,
     id1: tl.int32,
     id2: tl.int32,
+    id3: tl.int32,
+    id4: tl.int32,
+    id5: tl.int32,
+    id6: tl.int32,
+    id7: tl.int32,
     deferred: tl.int32,
     order: tl.int32,
     block_length: tl.int32,
@@ -131,6 +136,7 @@ def draw_kernel(
     rank_scale: tl.float32,
     top_p: tl.float32,
     top_k: tl.int32,
+    SLOTS: constexpr,
 ) -> None:
     """Grid (rows). A program leaves at once unless its position may be committed."""
     b, position = place_of(length)
@@ -148,15 +154,14 @@ def draw_kernel(
     best, best_id, _, second = scanned
     logits += b * batch_stride + position * position_stride
     unconditional += b * unconditional_b + position * unconditional_g
-    row, held = (logits, unconditional, weight, guided != 0, vocab), (mask_id, id0, id1, id2)
+    row = logits, unconditional, weight, guided != 0, vocab
+    held = (mask_id, id0, id1, id2, id3, id4, id5, id6, id7)[: 1 + SLOTS]
 
     # A deferred id can be drawn, so it counts for the filters; it only stays out of the ranking.
-    d0, d1, d2 = deferred > 0, deferred > 1, deferred > 2
-    barred = mask_id, tl.where(d0, -1, id0), tl.where(d1, -1, id1), tl.where(d2, -1, id2)
-    own_best = tl.where(best > -INF, best_id, -1)
-    apart = own_best, tl.where(d0, id0, -1), tl.where(d1, id1, -1), tl.where(d2, id2, -1)
-    allowed = scanned
+    allowed, barred, apart = scanned, (mask_id,), (tl.where(best > -INF, best_id, -1),)
     for i in tl.static_range(1, len(held)):
+        barred += (tl.where(i <= deferred, -1, held[i]),)
+        apart += (tl.where(i <= deferred, held[i], -1),)
         if i <= deferred:
             allowed = merge(allowed, single(gather(row, held[i], True), held[i], MARGIN), MARGIN)
     if not (tl.abs(allowed[0]) < INF) & (allowed[2] == allowed[2]):
@@ -169,7 +174,7 @@ def draw_kernel(
     rivals = single(tl.full([], -INF, tl.float32), tl.full([], 1, tl.int32), order)
     if (second > -INF) & (second >= cutoff):
         rest = (second, scale, cutoff)
-        masses, mass, weighted = weigh(row, (mask_id, id0, id1, id2, best_id), rest, rank_scale)
+        masses, mass, weighted = weigh(row, held + (best_id,), rest, rank_scale)
         masses *= weight_of(second, softmax)
         extra = tl.where(order == MARGIN, -INF, weighted)
         rivals = ((second - best) * rank_scale, rivals[1], mass - 1, extra)

@@ -97,7 +97,7 @@ def _judge(
     order: tensor,
 ) -> "tuple[tensor, tensor, tensor]":
     """Fold the held-out ids back in: each position's confidence, token (-1 for none) and rank."""
-    # All loads first: one trip to memory, not four.
+    # All loads first: one trip to memory, not one for each id.
     logits = [gather(row, token, tl.where(token >= 0, valid, False)) for token in held]
     ranked, lane = scanned, tl.zeros_like(scanned[1])
     if held[0] >= 0:
@@ -157,7 +157,12 @@ def unmask_kernel(
     id0: tl.int32,
     id1: tl.int32,
     id2: tl.int32,
-    deferred: tl.int32,  # how many of id0..2 are deferred; the rest are banned
+    id3: tl.int32,
+    id4: tl.int32,
+    id5: tl.int32,
+    id6: tl.int32,
+    id7: tl.int32,
+    deferred: tl.int32,  # how many of id0..7 are deferred; the rest are banned
     order: tl.int32,
     block_length: tl.int32,
     threshold: tl.float32,
@@ -186,6 +191,7 @@ def unmask_kernel(
     k: tl.int64,
     spare_id: tl.int32,
     drawn: tl.int32,  # whether the draw has left its choices in the workspace
+    SLOTS: constexpr,
 ) -> None:
     """Grid (B): merge, judge, pick the k best eligible positions and write them."""
     b, rows = tl.program_id(0).to(tl.int64), tl.num_programs(0).to(tl.int64) * length
@@ -195,7 +201,8 @@ def unmask_kernel(
     ranks, choices = workspace + CHOICE_PLANE * rows, workspace + (CHOICE_PLANE + 1) * rows
     unmask_step += b * unmask_b
     start, end = open_block(unmask_step, unmask_g, length, block_length, POSITIONS)
-    held, scan_order = (mask_id, id0, id1, id2), tl.where(drawn != 0, MARGIN, order)
+    held = (mask_id, id0, id1, id2, id3, id4, id5, id6, id7)[: 1 + SLOTS]
+    scan_order = tl.where(drawn != 0, MARGIN, order)
 
     for chunk in range(0, length, POSITIONS):
         i = (chunk + tl.arange(0, POSITIONS)).to(tl.int64)

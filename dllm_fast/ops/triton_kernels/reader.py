@@ -22,16 +22,18 @@ Softmax = tuple[tensor, tensor, tensor]
 
 @triton.jit
 def _lanes(row: "Row") -> tensor:
-    """A tile as [load, thread, 128 bits of logits]."""
+    """A tile as [load, 128 bits of logits for each thread].
+
+    With an axis for the threads, Triton 3.6 deals a warp across the loads, and the sums spill.
+    """
     WIDTH: constexpr = 128 // row[0].dtype.element_ty.primitive_bitwidth
-    loads = tl.arange(0, TILE // (THREADS * WIDTH))[:, None, None]
-    threads = tl.arange(0, THREADS)[None, :, None]
-    return (loads * THREADS + threads) * WIDTH + tl.arange(0, WIDTH)[None, None]
+    LOAD: constexpr = THREADS * WIDTH
+    return tl.arange(0, TILE // LOAD)[:, None] * LOAD + tl.arange(0, LOAD)[None]
 
 
 @triton.jit
 def _by_thread(x: tensor) -> tensor:
-    return tl.sum(tl.sum(x, 2), 0)
+    return tl.sum(tl.sum(tl.reshape(x, x.shape[0], THREADS, x.shape[1] // THREADS), 2), 0)
 
 
 @triton.jit

@@ -94,10 +94,16 @@ def scan_kernel(
     id0: tl.int32,
     id1: tl.int32,
     id2: tl.int32,
+    id3: tl.int32,
+    id4: tl.int32,
+    id5: tl.int32,
+    id6: tl.int32,
+    id7: tl.int32,
     tiles: tl.int32,  # in a piece
     ORDER: constexpr,
     GUIDED: constexpr,
     LANES: constexpr,
+    SLOTS: constexpr,  # how many of id0..7 are looked at
 ) -> None:
     """Grid (rows, splits). With guidance, the row's own summary serves only the trace."""
     OWN_ORDER: constexpr = CONFIDENCE if GUIDED else ORDER
@@ -107,7 +113,8 @@ def scan_kernel(
     twin = logits
     if GUIDED:
         twin = unconditional + b * unconditional_b + position * unconditional_g
-    row, held = (logits, twin, weight, GUIDED, vocab), (mask_id, id0, id1, id2)
+    row = logits, twin, weight, GUIDED, vocab
+    held = (mask_id, id0, id1, id2, id3, id4, id5, id6, id7)[: 1 + SLOTS]
 
     # Each lane keeps a summary of its own, so the loop crosses no threads.
     pair = tl.arange(0, 2)

@@ -17,6 +17,7 @@ enum class Order : int32_t { kConfidence, kMargin, kEntropy, kRandom };
 
 inline constexpr int kMaxLength = 4096;  // answer positions of one row in unmask_step
 inline constexpr int kMaxSuppressed = 3;
+inline constexpr int kMaxMoreSuppressed = 5;
 
 // [batch, length, vocab]; the vocabulary is contiguous and has 1 to 2^30 entries.
 struct Logits {
@@ -77,6 +78,12 @@ struct Guidance {
   float weight = 0;
 };
 
+// Rule::suppressed, continued: bit kMaxSuppressed + i of Rule::deferred is that of ids[i].
+struct MoreSuppressed {
+  int32_t count = 0;
+  int32_t ids[kMaxMoreSuppressed] = {};
+};
+
 struct Step {
   Matrix<int64_t> tokens;       // written where a position is committed
   Matrix<int64_t> unmask_step;  // -1 while masked; set to `step` on commit
@@ -87,6 +94,7 @@ struct Step {
   Sampling sampling = {};
   Guidance guidance = {};
   PerRow row_offset = {0};  // added to sampling.offset, where the rows' windows differ
+  MoreSuppressed more_suppressed = {};
 };
 
 // In both namespaces, `confidence` fills two contiguous [batch, length] arrays. A row with a NaN,

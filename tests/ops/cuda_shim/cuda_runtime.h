@@ -19,7 +19,7 @@
 #define __shared__ static
 #define __device__
 #define __host__
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 
 struct dim3 {
   unsigned x, y;
