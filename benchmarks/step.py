@@ -1,4 +1,4 @@
-"""The step op: against the memory bandwidth and its rivals, and sampled against greedy.
+"""The ops: against the memory bandwidth and their rivals, and sampled against greedy.
 
 `python -m benchmarks.step` prints the figures of this machine's GPU or, with none, of its CPU.
 """
@@ -68,6 +68,18 @@ def _lean_step(logits: Tensor, ids: Tensor, tokens: Tensor, masked: Tensor) -> T
     chosen = confidence.masked_fill(~masked, -1).argmax(-1, keepdim=True)
     tokens.scatter_(1, chosen, token.gather(1, chosen))
     return confidence
+
+
+def _log_softmax_gather(logits: Tensor, tokens: Tensor) -> Tensor:
+    return logits.log_softmax(-1, dtype=torch.float32).gather(-1, tokens)
+
+
+def _two_reductions(logits: Tensor, tokens: Tensor) -> Tensor:
+    """The same for torch.compile, which then stores no softmax."""
+    x = logits.float()
+    peak = x.amax(-1, keepdim=True)
+    mass = ((x - peak) * math.log2(math.e)).exp2().sum(-1, keepdim=True)
+    return logits.gather(-1, tokens) - peak - mass.log()
 
 
 def _graphed(work: Work) -> Work:
@@ -154,6 +166,26 @@ def against_rivals(device: str, shape: Sequence[int]) -> Iterator[Figure]:
             yield Figure(f"{backend}, speed-up over {name}", speedup, at_least=target)
 
 
+def against_log_softmax(device: str, shape: Sequence[int]) -> Iterator[Figure]:
+    """`ops.log_probability` of four tokens a row."""
+    bench = Bench(shape, device)
+    tokens = torch.randint(shape[2], (*shape[:2], 4), device=device, generator=bench.generator)
+    rivals = {
+        "log_softmax and gather": _log_softmax_gather,
+        "torch.compile": torch.compile(_two_reductions, fullgraph=True, dynamic=False),
+    }
+    ours = {name: partial(ops.log_probability, backend=name) for name in backends_on(device)}
+    works = {name: partial(work, bench.logits, tokens) for name, work in (ours | rivals).items()}
+    exact = bench.logits[0].double().log_softmax(-1).gather(-1, tokens[0])
+    for work in works.values():
+        torch.testing.assert_close(work()[0].double(), exact, rtol=1e-4, atol=0)
+    seconds = bench.seconds(works)
+    for backend in ours:
+        yield Figure(f"{backend}, microseconds", 1e6 * seconds[backend])
+        for name in rivals:
+            yield Figure(f"{backend}, speed-up over {name}", seconds[name] / seconds[backend])
+
+
 def latency(device: str, shape: Sequence[int]) -> Iterator[Figure]:
     """A small step, where the launches are all the cost. On a GPU it is a CUDA graph's."""
     bench = Bench(shape, device)
@@ -208,6 +240,7 @@ def main() -> None:
         print(f"{list(shape)} bfloat16, deviation {spread}, on {environment.device_name(device)}")
         for figure in against_greedy(device, shape, spread):
             print(f"  {figure}", flush=True)
+    print("log_probability", *against_log_softmax(device, shape), sep="\n  ")
 
 
 if __name__ == "__main__":

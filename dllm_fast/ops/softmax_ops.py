@@ -5,8 +5,7 @@ from torch import Tensor
 
 from dllm_fast.checks import check_int
 from dllm_fast.ops.backends import get_backend
-from dllm_fast.ops.memory import check_storage
-from dllm_fast.ops.step import as_rows, check_logits, check_tensor
+from dllm_fast.ops.step import as_rows, check_logits, check_storage, check_tensor
 
 
 def confidence(logits: Tensor, backend: str | None = None) -> tuple[Tensor, Tensor]:

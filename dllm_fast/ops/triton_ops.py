@@ -7,18 +7,18 @@ import triton
 from torch import Tensor
 
 from dllm_fast.ops.step import MAX_SUPPRESSED, ORDERS, Rule, Step
-from dllm_fast.ops.triton_kernels import draw, finish, reader, scan, summary
+from dllm_fast.ops.triton_kernels import draw, finish, scan
 
 INTERPRETED = not isinstance(scan.scan_kernel.jitted, triton.JITFunction)  # TRITON_INTERPRET=1
 _WARP, _LOADS = 32, scan.LOADS.value
-_POSITIONS, _DRAW_WARPS = finish.POSITIONS.value, reader.THREADS.value // _WARP
+_POSITIONS, _DRAW_WARPS = finish.POSITIONS.value, draw.THREADS.value // _WARP
 
 
 class ScanSettings(NamedTuple):
     """They decide the order of a row's sums, so they never depend on the batch or on a timing."""
 
     warps: int = 2
-    splits: int = summary.MAX_SPLITS.value  # the most pieces of a row; the workspace holds no more
+    splits: int = scan.MAX_SPLITS.value  # the most pieces of a row; the workspace holds no more
 
     @property
     def lanes(self) -> int:
@@ -54,7 +54,7 @@ def _scan(
     """Returns the arguments that the step's later launches also start with, and the splits."""
     batch, length, vocab = logits.shape
     splits, tiles = SCAN.cut(vocab)
-    workspace = logits.new_empty(summary.PLANES * batch * length, dtype=torch.int32)
+    workspace = logits.new_empty(scan.PLANES * batch * length, dtype=torch.int32)
     own = _strided(logits)
     rows = *own, *(own if twin is None else _strided(twin)), weight, length, vocab
     ids = (rule.suppressed + (-1,) * MAX_SUPPRESSED)[:MAX_SUPPRESSED]

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from dllm_fast.checks import check_choice, check_int, check_real
 from dllm_fast.ops.backends import get_backend
-from dllm_fast.ops.memory import check_memory
 from dllm_fast.ops.step import (
     MAX_LENGTH,
     MAX_SEED,
@@ -19,6 +18,7 @@ from dllm_fast.ops.step import (
     Step,
     as_rows,
     check_logits,
+    check_memory,
     check_tensor,
 )
 

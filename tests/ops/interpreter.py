@@ -1,4 +1,4 @@
-"""Triton's interpreter, less two habits that take most of its time and check nothing."""
+"""Triton's interpreter, less three habits that take most of its time and check nothing."""
 
 import dataclasses
 import functools
@@ -6,6 +6,21 @@ from types import SimpleNamespace
 
 import triton.language as tl
 from triton.runtime import interpreter
+
+
+def _remember(owner, name, key):
+    function, results = getattr(owner, name), {}
+
+    def remembered(*arguments):
+        if (known := key(*arguments)) not in results:
+            results[known] = function(*arguments)
+        return results[known]
+
+    setattr(owner, name, remembered)
+
+
+def _operand_types(semantic, a, a_is_scalar, b, b_is_scalar, divides):
+    return a.name, a_is_scalar, b.name, b_is_scalar, divides
 
 
 @functools.cache
@@ -18,3 +33,8 @@ def hasten():
     # It repeats all 32-bit arithmetic in 64 bits, for assertions that it then ignores.
     builder = interpreter.interpreter_builder
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+    # It works out the same few types again for every operation.
+    _remember(tl.block_type, "with_element_ty", lambda block, element: (block.name, element.name))
+    _remember(tl.block_type, "to_ir", lambda block, builder: block.name)
+    _remember(interpreter, "_get_np_dtype", lambda dtype: dtype.name)
+    _remember(type(interpreter.interpreter_semantic), "computation_type_impl", _operand_types)

@@ -29,12 +29,20 @@ def run(backend, logits, when=None, k=1, now=0, **settings):
     return tokens.cpu(), when.cpu(), trace.cpu()
 
 
-def step(backend, logits, when=None, k=1, now=0, tolerance=0, **settings):
-    """Take a step, check it against the oracle, and return the tokens and unmask steps."""
+def foresee(logits, when=None, k=1, now=0, **settings):
+    """What `run` should return, by the oracle."""
     blank = torch.full(logits.shape[:2], -7)
     when = torch.full_like(blank, -1) if when is None else when
-    wanted = oracle_step(logits, blank, when, k, now, tolerance=tolerance, **settings)
-    tokens, when, trace = run(backend, logits, when, k, now, **settings)
+    return oracle_step(logits, blank, when, k, now, **settings)
+
+
+def step(backend, *arguments, wanted=None, **settings):
+    """Take a step, check it against the oracle, and return the tokens and unmask steps.
+
+    The oracle costs more than a step, so backends that take the same one may share `wanted`.
+    """
+    wanted = wanted or foresee(*arguments, **settings)
+    tokens, when, trace = run(backend, *arguments, **settings)
     assert when.tolist() == wanted[1].tolist()
     assert tokens.tolist() == wanted[0].tolist()
     torch.testing.assert_close(trace.double(), wanted[2], rtol=1e-5, atol=0)
@@ -46,7 +54,7 @@ def random_case(rng, most_rows=3, most_positions=9, vocabs=(11, 300, 1025, 4100)
     batch, length = rng.randint(1, most_rows), rng.randint(1, most_positions)
     vocab = rng.choice(vocabs)
     logits = rng.choice([1, 3, 5]) * noise(rng.getrandbits(32), batch, length, vocab)
-    mask_id, *ids = rng.sample(range(vocab), rng.randint(1, 4))
+    mask_id, *ids = rng.sample(range(vocab), rng.choice([1, 2, 3, 4, 4, 5, 9]))
     for token in (mask_id, *ids):  # often on top, so that the rule has work to do
         logits[..., token] += logits.amax(-1) * noise(token, batch, length).abs()
     cut = rng.randint(0, len(ids))

@@ -1,6 +1,7 @@
 """Temperature, filters, random order and guidance, on every backend."""
 
 import contextlib
+import functools
 import math
 import random
 
@@ -9,7 +10,7 @@ import torch
 
 from dllm_fast.ops.step import DTYPES, ORDERS
 from tests.ops.oracle import TooClose, cutoff_of, noise, random_numbers
-from tests.ops.steps import bit_tolerance, orders, random_case, run, step
+from tests.ops.steps import bit_tolerance, foresee, orders, random_case, run, step
 
 dtypes = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 
@@ -33,11 +34,11 @@ def keeps_exactly(backend, logits, count, **filters):
     return passes(probability * (1 - distance)) and not passes(probability * (1 + distance))
 
 
-@pytest.mark.parametrize("order", ORDERS)
-@dtypes
-def test_random_settings_match_float64(backend, dtype, order):
-    rng, cases, decided = random.Random(f"{dtype} {order}"), 2 if backend.emulated else 30, 0
-    for _ in range(cases):
+@functools.cache
+def random_settings(dtype, order, count):
+    """Those of `count` cases that float32 can decide."""
+    rng, cases = random.Random(f"{dtype} {order}"), []
+    for _ in range(count):
         logits, arguments = random_case(rng, 2, 5, vocabs=(11, 300, 1025, 8200))
         seeds = torch.tensor([rng.randint(-(2**63), 2**63 - 1) for _ in logits])
         arguments |= dict(
@@ -51,9 +52,25 @@ def test_random_settings_match_float64(backend, dtype, order):
             unconditional=(logits + noise(1, *logits.shape)).to(dtype),
         )
         with contextlib.suppress(TooClose):
-            step(backend, logits.to(dtype), order=order, tolerance=1e-6, **arguments)
-            decided += 1
-    assert decided >= 0.5 * cases
+            wanted = foresee(logits.to(dtype), order=order, tolerance=1e-6, **arguments)
+            cases.append((logits.to(dtype), arguments, wanted))
+    assert len(cases) >= 0.5 * count
+    return cases
+
+
+@pytest.mark.parametrize("order", ORDERS)
+@dtypes
+def test_random_settings_match_float64(backend, dtype, order):
+    for logits, settings, wanted in random_settings(dtype, order, 2 if backend.emulated else 30):
+        step(backend, logits, order=order, wanted=wanted, **settings)
+
+
+@functools.cache
+def real_rows(vocab, dtype, spread, length, **settings):
+    """Logits, and the least that the filters keep of each row once its mask is left out."""
+    logits = (spread * noise(vocab, 1, length, vocab)).to(dtype)
+    allowed = logits[0].double().index_fill(1, torch.tensor(vocab - 128), -math.inf)
+    return logits, [float(cutoff_of(row, **settings)) for row in allowed]
 
 
 @pytest.mark.parametrize(
@@ -67,11 +84,11 @@ def test_random_settings_match_float64(backend, dtype, order):
 )
 def test_a_draw_from_a_real_vocabulary_is_its_inverse_cdf(backend, vocab, dtype, spread, settings):
     length = 1 if backend.emulated else 8
-    logits, mask_id = (spread * noise(vocab, 1, length, vocab)).to(dtype), vocab - 128
+    (logits, cutoffs), mask_id = real_rows(vocab, dtype, spread, length, **settings), vocab - 128
     tokens = run(backend, logits, k=length, seed=3, mask_id=mask_id, **settings)[0]
     for i, (row, token) in enumerate(zip(logits[0].double(), tokens[0], strict=True)):
         row[mask_id] = -math.inf
-        row[row < cutoff_of(row, **settings)] = -math.inf
+        row[row < cutoffs[i]] = -math.inf
         p = (row / settings["temperature"]).softmax(0)
         below, uniform = p[:token].sum(), random_numbers(3, 0, 0, i)[0]
         assert p[token] > 0

@@ -12,6 +12,8 @@ from tests.support import ROOT
 
 pytestmark = pytest.mark.slow
 SUITE = ["tests/ops", "tests/decoding/test_parity.py", "tests/decoding/test_pitfalls.py"]
+# These take no `backend`, and their imports take seconds under AddressSanitizer.
+SUITE += [f"--ignore=tests/ops/test_{name}.py" for name in ("interface", "gpu_code")]
 
 
 def conformance(emulate, environment, *selection):

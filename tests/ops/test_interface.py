@@ -130,7 +130,7 @@ def test_the_cpu_kernel_allocates_nothing_of_vocabulary_size():
         (dict(block_length=0), "block_length"),
         (dict(threshold=float("nan")), "threshold"),
         (dict(mask_id=300), "mask_id"),
-        (dict(banned=[1, 2], deferred=[3, 4]), "at most 3"),
+        (dict(banned=range(4), deferred=range(4, 9)), "at most 8"),
         (dict(mask_id=1, banned=[1]), "must differ"),
         (dict(step=-1), "step must be"),
         (dict(step=torch.tensor([0, -1])), "step must be at least 0"),

@@ -1,23 +1,32 @@
+import functools
 import math
 import random
+import subprocess
 
 import pytest
 import torch
 
-from dllm_fast import ops
+from dllm_fast import Prompt, Sampler, ops, route
 from dllm_fast.ops.backends import get_backend
 from dllm_fast.ops.step import DTYPES, Rule, Step
 from tests.ops.oracle import noise, oracle_step
-from tests.ops.steps import orders, random_case, step
+from tests.ops.steps import foresee, orders, random_case, step
+from tests.scripted import fixed
+from tests.support import ROOT
+
+
+@functools.cache
+def random_rules(dtype, order, count):
+    rng = random.Random(f"{dtype} {order}")
+    cases = [random_case(rng) for _ in range(count)]
+    return [(x.to(dtype), rule, foresee(x.to(dtype), order=order, **rule)) for x, rule in cases]
 
 
 @orders
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_random_rules_match_float64(backend, dtype, order):
-    rng = random.Random(f"{dtype} {order}")
-    for _ in range(4 if backend.emulated else 40):
-        logits, arguments = random_case(rng)
-        step(backend, logits.to(dtype), order=order, **arguments)
+    for logits, rule, wanted in random_rules(dtype, order, 4 if backend.emulated else 40):
+        step(backend, logits, order=order, wanted=wanted, **rule)
 
 
 @orders
@@ -67,6 +76,39 @@ def test_suppressing_eos_changes_the_order(backend):
     assert step(backend, logits, deferred=[0])[0].tolist() == [[-7, 1]]
     assert step(backend, logits, k=2, deferred=[0])[0].tolist() == [[0, 1]]
     assert step(backend, logits, k=2, banned=[0])[0].tolist() == [[1, 1]]
+
+
+@pytest.mark.parametrize("sampling", [{}, dict(temperature=0.5, seed=1)], ids=["greedy", "drawn"])
+def test_eight_ids_are_banned_or_deferred_wherever_they_lie(backend, sampling):
+    ids = [8299, 0, 4096, 5, 8191, 4, 2049, 6007]
+    logits = noise(9, 1, 3, 8300)
+    logits[0, :, 77], logits[0, :, ids[:6]], logits[0, :, ids[6:]] = 14, 12, 40
+    logits[0, 0, ids[3]], logits[0, 2, ids[5]] = 30, 30
+    rule = dict(mask_id=9, deferred=ids[:6], banned=ids[6:], **sampling)
+    assert step(backend, logits, k=2, **rule)[0].tolist() == [[ids[3], 77, -7]]
+
+
+def test_route_defers_every_end_token_of_a_model_with_five(backend):
+    logits = 9 * torch.eye(7)[[5, 4, 6]] + torch.tensor([[0] * 7, [0] * 7, [0, 0, 0, 0, 0, 0, -6]])
+    model = fixed(logits, backend.device, eos_ids=(1, 2, 3, 4, 5))
+    for defer_eos, turn in ((False, 2), (True, 0)):
+        options = dict(gen_length=3, sampler=Sampler(defer_eos=defer_eos), backend=backend.name)
+        (placement,) = route(model, Prompt([6]), **options).placements
+        assert (placement.tokens, placement.unmask_step[2]) == ([5, 4, 6], turn)
+
+
+def test_a_cpp_initialiser_that_ends_with_the_guidance_keeps_its_meaning():
+    program = """#include <dllm_fast/kernels.h>
+    using namespace dllm_fast;
+    constexpr Step s = {nullptr, 0, 0, nullptr, 0, 0, nullptr, 0, 0, 1, nullptr, 1, 2, nullptr, 1,
+                        Order::kMargin, 8, 0.5f, 3, 4, 5, 6, 1u,
+                        0.7f, 0.9f, 50, true, 11, nullptr, 1, 12, nullptr, 13, 14, 1.5f};
+    static_assert(kMaxSuppressed == 3 && s.rule.suppressed[2] == 6 && s.rule.deferred == 1);
+    static_assert(s.sampling.offset == 12 && s.guidance.weight == 1.5f);
+    static_assert(s.more_suppressed.count == 0 && s.row_offset.value == 0 && !s.row_offset.data);
+    """
+    command = ["g++", "-std=c++17", "-fsyntax-only", f"-I{ROOT}/kernels/include", "-xc++", "-"]
+    assert subprocess.run(command, input=program, text=True).returncode == 0
 
 
 def test_answers_longer_than_a_thread_block(backend):

@@ -1,24 +1,217 @@
-"""First launch: a program reads one piece of one row, once, and writes its summary."""
+"""First launch: a program reads one piece of one row, once, and writes its summary.
+
+The later launches read rows and merge summaries with the same functions.
+"""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
 
 import triton
 import triton.language as tl
+from torch import Tensor
 from triton.language import constexpr, tensor
 
-from dllm_fast.ops.triton_kernels.launch import Kernel
-from dllm_fast.ops.triton_kernels.row import load_tile, place_of
-from dllm_fast.ops.triton_kernels.summary import (
-    CONFIDENCE,
-    ENTROPY,
-    FIELDS,
-    GUIDED_PLANE,
-    INF,
-    LOWEST,
-    MARGIN,
-    Summary,
-    exp,
-    merge_all,
-    store_piece,
-)
+CONFIDENCE, MARGIN, ENTROPY, RANDOM = constexpr(0), constexpr(1), constexpr(2), constexpr(3)
+INF = constexpr(float("inf"))
+LOWEST = constexpr(-3.4028234663852886e38)
+NO_INDEX = constexpr(2**31 - 1)
+
+# The workspace is [PLANES, rows] of 32-bit words. Its planes are the FIELDS of each piece's
+# summary, those again for the guided row, and then each position's rank and token.
+FIELDS = constexpr(4)
+MAX_SPLITS = constexpr(8)
+GUIDED_PLANE = constexpr(FIELDS.value * MAX_SPLITS.value)
+CHOICE_PLANE = constexpr(2 * GUIDED_PLANE.value)
+PLANES = CHOICE_PLANE.value + 2
+
+# (max, index, tail, extra), where extra is the runner-up for the margin order and the weighted tail
+# for entropy. `order` is a constant in the scan, and a run-time value after it.
+Summary = tuple[tensor, tensor, tensor, tensor]
+
+
+@triton.jit
+def exp(d: tensor) -> tensor:
+    return tl.exp2(d * 1.4426950408889634)
+
+
+@triton.jit
+def gap_below(low: tensor, high: tensor) -> tensor:
+    """low - high, raised to where its exp is still 0 but it is no longer -inf or NaN."""
+    return tl.maximum(low - tl.maximum(high, LOWEST), -1000.0)
+
+
+@triton.jit
+def _no_extra(order: tensor) -> tensor:
+    return tl.where(order == MARGIN, -INF, 0.0)
+
+
+@triton.jit
+def single(logit: tensor, index: tensor, order: tensor) -> "Summary":
+    real, zero = logit == logit, tl.zeros_like(logit)
+    return tl.where(real, logit, -INF), index, tl.where(real, zero, logit), zero + _no_extra(order)
+
+
+@triton.jit
+def beats(max_a: tensor, index_a: tensor, max_b: tensor, index_b: tensor) -> tensor:
+    return (max_a > max_b) | ((max_a == max_b) & (index_a < index_b))
+
+
+@triton.jit
+def merge(a: "Summary", b: "Summary", order: tensor) -> "Summary":
+    swap = beats(b[0], b[1], a[0], a[1])
+    high, low = tl.where(swap, b[0], a[0]), tl.where(swap, a[0], b[0])
+    gap = gap_below(low, high)
+    scale, mass = exp(gap), 1 + tl.where(swap, a[2], b[2])
+    extra = tl.where(swap, b[3], a[3])
+    if order == MARGIN:
+        extra = tl.maximum(extra, low)
+    if order == ENTROPY:
+        extra += scale * (tl.where(swap, a[3], b[3]) + gap * mass)
+    return high, tl.where(swap, b[1], a[1]), tl.where(swap, b[2], a[2]) + scale * mass, extra
+
+
+@triton.jit
+def _merge_all(parts: "Summary", order: tensor) -> "Summary":
+    """Along the first axis."""
+    peak, index, tail, extra = parts
+    top = tl.max(peak, 0)
+    first = tl.min(tl.where(peak == top, index, NO_INDEX), 0)
+    winner, gap = index == first, gap_below(peak, top)
+    scale, mass = exp(gap), tl.where(winner, tail, 1 + tail)
+    merged_extra = top
+    if order == MARGIN:
+        merged_extra = tl.max(tl.where(winner, extra, peak), 0)
+    if order == ENTROPY:
+        merged_extra = tl.sum(scale * (extra + gap * mass), 0)
+    return top, first, tl.sum(scale * mass, 0), merged_extra
+
+
+@triton.jit
+def confidence_of(summary: "Summary") -> tensor:
+    # max - max is NaN for an infinite max, and 0 otherwise.
+    return tl.div_rn(1 + (summary[0] - summary[0]), 1 + summary[2])
+
+
+@triton.jit
+def _store_piece(cell: tensor, rows: tensor, piece: "Summary", ORDER: constexpr) -> None:
+    tl.store(cell, piece[0].to(tl.int32, bitcast=True))
+    tl.store(cell + rows, piece[1])
+    tl.store(cell + 2 * rows, piece[2].to(tl.int32, bitcast=True))
+    if ORDER != CONFIDENCE:
+        tl.store(cell + 3 * rows, piece[3].to(tl.int32, bitcast=True))
+
+
+@triton.jit
+def load_merged(
+    cell: tensor, split: tensor, present: tensor, rows: tensor, order: tensor
+) -> "Summary":
+    """A row's summary from its pieces. `split` counts them along the first axis."""
+    words = cell + split * (FIELDS * rows)
+    floats = words.to(tl.pointer_type(tl.float32))
+    has_extra = tl.where((order == MARGIN) | (order == ENTROPY), present, False)
+    pieces = (
+        tl.load(floats, mask=present, other=-INF),
+        tl.load(words + rows, mask=present, other=NO_INDEX),
+        tl.load(floats + 2 * rows, mask=present, other=0.0),
+        tl.load(floats + 3 * rows, mask=has_extra, other=0.0),
+    )
+    return _merge_all(pieces, order)
+
+
+Row = tuple[tensor, tensor, tensor, tensor, tensor]  # logits, unconditional, weight, guided, vocab
+Ids = tuple[tensor, ...]  # -1 where unused
+
+
+@triton.jit
+def place_of(length: tensor) -> "tuple[tensor, tensor]":
+    """The batch row and the position of a program that has one row of logits."""
+    return (tl.program_id(0) // length).to(tl.int64), (tl.program_id(0) % length).to(tl.int64)
+
+
+@triton.jit
+def _guide(conditional: tensor, unconditional: tensor, weight: tensor) -> tensor:
+    """A token that the prompt rules out stays ruled out, where -inf - -inf would be NaN."""
+    mixed = tl.fma(weight, conditional - unconditional, conditional)
+    return tl.where(conditional == -INF, conditional, mixed)
+
+
+@triton.jit
+def gather(row: "Row", ids: tensor, wanted: tensor) -> tensor:
+    """The logits of `ids`, and -inf where they are not wanted."""
+    x = tl.where(wanted, tl.load(row[0] + ids, mask=wanted).to(tl.float32), -INF)
+    if row[3]:
+        x = _guide(x, tl.load(row[1] + ids, mask=wanted).to(tl.float32), row[2])
+    return x
+
+
+@triton.jit
+def is_seen(ids: tensor, vocab: tensor, held: "Ids") -> tensor:
+    seen = ids < vocab
+    for i in tl.static_range(len(held)):
+        seen &= ids != held[i]
+    return seen
+
+
+@triton.jit
+def _load_wide(pointer: tensor, ids: tensor, POLICY: constexpr) -> tensor:
+    # The pointer is aligned already. The hint goes on a rounded copy, or it would reach all loads.
+    aligned = tl.multiple_of((pointer.to(tl.int64) & -16).to(pointer.dtype), 16)
+    return tl.load(aligned + ids, eviction_policy=POLICY).to(tl.float32)
+
+
+@triton.jit
+def load_tile(
+    row: "Row", tile: tensor, lanes: tensor, held: "Ids", POLICY: constexpr
+) -> "tuple[tensor, tensor]":
+    """The logits at tile * size + lanes, and those with guidance; -inf where they are not seen."""
+    logits, unconditional, weight, guided, vocab = row
+    SIZE: constexpr = lanes.numel
+    ids = tile * SIZE + lanes
+    plain = ((logits.to(tl.int64) | unconditional.to(tl.int64)) % 16 == 0) & (tile < vocab // SIZE)
+    for i in tl.static_range(len(held)):
+        plain &= (held[i] & -SIZE) != tile * SIZE  # no tile starts where -1 does
+    if plain:
+        own = _load_wide(logits, ids, POLICY)
+        mixed = own
+        if guided:
+            mixed = _guide(own, _load_wide(unconditional, ids, POLICY), weight)
+    else:
+        # Against ids that the loop doesn't change, LLVM would keep a counter for each comparison.
+        here = [tl.where((token & -SIZE) == tile * SIZE, token, -1) for token in held]
+        seen = is_seen(ids, vocab, here)
+        own = tl.where(seen, tl.load(logits + ids, mask=seen).to(tl.float32), -INF)
+        mixed = own
+        if guided:
+            mixed = _guide(own, tl.load(unconditional + ids, mask=seen).to(tl.float32), weight)
+    return own, mixed
+
+
+class Kernel:
+    """A decorator that specialises a kernel only on its constants and the type of the logits.
+
+    So no step of a decode waits for a compiler. Aligned and unaligned rows run one binary, and get
+    the same bits. And a launch can skip Triton's search for the right binary, which is most of its
+    cost. The function's constants come after its other parameters.
+    """
+
+    def __init__(self, function: Callable[..., None]) -> None:
+        parameters = inspect.signature(function).parameters.values()
+        variables = [p.name for p in parameters if p.annotation is not constexpr]
+        self.jitted = triton.jit(function, do_not_specialize=variables)
+        self.binaries: dict[tuple, Any] = {}
+
+    def launch(
+        self, grid: tuple[int, int], warps: int, logits: Tensor, arguments: tuple, *constants: int
+    ) -> None:
+        """On the current device, which must be that of `logits`."""
+        key = logits.get_device(), logits.dtype, warps, constants
+        if (binary := self.binaries.get(key)) is None:  # the interpreter never has one
+            options = {"num_warps": warps, "enable_fp_fusion": True}
+            self.binaries[key] = self.jitted[grid](*arguments, *constants, **options)
+        else:
+            binary[(*grid, 1)](*arguments, *constants)
+
 
 LOADS = constexpr(4)  # in flight for each thread, of eight logits each
 
@@ -75,7 +268,7 @@ def _fold(lanes: "Summary", x: tensor, begin: tensor, ORDER: constexpr) -> "Summ
 def _publish(cell: tensor, rows: tensor, lanes: "Summary", ORDER: constexpr) -> None:
     peak, index, tail, extra = lanes
     index += tl.arange(0, index.shape[0])
-    store_piece(cell, rows, merge_all((peak, index, tail, extra), ORDER), ORDER)
+    _store_piece(cell, rows, _merge_all((peak, index, tail, extra), ORDER), ORDER)
 
 
 @Kernel
