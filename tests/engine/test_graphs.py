@@ -175,7 +175,7 @@ def test_on_the_cuda_branch_sixteen_queries_make_the_calls_of_one(family, cache,
     one, many = counts
     assert many.total() <= 1.2 * one.total()
     assert many["_flash_attention_forward"] == net.shape.layers
-    assert many["index_put_"] == (net.shape.layers if cache else 0)
+    assert many["index_copy_"] == 2 + (net.shape.layers if cache else 0)  # two are the pool's
     assert many["unmask_step"] == many["to the device"] == 1
 
 

@@ -90,7 +90,7 @@ class Attention:
     def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, wanted_only: bool) -> Tensor:
         """[N, heads, size] each, to [N, heads * size]; `q` may have the wanted tokens alone."""
         if (arena := self._arena) is not None:
-            arena.kept.index_put_((self._targets[layer],), torch.stack((k, v), 1))
+            arena.kept.index_copy_(0, self._targets[layer], torch.stack((k, v), 1))
             k, v = arena.kept.unbind(1)
         attend = self._packed if self._flash else self._by_stripes
         return attend(layer, q, k, v, wanted_only).flatten(1)

@@ -18,10 +18,9 @@ from dllm_fast.models.forward.shape import Shape
 
 
 def rotate(x: Tensor, rope: Tensor) -> Tensor:
-    """RoPE on [N, heads, head_size]; `rope` is [N, head_size], cosines then sines."""
-    cos, sin = rope[:, None].chunk(2, -1)
-    low, high = x.to(rope.dtype).chunk(2, -1)
-    return torch.cat((low * cos - high * sin, high * cos + low * sin), -1).to(x.dtype)
+    """RoPE on [N, heads, size]. `rope` is [N, 2, size]: cos, cos and -sin, sin."""
+    (cos, sin), wide = rope.chunk(2, 1), x.to(rope.dtype)
+    return wide.roll(x.shape[-1] // 2, -1).mul_(sin).add_(wide * cos).to(x.dtype)
 
 
 class RMSNorm(nn.Module):
@@ -154,7 +153,8 @@ class Transformer(PackedForward, nn.Module):
         channels = torch.arange(0, size, 2, device=positions.device, dtype=torch.float32) / size
         speeds, stretch = 1 / self.shape.rope_theta**channels, self.shape.rope_stretch
         angles = positions[:, None] * (stretch(speeds) if stretch else speeds)
-        rope = torch.cat((angles.cos(), angles.sin()), -1)
+        cos, sin = angles.cos(), angles.sin()
+        rope = torch.cat((cos, cos, -sin, sin), -1).view(-1, 2, size)
         return rope if self.shape.rope_float32 else rope.to(dtype)
 
 
