@@ -52,8 +52,8 @@ bench: install
 	$(BIN)/python -m benchmarks.instructions
 
 # No network. With no .venv, this builds for the Python and torch that the machine has.
-# `make gpu-suite ONLY="smoke sweep" OUT=FILE` picks the stages and the results' file.
-GPU_SUITE := -m benchmarks.gpu_suite $(if $(ONLY),--only $(ONLY)) $(if $(OUT),--out $(OUT))
+# `make gpu-suite ONLY="smoke sweep" OUT=PATH` picks the stages, and the results' file or folder.
+GPU_SUITE := -m benchmarks.gpu_suite $(if $(ONLY),--only $(ONLY)) $(if $(OUT),--out "$(OUT)")
 ifneq ($(wildcard .venv/installed),)
 gpu-suite: install
 	$(BIN)/python $(GPU_SUITE)

@@ -8,15 +8,19 @@ import dataclasses
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
-from benchmarks.measure import medians
+from benchmarks.measure import Work, medians
 from benchmarks.plain import plain_cached_decode, plain_decode
 from benchmarks.shapes import LLADA_8B, TASKS, TOY, plain_twin, random_model, random_prompt
 from dllm_fast import Model, Prompt, Sampler, decode, route
+from dllm_fast.decoding.pool import Entry
 from dllm_fast.decoding.schedule import commit_counts
+from dllm_fast.engine.passes import Runner
 from dllm_fast.evaluation import environment
 from dllm_fast.formats.tables import Table, show
+from dllm_fast.models.forward.flat import Line
 from dllm_fast.models.forward.transformer import Shape
 
 EIGHTH = dataclasses.replace(
@@ -40,14 +44,14 @@ class Result(NamedTuple):
     target: str = ""
 
 
-def _prompt(case: Case) -> Prompt:
+def prompt_of(case: Case) -> Prompt:
     ids = random_prompt(case.tokens, case.length, shots=0).query
     return Prompt(ids[: case.query], [ids[case.query + k :: 4] for k in range(4)])
 
 
 def time_case(model: Model, case: Case, wanted: list[str], rounds: int) -> dict[str, float]:
     """Static decodes skip the scoring pass, as their users would."""
-    prompt, net = _prompt(case), plain_twin(model.forward)
+    prompt, net = prompt_of(case), plain_twin(model.forward)
     row, device = prompt.row(4, case.length, model.mask_id), model.device
     exact = Sampler(block_length=case.block)
     cached = dataclasses.replace(exact, cache=case.cache)
@@ -107,17 +111,61 @@ def on_cpu(shape: Shape, long: Case, short: Case, rounds: int) -> list[Result]:
     ]
 
 
+def nested(shape: Shape, case: Case, rounds: int) -> list[Result]:
+    """Every ratio is from one run. The plain decode is float32, whatever it is set against."""
+    forms = {
+        "float32": (torch.float32, None),
+        "w8a8, the rest in float32": (torch.float32, "w8a8"),
+        "w8a8, the rest in bfloat16": (torch.bfloat16, "w8a8"),
+    }
+    models = {name: random_model(shape, "cpu", *form) for name, form in forms.items()}
+    prompt, model, plain = prompt_of(case), models["float32"], "plain dual-cache static, float32"
+
+    def routed(model: Model, cache: str) -> Work:
+        sampler = Sampler(cache=cache, block_length=case.block)
+        return partial(route, model, prompt, [], case.length, case.steps, sampler=sampler)
+
+    counts = commit_counts(model.family, case.length, case.steps, case.block)
+    work = plain_twin(model.forward), prompt.row(4, case.length, model.mask_id), counts, "cpu"
+    works = {f"nested route, {name}": routed(own, "nested") for name, own in models.items()}
+    works["block route, float32"] = routed(model, "block")
+    works[plain] = partial(plain_cached_decode, *work, "block", case.block)
+    works["our block static, float32"] = partial(
+        decode,
+        *works["block route, float32"].args[:3],
+        -1,
+        case.length,
+        case.steps,
+        sampler=Sampler(cache="block", block_length=case.block),
+        score=None,
+    )
+    seconds = medians(works, "cpu", rounds, warm=False)
+    first, second, third, block, _, static = seconds
+    ratio = partial(_ratio, seconds, f"{case.steps} steps")
+    return [
+        ratio(first, block, "at most 0.65"),
+        ratio(first, plain, "at most 1.3"),
+        ratio(second, plain, "at most 1"),
+        ratio(third, plain),
+        ratio(block, plain),
+        ratio(static, plain),
+    ]
+
+
+def window_pass(runner: Runner, case: Case, rows: int) -> Work:
+    """The forward of one block's window for `rows` placements, as the engine runs it."""
+    ids, block = np.zeros(case.tokens, np.int64), range(case.block)
+    leases = runner.lease(rows, case.tokens, 6 * case.tokens) or []
+    for window in (None, block):
+        entries = [Entry((Line(ids, np.array(block), window, at),), None) for at in leases]
+        runner.run(entries)
+    return partial(runner.run, entries)
+
+
 def on_gpu(shape: Shape, case: Case, device: str, rounds: int) -> list[Result]:
     model = random_model(shape, device, torch.bfloat16)
-    net, passes = model.forward, {}
-    for rows in (1, 5):
-        ids = torch.zeros(rows, case.tokens, dtype=torch.int64, device=device)
-        window = torch.arange(case.block, device=device).repeat(rows, 1)
-        forward = net.with_cache(rows, case.tokens)
-        forward(ids, window, None, range(rows))
-        passes[rows] = partial(forward, ids, window, window, range(rows))
-        for _ in range(5):  # past the capture of its graph
-            passes[rows]()
+    net, runner = model.forward, Runner(model)
+    passes = {rows: window_pass(runner, case, rows) for rows in (1, 5)}
     source = torch.ones(2**28 if device == "cuda" else 2**16, device=device)
     seconds = medians(
         {"one": passes[1], "five": passes[5], "read": source.sum}, device, 10 * rounds
@@ -125,25 +173,26 @@ def on_gpu(shape: Shape, case: Case, device: str, rounds: int) -> list[Result]:
     weights = sum(x.nbytes for x in net.parameters()) - net.embedding.weight.nbytes
     read = weights + 5 * shape.layers * 2 * shape.kv_width * case.tokens * 2
     bandwidth, five = source.nbytes / seconds["read"], "window pass of five placements"
-    del passes, forward
-
-    times = time_case(model, case, ["cached route", "plain dual-cache static"], rounds)
     return [
+        Result(five, "a millisecond", 1e3 * seconds["five"]),
         Result(five, "one placement", seconds["five"] / seconds["one"], "at most 1.25"),
         Result(
             five, "bytes over the bandwidth", read / seconds["five"] / bandwidth, "at least 0.7"
         ),
-        _ratio(times, f"{case.steps + 1} passes", *times, "at most 0.7"),
     ]
 
 
 def measure(
-    device: str, toy: bool = False, rounds: int = 1, vocab: int | None = None
+    device: str,
+    toy: bool = False,
+    rounds: int = 1,
+    vocab: int | None = None,
+    only_nested: bool = False,
 ) -> list[Result]:
     if toy:
         case = Case(40, 8, 4, 4, "block")
         short = case._replace(cache="examples")
-        return [*on_cpu(TOY, case, short, 1), *on_gpu(TOY, case, device, 1)]
+        return [*on_cpu(TOY, case, short, 1), *nested(TOY, case, 1), *on_gpu(TOY, case, device, 1)]
     if device != "cpu":
         return on_gpu(LLADA_8B, Case(*TASKS["gsm8k"], 80, 32, "block"), device, 3 * rounds)
     shape = dataclasses.replace(EIGHTH, vocab=vocab or EIGHTH.vocab)
@@ -151,7 +200,7 @@ def measure(
         Case(*TASKS["gsm8k"], 128, 32, "block"),
         Case(*TASKS["sudoku"], 24, 24, "examples"),
     )
-    return on_cpu(shape, long, short, rounds)
+    return nested(shape, long, rounds) if only_nested else on_cpu(shape, long, short, rounds)
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -160,8 +209,9 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--vocab", type=int, help=f"on a CPU; by default {EIGHTH.vocab}")
     parser.add_argument("--toy", action="store_true", help="every row, tiny")
+    parser.add_argument("--nested", action="store_true", help="on a CPU, the nested cache's rows")
     options = parser.parse_args(arguments)
-    found = measure(options.device, options.toy, options.rounds, options.vocab)
+    found = measure(options.device, options.toy, options.rounds, options.vocab, options.nested)
     rows = [(r.work, r.against, f"{r.ratio:.3f}", r.target) for r in found]
     show(
         Table(environment.device_name(options.device), ("Work", "Against", "Ratio", "Target"), rows)

@@ -78,13 +78,16 @@ def eight_bit_windows(device: str, model: str, task: str) -> Iterator[Figure]:
         yield Figure(f"{kind}, over bfloat16", seconds[kind] / seconds["bfloat16"], at_most=0.75)
 
 
-def attention(device: str, model: str, task: str) -> Iterator[Figure]:
-    from benchmarks import passes, workload
+def packed(device: str, model: str, task: str) -> Iterator[Figure]:
+    from benchmarks import engine
 
-    options = ["--model", model, "--task", task, "--device", device]
-    work = workload.load(workload.parser(None).parse_args(options))
-    for name, seconds in passes.by_attention(work).items():
-        yield Figure(f"seconds for {name}", seconds)
+    return engine.packed_attention(device, model, task)
+
+
+def at_work(device: str, model: str, task: str) -> Iterator[Figure]:
+    from benchmarks import engine
+
+    return engine.at_work(device, model, task)
 
 
 LLADA, DREAM, SHORT = step.LLADA_STEP, (9, 512, 152064), (5, 24, 126464)
@@ -92,25 +95,41 @@ OPS_TESTS = ["-m", "gpu", "tests/ops"]
 # Only those files of tests/models that have GPU tests: others import what the machine may lack.
 MODEL_TESTS = [str(x) for x in sorted(ROOT.glob("tests/models/*.py")) if "gpu" in x.read_text()]
 POCKET_TESTS = str(ROOT / "tests/models/test_pocket.py")
-OTHER_TESTS = ["-m", "gpu", "tests/decoding", *(x for x in MODEL_TESTS if x != POCKET_TESTS)]
+OTHER_TESTS = [
+    "-m",
+    "gpu",
+    "tests/decoding",
+    "tests/engine",
+    *(x for x in MODEL_TESTS if x != POCKET_TESTS),
+]
 
-# The most telling first. A stage is a name, a limit in seconds, and a function of the device.
+# The most telling first: the first four take five minutes at most.
+# A stage is a name, a limit in seconds, and a function of the device.
 STAGES = [
-    Stage("smoke", 90, smoke),
-    Stage("bandwidth", 60, partial(step.against_bandwidth, shape=LLADA)),
+    Stage("smoke", 60, smoke),
+    Stage("packed", 30, partial(packed, model="llada-8b", task="gsm8k")),
+    Stage("bandwidth", 45, partial(step.against_bandwidth, shape=LLADA)),
+    Stage("engine", 165, partial(at_work, model="llada-8b", task="gsm8k")),
     Stage("sampling", 60, partial(step.against_greedy, shape=LLADA)),
     Stage("sweep", 60, partial(step.sweep, shape=LLADA)),
-    Stage("conformance", 240, partial(tests, selection=OPS_TESTS)),
-    Stage("pocket", 180, partial(tests, selection=["-m", "gpu", POCKET_TESTS])),
+    Stage("conformance", 240, partial(tests, selection=OPS_TESTS), ["pytest"]),
+    Stage(
+        "pocket", 180, partial(tests, selection=["-m", "gpu", POCKET_TESTS]), ["pytest", "msgspec"]
+    ),
     Stage("caches", 240, partial(cached, toy=False)),
     Stage("routing-llada-sudoku", 180, partial(routing, model="llada-8b", task="sudoku")),
     Stage("rivals", 90, partial(step.against_rivals, shape=LLADA)),
     Stage("latency", 30, partial(step.latency, shape=SHORT)),
     Stage("launch", 30, launch.measure),
-    Stage("decoding", 300, partial(tests, selection=OTHER_TESTS)),
-    Stage("eight-bits", 240, partial(eight_bits, model="llada-8b", task="gsm8k")),
-    Stage("eight-bit-windows", 240, partial(eight_bit_windows, model="llada-8b", task="gsm8k")),
-    Stage("attention", 120, partial(attention, model="llada-8b", task="gsm8k")),
+    Stage("decoding", 300, partial(tests, selection=OTHER_TESTS), ["pytest"]),
+    Stage("eight-bits", 240, partial(eight_bits, model="llada-8b", task="gsm8k"), ["torchao"]),
+    Stage(
+        "eight-bit-windows",
+        240,
+        partial(eight_bit_windows, model="llada-8b", task="gsm8k"),
+        ["torchao"],
+    ),
+    Stage("packed-dream", 30, partial(packed, model="dream-7b", task="gsm8k")),
     Stage("routing-llada-gsm8k", 360, partial(routing, model="llada-8b", task="gsm8k")),
     Stage("routing-dream-sudoku", 180, partial(routing, model="dream-7b", task="sudoku")),
     Stage("bandwidth-dream", 60, partial(step.against_bandwidth, shape=DREAM)),
@@ -140,7 +159,12 @@ def main(arguments: list[str] | None = None) -> int:
     names = [stage.name for stage in STAGES]
     parser = argparse.ArgumentParser(description=__doc__, epilog=f"Stages: {', '.join(names)}.")
     add = parser.add_argument
-    add("--out", type=Path, default=ROOT / "benchmarks/results/gpu.json", help="the results' file")
+    add(
+        "--out",
+        type=Path,
+        default=ROOT / "benchmarks/results/gpu.json",
+        help="the results' file or folder",
+    )
     add("--only", nargs="+", action="extend", choices=names, metavar="STAGE", help="run just these")
     add("--toy", action="store_true", help="the same code, tiny and on the CPU")
     options = parser.parse_args(arguments)

@@ -44,7 +44,9 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--rounds", type=int, default=15)
     options, rows = parser.parse_args(arguments), []
     with _timer(Path(__file__).parents[1]) as ours, _timer(options.checkout) as theirs:
-        for work in (f"{x} {y}" for x in ("decode", "route") for y in ("exact", "examples", "block")):
+        for work in (
+            f"{x} {y}" for x in ("decode", "route") for y in ("exact", "examples", "block")
+        ):
             turns = [[_seconds(x, work) for x in (ours, theirs)] for _ in range(options.rounds + 1)]
             now, then = (median(times[1:]) for times in zip(*turns, strict=True))
             rows.append((work, f"{1000 * now:.1f}", f"{1000 * then:.1f}", f"{now / then:.2f}"))

@@ -12,19 +12,23 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from benchmarks.measure import peak_bytes
 from benchmarks.shapes import SHAPES, TASKS, random_model, random_prompt
-from dllm_fast import Model, Router, Sampler
+from dllm_fast import Sampler
+from dllm_fast.engine.budget import GPU_PASS, Budget
+from dllm_fast.engine.driver import Driver
 from dllm_fast.formats.tables import Table, show
+from dllm_fast.routing.programs import routing
+from dllm_fast.routing.request import Request
+from dllm_fast.routing.settings import Settings
 
 
-def first_passes(model: Model, router: Router, cache_rows: int | None) -> None:
+def first_passes(request: Request, rows: int) -> None:
     """Later passes need no more memory."""
-    cached = cache_rows and model.forward.with_cache(cache_rows, router.input_ids.shape[1])
-    for _ in range(2):
-        inputs = router.input_ids, router.answer_positions
-        if cached:
-            router.advance(cached(*inputs, router.window, router.cache_rows))
-        else:
-            router.advance(model.forward(*inputs))
+    tokens = rows * (request.prompt.length + request.settings.gen_length)
+    with contextlib.closing(Driver(request.model, Budget(tokens, GPU_PASS))) as driver:
+        job = driver.add(routing(request))
+        for _ in range(2):
+            driver.turn()
+        job.result()  # which raises if it failed
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -46,13 +50,13 @@ def main(arguments: list[str] | None = None) -> None:
         (40, 10, 1),
     ]
     prompts = {s: random_prompt((tokens - usual) * (s + 1) // 5, 0, s) for s, _, _ in cases}
-    with FakeTensorMode() if options.fake else contextlib.nullcontext():
+    with FakeTensorMode(allow_non_fake_inputs=True) if options.fake else contextlib.nullcontext():
         model = random_model(SHAPES[options.model], device, torch.bfloat16)
 
         def run(shots: int, length: int, rows: int, cache: str | None) -> None:
             sampler = Sampler(cache=cache, block_length=32)
-            router = Router(model, prompts[shots], length, sampler=sampler, max_rows=rows)
-            first_passes(model, router, rows if cache else None)
+            settings = Settings(gen_length=length, sampler=sampler, max_rows=rows)
+            first_passes(Request(model, prompts[shots], settings), rows)
 
         rows = []
         for shots, factor, max_rows in cases:

@@ -1,13 +1,10 @@
 """One pass under the microscope: against the plain pass, the batch, and the device's peak."""
 
-import contextlib
 import dataclasses
-import functools
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.measure import Stopwatch, medians
@@ -74,25 +71,6 @@ def measure(work: Workload, rounds: int = 3) -> dict[str, float]:
             ours / seconds["static"] / matmul_peak(model.forward.embedding.weight)
         )
     return found
-
-
-def by_attention(work: Workload, rounds: int = 5) -> dict[str, float]:
-    """An exhaustive pass under each of SDPA's kernels, and the first pass at a new length."""
-    net, device, rows = work.model.forward, work.model.device, work.rows(work.prompts[0])
-    net.graphs = None  # a graph would keep the kernel that it was captured with
-    ids = torch.tensor([row.ids for row in rows], device=device)
-    positions = torch.tensor([row.answer for row in rows], device=device)
-    kernels = {"torch's choice": None, "FlashAttention-2": SDPBackend.FLASH_ATTENTION}
-    if ids.is_cuda:
-        kernels["cuDNN"] = SDPBackend.CUDNN_ATTENTION
-    seconds = {}
-    for extra, (name, kernel) in enumerate(kernels.items(), 1):
-        longer = torch.cat([ids, ids[:, :extra]], 1)
-        with contextlib.nullcontext() if kernel is None else sdpa_kernel(kernel):
-            seconds |= medians({name: lambda: net(ids, positions)}, device, rounds)
-            first = {f"{name}, at a new length": functools.partial(net, longer, positions)}
-            seconds |= medians(first, device, 1, warm=False)
-    return seconds
 
 
 def describe(found: dict[str, float]) -> Iterator[str]:

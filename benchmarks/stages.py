@@ -5,6 +5,7 @@ saved as it comes, and whatever a stage measured before it failed is kept.
 """
 
 import contextlib
+import importlib.util
 import json
 import multiprocessing
 import os
@@ -45,6 +46,7 @@ class Stage(NamedTuple):
     name: str
     seconds: float  # its time limit
     figures: Callable[[str], Iterable[Figure]]  # of a device; it must pickle, so no lambda
+    needs: Sequence[str] = ()  # optional packages, without which it is skipped
 
 
 def _work(stage: Stage, device: str, pipe: Connection) -> None:
@@ -87,6 +89,7 @@ def run(stages: Sequence[Stage], device: str, out: Path, machine: dict[str, Any]
 
     Other stages' results that `out` already holds for the same `machine` are kept.
     """
+    out = out / "gpu.json" if out.is_dir() else out
     earlier = json.loads(out.read_text()) if out.exists() else {}
     results = earlier["stages"] if earlier.get("machine") == machine else {}
     out.parent.mkdir(parents=True, exist_ok=True)
@@ -102,6 +105,12 @@ def run(stages: Sequence[Stage], device: str, out: Path, machine: dict[str, Any]
         save()
 
     for stage in stages:
+        if missing := [name for name in stage.needs if importlib.util.find_spec(name) is None]:
+            why = f"{' and '.join(missing)} can't be imported"
+            print(f"{stage.name} is skipped: {why}", flush=True)
+            results[stage.name] = {"figures": {}, "failure": None, "skipped": why}
+            save()
+            continue
         print(f"{stage.name} (at most {stage.seconds:g} s)", flush=True)
         result = results[stage.name] = {"figures": {}, "failure": "it was interrupted"}
         save()

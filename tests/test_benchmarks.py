@@ -84,7 +84,7 @@ def test_the_smaller_benchmarks(capsys):
     host.main(["--steps", "2", "4"])
     assert re.search(r"^best_first +\d+ +\d+ ", capsys.readouterr().out, re.MULTILINE)
     caches.main(["--toy", "--device", "cpu"])
-    assert capsys.readouterr().out.count("at most") == 5
+    assert capsys.readouterr().out.count("at most") == 7
     evaluation.main([*TINY, "--records", "7"])
     assert "report: 7 records" in capsys.readouterr().out
 

@@ -6,10 +6,12 @@ from functools import partial
 import pytest
 import torch
 
-from benchmarks import gpu_suite, step
+from benchmarks import engine, gpu_suite, step
 from benchmarks.gpu_code import dry_triton
 from benchmarks.stages import Stage, run
+from dllm_fast.models.forward.arena import Attention
 from dllm_fast.ops import backends
+from tests.engine.device import flash_on_the_cpu
 from tests.scripted_stages import scripted
 
 
@@ -96,3 +98,28 @@ def test_a_missing_cuda_backend_is_a_failure_only_where_nvcc_exists(monkeypatch)
     monkeypatch.setattr(step.shutil, "which", lambda program: "/bin/nvcc")
     with pytest.raises(ValueError, match="nvcc was not found"):
         step.backends_on("cuda")
+
+
+def test_a_stage_without_its_package_is_skipped_by_name_and_a_folder_is_written_into(
+    tmp_path, capsys
+):
+    assert run([Stage("a", 9, pytest.fail, ["json", "not_a_package"])], "cpu", tmp_path, {}) == 0
+    assert "a is skipped: not_a_package can't be imported" in capsys.readouterr().out
+    assert (
+        "not_a_package" in json.loads((tmp_path / "gpu.json").read_text())["stages"]["a"]["skipped"]
+    )
+
+
+def test_the_first_five_minutes_are_the_engines():
+    first = {stage.name: stage.seconds for stage in gpu_suite.STAGES[:4]}
+    assert first.keys() == {"smoke", "packed", "bandwidth", "engine"}
+    assert sum(first.values()) <= 300
+
+
+def test_the_packed_stage_passes_the_packed_call_and_catches_a_wrong_one(monkeypatch):
+    monkeypatch.setattr(engine, "has_flash", lambda *_: True)
+    with flash_on_the_cpu():
+        assert 0 < toy_figures("packed")["windows, deviation from float32 SDPA"].value < 0.02
+        monkeypatch.setattr(Attention, "_packed", lambda self, layer, q, *_: q)
+        with pytest.raises(RuntimeError, match="is off by"):
+            toy_figures("packed")

@@ -29,6 +29,14 @@ def flash(q, k, v, first_q, first_k, max_q, max_k, dropout, causal, debug, *, se
     return out, *[out.new_empty(0)] * 4
 
 
+@contextlib.contextmanager
+def flash_on_the_cpu():
+    """Behind torch's real schema."""
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("_flash_attention_forward", flash, "CPU")
+        yield
+
+
 class StandIn:
     """Like a graph, it sees only the buffers that it was captured with, and reuses one pool."""
 
@@ -65,6 +73,5 @@ def graphed_twins(family, monkeypatch):
     net.compiled, net.graphs = True, lambda: recorders.append(StandIn()) or recorders[-1]
     monkeypatch.setattr(transformer, "compile_rowwise", lambda method: method)
     monkeypatch.setattr(transformer, "has_flash", lambda like, _: like is net.embedding.weight)
-    with torch.library._scoped_library("aten", "IMPL") as library:
-        library.impl("_flash_attention_forward", flash, "CPU")
+    with flash_on_the_cpu():
         yield plain, graphed, recorders
