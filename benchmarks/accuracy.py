@@ -15,9 +15,9 @@ from typing import Any
 
 import dllm_fast
 from benchmarks.measure import medians
-from dllm_fast import Model, Race, Sampler
+from dllm_fast import Model, Race, Sampler, environment
 from dllm_fast.decoding.scores import SCORES
-from dllm_fast.evaluation import Run, environment, read_run
+from dllm_fast.evaluation import Run, read_run
 from dllm_fast.evaluation.experiment import Experiment, plan_experiment
 from dllm_fast.evaluation.metrics import outcomes
 from dllm_fast.evaluation.runner import evaluate

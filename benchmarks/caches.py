@@ -14,11 +14,10 @@ import torch
 from benchmarks.measure import Work, medians
 from benchmarks.plain import plain_cached_decode, plain_decode
 from benchmarks.shapes import LLADA_8B, TASKS, TOY, plain_twin, random_model, random_prompt
-from dllm_fast import Model, Prompt, Sampler, decode, route
+from dllm_fast import Model, Prompt, Sampler, decode, environment, route
 from dllm_fast.decoding.pool import Entry
 from dllm_fast.decoding.schedule import commit_counts
 from dllm_fast.engine.passes import Runner
-from dllm_fast.evaluation import environment
 from dllm_fast.formats.tables import Table, show
 from dllm_fast.models.forward.flat import Line
 from dllm_fast.models.forward.transformer import Shape

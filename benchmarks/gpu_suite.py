@@ -11,7 +11,7 @@ import torch
 
 from benchmarks import instructions, launch, step
 from benchmarks.stages import Figure, Stage, run
-from dllm_fast.evaluation import environment
+from dllm_fast import environment
 from dllm_fast.ops.selfcheck import find_fault
 
 ROOT = Path(__file__).parents[1]
@@ -92,16 +92,24 @@ def at_work(device: str, model: str, task: str) -> Iterator[Figure]:
 
 LLADA, DREAM, SHORT = step.LLADA_STEP, (9, 512, 152064), (5, 24, 126464)
 OPS_TESTS = ["-m", "gpu", "tests/ops"]
-# Only those files of tests/models that have GPU tests: others import what the machine may lack.
-MODEL_TESTS = [str(x) for x in sorted(ROOT.glob("tests/models/*.py")) if "gpu" in x.read_text()]
 POCKET_TESTS = str(ROOT / "tests/models/test_pocket.py")
-OTHER_TESTS = [
-    "-m",
-    "gpu",
-    "tests/decoding",
-    "tests/engine",
-    *(x for x in MODEL_TESTS if x != POCKET_TESTS),
-]
+
+
+def gpu_tests(*, that_evaluate: bool) -> list[str]:
+    """By file, since collecting one that evaluates imports packages that the machine may lack."""
+    files = (
+        x
+        for folder in ("decoding", "engine", "models")
+        for x in ROOT.glob(f"tests/{folder}/test_*.py")
+    )
+    texts = {str(file): file.read_text() for file in sorted(files) if str(file) != POCKET_TESTS}
+    wanted = (x for x, text in texts.items() if "gpu" in text or "backend" in text)
+    return [
+        "-m",
+        "gpu",
+        *(x for x in wanted if ("dllm_fast.evaluation" in texts[x]) == that_evaluate),
+    ]
+
 
 # The most telling first: the first four take five minutes at most.
 # A stage is a name, a limit in seconds, and a function of the device.
@@ -121,7 +129,13 @@ STAGES = [
     Stage("rivals", 90, partial(step.against_rivals, shape=LLADA)),
     Stage("latency", 30, partial(step.latency, shape=SHORT)),
     Stage("launch", 30, launch.measure),
-    Stage("decoding", 300, partial(tests, selection=OTHER_TESTS), ["pytest"]),
+    Stage("decoding", 300, partial(tests, selection=gpu_tests(that_evaluate=False)), ["pytest"]),
+    Stage(
+        "families",
+        180,
+        partial(tests, selection=gpu_tests(that_evaluate=True)),
+        ["pytest", "msgspec"],
+    ),
     Stage("eight-bits", 240, partial(eight_bits, model="llada-8b", task="gsm8k"), ["torchao"]),
     Stage(
         "eight-bit-windows",

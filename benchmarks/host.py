@@ -6,8 +6,7 @@ from functools import partial
 import torch
 
 from benchmarks.measure import medians
-from dllm_fast import Model, Prompt, route
-from dllm_fast.evaluation import environment
+from dllm_fast import Model, Prompt, environment, route
 from dllm_fast.formats.tables import Table, show
 
 

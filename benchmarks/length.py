@@ -8,8 +8,7 @@ from typing import Any
 
 import dllm_fast
 from benchmarks.measure import medians
-from dllm_fast import Model, RouteResult, Sampler, route_many
-from dllm_fast.evaluation import environment
+from dllm_fast import Model, RouteResult, Sampler, environment, route_many
 from dllm_fast.evaluation.selection import select
 from dllm_fast.evaluation.statistics import paired
 from dllm_fast.formats.tables import Table, show

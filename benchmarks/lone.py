@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from statistics import median
 
-from dllm_fast.evaluation import environment
+from dllm_fast import environment
 from dllm_fast.formats.tables import Table, show
 
 # It uses public names alone, so that every release runs it.

@@ -9,8 +9,7 @@ import transformers
 
 import dllm_fast
 from benchmarks.measure import medians
-from dllm_fast import Prompt, route, route_many
-from dllm_fast.evaluation import environment
+from dllm_fast import Prompt, environment, route, route_many
 from dllm_fast.evaluation.selection import select
 from dllm_fast.formats.tables import Table, show
 from dllm_fast.tasks import get_task

@@ -10,8 +10,7 @@ from benchmarks import passes, ranks, workload
 from benchmarks.measure import Stopwatch, peak_bytes
 from benchmarks.plain import plain_decode, plain_route
 from benchmarks.workload import Workload
-from dllm_fast import Beam, BestFirst, Prompt, Race, Sampler, decode, route
-from dllm_fast.evaluation import environment
+from dllm_fast import Beam, BestFirst, Prompt, Race, Sampler, decode, environment, route
 from dllm_fast.formats.tables import Table, show
 
 

@@ -16,8 +16,7 @@ from torch import Tensor
 from benchmarks.measure import Work, medians
 from benchmarks.plain import plain_step
 from benchmarks.stages import Figure
-from dllm_fast import ops
-from dllm_fast.evaluation import environment
+from dllm_fast import environment, ops
 from dllm_fast.ops.backends import get_backend
 
 LLADA_STEP = 5, 256, 126464

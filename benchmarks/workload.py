@@ -11,7 +11,6 @@ from benchmarks.plain import FullForward
 from benchmarks.shapes import SHAPES, TASKS, plain_twin, random_model, random_prompt
 from dllm_fast import Model, Prompt
 from dllm_fast.decoding.schedule import commit_counts
-from dllm_fast.evaluation.selection import select
 from dllm_fast.models.forward.transformer import Transformer
 from dllm_fast.prompts.prompt import Row
 from dllm_fast.tasks import get_task
@@ -62,6 +61,8 @@ def load(options: argparse.Namespace) -> Workload:
         model = random_model(SHAPES[options.model], options.device, dtype)
         prompts = [random_prompt(tokens, length, options.shots)] * options.queries
         return Workload(options.model, model, prompts, options.gen_length or length, trained=False)
+
+    from dllm_fast.evaluation.selection import select  # random weights need none of its packages
 
     task = get_task(options.task)
     chosen = select(task, data=options.data, shots=options.shots, limit=options.queries)

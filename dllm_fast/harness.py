@@ -15,8 +15,8 @@ import torch
 import torch.distributed as dist
 
 import dllm_fast
+from dllm_fast import environment
 from dllm_fast.decoding.sampler import Length, Sampler
-from dllm_fast.evaluation import environment
 from dllm_fast.extras import load_if_function, require
 from dllm_fast.models import tokens
 from dllm_fast.models.model import Model

@@ -8,7 +8,7 @@ def command(*, model: ModelOptions) -> None:
     """Check each backend against the reference and, with --model, each way to run that model."""
     import torch
 
-    from dllm_fast.evaluation import environment
+    from dllm_fast import environment
     from dllm_fast.ops.backends import BACKENDS, get_backend
     from dllm_fast.ops.selfcheck import find_fault
 

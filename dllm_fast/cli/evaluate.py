@@ -103,7 +103,7 @@ def run_experiments(experiments: Sequence["Experiment"], model: ModelOptions) ->
     import torch
     import torch.distributed as dist
 
-    from dllm_fast.evaluation import environment
+    from dllm_fast import environment
 
     if not environment.launched_with_others():
         _run(experiments, model)

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch.distributed as dist
 
+from dllm_fast import environment
 from dllm_fast.declare import function_name
-from dllm_fast.evaluation import environment, schema, store
+from dllm_fast.evaluation import schema, store
 from dllm_fast.evaluation.experiment import Experiment, warn_of_unreachable_golds
 from dllm_fast.evaluation.recording import records
 from dllm_fast.evaluation.schema import Entry, Json, Manifest, is_scored, winner
