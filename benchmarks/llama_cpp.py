@@ -47,7 +47,7 @@ def write_llama(shape: Shape, path: Path) -> None:
 
 
 def their_pass(programs: Path, model: Path, kind: str, tokens: int, rounds: int) -> float:
-    """Seconds, with BLAS or without, whichever is faster. Embeddings make it finish every token."""
+    """Seconds, with offloading or without, whichever is faster. `-embd` finishes every token."""
     rounded = model.with_name("rounded.gguf")
     quantize = [programs / "llama-quantize", model, rounded, kind]
     subprocess.run(quantize, check=True, capture_output=True)

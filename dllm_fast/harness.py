@@ -67,6 +67,7 @@ class RoutedLM(LM):
         token_budget: As for `route_many`.
         quantize: As for `load`.
         revision: As for `load`.
+        base: As for `load`.
         trust_remote_code: Accepted, as the harness passes it on. No model's code is ever run.
         options: Fields of `Sampler`, and the settings of `route` but those that word a prompt.
             Without a `seed`, draws follow the harness's seed for torch. An `order` may also be a
@@ -93,6 +94,7 @@ class RoutedLM(LM):
         token_budget: int | None = None,
         quantize: str | None = None,
         revision: str | None = None,
+        base: str | None = None,
         trust_remote_code: bool = False,
         **options: Any,
     ) -> None:
@@ -120,6 +122,7 @@ class RoutedLM(LM):
                 dtype,
                 quantize=quantize,
                 revision=revision and str(revision),
+                base=base and str(base),
             )
         self.model, self._device = pretrained, torch.device(pretrained.device)
 
