@@ -1,6 +1,7 @@
 """What eight bits do to the pocket model's accuracy, with the query last. The runs resume."""
 
 import argparse
+from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
 
@@ -12,10 +13,12 @@ from dllm_fast.formats.tables import Table, markdown
 from dllm_fast.models.forward.quantizing import QUANTIZATIONS
 
 
-def measure(name: str, out: Path, queries: int, **options: object) -> Table:
+def measure(
+    name: str, out: Path, queries: int, kinds: Sequence[str] = QUANTIZATIONS, **options: object
+) -> Table:
     """Each cell is the accuracy and, in brackets, the share of answers as in float32."""
     rows, exact = [], {}
-    for kind in (None, *QUANTIZATIONS):
+    for kind in (None, *kinds):
         model, label, cells = (
             dllm_fast.load(name, "cpu", "float32", quantize=kind),
             kind or "float32",
@@ -36,8 +39,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path, help="a folder for the runs")
     parser.add_argument("--queries", type=int, default=80)
+    parser.add_argument("--kinds", nargs="+", choices=QUANTIZATIONS, default=QUANTIZATIONS)
     options = parser.parse_args()
-    print(markdown(measure("pocket", options.out, options.queries)))
+    print(markdown(measure("pocket", options.out, options.queries, options.kinds)))
 
 
 if __name__ == "__main__":
