@@ -49,7 +49,9 @@ def progress_bar(label: str) -> Iterator[Callable[..., None]]:
 
 
 @contextmanager
-def live_answer(label: str) -> Iterator[tuple[Callable[..., None], Callable[..., None] | None]]:
+def live_answer(
+    label: str, routed: bool = True
+) -> Iterator[tuple[Callable[..., None], Callable[..., None] | None]]:
     """Yields `progress` and `on_pass` for `route`. On a terminal, the answer fills in."""
     console = Console(stderr=True)
     if not console.is_terminal:
@@ -63,9 +65,9 @@ def live_answer(label: str) -> Iterator[tuple[Callable[..., None], Callable[...,
         share = done
 
     def on_pass(position: int, text: str) -> None:
-        heading = Text(f"{label} {share:.0%}, position {position} leads", style="dim")
+        status = Text(f"{label} {share:.0%}" + f", position {position} leads" * routed, style="dim")
         shown = text if console.encoding.startswith("utf") else text.replace(MASK, "_")
-        live.update(Group(heading, Text(printable(shown, keep="\n\t"))))
+        live.update(Group(Text(printable(shown, keep="\n\t")), status))
 
     with Live(
         console=console, transient=True, refresh_per_second=15, redirect_stdout=False

@@ -1,12 +1,13 @@
 """Where an answer ends."""
 
 import bisect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 MASK = "\u2591"
+_MOST_HELD = 16  # tokens that may wait for a character to end
 
 
 class Answer(NamedTuple):
@@ -66,3 +67,29 @@ class Ending:
 
     def _cut(self, text: str) -> int | None:
         return min((text.index(string) for string in self.stop if string in text), default=None)
+
+
+@dataclass(frozen=True)
+class Pieces:
+    """The text of each token, worked out only when it is wanted. With no tokenizer, its id."""
+
+    tokens: Sequence[int]
+    decode: Callable[[list[int]], str] | None
+
+    def __iter__(self) -> Iterator[str]:
+        """A token is decoded after its neighbour, and a character goes to its last token."""
+        context = start = 0
+        for stop in range(1, len(self.tokens) + 1):
+            if self.decode is None:
+                yield f"{self.tokens[stop - 1]} "
+                continue
+            before, text = (self.decode(list(self.tokens[context:end])) for end in (start, stop))
+            if text.endswith("\ufffd") and stop < min(len(self.tokens), start + _MOST_HELD):
+                yield ""
+            else:
+                yield text[len(before) :]
+                context, start = start, stop
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy holds the texts, and no tokenizer."""
+        return tuple, (tuple(self),)

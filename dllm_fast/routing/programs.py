@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import zip_longest
 from typing import NamedTuple, cast
 
+from dllm_fast.decoding.ending import Pieces
 from dllm_fast.decoding.history import History
 from dllm_fast.decoding.scores import SCORES
 from dllm_fast.engine.budget import Budget
@@ -107,6 +108,7 @@ def _placement(
         answer_length=answer.length,
         scores=scores,
         finish_reason=answer.reason,
+        _pieces=Pieces(tokens[: answer.length], ending.decode),
     ), history
 
 

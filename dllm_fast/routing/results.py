@@ -1,7 +1,7 @@
 """What routing returns, and how the winner is chosen."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, fields
 from numbers import Real
 from typing import Any, NamedTuple
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from dllm_fast.decoding.history import History
 from dllm_fast.decoding.scores import SCORES, best, elect
+from dllm_fast.routing.notebook import render
 from dllm_fast.routing.settings import Settings, extractor
 
 
@@ -51,6 +52,7 @@ class Placement:
     scores: dict[str, float] = field(default_factory=dict, repr=False)
     finish_reason: str | None = None
     probabilities: dict[str, float] | None = field(default=None, repr=False)
+    _pieces: Iterable[str] = field(default=(), repr=False, compare=False)  # of the answer's tokens
 
     @property
     def gen_length(self) -> int:
@@ -59,8 +61,11 @@ class Placement:
 
     def to_dict(self) -> dict[str, Any]:
         """The attributes, ready for JSON."""
-        public = {f.name: getattr(self, f.name) for f in fields(self)}
+        public = {f.name: getattr(self, f.name) for f in fields(self) if f.name != "_pieces"}
         return public | {"trace": self.trace.tolist()}
+
+    def _repr_html_(self) -> str:
+        return render([self], self)
 
 
 @dataclass(frozen=True)
@@ -99,6 +104,9 @@ class RouteResult:
             "forward_passes": self.forward_passes,
             "placements": [placement.to_dict() for placement in self.placements],
         }
+
+    def _repr_html_(self) -> str:
+        return render(self.placements, self.winner)
 
 
 class Decodes(NamedTuple):
