@@ -1,17 +1,57 @@
-"""`route --like`: what a stored run was made with, under the options that were given."""
+"""`--like`: what a stored run was made with, under the options that were given."""
 
 import dataclasses
+import functools
 import warnings
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from dllm_fast.cli.options import ExampleOptions, ModelOptions
-from dllm_fast.evaluation.runs import Run
+from typer import Context
+
+from dllm_fast.cli.flags import DecodeOptions, MachineOptions
+from dllm_fast.cli.options import ExampleOptions, ModelOptions, SearchOptions, typed_options
+from dllm_fast.declare import is_function
+from dllm_fast.evaluation.runs import Run, read_run
+from dllm_fast.extras import load_function
 from dllm_fast.models.identity import differing_part
 
 if TYPE_CHECKING:
     from dllm_fast.models.model import Model
+
+
+class Like(NamedTuple):
+    options: dict[str, Any]  # of `route`
+    keys: ExampleOptions
+    pairs: list[tuple[str, str]]
+    load_model: Callable[[], "Model"]
+
+
+def read_like(
+    folder: Path,
+    context: Context,
+    model: ModelOptions,
+    machine: MachineOptions,
+    examples: ExampleOptions,
+    decoding: DecodeOptions,
+    search: SearchOptions,
+    queries: Path | None = None,
+) -> Like:
+    run, typed = read_run(folder), typed_options(context)
+    shown = (examples.examples, examples.shots) != (None, None)
+    order = None
+    if decoding.order and is_function(run.settings["sampler"]["order"]):  # it has just the name
+        order = load_function("--order", decoding.order)[1]
+        decoding = dataclasses.replace(decoding, order=None)
+    if any(group != type(group)() for group in (decoding, search)) or (
+        shown and not run.settings["own_examples"]
+    ):
+        raise ValueError("--like brings its own examples and settings; drop those options")
+    options = run.like(order=order) | machine.arguments()
+    examples = same_columns(run, examples, typed, queries)
+    stored = options.pop("examples")
+    pairs = examples.draw(run.settings["seed"], options["template"]) or stored
+    return Like(options, examples, pairs, functools.partial(same_model, run, model))
 
 
 def same_columns(

@@ -1,5 +1,3 @@
-import dataclasses
-import functools
 import json
 import sys
 from collections.abc import Callable
@@ -16,12 +14,9 @@ from dllm_fast.cli.options import (
     ModelOptions,
     SearchOptions,
     TokenBudget,
-    typed_options,
 )
 from dllm_fast.cli.progress import live_answer
 from dllm_fast.cli.queries import QueryFile
-from dllm_fast.declare import is_function
-from dllm_fast.extras import load_function
 from dllm_fast.formats.answers import AnswerFile
 from dllm_fast.formats.tables import Table, printable, show
 from dllm_fast.routing.settings import Settings
@@ -80,24 +75,11 @@ def command(
             decoding.seed, options.get("template", Settings.template), options.get("choices")
         )
     else:
-        from dllm_fast.cli.like import same_columns, same_model
-        from dllm_fast.evaluation.runs import read_run
+        from dllm_fast.cli.like import read_like
 
-        run, typed = read_run(like), typed_options(context)
-        shown = (examples.examples, examples.shots) != (None, None)
-        order = None
-        if decoding.order and is_function(run.settings["sampler"]["order"]):  # it has just the name
-            order = load_function("--order", decoding.order)[1]
-            decoding = dataclasses.replace(decoding, order=None)
-        if any(group != type(group)() for group in (decoding, search)) or (
-            shown and not run.settings["own_examples"]
-        ):
-            raise ValueError("--like brings its own examples and settings; drop those options")
-        options = run.like(order=order) | machine.arguments()
-        examples = same_columns(run, examples, typed, queries)
-        stored = options.pop("examples")
-        pairs = examples.draw(run.settings["seed"], options["template"]) or stored
-        load_model = functools.partial(same_model, run, model)
+        options, examples, pairs, load_model = read_like(
+            like, context, model, machine, examples, decoding, search, queries
+        )
     score = str(options.get("score") or Settings.score)
 
     def load() -> "Model":
