@@ -125,10 +125,11 @@ def comparison_tables(found: Json) -> list[Table]:
 def _conclusion(found: Json) -> str:
     points, (low, high) = 100 * found["difference"], (100 * x for x in found["interval"])
     if found["p_value"] <= LEVEL:
-        return f"B is {'more' if points > 0 else 'less'} accurate, by {abs(points):.1f} points."
+        way = "more" if points > 0 else "less"
+        return f"The second run is {way} accurate, by {abs(points):.1f} points."
     doubt = f"these queries leave room for a difference of {low:+.1f} to {high:+.1f} points."
     if not found["changed_texts"] and not found["wins"] + found["losses"]:
-        return f"B gave the same answers, though {doubt}"
+        return f"The second run gave the same answers, though {doubt}"
     return f"No difference in accuracy is shown, though {doubt}"
 
 

@@ -140,13 +140,14 @@ def _render(runs: Sequence[Run], pictures: list[_Picture], lead: Sequence[Table]
 def charts(runs: Sequence[Run]) -> Iterator[tuple[Run | None, Chart]]:
     """Each chart with its run, or with None if it compares runs. Use it inside `house_style`.
 
-    Among the runs of one sweep, a one-run chart is drawn for the first that allows it.
+    Among the runs of one sweep, a one-run chart is drawn for the first that allows it. A run with
+    no examples has the least to show, so it comes last.
     """
     for compare in across_runs.ALL:
         yield from ((None, chart) for chart in compare(runs))
     for family in families(runs, (*EXAMPLES, *SHOTS, *LENGTH)):
         for draw in one_run.ALL:
-            for run in family:
+            for run in sorted(family, key=lambda run: not run.settings["shots"]):
                 if drawn := [(run, chart) for chart in draw(run)]:
                     yield from drawn
                     break

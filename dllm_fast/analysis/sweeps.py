@@ -135,7 +135,7 @@ def _sweeps(setting: str, groups: list[list[Run]]) -> list[Sweep]:
 def shots_sweeps(runs: Sequence[Run]) -> list[Sweep]:
     """More shots only add examples to one draw, so the first example tells draws apart.
 
-    A run with no examples is the start of every draw.
+    A run with no examples is the start of every draw that was swept, or else of them all.
     """
     groups = []
     for family in families((run for run in runs if run.exhaustive), SHOTS):
@@ -145,7 +145,8 @@ def shots_sweeps(runs: Sequence[Run]) -> list[Sweep]:
                 draw = [run.settings[name] for name in ("example_seed", "own_examples")]
                 draws[json.dumps([*draw, run.manifest["examples"][:1]])].append(run)
         baselines = [run for run in family if not run.settings["shots"]]
-        groups += [baselines + draw for draw in draws.values()]
+        swept = [d for d in draws.values() if len({run.settings["shots"] for run in d}) > 1]
+        groups += [baselines + draw for draw in swept or draws.values()]
     return _sweeps("shots", groups)
 
 

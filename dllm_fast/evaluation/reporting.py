@@ -56,7 +56,10 @@ def verdict_lines(summary: Json) -> list[str]:
         cost = f"{verdict['placements']} placements a query"
         if verdict["ratio_to_static"] is not None:
             cost += f", {verdict['ratio_to_static']:.1f}x the time of one decode"
-    facts = f"That gets {verdict['accuracy']:.1%} of {scored:,} queries right, and costs {cost}."
+    subject = "That" if summary["shots"] else "The model"
+    facts = (
+        f"{subject} gets {verdict['accuracy']:.1%} of {scored:,} queries right, and costs {cost}."
+    )
     if not summary["shots"]:
         return [f"Verdict: with no examples, there is no place to choose. {facts}"]
     if verdict["gain"] is None:

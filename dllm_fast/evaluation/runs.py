@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 from dllm_fast.declare import function_name, is_function
 from dllm_fast.decoding.history import History
@@ -18,7 +18,7 @@ from dllm_fast.evaluation.selection import Rows
 from dllm_fast.evaluation.store import read_entries, read_manifest
 from dllm_fast.evaluation.traces import ONLY_WITH_TRACES, from_traces, history, restore
 from dllm_fast.routing.results import Placement, own_score
-from dllm_fast.routing.settings import defaults
+from dllm_fast.routing.settings import Keywords, defaults, takes_settings
 from dllm_fast.search import SEARCHES, Conditions
 from dllm_fast.tasks import Row
 
@@ -213,6 +213,7 @@ def _route_arguments(run: Run, functions: Json) -> Json:
     }
 
 
+@takes_settings
 def evaluate(
     model: "Model",
     task: str = "custom",
@@ -233,7 +234,7 @@ def evaluate(
     attention: int = 0,
     traces: bool = False,
     token_budget: int | None = None,
-    **settings: Any,
+    **settings: Unpack[Keywords],
 ) -> Run:
     """Decode and grade every placement of a task's queries, store them in `out`, and read the run.
 
@@ -284,7 +285,7 @@ def evaluate(
     experiment = plan_experiment(
         task,
         Path(out),
-        settings,
+        dict(settings),
         data=data,
         examples=examples,
         pool=pool,
@@ -302,6 +303,6 @@ def evaluate(
         token_budget=token_budget,
     )
     runner.evaluate(experiment, lambda: model)
-    given = settings | {"order": sampler.order}
-    functions = {name: f for name in ("score", "vote", "order") if callable(f := given.get(name))}
+    given = {**settings, "order": sampler.order}
+    functions = {name: value for name, value in given.items() if callable(value)}
     return replace(read_run(out), functions=functions)

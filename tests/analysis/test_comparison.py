@@ -41,8 +41,9 @@ def test_only_a_difference_that_passes_the_test_is_stated_and_with_its_sign():
     def lead(a, b):
         return comparison_tables(compare(static(a), static(b)))[0].lead[0]
 
-    assert lead([1] * 8, [0] * 6 + [1] * 2) == "B is less accurate, by 75.0 points."  # p = 1/32
-    assert lead([0] * 6 + [1] * 2, [1] * 8) == "B is more accurate, by 75.0 points."
+    worse, better = [0] * 6 + [1] * 2, [1] * 8  # p = 1/32
+    assert {"less", "75.0"} <= set(lead(better, worse).split())
+    assert {"more", "75.0"} <= set(lead(worse, better).split())
     assert "62.5" not in lead([1] * 8, [0] * 5 + [1] * 3)  # p = 1/16
 
 

@@ -93,6 +93,11 @@ def test_a_sweep_draws_each_one_run_figure_for_the_first_run_that_allows_it():
     assert {name for name, run in owners.items() if run is short} == {"accuracy", "confidence"}
 
 
+def test_a_zero_shot_baseline_takes_no_figure_from_a_run_with_examples():
+    none = make_run([[True]] * 10)
+    assert not [chart.name for run, chart in charts([none, make_run(GRADES)]) if run is none]
+
+
 def test_accuracy_bars_are_wilson_intervals():
     (chart,) = one_run.by_position(make_run(GRADES))
     points, _, (bars,) = chart.figure.axes[0].containers[0]

@@ -103,6 +103,7 @@ def test_zero_shots_is_the_baseline_of_every_draws_sweep():
     none = make_run(grades([1], 10), example_seed=7)
     runs = [make_run(FIRST), make_run(SECOND, example_seed=1), none]
     assert [s.accuracy["Vanilla"] for s in shots_sweeps(runs)] == [[0.1, 0.8], [0.1, 0.4]]
+    assert [s.values for s in shots_sweeps([*runs, make_run(grades([1, 2], 10))])] == [[0, 1, 2]]
     assert shots_sweeps([none, make_run(FIRST, gen_length=8)]) == []
 
 

@@ -159,6 +159,11 @@ def test_bad_arguments_are_named_before_anything_is_stored(tmp_path, change, cau
     assert not (tmp_path / "run").exists()
 
 
+def test_a_misspelt_setting_names_the_call_and_the_nearest(tmp_path):
+    with pytest.raises(TypeError, match=r"evaluate\(\) takes no 'gen_len'.*'gen_length'"):
+        evaluate(tiny(), out=tmp_path, data=SUMS, gen_len=4)
+
+
 def wordpiece(answer):
     """A model with an uncased WordPiece vocabulary, which always says `answer`."""
     words = "[PAD] [UNK] [CLS] [SEP] [MASK] - , . 1 5 200 河 马 e mail oslo so".split()  # noqa: SIM905
