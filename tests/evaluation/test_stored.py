@@ -62,3 +62,16 @@ def test_a_placement_read_from_a_run_can_be_printed_and_compared():
     read_run(RUN, {"Spy": lambda placement: seen.append(placement) or 0})
     assert repr(seen[0]).startswith("Placement(position=0, text='FMJGADJM', finished=True, ")
     assert seen[0] == copy.copy(seen[0]) != seen[1]
+
+
+@pytest.mark.filterwarnings("ignore:this run's rows brought")
+def test_version_3_gives_its_model_examples_and_traces_back():
+    seen = []
+    run = read_run(RUN.with_name("run-v3"), {"Spy": lambda placement: seen.append(placement) or 0})
+    assert run.manifest["columns"] == {"input_key": "plain", "output_key": "cipher"}
+    model, record = dllm_fast.load(**run.manifest["loading"], device="cpu"), run.records[0]
+    settings = run.like() | {"examples": record["examples"], "positions": None}
+    live = dllm_fast.route(model, record["input"], **settings).placements
+    for then, now in zip(seen[:3], live, strict=True):
+        assert (then.text, then.input_ids) == (now.text, now.input_ids)
+        assert then.trace == pytest.approx(now.trace, abs=1e-4)
