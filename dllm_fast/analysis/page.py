@@ -21,7 +21,7 @@ from dllm_fast.evaluation.runs import Run
 from dllm_fast.evaluation.schema import Scored
 from dllm_fast.formats.files import write_whole
 from dllm_fast.formats.tables import Table, printable
-from dllm_fast.prompts.template import split_template
+from dllm_fast.prompts.wording import split_template
 
 MOST_DISAGREEMENTS = 20  # a run
 

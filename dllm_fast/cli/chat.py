@@ -45,6 +45,8 @@ def command(
     """
     if decoding.choices is not None or decoding.weigh is not None:
         raise ValueError("a chat's replies are free text; for --choices and --weigh, use route")
+    if decoding.blanks:
+        raise ValueError("a chat's reply is one text; for --blank, use route")
     if str(examples.examples) == "-":
         raise ValueError("standard input holds the messages, so --examples must be a file")
     decoding = dataclasses.replace(decoding, gen_length=decoding.gen_length or "auto")

@@ -29,17 +29,30 @@ def _length(text: str) -> int | str:
     return int(text) if re.fullmatch(r"\s*[-+]?\d+\s*", text) else text
 
 
+def _blanks(texts: list[str]) -> dict[str, int] | None:
+    blanks = {}
+    for text in texts:
+        if (found := re.fullmatch(r"\s*(.+?)\s*=\s*(\d+)\s*", text)) is None:
+            raise ValueError(f"--blank takes a name and a length, such as why=48, got {text!r:.60}")
+        if found[1] in blanks:
+            raise ValueError(f"--blank names {found[1]!r:.40} twice")
+        blanks[found[1]] = int(found[2])
+    return blanks or None
+
+
 class _Spelling(NamedTuple):
     """How a setting is typed, where that isn't as its own type would be."""
 
     kind: Any
     parse: Callable[[Any], Any]
     note: str
+    flags: tuple[str, ...] = ()  # where it is not the setting's name
 
 
 _ESCAPES = r"Write \n for a newline, \t for a tab and \\ for a backslash."
 _SPELLINGS = {
     "template": _Spelling(str, _unescape, _ESCAPES),
+    "blanks": _Spelling(list[str], _blanks, "Repeat it, as --blank why=48.", ("--blank",)),
     "separator": _Spelling(str, _unescape, _ESCAPES),
     "instruction": _Spelling(str, str, "It is taken as typed, backslashes and all."),
     "stop": _Spelling(
@@ -78,8 +91,9 @@ def _flag(field: dataclasses.Field) -> tuple[str, Any, Any]:
         kind, help = _SPELLINGS[name].kind, f"{help} {_SPELLINGS[name].note}".strip()
     if field.default not in (None, ""):
         help += " [default: {}]".format(str(field.default).replace("\n", r"\n"))
+    flags = _SPELLINGS[name].flags if name in _SPELLINGS else ()
     # None stands for a flag that wasn't given, so that a task's own value can stand in for it.
-    return name, Annotated[kind | None, Option(help=help)], _DEFAULTS.get(name)  # type: ignore[operator]
+    return name, Annotated[kind | None, Option(*flags, help=help)], _DEFAULTS.get(name)  # type: ignore[operator]
 
 
 def _group(name: str, fields: Iterable[dataclasses.Field]) -> Any:

@@ -14,7 +14,7 @@ from typer import Context, Option
 import dllm_fast
 from dllm_fast.checks import check_int
 from dllm_fast.formats.records import pairs_of, read_queries, read_records
-from dllm_fast.prompts.template import warn_of_unfilled
+from dllm_fast.prompts.wording import warn_of_unfilled
 
 if TYPE_CHECKING:
     from dllm_fast.models.model import Model

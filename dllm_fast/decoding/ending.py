@@ -3,8 +3,11 @@
 import bisect
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import groupby
-from typing import Any, NamedTuple
+from itertools import accumulate, groupby
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:  # it brings torch, and the command's --help imports this module
+    from dllm_fast.prompts.prompt import Blank
 
 MASK = "\u2591"
 _MOST_HELD = 16  # tokens that may wait for a character to end
@@ -12,8 +15,13 @@ _MOST_HELD = 16  # tokens that may wait for a character to end
 
 class Answer(NamedTuple):
     text: str  # before the end, and stripped
-    length: int  # tokens that spell it
+    columns: Sequence[int]  # of the tokens that spell it
     reason: str  # why it ends
+    fields: dict[str, str]  # each blank's text
+
+    @property
+    def empty(self) -> bool:
+        return not any(self.fields.values() or [self.text])
 
 
 @dataclass(frozen=True)
@@ -23,25 +31,36 @@ class Ending:
     end_ids: Sequence[int]
     stop: Sequence[str]
     decode: Callable[[list[int]], str] | None
+    mask_id: int | None = None  # it is never committed, so it marks a position that is open
+
+    @property
+    def leads(self) -> dict[int, str]:
+        """The fixed text within the answer, by the position that it stands before."""
+        return {}
+
+    def settled(self, tokens: list[int]) -> int:
+        """How many leading positions are committed."""
+        return tokens.index(self.mask_id) if self.mask_id in tokens else len(tokens)
 
     def read(self, tokens: list[int]) -> Answer:
+        tokens = tokens[: self.settled(tokens)]
         length = self._length(tokens)
         reason = "eos" if length < len(tokens) else "length"
         if (decode := self.decode) is None:
-            return Answer("", length, reason)
+            return Answer("", range(length), reason, {})
         text = decode(tokens[:length])
         if (cut := self._cut(text)) is not None:
             text, reason = text[:cut], "stop"
             length = bisect.bisect(
                 range(length), False, key=lambda n: decode(tokens[:n]).startswith(text)
             )
-        return Answer(text.strip(), length, reason)
+        return Answer(text.strip(), range(length), reason, {})
 
-    def partial(self, tokens: list[int], mask_id: int) -> str:
+    def partial(self, tokens: list[int]) -> str:
         """An answer under way, with a shaded cell for each mask."""
         if (decode := self.decode) is None:
             return ""
-        runs = groupby(tokens[: self._length(tokens)], lambda token: token == mask_id)
+        runs = groupby(tokens[: self._length(tokens)], lambda token: token == self.mask_id)
         pieces = ((masked, list(run)) for masked, run in runs)
         text = "".join(MASK * len(run) if masked else decode(run) for masked, run in pieces)
         return text[: self._cut(text)].strip()
@@ -50,7 +69,8 @@ class Ending:
         return next((i for i, token in enumerate(tokens) if token in self.end_ids), len(tokens))
 
     def reached(self, tokens: list[int]) -> bool:
-        """Whether the answer's text is settled by these, its first tokens."""
+        """Whether the answer's text is settled by the leading tokens that are committed."""
+        tokens = tokens[: self.settled(tokens)]
         if any(token in self.end_ids for token in tokens):
             return True
         if self.decode is None or not self.stop:
@@ -67,6 +87,45 @@ class Ending:
 
     def _cut(self, text: str) -> int | None:
         return min((text.index(string) for string in self.stop if string in text), default=None)
+
+
+@dataclass(frozen=True)
+class Endings(Ending):
+    """Each blank ends by itself. The answer's text is theirs, with the fixed text between them."""
+
+    blanks: Sequence["Blank"] = ()
+
+    @property
+    def _starts(self) -> list[int]:
+        return list(accumulate((blank.length for blank in self.blanks[:-1]), initial=0))
+
+    @property
+    def leads(self) -> dict[int, str]:
+        return {start: blank.lead for start, blank in zip(self._starts, self.blanks, strict=True)}
+
+    def _each(self, tokens: list[int]) -> Iterator[tuple[Ending, list[int]]]:
+        for blank in self.blanks:
+            own, tokens = tokens[: blank.length], tokens[blank.length :]
+            yield Ending(self.end_ids, (*blank.stop, *self.stop), self.decode, self.mask_id), own
+
+    def _joined(self, texts: list[str]) -> str:
+        return "".join(b.lead + text for b, text in zip(self.blanks, texts, strict=True)).strip()
+
+    def settled(self, tokens: list[int]) -> int:
+        return sum(ending.settled(own) for ending, own in self._each(tokens))
+
+    def read(self, tokens: list[int]) -> Answer:
+        answers = [ending.read(own) for ending, own in self._each(tokens)]
+        fields = {b.name: answer.text for b, answer in zip(self.blanks, answers, strict=True)}
+        columns = [s + i for s, a in zip(self._starts, answers, strict=True) for i in a.columns]
+        reason = "length" if any(a.reason == "length" for a in answers) else answers[-1].reason
+        return Answer(self._joined([*fields.values()]), columns, reason, fields)
+
+    def partial(self, tokens: list[int]) -> str:
+        return self._joined([ending.partial(own) for ending, own in self._each(tokens)])
+
+    def reached(self, tokens: list[int]) -> bool:
+        return all(self.mask_id not in own or end.reached(own) for end, own in self._each(tokens))
 
 
 @dataclass(frozen=True)

@@ -136,11 +136,11 @@ class Ledger:
             stopped=self.stopped,
         )
 
-    def closed(self, answer_length: int) -> History:
-        """The history of a finished decode. An empty answer has no confidence."""
+    def closed(self, columns: Sequence[int]) -> History:
+        """Of a finished decode whose answer is in `columns`. An empty one has no confidence."""
         history, confidence = self.history, 0.0
-        if answer_length:
-            means = self.trace[:, :answer_length].mean(1, dtype=np.float64)
+        if columns:
+            means = self.trace.take(columns, 1).mean(1, dtype=np.float64)
             means = np.append(means, means[-1]) if self.stopped else means
             confidence = float(np.average(means, weights=history.steps.weight))
         return dataclasses.replace(history, answer_confidence=confidence)

@@ -50,7 +50,7 @@ class Decode:
         self.passes = self.forward_passes = 0
         self.progress = 0  # in the weight of `History`
         self.stopped = False
-        self.settled = 0  # leading positions that are committed; kept for `stop_early` only
+        self._settled = 0  # at the last look for the answer's end, under `stop_early`
         self._whole: int | None = None  # the latest pass over the whole row
         self._wide = self._wide_block = 0  # the latest over all of the answer, and its block
 
@@ -142,10 +142,10 @@ class Decode:
             self._stop_if_ended()
 
     def _stop_if_ended(self) -> None:
-        tokens, unmask_step = self.cells()
-        if (settled := int(np.argmax(unmask_step < 0))) > self.settled:
-            self.settled = settled
-            if self._course.ending.reached(tokens[:settled].tolist()):
+        tokens, ending = self.cells()[0].tolist(), self._course.ending
+        if (settled := ending.settled(tokens)) > self._settled:
+            self._settled = settled
+            if ending.reached(tokens):
                 self.stopped, self.progress = True, self._course.total
 
     def cells(self) -> Ints:
@@ -156,7 +156,7 @@ class Decode:
 
     def partial(self) -> str:
         """The text so far."""
-        return self._course.ending.partial(self.cells()[0].tolist(), self._pool.mask_id)
+        return self._course.ending.partial(self.cells()[0].tolist())
 
     @property
     def ledger(self) -> Ledger:

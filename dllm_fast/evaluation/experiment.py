@@ -17,8 +17,7 @@ from dllm_fast.formats.rows import listing
 from dllm_fast.models.model import Model
 from dllm_fast.models.tokens import decode, encode
 from dllm_fast.prompts.prompt import answer_lead
-from dllm_fast.prompts.template import split_template, warn_of_unfilled
-from dllm_fast.prompts.wording import SEPARATOR
+from dllm_fast.prompts.wording import SEPARATOR, split_template, warn_of_unfilled
 from dllm_fast.routing.length import LONGEST
 from dllm_fast.routing.request import Request
 from dllm_fast.routing.settings import Settings, extractor

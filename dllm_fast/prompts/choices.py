@@ -7,7 +7,7 @@ from typing import Any
 from dllm_fast.models.model import Model
 from dllm_fast.models.tokens import encode
 from dllm_fast.prompts.prompt import Prompt, answer_lead
-from dllm_fast.prompts.template import split_template
+from dllm_fast.prompts.wording import split_template
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Choices:
 def with_choices(
     model: Model,
     query: str,
-    pairs: Sequence[tuple[str, str]],
+    pairs: Sequence[Sequence[str]],
     texts: Sequence[str],
     wording: dict[str, Any],
 ) -> tuple[Prompt, Choices]:

@@ -1,6 +1,7 @@
 """A query and its N examples as token ids, and their N+1 arrangements."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import warnings
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from numbers import Real
@@ -10,8 +11,13 @@ from dllm_fast.checks import check_bool, check_int
 from dllm_fast.models.model import Model, check_model
 from dllm_fast.models.tokens import decode, encode
 from dllm_fast.prompts.chat import read_chat
-from dllm_fast.prompts.template import split_template, warn_of_unfilled
-from dllm_fast.prompts.wording import SEPARATOR, TEMPLATE
+from dllm_fast.prompts.wording import (
+    SEPARATOR,
+    TEMPLATE,
+    checked_blanks,
+    split_template,
+    warn_of_unfilled,
+)
 
 _MAX_CHARACTERS_A_TOKEN = 100  # text past this times the context is refused untokenized
 _CONTEXT = 32  # characters on either side that may decide how a space is tokenized
@@ -26,8 +32,16 @@ class PromptTooLong(ValueError):
 class Row(NamedTuple):
     ids: list[int]
     query: range
-    answer: range
+    answer: Sequence[int]  # rising; the fixed text between blanks is no part of it
     examples: list[range]
+
+
+class Blank(NamedTuple):
+    name: str
+    length: int
+    stop: tuple[str, ...]  # that end this blank alone
+    lead: str  # the fixed text since the blank before
+    lead_ids: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -40,6 +54,7 @@ class Prompt:
     Attributes:
         stop: Strings at which the answer's text ends.
         end_ids: Tokens at which the answer ends, besides the model's `eos_ids`.
+        blanks: Set by `from_text`, where the masks come in several runs. They set the length.
 
     >>> Prompt(query=[1], examples=[[2, 3], [4, 5]], after=[9]).row(1, 2, mask_id=0).ids
     [2, 3, 1, 0, 0, 9, 4, 5]
@@ -53,30 +68,39 @@ class Prompt:
     closing: Sequence[int] = ()
     stop: Sequence[str] = ()
     end_ids: Sequence[int] = ()
+    blanks: Sequence[Blank] = ()
 
     def __post_init__(self) -> None:
         for name in ("query", "after", "opening", "joint", "closing", "end_ids"):
             object.__setattr__(self, name, _token_ids(getattr(self, name)))
         object.__setattr__(self, "examples", tuple(map(_token_ids, self.examples)))
         object.__setattr__(self, "stop", _stop_strings(self.stop))
+        if not all(isinstance(blank, Blank) for blank in self.blanks):
+            raise ValueError("a Prompt gets its blanks from Prompt.from_text(..., blanks=...)")
 
     @property
     def length(self) -> int:
         """Tokens in a row, without the answer."""
         pieces = (self.opening, self.query, self.after, *self.examples, self.closing)
-        return sum(map(len, pieces)) + len(self.joint) * len(self.examples)
+        between = sum(len(blank.lead_ids) for blank in self.blanks)
+        return sum(map(len, pieces)) + between + len(self.joint) * len(self.examples)
 
     def row(self, position: int, gen_length: int, mask_id: int) -> Row:
         """The row with the query after the first `position` examples, and where its parts lie."""
+        asked, runs = list(self.query), []
+        for lead, length in [(b.lead_ids, b.length) for b in self.blanks] or [((), gen_length)]:
+            asked += [*lead, *[mask_id] * length]
+            runs.append(slice(len(asked) - length, len(asked)))
         items = list(self.examples)
-        items.insert(position, [*self.query, *[mask_id] * gen_length, *self.after])
+        items.insert(position, [*asked, *self.after])
         ids, spans = list(self.opening), []
         for i, item in enumerate(items):
             ids += self.joint if i else ()
             spans.append(range(len(ids), len(ids) + len(item)))
             ids += item
-        own, n = spans.pop(position), len(self.query)
-        return Row([*ids, *self.closing], own[:n], own[n : n + gen_length], spans)
+        own = spans.pop(position)
+        answer = [i for run in runs for i in own[run]] if self.blanks else own[runs[0]]
+        return Row([*ids, *self.closing], own[: len(self.query)], answer, spans)
 
     @classmethod
     def from_text(
@@ -86,6 +110,7 @@ class Prompt:
         examples: Iterable[Example] = (),
         *,
         template: str = TEMPLATE,
+        blanks: Mapping[str, int] | None = None,
         separator: str = SEPARATOR,
         instruction: str = "",
         stop: str | Sequence[str] | None = None,
@@ -97,9 +122,13 @@ class Prompt:
         tokenizer = model.tokenizer
         if tokenizer is None:
             raise ValueError("this model has no tokenizer; give the query as a Prompt of token ids")
-        query, pairs = _text("query", query), read_examples(examples, template)
+        blanks = checked_blanks(template, blanks)
+        query, shown = _text("query", query), read_examples(examples, template, blanks)
         instruction, separator = _text("instruction", instruction), _text("separator", separator)
-        _refuse_huge(model, [query, instruction, *(text for pair in pairs for text in pair)])
+        _refuse_huge(
+            model, [query, instruction, *(text for own in shown for text in own)], len(shown)
+        )
+        _warn_of_spelled_mask(model, query)
 
         def plain(text: str) -> tuple[int, ...]:
             return encode(tokenizer, text)
@@ -113,30 +142,64 @@ class Prompt:
         if chat:
             if (template, separator) != (TEMPLATE, SEPARATOR):
                 raise ValueError("with chat, the chat template replaces template and separator")
+            if blanks:
+                raise ValueError("blanks stand in a template, and chat=True replaces that")
             stop = None if stop is None else _stop_strings(stop)
-            turns = read_chat(model, query, pairs, instruction, stop)
+            turns = read_chat(model, query, [(x, y) for x, y in shown], instruction, stop)
             return cls(**turns._replace(stop=as_written(turns.stop))._asdict())
 
-        before, after = split_template(template)
-        if stop is None:
-            ending = after.split("{input}")[0] or separator + before.split("{input}")[0].rstrip(" ")
-            stop = [ending] if ending else []
+        if query and "{input}" not in template:
+            raise ValueError('the template has no {input} to hold the query; add it, or pass ""')
+        *leads, after = split_template(template, blanks)
+        ending = after.split("{input}")[0] or separator + leads[0].split("{input}")[0].rstrip(" ")
+        last = as_written([ending] if ending and stop is None else [])
 
         def fill(part: str, text: str) -> str:
             return part.replace("{input}", text)
 
-        lead = before if keeps_space(tokenizer, before, pairs, query) else before.rstrip(" ")
+        def example(x: str, *outputs: str) -> tuple[int, ...]:
+            filled = (fill(lead, x) + y for lead, y in zip(leads, outputs, strict=True))
+            return plain("".join(filled) + fill(after, x) + separator)
+
+        def lead_ids(i: int) -> tuple[int, ...]:
+            kept = keeps_space(tokenizer, leads[i], [(x, ys[i]) for x, *ys in shown], query)
+            return plain(fill(leads[i] if kept else leads[i].rstrip(" "), query))
+
+        def blank(i: int, name: str, length: int) -> Blank:
+            ends = as_written(_stop_at(leads[i + 1])) if leads[i + 1 :] else last
+            lead = (fill(leads[i], query), lead_ids(i)) if i else ("", ())
+            return Blank(name, length, tuple(ends), *lead)
+
         return cls(
-            query=plain(fill(lead, query)),
-            examples=[plain(fill(before, x) + y + fill(after, x) + separator) for x, y in pairs],
+            query=lead_ids(0),
+            examples=[example(*own) for own in shown],
             after=plain(fill(after, query) + separator),
             opening=(*model.opening_ids, *plain(instruction + separator if instruction else "")),
             closing=model.closing_ids,
-            stop=as_written(stop),
+            stop=as_written(stop) if stop is not None else () if blanks else last,
+            blanks=tuple(blank(i, *item) for i, item in enumerate((blanks or {}).items())),
         )
 
 
-def keeps_space(tokenizer: Any, before: str, pairs: Sequence[tuple[str, str]], query: str) -> bool:
+def _stop_at(lead: str) -> list[str]:
+    """A blank ends where it writes the fixed text after it, unless that is mere spaces.
+
+    A line's label counts without its last space. A word doesn't, since " and" starts " android".
+    """
+    text = lead.split("{input}")[0]
+    return [text.rstrip(" ") if "\n" in text else text] if text.strip(" ") else []
+
+
+def _warn_of_spelled_mask(model: Model, query: str) -> None:
+    if (mask := model.tokenizer.convert_ids_to_tokens(model.mask_id)) and mask in query:
+        warnings.warn(
+            f"{mask} in a query is plain text, and is not filled in; for that, write {{name}} in "
+            'the template and pass blanks={"name": length} (--blank name=length)',
+            stacklevel=1,
+        )
+
+
+def keeps_space(tokenizer: Any, before: str, pairs: Sequence[Sequence[str]], query: str) -> bool:
     """Whether the query keeps the spaces that end `before`, the template up to {output}.
 
     Most tokenizers join a space to the word after it, and then the answer must bring its own.
@@ -155,32 +218,40 @@ def keeps_space(tokenizer: Any, before: str, pairs: Sequence[tuple[str, str]], q
     )
 
 
-def answer_lead(tokenizer: Any, template: str, pairs: Sequence[tuple[str, str]], query: str) -> str:
+def answer_lead(tokenizer: Any, template: str, pairs: Sequence[Sequence[str]], query: str) -> str:
     """The spaces that the query leaves for its answer to bring."""
     before = split_template(template)[0]
     return "" if keeps_space(tokenizer, before, pairs, query) else before[len(before.rstrip(" ")) :]
 
 
-def read_examples(examples: Iterable[Example], template: str = TEMPLATE) -> list[tuple[str, str]]:
+def read_examples(
+    examples: Iterable[Example], template: str = TEMPLATE, blanks: Collection[str] | None = None
+) -> list[tuple[str, ...]]:
+    """Each one's input and output; or its input, then the text of each of the checked `blanks`."""
     if isinstance(examples, str | Mapping) or not isinstance(examples, Iterable):
         raise ValueError(
             f"examples must be a list of (input, output) pairs, got {type(examples).__name__}"
         )
-    pairs = []
+    template = _text("template", template)
+    names, shown = ("input", *(blanks or ["output"])), []
     keys: set[object] = set()
     for i, example in enumerate(examples):
-        if isinstance(example, Mapping) and {"input", "output"} <= example.keys():
+        values: object = example
+        if isinstance(example, Mapping):
             keys.update(example)
-            example = example["input"], example["output"]
-        if isinstance(example, str) or not isinstance(example, Sequence) or len(example) != 2:
+            own = example if "{input}" in template else {"input": "", **example}
+            if absent := [name for name in blanks or () if name not in own]:
+                raise ValueError(f"example {i} lacks the blank {absent[0]!r}: {example!r:.80}")
+            values = [own[name] for name in names if name in own]
+        if isinstance(values, str) or not isinstance(values, Sequence) or len(values) != len(names):
             raise ValueError(
-                f"example {i} must be an (input, output) pair or a mapping with those keys, "
-                f"got {example!r:.80}"
+                f"example {i} must be an ({', '.join(names)}) {'tuple' if blanks else 'pair'} or a "
+                f"mapping with those keys, got {example!r:.80}"
             )
-        x, y = example
-        pairs.append((_text(f"example {i}'s input", x), _text(f"example {i}'s output", y)))
-    warn_of_unfilled(_text("template", template), keys)
-    return pairs
+        each = zip(names, values, strict=True)
+        shown.append(tuple(_text(f"example {i}'s {name}", value) for name, value in each))
+    warn_of_unfilled(template, keys, blanks)
+    return shown
 
 
 def _text(name: str, value: object) -> str:
@@ -207,10 +278,10 @@ def _stop_strings(stop: str | Sequence[str]) -> tuple[str, ...]:
     return tuple(strings)
 
 
-def _refuse_huge(model: Model, texts: list[str]) -> None:
+def _refuse_huge(model: Model, texts: list[str], shots: int) -> None:
     characters, limit = sum(map(len, texts)), model.max_length
-    if limit and (characters > _MAX_CHARACTERS_A_TOKEN * limit or len(texts) > 2 * limit):
+    if limit and (characters > _MAX_CHARACTERS_A_TOKEN * limit or shots >= limit):
         raise PromptTooLong(
-            f"a prompt of {characters:,} characters and {len(texts) // 2 - 1:,} examples exceeds "
+            f"a prompt of {characters:,} characters and {shots:,} examples exceeds "
             f"the model's {limit:,} tokens; drop examples or shorten the query"
         )

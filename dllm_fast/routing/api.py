@@ -37,6 +37,7 @@ def route(
     steps: int | None = None,
     *,
     template: str = TEMPLATE,
+    blanks: Mapping[str, int] | None = None,
     separator: str = SEPARATOR,
     instruction: str = "",
     stop: str | Sequence[str] | None = None,
@@ -59,7 +60,8 @@ def route(
     Args:
         model: From `load`, `adapt` or `Model`.
         query: Text, or a whole `Prompt` of token ids, which takes no examples and no wording.
-        examples: (input, output) pairs, or mappings with those keys.
+        examples: (input, output) pairs, or mappings with those keys. With `blanks`, mappings with
+            an "input" and a key for each blank.
         group: A `torch.distributed` process group whose ranks all make this call. They share the
             placements, and each returns the whole result.
         progress: Called after each pass with the share that is done.
@@ -98,6 +100,7 @@ def decode(
     steps: int | None = None,
     *,
     template: str = TEMPLATE,
+    blanks: Mapping[str, int] | None = None,
     separator: str = SEPARATOR,
     instruction: str = "",
     stop: str | Sequence[str] | None = None,
@@ -134,6 +137,7 @@ def route_many(
     steps: int | None = None,
     *,
     template: str = TEMPLATE,
+    blanks: Mapping[str, int] | None = None,
     separator: str = SEPARATOR,
     instruction: str = "",
     stop: str | Sequence[str] | None = None,
@@ -174,7 +178,8 @@ def route_many(
     if isinstance(queries, str | Mapping) or not isinstance(queries, Iterable):
         raise ValueError(f"queries must be a list of queries, got {type(queries).__name__}")
     asked = Settings(**settings)
-    shared = read_examples(examples, asked.template)
+    examples = list(examples) if isinstance(examples, Iterator) else examples
+    shared = read_examples(examples, asked.template, asked.blanks)
     check_forward(model, asked)
     priors: Priors = {}
 
@@ -183,7 +188,9 @@ def route_many(
             return (yield from routing(Request.of(model, query, shared, asked), priors))
         own, changes = query.get("examples"), _own_settings(query)
         changed = Settings(**{**settings, **changes}) if changes else asked
-        request = Request.of(model, query["input"], shared if own is None else own, changed)
+        if own is None:  # other blanks read other keys
+            own = examples if "blanks" in changes else shared
+        request = Request.of(model, query["input"], own, changed)
         return (yield from routing(request, priors))
 
     jobs = stream(model, map(program, queries), Budget.of(model, token_budget))

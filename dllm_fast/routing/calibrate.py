@@ -48,7 +48,7 @@ def calibrate(
         raise ValueError(f"calibration decodes and scores every placement; drop {min(refused)}=")
     settings = Settings(**options)
     check_choice("score", settings.score, SCORES)
-    queries, examples = list(queries), read_examples(examples, settings.template)
+    queries, examples = list(queries), read_examples(examples, settings.template, settings.blanks)
     conformal_rank(len(queries), coverage)
     Race(checkpoints=checkpoints)
     requests = [Request.of(model, query, examples, settings) for query in queries]

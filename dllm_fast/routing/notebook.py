@@ -66,7 +66,12 @@ def _tokens(placement: "Placement") -> str:
 
     ramp = "".join(f'<span style="{_shade(i / 5)}">&emsp;</span>' for i in range(6))
     key = f'<div style="opacity:.8;margin-top:.4em">Unmasked at step {first} {ramp} {last}</div>'
-    return _pre("".join(token(*item) for item in pieces.items()), "line-height:1.6") + key
+    leads = placement._leads  # the text between blanks, which has no shade
+    shown = (
+        _text(leads.get(i, "").rstrip(" ")) + (token(i, pieces[i]) if i in pieces else "")
+        for i in sorted({*pieces, *leads})
+    )
+    return _pre("".join(shown), "line-height:1.6") + key
 
 
 def _choices(probabilities: dict[str, float]) -> str:

@@ -90,9 +90,8 @@ def _placement(
     )
     if not contest.finished(position):
         return dataclasses.replace(placement, **found), None
-    answer = ending.read(tokens[: decode.settled] if decode.stopped else tokens)
-    blank = ending.decode is not None and not answer.text
-    history = ledger.closed(0 if blank else answer.length)
+    answer = ending.read(tokens)
+    history = ledger.closed(() if ending.decode is not None and answer.empty else answer.columns)
     scores = {
         name: 1 - score.shortfall(history)
         for name, score in SCORES.items()
@@ -105,11 +104,19 @@ def _placement(
         finished=True,
         average_confidence=scores.get("average"),
         decoded_confidence=scores.get("decoded"),
-        answer_length=answer.length,
+        answer_length=len(answer.columns),
+        fields=answer.fields,
         scores=scores,
         finish_reason=answer.reason,
-        _pieces=Pieces(tokens[: answer.length], ending.decode),
+        _pieces=Pieces(_only(tokens, answer.columns, request.model.mask_id), ending.decode),
+        _leads=ending.leads,
     ), history
+
+
+def _only(tokens: list[int], columns: Sequence[int], mask_id: int) -> list[int]:
+    """Up to the last of `columns`, with masks, which spell nothing, after each blank's end."""
+    kept = set(columns)
+    return [tokens[i] if i in kept else mask_id for i in range(max(kept, default=-1) + 1)]
 
 
 def watching(progress: Progress | None, on_pass: OnPass | None) -> Watch | None:

@@ -1,11 +1,11 @@
 """One query to route, checked once. Nothing is allocated until the engine admits it."""
 
 import dataclasses
-import functools
 import sys
 import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Self
 
 import numpy as np
@@ -13,7 +13,7 @@ import torch
 
 from dllm_fast.checks import check_choice, check_int
 from dllm_fast.declare import values_of
-from dllm_fast.decoding.ending import Ending
+from dllm_fast.decoding.ending import Ending, Endings
 from dllm_fast.decoding.sampler import Decoding
 from dllm_fast.decoding.schedule import Pass, plan_passes, steps_within
 from dllm_fast.decoding.scores import SCORES
@@ -30,7 +30,7 @@ from dllm_fast.prompts.prompt import Example, Prompt, PromptTooLong, read_exampl
 from dllm_fast.prompts.wording import Wording
 from dllm_fast.routing.length import LONGEST, first_length
 from dllm_fast.routing.results import Placement
-from dllm_fast.routing.settings import Settings, name_of
+from dllm_fast.routing.settings import Settings, length_of_blanks, name_of
 from dllm_fast.search import Conditions, Search, get_search
 
 
@@ -100,11 +100,15 @@ class Request:
             settings = dataclasses.replace(settings, gen_length=choices.lengths[-1], steps=1)
             return cls(model, prompt, settings, choices)
         if not isinstance(query, Prompt):
-            pairs = read_examples(examples, settings.template)
-            prompt = Prompt.from_text(model, query, pairs, **wording)
-            return cls(model, prompt, settings, None, [y for _, y in pairs], longest)
+            shown = read_examples(examples, settings.template, settings.blanks)
+            prompt = Prompt.from_text(model, query, shown, **wording)
+            return cls(model, prompt, settings, None, [example[-1] for example in shown], longest)
         if list(examples) or Wording(**wording) != Wording():
             raise ValueError(f"a Prompt is complete, so it takes no examples, {', '.join(wording)}")
+        if query.blanks:
+            length = length_of_blanks(settings.gen_length, [b.length for b in query.blanks])
+            steps = None if settings.steps == settings.gen_length else settings.steps
+            settings = dataclasses.replace(settings, gen_length=length, steps=steps)
         return cls(model, query, settings, longest=longest)
 
     def under(self, settings: Settings) -> Self:
@@ -161,12 +165,12 @@ class Request:
 
     @property
     def ending(self) -> Ending:
-        tokenizer = self.model.tokenizer
-        return Ending(
-            tuple(dict.fromkeys((*self.model.eos_ids, *self.prompt.end_ids))),
-            self.prompt.stop,
-            None if tokenizer is None else functools.partial(tokens.decode, tokenizer),
-        )
+        model, prompt = self.model, self.prompt
+        decode = None if model.tokenizer is None else partial(tokens.decode, model.tokenizer)
+        end_ids = tuple(dict.fromkeys((*model.eos_ids, *prompt.end_ids)))
+        if prompt.blanks:
+            return Endings(end_ids, prompt.stop, decode, model.mask_id, prompt.blanks)
+        return Ending(end_ids, prompt.stop, decode, model.mask_id)
 
     @property
     def course(self) -> Course:

@@ -1,7 +1,7 @@
 """What routing returns, and how the winner is chosen."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from numbers import Real
 from typing import Any, NamedTuple
@@ -36,6 +36,8 @@ class Placement:
         finish_reason: Why the text ended: "eos", "stop" (a stop string), "length" (it filled every
             position, so it may be cut short) or "choice". None if unfinished.
         probabilities: With `choices`, the probability of each.
+        fields: With `blanks`, each one's text, up to its own end. `text` then joins them with the
+            template's text between them, and `finish_reason` is "length" if any of them is full.
     """
 
     position: int
@@ -52,7 +54,9 @@ class Placement:
     scores: dict[str, float] = field(default_factory=dict, repr=False)
     finish_reason: str | None = None
     probabilities: dict[str, float] | None = field(default=None, repr=False)
+    fields: dict[str, str] = field(default_factory=dict, repr=False)
     _pieces: Iterable[str] = field(default=(), repr=False, compare=False)  # of the answer's tokens
+    _leads: dict[int, str] = field(default_factory=dict, repr=False, compare=False)  # `Ending`'s
 
     @property
     def gen_length(self) -> int:
@@ -61,7 +65,7 @@ class Placement:
 
     def to_dict(self) -> dict[str, Any]:
         """The attributes, ready for JSON."""
-        public = {f.name: getattr(self, f.name) for f in fields(self) if f.name != "_pieces"}
+        public = {f.name: getattr(self, f.name) for f in fields(self) if f.name[0] != "_"}
         return public | {"trace": self.trace.tolist()}
 
     def _repr_html_(self) -> str:
@@ -86,6 +90,11 @@ class RouteResult:
         return self.winner.text
 
     @property
+    def fields(self) -> dict[str, str]:
+        """With `blanks`, the winner's text for each."""
+        return self.winner.fields
+
+    @property
     def gen_length(self) -> int:
         """The answer positions that were used, which `gen_length="auto"` finds."""
         return self.winner.gen_length
@@ -99,6 +108,7 @@ class RouteResult:
         """The attributes, ready for JSON."""
         return {
             "text": self.text,
+            "fields": self.fields,
             "position": self.position,
             "gen_length": self.gen_length,
             "forward_passes": self.forward_passes,
@@ -128,8 +138,13 @@ def choose(decodes: Decodes, settings: Settings) -> RouteResult:
     if settings.vote is None:
         return RouteResult(best(shortfalls), placements)
     extract = extractor(settings.vote)
-    answers = {position: extract(placements[position].text) for position in shortfalls}
+    answers = {p: extract(final_text(placements[p].text, placements[p].fields)) for p in shortfalls}
     return RouteResult(elect(shortfalls, answers), placements)
+
+
+def final_text(text: str, fields: Mapping[str, str] | None) -> str:
+    """What a vote reads: with blanks, the last."""
+    return [text, *(fields or {}).values()][-1]
 
 
 def own_score(score: Callable[[Placement], float], placement: Placement) -> float:

@@ -1,7 +1,7 @@
 """Routing as a state object, for those who run the forward pass themselves."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
@@ -42,6 +42,7 @@ class Router:
         steps: int | None = None,
         *,
         template: str = TEMPLATE,
+        blanks: Mapping[str, int] | None = None,
         separator: str = SEPARATOR,
         instruction: str = "",
         stop: str | Sequence[str] | None = None,

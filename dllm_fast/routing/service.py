@@ -1,6 +1,6 @@
 """Routing for many users at once, on a thread of its own."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Self
 
@@ -56,6 +56,7 @@ class Engine:
         steps: int | None = None,
         *,
         template: str = TEMPLATE,
+        blanks: Mapping[str, int] | None = None,
         separator: str = SEPARATOR,
         instruction: str = "",
         stop: str | Sequence[str] | None = None,

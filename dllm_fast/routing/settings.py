@@ -12,8 +12,7 @@ from dllm_fast.checks import check_bool, check_choice, check_int
 from dllm_fast.declare import is_function, setting, with_section
 from dllm_fast.decoding.sampler import Decoding, Length, Sampler, as_stored
 from dllm_fast.decoding.scores import SCORES
-from dllm_fast.prompts.template import split_template
-from dllm_fast.prompts.wording import Wording
+from dllm_fast.prompts.wording import Wording, checked_blanks
 from dllm_fast.search import SearchLike, describe, get_search
 from dllm_fast.search.searches import Exhaustive
 
@@ -36,8 +35,9 @@ class Settings(Wording, Decoding):
     vote: str | Extract | None = setting(
         None,
         'The final answer with the most confidence summed over its placements wins. "text" takes '
-        "an answer as it is, and a task's name reads it as that task does. In Python, also a "
-        "function from the text to the final answer, or to None for no answer.",
+        "an answer as it is, and a task's name reads it as that task does. With blanks it reads "
+        "the last. In Python, also a function from the text to the final answer, or to None for "
+        "no answer.",
     )
     choices: Sequence[str] | None = setting(
         None, "The answer is one of these, and each gets a probability. They set the length."
@@ -61,8 +61,12 @@ class Settings(Wording, Decoding):
             raise ValueError(f"order {order!r} is only the name of a function; give the function")
         check_bool("chat", self.chat)
         gen_length = resolve_length(self.gen_length)
+        if blanks := checked_blanks(self.template, self.blanks):
+            if self.chat or self.choices is not None:
+                other = "chat=True replaces the template" if self.chat else "choices fill one"
+                raise ValueError(f"blanks can't apply, since {other}; drop one of the two")
+            gen_length = length_of_blanks(gen_length, blanks.values())
         steps = resolve_steps(gen_length, self.steps, self.sampler)
-        split_template(self.template)
         if self.score is not None and not callable(self.score):
             check_choice("score", self.score, SCORES)
         if self.backend is not None:
@@ -82,6 +86,7 @@ class Settings(Wording, Decoding):
             if value is not None and not isinstance(search, Exhaustive):
                 raise ValueError(f"{name} needs every placement, so search must be 'exhaustive'")
         resolved: dict[str, Any] = {"gen_length": gen_length, "steps": steps, "search": search}
+        resolved["blanks"] = blanks
         if self.choices is not None:
             resolved["choices"] = self._checked_choices(self.choices)
         for name, value in resolved.items():
@@ -122,6 +127,7 @@ class DecodingKeywords(TypedDict, total=False):
     gen_length: Length
     steps: int | None
     template: str
+    blanks: Mapping[str, int] | None
     separator: str
     instruction: str
     stop: str | Sequence[str] | None
@@ -145,6 +151,15 @@ class Keywords(DecodingKeywords, total=False):
 FIELDS = dataclasses.fields(Settings)
 NAMES = frozenset(field.name for field in FIELDS)
 SAMPLER_NAMES = frozenset(field.name for field in dataclasses.fields(Sampler))
+
+
+def length_of_blanks(gen_length: Length, lengths: Iterable[int]) -> int:
+    from dllm_fast.ops.step import MAX_LENGTH
+
+    check_int("the length of all blanks", total := sum(lengths), 1, MAX_LENGTH)
+    if gen_length not in (Settings.gen_length, total):
+        raise ValueError(f"the blanks set the length, at {total}; drop gen_length={gen_length!r}")
+    return total
 
 
 def extractor(vote: str | Extract) -> Extract:

@@ -18,7 +18,7 @@ def test_every_setting_is_an_argument_and_a_flag(cli):
     for field in FIELDS:
         assert inspect.signature(route).parameters[field.name].default == field.default
     for name in {field.name for field in (*FIELDS, *sampler)} - {"sampler"}:
-        assert f"--{name.replace('_', '-')} " in flags
+        assert f"--{'blank' if name == 'blanks' else name.replace('_', '-')} " in flags
 
 
 def test_an_unknown_setting_is_named():
