@@ -6,7 +6,7 @@ task's length. As in LLaDA, a uniform share of those positions is masked, and on
 
 import dataclasses
 import random
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from itertools import count
 from typing import NamedTuple
 
@@ -25,6 +25,7 @@ _FACTORS = {1: 400, 2: 200, 3: 160, 4: 100, 5: 60, 6: 30, 7: 15, 8: 7, 9: 3}  # 
 _CHAT_SHARE = 0.1
 
 Pair = tuple[str, str]
+Document = tuple[list[int], list[range]]  # a finished row, and each open example's answer in it
 
 
 class Batch(NamedTuple):
@@ -63,8 +64,7 @@ def _pairs(
 
 def document(
     model: Model, task: Task, pairs: Sequence[Pair], opened: Sequence[bool], chat: bool
-) -> tuple[list[int], list[range]]:
-    """The finished row, and the answer positions of each open example."""
+) -> Document:
     frame = {"chat": True} if chat else {"template": task.template}
     prompt = Prompt.from_text(model, "", pairs, instruction=task.instruction, **frame)
     items, answers = [list(example) for example in prompt.examples], {}
@@ -80,6 +80,20 @@ def document(
     return row.ids, [spans[i][answer] for i, answer in answers.items()]
 
 
+def masked_batch(model: Model, documents: Iterable[Document], rng: random.Random) -> Batch:
+    """Documents of one length, with a uniform share of each open answer masked."""
+    rows, weights = [], []
+    for ids, answers in documents:
+        rows.append(ids)
+        weights.append([0.0] * len(ids))
+        for answer in answers:
+            masked = rng.sample(answer, rng.randint(1, len(answer)))
+            for position in masked:
+                weights[-1][position] = 1 / len(masked)
+    targets, weight = torch.tensor(rows), torch.tensor(weights)
+    return Batch(targets.masked_fill(weight > 0, model.mask_id), targets, weight / weight.sum())
+
+
 def batch(
     model: Model, task: Task, tokens: int, step: int, held_out: Container[str], rng: random.Random
 ) -> Batch:
@@ -91,17 +105,14 @@ def batch(
     level = min(step / 4500, 1)
     examples, chat, share = rng.randint(1, most), rng.random() < _CHAT_SHARE, rng.random() ** 0.5
     plan = [(rng.choice(arithmetic.STEPS), i == 0 or rng.random() < share) for i in range(examples)]
-    rows: list[list[int]] = []
-    weights: list[list[float]] = []
-    while len(rows) < 2 or (len(rows) + 0.5) * len(rows[0]) < tokens:
-        sizes, opened = zip(*rng.sample(plan, examples), strict=True)
-        pairs = _pairs(task, sizes, level, held_out, rng)
-        ids, answers = document(model, task, pairs, opened, chat)
-        rows.append(ids)
-        weights.append([0.0] * len(ids))
-        for answer in answers:
-            masked = rng.sample(answer, rng.randint(1, len(answer)))
-            for position in masked:
-                weights[-1][position] = 1 / len(masked)
-    targets, weight = torch.tensor(rows), torch.tensor(weights)
-    return Batch(targets.masked_fill(weight > 0, model.mask_id), targets, weight / weight.sum())
+
+    def documents() -> Iterator[Document]:
+        for done in count(1):
+            sizes, opened = zip(*rng.sample(plan, examples), strict=True)
+            pairs = _pairs(task, sizes, level, held_out, rng)
+            ids, answers = document(model, task, pairs, opened, chat)
+            yield ids, answers
+            if done >= 2 and (done + 0.5) * len(ids) >= tokens:
+                return
+
+    return masked_batch(model, documents(), rng)

@@ -1,10 +1,13 @@
-"""Train the pocket model from generated data. The same command resumes."""
+"""Train the pocket model, or the constructed one, from generated data. The same command resumes."""
 
 import argparse
 import json
 import random
 import time
+from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -12,12 +15,13 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from dllm_fast import Model
+from dllm_fast import Model, load
 from dllm_fast.formats.records import read_pairs
 from dllm_fast.models.checkpoints.layouts import LLADA, read_shape
 from dllm_fast.models.checkpoints.tensors import slots
 from dllm_fast.models.forward.transformer import Transformer
 from dllm_fast.tasks import sudoku
+from training import drift
 from training.documents import CLUES, TASKS, Batch, batch
 from training.tokenizer import build_tokenizer
 
@@ -35,7 +39,32 @@ CONFIG = {
     **LLADA.fixed,
 }
 TOKENS = {"sudoku": 600, "arithmetic": 1800, "cipher": 800}  # in one step
+DRIFT_DOCUMENTS = 16  # in one step
 SAVE_EVERY = 100
+
+
+class Recipe(NamedTuple):
+    name: str  # of the checkpoint's folder
+    steps: int
+    batches: Callable[[Model, int, random.Random], dict[str, Batch]]  # of one step, by task
+    start: str | None = None  # the model whose weights it starts from
+    dtype: torch.dtype = torch.float32  # of the checkpoint
+
+
+def pocket(held_out: set[str]) -> Recipe:
+    def batches(model: Model, step: int, rng: random.Random) -> dict[str, Batch]:
+        return {t.name: batch(model, t, TOKENS[t.name], step, held_out, rng) for t in TASKS}
+
+    return Recipe("pocket", 7500, batches)
+
+
+def constructed() -> Recipe:
+    """It starts as the pocket model, whose cipher took thousands of steps to form."""
+
+    def batches(model: Model, step: int, rng: random.Random) -> dict[str, Batch]:
+        return {"drift": drift.batch(model, DRIFT_DOCUMENTS, rng)}
+
+    return Recipe("constructed", 1500, batches, "pocket", torch.bfloat16)
 
 
 def held_out_puzzles(files: list[Path]) -> set[str]:
@@ -69,14 +98,14 @@ def loss_of(net: Transformer, data: Batch) -> Tensor:
     return losses @ data.weights[masked]
 
 
-def export(net: Transformer, model: Model, config: dict, folder: Path) -> None:
+def export(net: Transformer, model: Model, config: dict, folder: Path, dtype: torch.dtype) -> None:
     model.tokenizer.save_pretrained(folder)
     (folder / "config.json").write_text(json.dumps(config, indent=1) + "\n")
-    weights = {name: tensor.detach().clone() for name, tensor in slots(LLADA, net).items()}
+    weights = {name: x.detach().to(dtype, copy=True) for name, x in slots(LLADA, net).items()}
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
 
 
-def train(folder: Path, steps: int, stop_after: int, held_out: set[str], compiled: bool) -> None:
+def train(folder: Path, recipe: Recipe, stop_after: int, compiled: bool) -> None:
     tokenizer = build_tokenizer(TASKS)
     mask_id, eos_id = tokenizer.mask_token_id, tokenizer.eos_token_id
     model = Model(mask_id=mask_id, eos_ids=(eos_id,), tokenizer=tokenizer)
@@ -85,6 +114,8 @@ def train(folder: Path, steps: int, stop_after: int, held_out: set[str], compile
     torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)  # the CPU heeds it too
     net = Transformer(read_shape(LLADA, config)).requires_grad_()
     nn.init.normal_(net.embedding.weight, std=0.3)
+    if recipe.start:
+        net.load_state_dict(load(recipe.start, "cpu", "float32").forward.state_dict())
     parts = [net, *optimizers(net)]
     saved, first = folder / "state.pt", 0
     if saved.exists():
@@ -94,40 +125,41 @@ def train(folder: Path, steps: int, stop_after: int, held_out: set[str], compile
     if compiled:  # the pattern matcher would fuse attention again
         net.encode = torch.compile(net.encode, dynamic=True, options={"pattern_matcher": False})
 
-    totals, start = dict.fromkeys(TOKENS, 0.0), time.perf_counter()
-    for step in range(first, min(steps, stop_after)):
+    totals, start, last = Counter(), time.perf_counter(), min(recipe.steps, stop_after)
+    for step in range(first, last):
         rng = random.Random(step)  # so a resumed run sees the same documents
-        for task in TASKS:
-            data = batch(model, task, TOKENS[task.name], step, held_out, rng)
+        for task, data in recipe.batches(model, step, rng).items():
             loss = loss_of(net, data)
             loss.backward()
-            totals[task.name] += loss.item()
+            totals[task] += loss.item()
         nn.utils.clip_grad_norm_(net.parameters(), 1.0)
         for optimizer in parts[1:]:
-            optimizer.param_groups[0]["lr"] = optimizer.defaults["lr"] * rate(step, steps)
+            optimizer.param_groups[0]["lr"] = optimizer.defaults["lr"] * rate(step, recipe.steps)
             optimizer.step()
         net.zero_grad()
 
-        if (step + 1) % SAVE_EVERY == 0 or step + 1 == min(steps, stop_after):
-            export(net, model, config, folder / "pocket")
+        if (step + 1) % SAVE_EVERY == 0 or step + 1 == last:
+            export(net, model, config, folder / recipe.name, recipe.dtype)
             torch.save([step + 1, *(part.state_dict() for part in parts)], folder / "state.partial")
             (folder / "state.partial").replace(saved)
             losses = ", ".join(f"{name} {x / (step + 1 - first):.4f}" for name, x in totals.items())
             print(f"step {step + 1}, {time.perf_counter() - start:.0f} s: {losses}", flush=True)
-            totals, first = dict.fromkeys(TOKENS, 0.0), step + 1
+            totals, first = Counter(), step + 1
 
 
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("out", type=Path, help="gets the checkpoint, in pocket/, and the state to resume from")
+    add("out", type=Path, help="gets the checkpoint's folder, and the state to resume from")
+    add("--drift", action="store_true", help="train the constructed model, on a drifting cipher")
     add("--hold-out", type=Path, nargs="*", default=[], help="files of Sudokus never to train on")
-    add("--steps", type=int, default=7500)
+    add("--steps", type=int, help="in place of the model's own number")
     add("--stop-after", type=int, help="stop at this step, to resume later")
     add("--eager", action="store_true", help="don't compile the blocks")
     options = parser.parse_args(arguments)
-    held_out, last = held_out_puzzles(options.hold_out), options.stop_after or options.steps
-    train(options.out, options.steps, last, held_out, not options.eager)
+    recipe = constructed() if options.drift else pocket(held_out_puzzles(options.hold_out))
+    recipe = recipe._replace(steps=options.steps or recipe.steps)
+    train(options.out, recipe, options.stop_after or recipe.steps, not options.eager)
 
 
 if __name__ == "__main__":

@@ -1,14 +1,17 @@
-"""Vanilla's accuracy on validation queries at several difficulties, to set each task's own."""
+"""Accuracy on validation queries at several difficulties, to set each task's own by no score."""
 
 import argparse
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import count, islice
 
+import numpy as np
+
 import dllm_fast
 from dllm_fast.tasks import Task, arithmetic, cipher, sudoku
+from training import drift
+from training.documents import Pair
 
-Pair = tuple[str, str]
 Draw = Callable[[int, int], list[Pair]]  # a set's number and a count, to that many pairs
 
 
@@ -37,13 +40,27 @@ LEVELS: dict[str, tuple[Task, Callable[[int], Draw]]] = {
 }
 
 
+def wording(task: Task) -> dict:
+    return {name: getattr(task, name) for name in ("template", "instruction", "stop", "gen_length")}
+
+
 def grades(model: dllm_fast.Model, task: Task, draw: Draw, sets: int, size: int) -> Iterator[bool]:
-    own = {name: getattr(task, name) for name in ("template", "instruction", "stop", "gen_length")}
     for number in range(sets):
         pairs = draw(number, 4 + size)
         for text, gold in pairs[4:]:
-            answer = dllm_fast.decode(model, text, pairs[:4], score=None, **own).text
+            answer = dllm_fast.decode(model, text, pairs[:4], score=None, **wording(task)).text
             yield task.grade(answer, {"input": text, "output": gold})
+
+
+def placements(model: dllm_fast.Model, sets: int, size: int, *level: int) -> np.ndarray:
+    """Which placements of the constructed task are right, [sets, size, placements]."""
+    right = []
+    for number in range(sets):
+        examples, queries = drift.example_set(f"validation/{number}", size, *level)
+        for text, gold in queries:
+            result = dllm_fast.route(model, text, examples, **wording(cipher.CIPHER))
+            right.append([placement.text == gold for placement in result.placements])
+    return np.reshape(right, (sets, size, -1))
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -51,6 +68,15 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("model")
     for knob in LEVELS:
         parser.add_argument(f"--{knob}", type=int, nargs="*", default=[])
+    parser.add_argument(
+        "--drift",
+        type=int,
+        nargs=2,
+        action="append",
+        default=[],
+        metavar=("LETTERS", "QUERY_LETTERS"),
+        help="the constructed task's static placements and Oracle",
+    )
     parser.add_argument("--sets", type=int, default=20, help="of four examples")
     parser.add_argument("--queries", type=int, default=5, help="for each set")
     options = parser.parse_args(arguments)
@@ -59,6 +85,13 @@ def main(arguments: list[str] | None = None) -> None:
         for level in getattr(options, knob):
             right = list(grades(model, task, draw(level), options.sets, options.queries))
             print(f"{task.name}, {knob} {level}: {sum(right)} of {len(right)}", flush=True)
+    for level in options.drift:
+        grid = 100 * placements(model, options.sets, options.queries, *level)
+        print(
+            f"drift {level}: placements {grid.mean((0, 1)).round(1)}, each set's best "
+            f"{grid.mean(1).max(1).mean():.1f}, Oracle {grid.max(2).mean():.1f}",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

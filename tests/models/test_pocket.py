@@ -125,7 +125,7 @@ def test_training_resumes_to_the_same_weights(tmp_path, monkeypatch, request, po
     monkeypatch.setattr(train, "TOKENS", dict.fromkeys(train.TOKENS, 1))
     request.addfinalizer(lambda: torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(False))
     for folder, stop in (("whole", 2), ("resumed", 1), ("resumed", 2)):
-        train.train(tmp_path / folder, 2, stop, set(), compiled=False)
+        train.train(tmp_path / folder, train.pocket(set())._replace(steps=2), stop, compiled=False)
     whole, resumed = (dllm_fast.load(tmp_path / name / "pocket") for name in ("whole", "resumed"))
     assert whole.fingerprint == resumed.fingerprint
     assert whole.tokenizer.get_vocab() == pocket.tokenizer.get_vocab()
