@@ -1,12 +1,13 @@
 """What the accuracy benchmarks share: a model on a task, its stored runs, and their times."""
 
 import dataclasses
-import functools
 import json
 import random
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
+from itertools import permutations
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -16,12 +17,12 @@ from benchmarks.measure import medians
 from dllm_fast import Model, Race, Sampler
 from dllm_fast.evaluation import Run, evaluate
 from dllm_fast.evaluation.statistics import paired, wilson
+from dllm_fast.search import Search
 from dllm_fast.search.conformal import SHORTCUTS, fit_race
 from dllm_fast.search.replay import replay
 from dllm_fast.tasks import get_task
 
 COVERAGE = 0.9
-CALIBRATED = f"race, calibrated for {COVERAGE:.0%}"
 SEARCHES = SHORTCUTS | {f"race, margin {Race.margin}": Race()}
 
 Column = Sequence[float]  # whether each query was right
@@ -40,7 +41,7 @@ class ExampleSet(NamedTuple):
     queries: Sequence[Mapping[str, Any]]  # rows with an "input"
 
 
-@functools.cache
+@cache
 def _load(checkpoint: str, quantize: str | None) -> Model:
     return dllm_fast.load(checkpoint, "cpu", "float32", quantize=quantize)
 
@@ -103,32 +104,37 @@ class Bed:
 
 
 class Replayed(NamedTuple):
-    search: Any
+    search: Search
     right: Column
     decodes: float  # of T+1 passes, a query
 
 
-def searches(run: Run, score: str = "average") -> Iterator[tuple[str, Replayed]]:
-    """Every search, replayed on an exhaustive run's traces.
+def searches(run: Run, splits: int = 1) -> dict[str, Replayed]:
+    """Every search by Eq. 6, replayed on an exhaustive run's traces.
 
     The calibrated race takes its margin from each half of the queries and is scored on the other.
+    Its results are means over `splits` such halvings, and its `search` is one of those races.
     """
-    histories = [run.histories(record) for record in run.scored]
+    records, size = run.scored, len(run.scored)
+    histories = [run.histories(record) for record in records]
 
-    def replayed(each: Sequence[Any]) -> Replayed:
-        ends = [replay(search, h, score) for search, h in zip(each, histories, strict=True)]
-        pairs = zip(run.scored, ends, strict=True)
-        right = [record["placements"][end.position]["correct"] for record, end in pairs]
-        return Replayed(each[0], right, fmean(e.passes for e in ends) / (run.settings["steps"] + 1))
+    def replayed(trials: Sequence[tuple[Search, Sequence[int]]]) -> Replayed:
+        right, passes = defaultdict(list), []
+        for search, queries in trials:
+            for i in queries:
+                end = replay(search, histories[i], "average")
+                right[i].append(records[i]["placements"][end.position]["correct"])
+                passes.append(end.passes)
+        column = [fmean(right[i]) for i in range(size)]
+        return Replayed(search, column, fmean(passes) / (run.settings["steps"] + 1))
 
-    for name, search in SEARCHES.items():
-        yield name, replayed([search] * len(histories))
-    halves = random.Random(0).sample([i % 2 for i in range(len(histories))], len(histories))
-    races = [
-        fit_race([h for h, own in zip(histories, halves, strict=True) if own != half], score, COVERAGE)
-        for half in (0, 1)
-    ]
-    yield CALIBRATED, replayed([races[half] for half in halves])
+    rng, races = random.Random(0), []
+    for _ in range(splits):
+        order = rng.sample(range(size), size)
+        for seen, unseen in permutations((order[: size // 2], order[size // 2 :])):
+            races.append((fit_race([histories[i] for i in seen], "average", COVERAGE), unseen))
+    found = {name: replayed([(search, range(size))]) for name, search in SEARCHES.items()}
+    return found | {f"race, calibrated for {COVERAGE:.0%}": replayed(races)}
 
 
 def percent(column: Column) -> str:

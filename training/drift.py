@@ -11,7 +11,7 @@ from pathlib import Path
 
 from dllm_fast import Model
 from dllm_fast.tasks import cipher
-from dllm_fast.tasks.draws import permutation
+from dllm_fast.tasks.task import permutation
 from training.documents import Batch, Pair, document, masked_batch
 
 CHECKPOINT = Path(__file__).with_name("constructed")
