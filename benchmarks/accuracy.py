@@ -4,180 +4,75 @@ Every decode goes into a stored run, so the same command resumes, and `dllm-fast
 """
 
 import argparse
-import dataclasses
-import json
-import random
-from collections.abc import Iterator, Sequence
-from functools import partial
+from collections.abc import Mapping
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-import dllm_fast
-from benchmarks.measure import medians
-from dllm_fast import Model, Race, Sampler, environment
+from benchmarks.beds import Bed, ExampleSet, Shortcut, less, percent, searches, with_interval
 from dllm_fast.decoding.scores import SCORES
-from dllm_fast.evaluation import Run, read_run
-from dllm_fast.evaluation.experiment import Experiment, plan_experiment
+from dllm_fast.evaluation import Run, environment
 from dllm_fast.evaluation.metrics import outcomes
-from dllm_fast.evaluation.runner import evaluate
-from dllm_fast.evaluation.statistics import paired, wilson
+from dllm_fast.evaluation.selection import select
 from dllm_fast.formats.tables import Table, markdown
-from dllm_fast.routing.programs import decode_one as decode_all
-from dllm_fast.search.calibration import SHORTCUTS, fit
-from dllm_fast.search.replay import Replay
+from dllm_fast.tasks import get_task, sudoku
 
 TASKS: dict[str, dict[str, Any]] = {"sudoku": {"clues": 5}, "arithmetic": {}, "cipher": {}}
 SETS = 3  # of examples. They share the queries out, so that no query counts twice.
-COVERAGE = 0.9
-SAMPLERS = {
-    "exact": Sampler(),
-    "stop early": Sampler(stop_early=True),
-    "threshold 0.99": Sampler(threshold=0.99),
-    "threshold 0.9": Sampler(threshold=0.9),
-    "examples": Sampler(cache="examples"),
-    "examples, refresh 8": Sampler(cache="examples", refresh_every=8),
-    "examples, threshold 0.99": Sampler(cache="examples", threshold=0.99),
-    "examples, threshold 0.9": Sampler(cache="examples", threshold=0.9),
-    "examples, threshold 0.9, stop early": Sampler(
+SHOTS = 4
+BLOCKS = "blocks of 8"
+SHORTCUTS = {
+    "exact": Shortcut(),
+    "stop early": Shortcut(stop_early=True),
+    "threshold 0.99": Shortcut(threshold=0.99),
+    "threshold 0.9": Shortcut(threshold=0.9),
+    "w8a8": Shortcut(quantize="w8a8"),
+    "examples cache": Shortcut(cache="examples"),
+    "examples cache, refresh 8": Shortcut(cache="examples", refresh_every=8),
+    "examples cache, threshold 0.99": Shortcut(cache="examples", threshold=0.99),
+    "examples cache, threshold 0.99, w8a8": Shortcut(
+        quantize="w8a8", cache="examples", threshold=0.99
+    ),
+    "examples cache, threshold 0.9": Shortcut(cache="examples", threshold=0.9),
+    "examples cache, threshold 0.9, stop early": Shortcut(
         cache="examples", threshold=0.9, stop_early=True
     ),
-    "block": Sampler(cache="block"),
-    "block, refresh 4": Sampler(cache="block", refresh_every=4),
-    "block of 8": Sampler(cache="block", block_length=8),
-    "block of 8, threshold 0.9": Sampler(cache="block", block_length=8, threshold=0.9),
-    "block of 8, threshold 0.9, stop early": Sampler(
-        cache="block", block_length=8, threshold=0.9, stop_early=True
+    "block cache": Shortcut(cache="block"),
+    "block cache, refresh 4": Shortcut(cache="block", refresh_every=4),
+    BLOCKS: Shortcut(block_length=8),
+    f"{BLOCKS}, block cache": Shortcut(BLOCKS, block_length=8, cache="block"),
+    f"{BLOCKS}, nested cache": Shortcut(BLOCKS, block_length=8, cache="nested"),
+    f"{BLOCKS}, block cache, threshold 0.9": Shortcut(
+        BLOCKS, block_length=8, cache="block", threshold=0.9
+    ),
+    f"{BLOCKS}, block cache, threshold 0.9, stop early": Shortcut(
+        BLOCKS, block_length=8, cache="block", threshold=0.9, stop_early=True
     ),
 }
 
+Points = Mapping[str, tuple[float, float]]  # each setting's time and accuracy
 
-def jobs(out: Path, task: str, setting: str, queries: int, **source: Any) -> list[Experiment]:
-    """A job for each example set. Fewer `queries` are the first of more."""
-    found, label = [], Path(source["data"]).stem if "data" in source else task
+
+def pocket_bed(out: Path, name: str, queries: int, data: Path | None = None) -> Bed:
+    """The first `queries` of a task, or of a file of its rows."""
+    clues = TASKS[name].get("clues")
+    task, sets = sudoku.with_clues(clues) if clues else get_task(name), []
     for seed in range(SETS):
-        folder = out / f"{label}-{setting.replace(',', '').replace(' ', '-')}-{seed}"
-        job = plan_experiment(task, folder, {"sampler": SAMPLERS[setting]}, seed=seed, **source)
-        share = [q for q in job.selection.queries if q.id < queries and q.id % SETS == seed]
-        selection = dataclasses.replace(job.selection, queries=share)
-        found += [dataclasses.replace(job, selection=selection)] if share else []
-    return found
+        chosen = select(task, data=data, shots=SHOTS, seed=seed)
+        share = [q.row for q in chosen.queries if q.id < queries and q.id % SETS == seed]
+        sets.append(ExampleSet(chosen.examples, share))
+    return Bed(out / (data.stem if data else name), "pocket", name, sets)
 
 
-def pooled(model: Model, parts: Sequence[Experiment]) -> Run:
-    """Run what is missing, and read the example sets as one run."""
-    records = []
-    for job in parts:
-        evaluate(job, lambda: model)
-        run, ids = read_run(job.folder), {query.id for query in job.selection.queries}
-        records += [record for record in run.records if record["id"] in ids]
-    return dataclasses.replace(run, records=sorted(records, key=lambda record: record["id"]))
-
-
-def _with_interval(column: Sequence[float]) -> str:
-    low, high = wilson(fmean(column), len(column))
-    return f"{100 * fmean(column):.1f} ({100 * low:.0f} to {100 * high:.0f})"
-
-
-def _less(ours: Sequence[float], theirs: Sequence[float]) -> str:
-    test: Any = paired(ours, theirs)
-    return f"{100 * test['difference']:+.1f}, p = {test['p_value']:.2g}"
-
-
-def methods_table(runs: dict[str, Run]) -> Table:
+def methods_table(beds: dict[str, Bed], runs: dict[str, Run]) -> Table:
     found = [outcomes(run) for run in runs.values()]
     rows = [("Queries", *(str(len(run.scored)) for run in runs.values()))]
-    rows += [(method, *(_with_interval(f[method]) for f in found)) for method in found[0]]
+    rows += [(method, *(with_interval(f[method]) for f in found)) for method in found[0]]
     for other in ("Vanilla", "Decoded confidence"):
-        rows.append((f"Auto-ICL less {other}", *(_less(f["Auto-ICL"], f[other]) for f in found)))
-
-    def by_set(run: Run, column: Sequence[float]) -> str:
-        pairs = list(zip(run.scored, column, strict=True))
-        sets = ([x for record, x in pairs if record["id"] % SETS == s] for s in range(SETS))
-        return ", ".join(f"{100 * fmean(right):.0f}" for right in sets)
-
-    vanilla = (by_set(run, f["Vanilla"]) for run, f in zip(runs.values(), found, strict=True))
+        rows.append((f"Auto-ICL less {other}", *(less(f["Auto-ICL"], f[other]) for f in found)))
+    by_set = (beds[n].by_set(runs[n], f["Vanilla"]) for n, f in zip(runs, found, strict=True))
+    vanilla = (", ".join(f"{100 * fmean(right):.0f}" for right in sets) for sets in by_set)
     return Table("Methods", ("Method", *runs), [*rows, ("Vanilla, by example set", *vanilla)])
-
-
-def _searches(run: Run, splits: int) -> Iterator[tuple[str, float, float]]:
-    """Each search's decodes and accuracy. A calibrated race is scored on unseen queries."""
-    queries = [(run.histories(record), record["placements"]) for record in run.scored]
-
-    def score(search: Any, sample: Sequence[Any]) -> tuple[float, float]:
-        ends = [(Replay(histories, "average").run(search), graded) for histories, graded in sample]
-        decodes = fmean(end.passes for end, _ in ends) / (run.settings["steps"] + 1)
-        return decodes, fmean(graded[end.position]["correct"] for end, graded in ends)
-
-    for name, search in (SHORTCUTS | {f"race, margin {Race.margin}": Race()}).items():
-        yield name, *score(search, queries)
-    rng, half, scores = random.Random(0), len(queries) // 2, []
-    for _ in range(splits):
-        split = rng.sample(queries, len(queries))
-        for seen, unseen in ((split[:half], split[half:]), (split[half:], split[:half])):
-            scores.append(score(fit([h for h, _ in seen], run.conditions, COVERAGE), unseen))
-    decodes, right = map(fmean, zip(*scores, strict=True))
-    yield f"race, calibrated for {COVERAGE:.0%}", decodes, right
-
-
-def searches_table(runs: dict[str, Run], splits: int = 2) -> Table:
-    columns = zip(*(_searches(run, splits) for run in runs.values()), strict=True)
-    rows = [
-        (cells[0][0], *(f"{100 * right:.1f} at {decodes:.2f}" for _, decodes, right in cells))
-        for cells in columns
-    ]
-    return Table("Searches: accuracy at decodes", ("Search", *runs), rows)
-
-
-def time_settings(model: Model, out: Path, task: str, queries: int) -> dict[str, float]:
-    """Each setting's routing time over one exact static decode's, on the same queries."""
-    path = out / f"{task}-times.json"
-    if not path.exists():
-        works = {}
-        for name in SAMPLERS:
-            parts = jobs(out, task, name, queries, **TASKS[task])
-            works[name] = [j.request(model, q) for j in parts for q in j.selection.queries]
-        works["static"] = [request.under(request.settings.static()) for request in works["exact"]]
-        seconds = dict.fromkeys(works, 0.0)
-        for i in range(queries):
-            turn = {name: partial(decode_all, requests[i]) for name, requests in works.items()}
-            for name, span in medians(turn, model.device, 1, warm=not i).items():
-                seconds[name] += span
-        path.write_text(json.dumps({name: x / seconds["static"] for name, x in seconds.items()}))
-    return json.loads(path.read_text())
-
-
-def shortcuts_table(task: str, runs: dict[str, Run], times: dict[str, float]) -> Table:
-    exact, rows = outcomes(runs["exact"])["Auto-ICL"], []
-    for name, run in runs.items():
-        found, settings = outcomes(run), run.settings
-        places = (fmean(found[f"Position {p}"]) for p in range(settings["shots"] + 1))
-        decodes = fmean(r["forward_passes"] for r in run.scored) / (settings["steps"] + 1)
-        routed = f"{100 * fmean(found['Auto-ICL']):.1f}", _less(found["Auto-ICL"], exact)
-        by_place = " ".join(f"{100 * x:.0f}" for x in places)
-        rows.append((name, f"{times[name]:.2f}", f"{decodes:.2f}", by_place, *routed))
-    columns = "Setting", "Time", "Decodes", "By placement", "Routed", "Less exact"
-    return Table(f"Shortcuts on {task}, {len(exact)} queries", columns, rows)
-
-
-def plot(runs: dict[str, dict[str, Run]], times: dict[str, dict[str, float]], path: Path) -> None:
-    from dllm_fast.analysis.figures import style
-
-    with style.house_style():
-        subject = "pocket model, five placements, routed by Eq. 6"
-        figure = style.canvas("Time against accuracy", subject, width=10, height=4.8)
-        for axes, task in zip(figure.subplots(1, len(runs)), runs, strict=True):
-            for index, (name, run) in enumerate(runs[task].items()):
-                right = 100 * fmean(outcomes(run)["Auto-ICL"])
-                look = style.look(index) | {"linestyle": "none", "markersize": 7}
-                axes.plot(times[task][name], right, label=name, **look)
-            vanilla = 100 * fmean(outcomes(runs[task]["exact"])["Vanilla"])
-            axes.plot(1, vanilla, "k+", markersize=12, label="one exact static decode")
-            axes.set(title=task, xlabel="Time over one exact static decode", xlim=(0, None))
-            style.percent_axis(axes)
-            axes.grid(alpha=0.3)
-        style.legend(figure, axes, columns=4)
-        figure.savefig(path, dpi=100)
 
 
 def scores_table(runs: dict[str, Run]) -> Table:
@@ -193,7 +88,7 @@ def scores_table(runs: dict[str, Run]) -> Table:
             )
             if right and wrong:
                 wins.append(fmean((a > b) + (a == b) / 2 for a in right for b in wrong))
-        return f"{100 * fmean(wins):.0f} of {len(wins)}" if wins else ""
+        return f"{fmean(wins):.0%} of {len(wins)} queries" if wins else ""
 
     def committed(history: Any) -> float:
         """The part of Eq. 6 that comes from positions already unmasked."""
@@ -204,7 +99,49 @@ def scores_table(runs: dict[str, Run]) -> Table:
     values = {name: lambda h, s=score: -s.shortfall(h) for name, score in SCORES.items()}
     values["average, over unmasked positions alone"] = committed
     rows = [(n, *(ranks_right(run, value) for run in runs.values())) for n, value in values.items()]
-    return Table("Right above wrong, in percent of queries with both", ("Score", *runs), rows)
+    return Table("Right above wrong, on queries with both", ("Score", *runs), rows)
+
+
+def searches_table(runs: dict[str, Run]) -> Table:
+    found = [searches(run, splits=2) for run in runs.values()]
+    rows = [
+        (name, *(f"{percent(f[name].right)} at {f[name].decodes:.2f}" for f in found))
+        for name in found[0]
+    ]
+    return Table("Searches: accuracy at decodes", ("Search", *runs), rows)
+
+
+def shortcuts_table(task: str, runs: dict[str, Run], times: dict[str, float]) -> Table:
+    """A route is set against the exact one with the same blocks, and beside its static decode."""
+    found, rows = {name: outcomes(run) for name, run in runs.items()}, []
+    for name, own in found.items():
+        routed, exact = own["Auto-ICL"], found[SHORTCUTS[name].against]["Auto-ICL"]
+        static = percent(own["Vanilla"]), f"{times[f'{name}, static']:.2f}"
+        rows.append((name, percent(routed), f"{times[name]:.2f}", less(routed, exact), *static))
+    columns = "Setting", "Routed", "Time", "Less exact", "Static", "Its time"
+    return Table(f"Shortcuts on {task}, {len(routed)} queries", columns, rows)
+
+
+def plot(routed: Mapping[str, Points], static: Mapping[str, Points], path: Path) -> None:
+    """A line joins each setting's route to its static decode, the small end."""
+    from dllm_fast.analysis.figures import style
+
+    with style.house_style():
+        subject = "pocket model. Large: five placements, routed by Eq. 6. Small: the query last"
+        figure = style.canvas("Time against accuracy", subject, width=11, height=6)
+        for axes, task in zip(figure.subplots(1, len(routed)), routed, strict=True):
+            for index, (name, point) in enumerate(routed[task].items()):
+                look = style.look(index) | {"linestyle": "none"}
+                ends = zip(point, static[task][name], strict=True)
+                axes.plot(*ends, color=look["color"], linewidth=0.6, alpha=0.5)
+                axes.plot(*static[task][name], **look | {"markersize": 3})
+                axes.plot(*point, label=name, **look | {"markersize": 7})
+            axes.set(title=task, xlabel="Time over one exact static decode", xscale="log")
+            axes.xaxis.set_major_formatter("{x:g}")
+            style.percent_axis(axes)
+            axes.grid(alpha=0.3)
+        style.legend(figure, axes, columns=3)
+        figure.savefig(path, dpi=100)
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -214,31 +151,31 @@ def main(arguments: list[str] | None = None) -> None:
     add("--queries", type=int, default=500, help="a task, for the methods and the searches")
     add("--shortcut-queries", type=int, default=99)
     add("--timed-queries", type=int, default=3)
-    add(
-        "--confirm", nargs="*", default=[], choices=SAMPLERS, help="shortcuts to run on all queries"
-    )
+    add("--confirm", nargs="*", default=[], choices=SHORTCUTS, help="to run on all queries too")
     add("--sudoku", type=Path, nargs="*", default=[], help="more Sudoku files, such as Dream's")
     options = parser.parse_args(arguments)
-    model, out = dllm_fast.load("pocket", "cpu"), options.out
+    out = options.out
 
-    def runs_of(setting: str, queries: int) -> dict[str, Run]:
-        return {t: pooled(model, jobs(out, t, setting, queries, **how)) for t, how in TASKS.items()}
+    beds = {task: pocket_bed(out, task, options.queries) for task in TASKS}
+    beds |= {path.stem: pocket_bed(out, "sudoku", options.queries, path) for path in options.sudoku}
+    exact = {name: bed.run("exact", SHORTCUTS["exact"]) for name, bed in beds.items()}
+    own = {task: exact[task] for task in TASKS}
+    tables = [methods_table(beds, exact), scores_table(own), searches_table(own)]
 
-    exact = runs_of("exact", options.queries)
-    files = {
-        path.stem: pooled(model, jobs(out, "sudoku", "exact", options.queries, data=path))
-        for path in options.sudoku
-    }
-    tables = [methods_table(exact | files), scores_table(exact), searches_table(exact)]
-    by_setting = {name: runs_of(name, options.shortcut_queries) for name in SAMPLERS}
-    by_task = {task: {name: runs[task] for name, runs in by_setting.items()} for task in TASKS}
-    times = {task: time_settings(model, out, task, options.timed_queries) for task in TASKS}
-    tables += [shortcuts_table(task, by_task[task], times[task]) for task in TASKS]
-    whole = {name: runs_of(name, options.queries) for name in options.confirm}
-    for task in TASKS if whole else ():
-        runs = {"exact": exact[task]} | {name: runs[task] for name, runs in whole.items()}
-        tables.append(shortcuts_table(task, runs, times[task]))
-    plot(by_task, times, out / "shortcuts.png")
+    routed, static = {}, {}
+    for task in TASKS:
+        bed = pocket_bed(out, task, options.shortcut_queries)
+        runs = {name: bed.run(name, shortcut) for name, shortcut in SHORTCUTS.items()}
+        times = bed.times(bed.calls(SHORTCUTS), options.timed_queries)
+        tables.append(shortcuts_table(task, runs, times))
+        if options.confirm:
+            names = ["exact", *(SHORTCUTS[n].against for n in options.confirm), *options.confirm]
+            whole = {name: beds[task].run(name, SHORTCUTS[name]) for name in names}
+            tables.append(shortcuts_table(task, whole, times))
+        right = {name: run.summary()["accuracy"] for name, run in runs.items()}
+        routed[task] = {n: (times[n], 100 * right[n]["Auto-ICL"]) for n in runs}
+        static[task] = {n: (times[f"{n}, static"], 100 * right[n]["Vanilla"]) for n in runs}
+    plot(routed, static, out / "shortcuts.png")
     print(environment.device_name("cpu"), *map(markdown, tables), sep="\n\n")
 
 

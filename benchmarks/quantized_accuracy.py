@@ -6,8 +6,8 @@ from pathlib import Path
 from statistics import fmean
 
 import dllm_fast
-from benchmarks.accuracy import TASKS, pooled
-from dllm_fast.evaluation.experiment import plan_experiment
+from benchmarks.accuracy import TASKS
+from dllm_fast.evaluation import evaluate
 from dllm_fast.evaluation.metrics import outcomes
 from dllm_fast.formats.tables import Table, markdown
 from dllm_fast.models.forward.quantizing import QUANTIZATIONS
@@ -26,8 +26,9 @@ def measure(
         )
         for task, how in TASKS.items():
             settings = {"positions": [-1], **options}
-            job = plan_experiment(task, out / f"{task}-{label}", settings, limit=queries, **how)
-            run = pooled(model, [job])
+            run = evaluate(
+                model, task, out=out / f"{task}-{label}", limit=queries, **how, **settings
+            )
             texts = [record["placements"][-1]["text"] for record in run.records]
             same = fmean(a == b for a, b in zip(texts, exact.setdefault(task, texts), strict=True))
             cells.append(f"{fmean(outcomes(run)['Vanilla']):.1%} ({same:.1%})")
