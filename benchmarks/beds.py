@@ -18,8 +18,8 @@ from dllm_fast import Model, Race, Sampler
 from dllm_fast.evaluation import Run, evaluate
 from dllm_fast.evaluation.statistics import paired, wilson
 from dllm_fast.search import Search
-from dllm_fast.search.conformal import SHORTCUTS, fit_race
-from dllm_fast.search.replay import replay
+from dllm_fast.search.calibration import SHORTCUTS, fit
+from dllm_fast.search.replay import Replay
 from dllm_fast.tasks import get_task
 
 COVERAGE = 0.9
@@ -117,12 +117,13 @@ def searches(run: Run, splits: int = 1) -> dict[str, Replayed]:
     """
     records, size = run.scored, len(run.scored)
     histories = [run.histories(record) for record in records]
+    replays = [Replay(one, "average") for one in histories]
 
     def replayed(trials: Sequence[tuple[Search, Sequence[int]]]) -> Replayed:
         right, passes = defaultdict(list), []
         for search, queries in trials:
             for i in queries:
-                end = replay(search, histories[i], "average")
+                end = replays[i].run(search)
                 right[i].append(records[i]["placements"][end.position]["correct"])
                 passes.append(end.passes)
         column = [fmean(right[i]) for i in range(size)]
@@ -132,7 +133,7 @@ def searches(run: Run, splits: int = 1) -> dict[str, Replayed]:
     for _ in range(splits):
         order = rng.sample(range(size), size)
         for seen, unseen in permutations((order[: size // 2], order[size // 2 :])):
-            races.append((fit_race([histories[i] for i in seen], "average", COVERAGE), unseen))
+            races.append((fit([histories[i] for i in seen], run.conditions, COVERAGE), unseen))
     found = {name: replayed([(search, range(size))]) for name, search in SEARCHES.items()}
     return found | {f"race, calibrated for {COVERAGE:.0%}": replayed(races)}
 

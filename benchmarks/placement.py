@@ -66,6 +66,8 @@ class Lead(NamedTuple):
         gains = np.array([column, self.oracle], float) - self.static
         draws = np.random.default_rng(0).integers(len(column), size=(2000, len(column)))
         kept, lead = gains[:, draws].sum(2)
+        if not lead.all():
+            return "too few queries"
         low, high = np.percentile(100 * kept / lead, [2.5, 97.5])
         return f"{100 * gains[0].sum() / gains[1].sum():.0f}% ({low:.0f} to {high:.0f})"
 

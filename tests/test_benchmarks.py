@@ -6,10 +6,10 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from benchmarks import accuracy, caches, evaluation, host, memory, overhead
+from benchmarks import accuracy, beds, caches, evaluation, host, memory, overhead
 from benchmarks.measure import peak_bytes
 from benchmarks.plain import PlainTransformer, plain_decode, plain_route
-from dllm_fast import Prompt, Sampler, route
+from dllm_fast import Prompt, route
 from dllm_fast.decoding.schedule import commit_counts
 from dllm_fast.models.checkpoints.layouts import DREAM, LLADA
 from tests.support import FIXTURES, expected, tiny
@@ -91,10 +91,11 @@ def test_the_smaller_benchmarks(capsys):
 
 @pytest.mark.slow
 def test_the_accuracy_tables_and_their_plot(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(accuracy, "TASKS", {"cipher": {"shots": 1}, "sudoku": {"shots": 1}})
-    fast = {"exact": Sampler(), "fast": Sampler(cache="examples", threshold=0.9)}
-    monkeypatch.setattr(accuracy, "SAMPLERS", fast)
-    monkeypatch.setattr(accuracy, "COVERAGE", 0.5)
+    monkeypatch.setattr(accuracy, "TASKS", {"cipher": {}, "sudoku": {}})
+    monkeypatch.setattr(accuracy, "SHOTS", 1)
+    fast = {"exact": beds.Shortcut(), "fast": beds.Shortcut(cache="examples", threshold=0.9)}
+    monkeypatch.setattr(accuracy, "SHORTCUTS", fast)
+    monkeypatch.setattr(beds, "COVERAGE", 0.5)
     sizes = ["--queries=6", "--shortcut-queries=3", "--timed-queries=1", "--confirm", "fast"]
     accuracy.main([str(tmp_path), *sizes])
     out = capsys.readouterr().out

@@ -52,13 +52,15 @@ def grades(model: dllm_fast.Model, task: Task, draw: Draw, sets: int, size: int)
             yield task.grade(answer, {"input": text, "output": gold})
 
 
-def placements(model: dllm_fast.Model, sets: int, size: int, *level: int) -> np.ndarray:
+def placements(
+    model: dllm_fast.Model, sets: int, size: int, *level: int, **how: object
+) -> np.ndarray:
     """Which placements of the constructed task are right, [sets, size, placements]."""
     right = []
     for number in range(sets):
         examples, queries = drift.example_set(f"validation/{number}", size, *level)
         for text, gold in queries:
-            result = dllm_fast.route(model, text, examples, **wording(cipher.CIPHER))
+            result = dllm_fast.route(model, text, examples, **wording(cipher.CIPHER), **how)
             right.append([placement.text == gold for placement in result.placements])
     return np.reshape(right, (sets, size, -1))
 
