@@ -10,8 +10,9 @@ from statistics import fmean
 from typing import Any
 
 from benchmarks.beds import Bed, ExampleSet, Shortcut, less, percent, searches, with_interval
+from dllm_fast import environment
 from dllm_fast.decoding.scores import SCORES
-from dllm_fast.evaluation import Run, environment
+from dllm_fast.evaluation import Run
 from dllm_fast.evaluation.metrics import outcomes
 from dllm_fast.evaluation.selection import select
 from dllm_fast.formats.tables import Table, markdown

@@ -23,9 +23,9 @@ from benchmarks.beds import (
     searches,
     with_interval,
 )
-from dllm_fast import route
+from dllm_fast import environment, route
 from dllm_fast.decoding.scores import SCORES
-from dllm_fast.evaluation import Run, environment
+from dllm_fast.evaluation import Run
 from dllm_fast.evaluation.metrics import outcomes
 from dllm_fast.formats.tables import Table, markdown
 from training import drift
