@@ -81,6 +81,12 @@ def test_a_function_that_returns_the_confidence_is_the_confidence_order(family, 
     assert own == ours
 
 
+def test_blanks_are_one_answer_to_an_order():
+    form = dict(template="{input}: {a} and {b}.", blanks={"a": 3, "b": 2})
+    sampler = Sampler(order=rightmost, cache="block", block_length=4)
+    assert route(tiny(), "q", sampler=sampler, **form).winner.unmask_step == [3, 2, 1, 0, 4]
+
+
 def test_under_a_block_cache_a_function_sees_the_whole_answer():
     seen = []
 
