@@ -93,16 +93,16 @@ def _prompt(run: Run, position: int | None) -> list[tuple[bool, str]]:
     template, separator = settings["template"], settings["separator"]
     if settings["chat"]:
         template, separator = "User: {input}\nAssistant: {output}", "\n\n"
-    before, after = split_template(template)
+    fixed = split_template(template, settings["blanks"])
+    masks = [f"[{name}]" for name in settings["blanks"] or ["answer"]]
 
-    def piece(x: str, y: str) -> str:
-        return before.replace("{input}", x) + y + after.replace("{input}", x) + separator
+    def piece(x: str, *outputs: str) -> str:
+        each = zip(fixed, [*outputs, separator], strict=True)
+        return "".join(text.replace("{input}", x) + y for text, y in each)
 
     examples = run.manifest["examples"] or next((r.get("examples", []) for r in run.records), [])
-    pieces = [(False, piece(x, y)) for x, y in examples]
-    pieces.insert(
-        len(pieces) if position is None else position, (True, piece("[query]", "[answer]"))
-    )
+    pieces = [(False, piece(*example)) for example in examples]
+    pieces.insert(len(pieces) if position is None else position, (True, piece("[query]", *masks)))
     return [(False, settings["instruction"] + separator)] * bool(settings["instruction"]) + pieces
 
 

@@ -18,7 +18,6 @@ from dllm_fast.cli.options import (
 )
 from dllm_fast.cli.progress import progress_bar
 from dllm_fast.formats.tables import Table, show
-from dllm_fast.prompts.wording import TEMPLATE
 from dllm_fast.routing.settings import Settings
 
 if TYPE_CHECKING:
@@ -69,7 +68,7 @@ def command(
         from dllm_fast.search.calibration import conformal_rank
 
         options, texts = route_options(machine, decoding), list(examples.queries(queries))
-        pairs = examples.draw(decoding.seed, options.get("template", TEMPLATE))
+        pairs = examples.draw(decoding.seed, options)
         conformal_rank(len(texts), coverage)
         loaded = model.load()
         check_examples_fit(loaded, pairs, options)
@@ -130,7 +129,7 @@ def _tradeoffs(calibration: "Calibration") -> Table:
 
 
 def _time_speedups(
-    model: "Model", texts: list[str], pairs: list[tuple[str, str]], options: dict[str, Any]
+    model: "Model", texts: list[str], pairs: list[tuple[str, ...]], options: dict[str, Any]
 ) -> list["Speedup"]:
     from dllm_fast.routing.request import Request
     from dllm_fast.routing.speedups import compare_speedups

@@ -51,7 +51,7 @@ def command(
         raise ValueError("standard input holds the messages, so --examples must be a file")
     decoding = dataclasses.replace(decoding, gen_length=decoding.gen_length or "auto")
     options = route_options(machine, decoding, search)
-    pairs = examples.draw(decoding.seed, options.get("template", Settings.template))
+    pairs = examples.draw(decoding.seed, options)
     loaded = model.load()
     if loaded.tokenizer.chat_template and not options.keys() & {"template", "separator"}:
         options["chat"] = True

@@ -48,6 +48,9 @@ def command(
             metavar=FUNCTION, help="Your own function of a text and a row: whether it is right."
         ),
     ] = None,
+    field: Annotated[
+        str | None, Option(help="With --blank, the one to grade. [default: the last]")
+    ] = None,
     shots: Annotated[
         int | None, Option(help="Examples to draw, or to keep of a row's own. [default: 4, or all]")
     ] = None,
@@ -85,6 +88,7 @@ def command(
         seed=decoding.seed,
         example_seed=example_seed,
         clues=clues,
+        field=field,
         shots=shots,
         data=data,
         pool=pool,

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
 
 
 def check_examples_fit(
-    model: "Model", examples: Sequence[tuple[str, str]], options: dict[str, Any]
+    model: "Model", examples: Sequence[tuple[str, ...]], options: dict[str, Any]
 ) -> None:
     from dllm_fast.prompts.prompt import PromptTooLong
     from dllm_fast.routing.request import Request

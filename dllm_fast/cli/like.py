@@ -50,7 +50,7 @@ def read_like(
     options = run.like(order=order) | machine.arguments()
     examples = same_columns(run, examples, typed, queries)
     stored = options.pop("examples")
-    pairs = examples.draw(run.settings["seed"], options["template"]) or stored
+    pairs = examples.draw(run.settings["seed"], options) or stored
     return Like(options, examples, pairs, functools.partial(same_model, run, model))
 
 

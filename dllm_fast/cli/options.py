@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
@@ -13,8 +13,8 @@ from typer import Context, Option
 
 import dllm_fast
 from dllm_fast.checks import check_int
-from dllm_fast.formats.records import pairs_of, read_queries, read_records
-from dllm_fast.prompts.wording import warn_of_unfilled
+from dllm_fast.formats.records import example_keys, pairs_of, read_queries, read_records
+from dllm_fast.prompts.wording import TEMPLATE, checked_blanks, warn_of_unfilled
 
 if TYPE_CHECKING:
     from dllm_fast.models.model import Model
@@ -143,21 +143,24 @@ class ExampleOptions(KeyOptions):
         int | None, Option(help="Draw this many of the examples, by --seed. [default: all]")
     ] = None
 
-    def draw(
-        self, seed: int, template: str, choices: Sequence[str] | None = None
-    ) -> list[tuple[str, str]]:
+    def draw(self, seed: int, options: Mapping[str, Any]) -> list[tuple[str, ...]]:
+        """`options` are arguments of `route`."""
         from dllm_fast.evaluation.selection import warn_of_missing_classes
         from dllm_fast.tasks.task import permutation
 
-        keys = self.input_key, self.output_key
+        template = options.get("template", TEMPLATE)
+        blanks = checked_blanks(template, options.get("blanks"))
+        keys = example_keys(self.input_key, self.output_key, blanks)
+        asks = "{input}" in template  # a form needs no column of inputs
+        keys = keys if asks else keys[1:]
         records = [] if self.examples is None else list(read_records(self.examples, keys))
-        pairs = pairs_of(records, *keys)
-        warn_of_unfilled(template, {key for record in records for key in record.fields})
+        pairs = [pair if asks else ("", *pair) for pair in pairs_of(records, *keys)]
+        warn_of_unfilled(template, {key for record in records for key in record.fields}, blanks)
         if self.shots is None:
             return pairs
         check_int(f"with {len(pairs)} examples to draw from, --shots", self.shots, 0, len(pairs))
         drawn = [pairs[i] for i in permutation(len(pairs), f"examples/{seed}")[: self.shots]]
-        warn_of_missing_classes(drawn, pairs, choices)
+        warn_of_missing_classes(drawn, pairs, options.get("choices"))
         return drawn
 
     def queries(self, path: Path) -> Iterator[str]:

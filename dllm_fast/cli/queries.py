@@ -7,14 +7,16 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
+from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import dllm_fast
 from dllm_fast.cli.options import KeyOptions
 from dllm_fast.formats.answers import AnswerFile, own_columns
-from dllm_fast.formats.records import own_examples, query_of, read_query_rows
+from dllm_fast.formats.records import example_keys, own_examples, query_of, read_query_rows
 from dllm_fast.formats.rows import EXAMPLES, Record, as_json, fold_key
+from dllm_fast.prompts.wording import TEMPLATE, checked_blanks
 from dllm_fast.routing.settings import Settings
 
 if TYPE_CHECKING:
@@ -33,7 +35,7 @@ class QueryFile:
     path: Path
     keys: KeyOptions
     load: Callable[[], "Model"]  # called once the file has shown itself readable
-    examples: Sequence[tuple[str, str]]
+    examples: Sequence[tuple[str, ...]]
     options: Mapping[str, Any]
     token_budget: int | None
 
@@ -92,7 +94,8 @@ class QueryFile:
     ) -> Iterator[tuple[Record, "Outcome"]]:
         """Each row with its result, or with what is wrong with it."""
         under_way: deque[tuple[Record, ValueError | None]] = deque()
-        names = self.keys.input_key, self.keys.output_key
+        blanks = checked_blanks(self.options.get("template", TEMPLATE), self.options.get("blanks"))
+        names = example_keys(self.keys.input_key, self.keys.output_key, blanks)
 
         def queries() -> Iterator[Any]:
             for record in records:
@@ -124,14 +127,19 @@ def _answer_columns(settings: Settings) -> dict[str, Callable[["RouteResult"], A
     def share(choice: str) -> Callable[["RouteResult"], float]:
         return lambda result: (result.winner.probabilities or {})[choice]
 
-    return {
-        "answer": lambda result: result.text,
+    def field(name: str) -> Callable[["RouteResult"], str]:
+        return lambda result: result.fields[name]
+
+    about: dict[str, Callable[[RouteResult], Any] | None] = {
         "position": lambda result: result.position,
         "confidence": lambda result: result.winner.scores[score],
         "finish_reason": lambda result: result.winner.finish_reason,
+        **({"gen_length": attrgetter("gen_length")} if settings.gen_length == "auto" else {}),
         "error": None,
         **{f"p({choice})": share(choice) for choice in settings.choices or ()},
     }
+    blanks = {f"{n}_blank" if fold_key(n) in about else n: field(n) for n in settings.blanks or ()}
+    return {**(blanks or {"answer": attrgetter("text")}), **about}
 
 
 def _line(record: Record, outcome: "Outcome", key: str, whole: bool) -> str:

@@ -61,6 +61,8 @@ def command(
     search: SearchOptions,
 ) -> None:
     """Answer a query from its most confident placement."""
+    if decoding.blanks and "{input}" not in (decoding.template or "") and queries is None:
+        query = query or ""  # plain infilling
     if (query is None) == (queries is None):
         raise ValueError("give either a query or --queries FILE")
     if queries is None and (out or token_budget):
@@ -71,9 +73,7 @@ def command(
     load_model: Callable[[], Model] = model.load
     if like is None:
         options = route_options(machine, decoding, search)
-        pairs = examples.draw(
-            decoding.seed, options.get("template", Settings.template), options.get("choices")
-        )
+        pairs = examples.draw(decoding.seed, options)
     else:
         from dllm_fast.cli.like import read_like
 
@@ -102,11 +102,12 @@ def command(
         if as_json:
             print(json.dumps({"query": query, **result.to_dict()}))
         else:
-            print(printable(result.text, keep="\n\t"), end="\n\n")
-            show(_placements(result, score))
+            fields = "\n".join(f"{name}: {text}" for name, text in result.fields.items())
+            print(printable(fields or result.text, keep="\n\t"), end="\n\n")
+            show(_placements(result, score, options.get("gen_length") == "auto"))
 
 
-def _placements(result: "RouteResult", score: str) -> Table:
+def _placements(result: "RouteResult", score: str, automatic: bool) -> Table:
     full, empty = "█░" if (sys.stdout.encoding or "utf").lower().startswith("utf") else "#."
     rows = []
     for placement in result.placements:
@@ -119,6 +120,8 @@ def _placements(result: "RouteResult", score: str) -> Table:
         else:
             rows.append((label, "unfinished", ""))
     notes = [f"* chosen; {result.forward_passes} forward passes"]
+    if automatic:
+        notes[0] += f"; length {result.gen_length}"
     if shares := result.winner.probabilities:
         notes.append(", ".join(f"{choice} {p:.1%}" for choice, p in shares.items()))
     return Table("", ("Position", f"{score.capitalize()} confidence", "Answer"), rows, notes)

@@ -3,14 +3,14 @@
 import dataclasses
 import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from dllm_fast.checks import check_int
+from dllm_fast.checks import check_choice, check_int
 from dllm_fast.evaluation.schema import Json
 from dllm_fast.evaluation.selection import Pairs, Query, Selection, select, warn_of_missing_classes
 from dllm_fast.formats.rows import listing
@@ -20,11 +20,17 @@ from dllm_fast.prompts.prompt import answer_lead
 from dllm_fast.prompts.wording import SEPARATOR, split_template, warn_of_unfilled
 from dllm_fast.routing.length import LONGEST
 from dllm_fast.routing.request import Request
+from dllm_fast.routing.results import final_text
 from dllm_fast.routing.settings import Settings, extractor
 from dllm_fast.tasks import Row, Task, get_task
 from dllm_fast.tasks.sudoku import with_clues
 
 _SPACED_SYMBOL = re.compile(r" ?([^\w\s]) ?")
+
+
+class Said(NamedTuple):
+    graded: str
+    voted: str
 
 
 @dataclass(frozen=True)
@@ -39,6 +45,7 @@ class Experiment:
     traces: bool = False  # whether they are stored whole
     token_budget: int | None = None
     trims_space: bool = False  # a run of version 1 ends no query with a space, and goes on so
+    field: str | None = None  # the blank that is graded
 
     def examples_of(self, query: Query) -> Pairs:
         return self.selection.examples if query.examples is None else query.examples
@@ -46,7 +53,8 @@ class Experiment:
     def request(self, model: Model, query: Query | None = None) -> Request:
         """With no query, the shortest that this run could ask, to check or to warm up with."""
         if query is None:
-            text, examples = "", self.selection.examples or [("", "")] * self.selection.shots
+            empty = ("", *("" for _ in self.settings.blanks or ["output"]))
+            text, examples = "", self.selection.examples or [empty] * self.selection.shots
         else:
             text, examples = query.input, self.examples_of(query)
         request = Request.of(model, text, examples, self.settings)
@@ -56,10 +64,14 @@ class Experiment:
         prompt = dataclasses.replace(request.prompt, query=encode(model.tokenizer, lead))
         return dataclasses.replace(request, prompt=prompt)
 
-    def judge(self, model: Model, text: str, query: Query) -> tuple[str | None, bool]:
-        """The final answer that a vote counts, and whether `text` is right."""
-        vote = self.settings.vote
-        answer = self.task.extract(text) if vote is None else extractor(vote)(text)
+    def said(self, text: str, fields: Mapping[str, str] | None) -> Said:
+        """Of a finished placement."""
+        return Said(fields[self.field] if fields and self.field else text, final_text(text, fields))
+
+    def judge(self, model: Model, said: Said, query: Query) -> tuple[str | None, bool]:
+        """The final answer that a vote counts, and whether the graded text is right."""
+        vote, (text, last) = self.settings.vote, said
+        answer = self.task.extract(last) if vote is None else extractor(vote)(last)
         final = answer if answer is None or isinstance(answer, str) else repr(answer)
         spellings = [text] if self.settings.choices else _spellings(model, text, query.gold)
         if self.grader is None:
@@ -100,6 +112,8 @@ def task_settings(task: Task, options: Json) -> Settings:
         own["stop"] = None  # the task's stop strings belong to its own frame
     if options.get("chat"):
         del own["template"]
+    if options.get("blanks"):
+        del own["gen_length"]
     return Settings(**own | options)
 
 
@@ -117,6 +131,7 @@ def plan_experiment(
     grader: Callable[[str, Row], bool] | None = None,
     traces: bool = False,
     token_budget: int | None = None,
+    field: str | None = None,
     **source: Any,
 ) -> Experiment:
     """Read and check the data, before any model is loaded. `source` goes to `select`."""
@@ -141,11 +156,25 @@ def plan_experiment(
     if settings.score is None:
         raise ValueError("a run stores every score, so score can't be None")
     source |= {"limit": limit, "seed": seed, "example_seed": example_seed}
-    selection = select(task, whole_rows=grader is not None, **source)
-    warn_of_unfilled(settings.template, selection.columns)
-    warn_of_missing_classes(selection.examples, selection.pool, settings.choices)
+    if blanks := list(settings.blanks or ()):
+        check_choice("field", field := field or blanks[-1], blanks)
+    elif field is not None:
+        raise ValueError(f"field names the blank to grade, and {field!r:.40} is none; add blanks")
+    selection = select(task, whole_rows=grader is not None, blanks=blanks, graded=field, **source)
+    warn_of_unfilled(settings.template, selection.columns, blanks)
+    shown = [(x, ys[blanks.index(field)] if field else ys[0]) for x, *ys in selection.examples]
+    warn_of_missing_classes(shown, selection.pool, settings.choices)
     experiment = Experiment(
-        task, selection, folder, draw, settings, attention, grader, traces, token_budget
+        task,
+        selection,
+        folder,
+        draw,
+        settings,
+        attention,
+        grader,
+        traces,
+        token_budget,
+        field=field,
     )
     _warn_of_unlisted_golds(experiment)
     return experiment
@@ -166,18 +195,24 @@ def _warn_of_unlisted_golds(experiment: Experiment) -> None:
 def warn_of_unreachable_golds(experiment: Experiment, model: Model) -> None:
     settings, queries = experiment.settings, experiment.selection.queries
     examples = experiment.examples_of(queries[0])
-    space = answer_lead(model.tokenizer, settings.template, examples, queries[0].input)
+    most = LONGEST if settings.gen_length == "auto" else settings.gen_length
+    template, limit, cure = settings.template, f"gen_length {settings.gen_length}", "--gen-length "
+    if settings.blanks and (field := experiment.field):  # as if it were the only one
+        i, most = list(settings.blanks).index(field), settings.blanks[field]
+        template = f"{{input}}{split_template(template, settings.blanks)[i]}{{output}}"
+        examples = [(x, ys[i]) for x, *ys in examples]
+        limit, cure = f"the blank's {most}", f"--blank {field}="
+    space = answer_lead(model.tokenizer, template, examples, queries[0].input)
     if settings.chat:
         space = ""
     elif experiment.trims_space and " {output}" in settings.template:
         space = " "
     golds = [encode(model.tokenizer, space + query.gold) for query in queries]
     lengths = [*map(len, golds)]
-    most = LONGEST if settings.gen_length == "auto" else settings.gen_length
     if long := sum(length > most for length in lengths):
         warnings.warn(
-            f"{long:,} of {len(queries):,} gold answers don't fit gen_length "
-            f"{settings.gen_length}; the longest needs --gen-length {max(lengths)}",
+            f"{long:,} of {len(queries):,} gold answers don't fit {limit}; "
+            f"the longest needs {cure}{max(lengths)}",
             stacklevel=1,
         )
     if unknown := [

@@ -88,8 +88,8 @@ def _record(experiment: Experiment, model: Model, index: int, query: Query, done
     assert request is not None
 
     result = choose(decodes, experiment.settings)
-    texts = {placement.text for placement in result.placements if placement.finished}
-    judged = {text: experiment.judge(model, text, query) for text in texts}
+    said = {p.position: experiment.said(p.text, p.fields) for p in result.placements if p.finished}
+    judged = {texts: experiment.judge(model, texts, query) for texts in set(said.values())}
     record = Scored(
         **asked,
         seconds=done.seconds,
@@ -97,7 +97,8 @@ def _record(experiment: Experiment, model: Model, index: int, query: Query, done
         position=result.position,
         forward_passes=result.forward_passes,
         placements=[
-            graded(p, *judged[p.text] if p.finished else (None, None)) for p in result.placements
+            graded(p, *judged[said[p.position]] if p.finished else (None, None))
+            for p in result.placements
         ],
         traces=[
             trace_record(decodes.histories.get(p.position), p if experiment.traces else None)

@@ -114,6 +114,7 @@ def _manifest(experiment: Experiment, model: Model, ranks: int) -> Manifest:
             "own_examples": selection.own_digest,
             "attention": experiment.attention,
             **({"traces": True} if experiment.traces else {}),
+            **({"field": experiment.field} if experiment.field else {}),
         },
         "queries": len(selection.queries),
         "examples": selection.examples,
@@ -178,9 +179,13 @@ def _done(experiment: Experiment, model: Model, stored: Manifest) -> dict[int, b
 def _refuse_other_grades(experiment: Experiment, model: Model, query: Query, record: Entry) -> None:
     """A corrected grader may finish a run in which it would have changed nothing."""
     placements = record["placements"] if is_scored(record) else []
-    judged = {p["text"]: (p["answer"], p["correct"]) for p in placements if p["finished"]}
-    for text, then in judged.items():
-        if then != experiment.judge(model, text, query):
+    judged = {
+        experiment.said(p["text"], p.get("fields")): (p["answer"], p["correct"])
+        for p in placements
+        if p["finished"]
+    }
+    for said, then in judged.items():
+        if then != experiment.judge(model, said, query):
             raise ValueError(
                 f"{experiment.folder} can't be resumed: {experiment.task.name}'s grader has "
                 f"changed since, and reads an answer to query {query.id} differently; report "

@@ -229,6 +229,7 @@ def evaluate(
     input_key: str = "input",
     output_key: str = "output",
     clues: int | None = None,
+    field: str | None = None,
     grader: Callable[[str, Row], bool] | None = None,
     allow_code_execution: bool = False,
     attention: int = 0,
@@ -256,6 +257,7 @@ def evaluate(
         input_key: The column of inputs.
         output_key: The column of outputs.
         clues: Of generated Sudokus.
+        field: With `blanks`, the one to grade against its column. By default the last.
         grader: Says whether a text answers a row, in place of the task's grader. The row is a dict
             of all the data's columns.
         allow_code_execution: Lets MBPP run the model's code on this machine.
@@ -296,6 +298,7 @@ def evaluate(
         input_key=input_key,
         output_key=output_key,
         clues=clues,
+        field=field,
         grader=grader,
         allow_code_execution=allow_code_execution,
         attention=attention,

@@ -86,6 +86,7 @@ class Graded(TypedDict):
     answer_length: int
     finish_reason: NotRequired[str | None]
     probabilities: NotRequired[dict[str, float] | None]
+    fields: NotRequired[dict[str, str] | None]
     average_confidence: float | None
     decoded_confidence: float | None
     answer_confidence: NotRequired[float | None]

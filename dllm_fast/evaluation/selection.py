@@ -5,14 +5,14 @@ import json
 import os
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from dllm_fast.checks import check_int, check_unicode
 from dllm_fast.evaluation.schema import Data
-from dllm_fast.formats.records import EXAMPLES, own_examples, read_records
+from dllm_fast.formats.records import EXAMPLES, example_keys, own_examples, read_records
 from dllm_fast.formats.rows import Record, as_written, listing
 from dllm_fast.tasks import Task
 from dllm_fast.tasks.task import Source, column, has, permutation
@@ -22,7 +22,8 @@ _SHOTS = 4
 _MOST_CLASSES = 20
 _ROWS_A_CLASS = 2  # on average, or the outputs are answers and not labels
 
-Pairs = list[tuple[str, str]]
+Pairs = list[tuple[str, ...]]  # an input and an output, or a text for each blank
+_Read = tuple[Record, Pairs | None, dict[str, str]]  # a row, its own examples, its blanks' texts
 Rows = str | os.PathLike[str] | Iterable[Mapping[str, Any] | Sequence[Any]]
 
 
@@ -33,6 +34,13 @@ class Query:
     gold: str  # the output as an example would show it; grading takes `row`
     row: dict[str, Any]  # only the columns that its grader may read
     examples: Pairs | None = None  # its own
+    blanks: Mapping[str, str | None] = field(default_factory=dict)  # None where it has no text
+
+    def shown(self, source: str) -> tuple[str, ...]:
+        """As an example, for which it needs every blank."""
+        if absent := [name for name, text in self.blanks.items() if text is None]:
+            raise ValueError(f"{source}, row {self.id} is an example, and lacks {absent[0]!r}")
+        return self.input, *(map(str, self.blanks.values()) if self.blanks else [self.gold])
 
 
 @dataclass
@@ -49,6 +57,8 @@ class Reader:
     keys: tuple[str, str]  # of the input and the output, for a task with plain columns
     whole_rows: bool
     with_examples: bool = False  # whether a row's own are read
+    blanks: Mapping[str, str] = field(default_factory=dict)  # each one's column
+    graded: str | None = None  # the blank that the task's output stands for
 
     @property
     def _used(self) -> tuple[str, ...]:
@@ -67,10 +77,13 @@ class Reader:
 
     def own(self, source: Source, *, graded: bool) -> Dataset:
         place = f"{source.name}, {source.split} row"
-        rows = ((Record(row, f"{place} {i}"), None) for i, row in enumerate(source.load()))
+        rows = (
+            (Record(row, f"{place} {i}"), None, self._texts(row))
+            for i, row in enumerate(source.load())
+        )
         return self._validated(source.name, rows, graded=graded)
 
-    def _of_file(self, path: str | os.PathLike[str]) -> Iterator[tuple[Record, Pairs | None]]:
+    def _of_file(self, path: str | os.PathLike[str]) -> Iterator[_Read]:
         plain, keys = self.task.columns == PLAIN_COLUMNS, self.keys
         for record in read_records(path, keys if plain else self._used):
             if plain:
@@ -78,9 +91,10 @@ class Reader:
             else:
                 values = {key: record.value(key) for key in self._used if record.has(key)}
             fields = as_written(record.fields) if self.whole_rows else record.fields
-            yield Record(fields | values, record.where), self._examples(record)
+            texts = {n: record.text(key) for n, key in self.blanks.items() if record.has(key)}
+            yield Record(fields | values, record.where), self._examples(record), texts
 
-    def _of_list(self, rows: Iterable[Any], name: str) -> Iterator[tuple[Record, Pairs | None]]:
+    def _of_list(self, rows: Iterable[Any], name: str) -> Iterator[_Read]:
         plain, keys = self.task.columns == PLAIN_COLUMNS, self._names
         for index, row in enumerate(rows):
             where = f"{name}, row {index}"
@@ -97,18 +111,20 @@ class Reader:
             own = row[EXAMPLES] if self.with_examples and has(row, EXAMPLES) else None
             cell = own if isinstance(own, str) else json.dumps(own, default=_jsonable)
             record = Record({str(key): value for key, value in row.items()} | pair, where)
-            yield record, self._examples(Record({EXAMPLES: cell}, where))
+            yield record, self._examples(Record({EXAMPLES: cell}, where)), self._texts(row)
+
+    def _texts(self, row: Mapping[str, Any]) -> dict[str, str]:
+        return {name: column(row, key) for name, key in self.blanks.items() if has(row, key)}
 
     def _examples(self, record: Record) -> Pairs | None:
         wanted = self.with_examples and EXAMPLES not in map(str.casefold, self._names)
-        return own_examples(record, *self._names) if wanted else None
+        keys = (self._names[0], *self.blanks.values()) if self.blanks else self._names
+        return own_examples(record, *keys) if wanted else None
 
-    def _validated(
-        self, name: str, records: Iterable[tuple[Record, Pairs | None]], *, graded: bool
-    ) -> Dataset:
+    def _validated(self, name: str, records: Iterable[_Read], *, graded: bool) -> Dataset:
         """Rows that are only shown skip the check of their gold: a user can't mend the hub's."""
         table, whole = Dataset(name), hashlib.sha256(b"[")
-        for index, (record, examples) in enumerate(records):
+        for index, (record, examples, texts) in enumerate(records):
             row = record.fields
             try:
                 text, gold = self.task.pair(row)
@@ -118,7 +134,10 @@ class Reader:
             except ValueError as error:
                 raise ValueError(f"{record.where}: {error}") from None
             used = row if self.whole_rows else {key: row[key] for key in self._used if key in row}
-            table.rows.append(Query(index, text, gold, used, examples))
+            blanks = {
+                name: gold if name == self.graded else texts.get(name) for name in self.blanks
+            }
+            table.rows.append(Query(index, text, gold, used, examples, blanks))
             table.columns.update(row)
             content = json.dumps(row, sort_keys=True, default=repr)
             whole.update(b", " * bool(index) + content.encode())
@@ -142,7 +161,7 @@ class Selection:
     identity: Data  # of the queries' source
     columns: frozenset[str] = frozenset()  # of the examples' source, used or not
     whole_digest: str = ""  # counts unused columns too, as the digest of a version 1 run does
-    pool: Sequence[tuple[str, str]] = ()  # what the examples stand for
+    pool: Sequence[tuple[str, ...]] = ()  # what the examples stand for
     own_digest: str | None = None  # of the examples that the rows bring, if any are used
     keys: tuple[str, str] = PLAIN_COLUMNS
 
@@ -160,6 +179,8 @@ def select(
     input_key: str = "input",
     output_key: str = "output",
     whole_rows: bool = False,
+    blanks: Collection[str] = (),
+    graded: str | None = None,
 ) -> Selection:
     """Draw `shots` ordered examples by `example_seed`, and at most `limit` queries by `seed`.
 
@@ -167,6 +188,7 @@ def select(
     else the task's train split. Given `examples`, none are drawn. No query has an example's input.
     A row of `data` that brings its own examples uses those, or the first `shots` of them.
     `whole_rows` is for a grader that is not the task's: it may read any column, and take any gold.
+    An example has a column for each of `blanks`, and a query needs only the `graded` one's.
 
     >>> from dllm_fast.tasks import get_task
     >>> selection = select(get_task("countdown"), shots=2, limit=5)
@@ -179,7 +201,9 @@ def select(
         if clash := [name for name, value in drawing.items() if value is not None]:
             raise ValueError(f"examples are taken as they are, so {clash[0]} can't apply; drop one")
     _check_arguments(task, shots, limit, keys)
-    read = Reader(task, keys, whole_rows)
+    columns = dict(zip(blanks, example_keys(*keys, blanks)[1:], strict=False))
+    gold_key = output_key if graded is None else columns[graded]
+    read = Reader(task, (input_key, gold_key), whole_rows, blanks=columns, graded=graded)
     if data is not None:
         table = replace(read, with_examples=shots != 0).given(data, "data")
     elif task.test is not None:
@@ -195,7 +219,11 @@ def select(
         shown = read.given(pool, "pool")
     elif data is None and task.train is not None and shots != 0:
         shown = read.own(task.train, graded=False)
-    shared = _pairs(shown) if examples is not None and None in own else None
+    shared = (
+        [row.shown(shown.name) for row in shown.rows]
+        if examples is not None and None in own
+        else None
+    )
     shots = _count_shots(table, shots, shared)
     if None not in own and (shown is not table or example_seed is not None):
         warnings.warn(
@@ -267,29 +295,29 @@ def _check_arguments(
 
 def _draw_examples(table: Dataset, shots: int, seed: int) -> Pairs:
     """The start of one shuffle, so that more shots only add examples."""
-    examples: dict[str, str] = {}
+    examples: dict[str, Query] = {}
     for index in permutation(len(table.rows), f"examples/{seed}"):
         if len(examples) == shots:
             break
-        examples.setdefault(table.rows[index].input, table.rows[index].gold)
+        examples.setdefault(table.rows[index].input, table.rows[index])
     if len(examples) < shots:
         raise ValueError(
             f"shots is {shots}, but {table.name} has only {len(examples)} distinct inputs; "
             "use fewer shots or a larger pool"
         )
-    return list(examples.items())
+    return [row.shown(table.name) for row in examples.values()]
 
 
 def _draw_queries(rows: list[Query], shared: Pairs, limit: int | None, seed: int) -> list[Query]:
     """Shuffle first and drop the examples after, so that other examples move the sample least."""
-    given_away = {row.id for row in rows if row.input in dict(row.examples or ())}
+    given_away = {row.id for row in rows if any(x == row.input for x, *_ in row.examples or ())}
     if given_away:
         warnings.warn(
             f"{len(given_away):,} of {len(rows):,} rows are among their own examples, as row "
             f"{min(given_away)} is, and are not scored",
             stacklevel=1,
         )
-    inputs = dict(shared)
+    inputs = {x for x, *_ in shared}
     given_away |= {row.id for row in rows if row.examples is None and row.input in inputs}
     order = permutation(len(rows), f"queries/{seed}")
     sample = [index for index in order if index not in given_away][:limit]
@@ -301,15 +329,15 @@ def _digest(content: Any) -> str:
 
 
 def warn_of_missing_classes(
-    drawn: Sequence[tuple[str, str]],
-    pool: Iterable[tuple[str, str]],
+    drawn: Sequence[tuple[str, ...]],
+    pool: Iterable[tuple[str, ...]],
     choices: Sequence[str] | None = None,
 ) -> None:
     """The classes are the `choices` or else, if they are few and recur, the outputs of `pool`."""
-    counts = Counter(output for _, output in pool)
+    counts = Counter(output for *_, output in pool)
     labels = len(counts) <= _MOST_CLASSES and counts.total() >= _ROWS_A_CLASS * len(counts)
     classes = list(choices or (counts if labels else ()))
-    shown = {output for _, output in drawn}
+    shown = {output for *_, output in drawn}
     if drawn and (absent := [name for name in classes if name not in shown]):
         warnings.warn(
             f"the {len(drawn):,} examples miss {len(absent):,} of the {len(classes):,} classes "

@@ -38,7 +38,9 @@ class _Untraced(Placement):
 def graded(placement: Placement, answer: str | None, correct: bool | None) -> Graded:
     stored = {name: getattr(placement, name) for name in _COPIED}
     stored |= {f"{name}_confidence": placement.scores.get(name) for name in SCORES}
-    return cast(Graded, stored | {"answer": answer, "correct": correct})
+    return cast(
+        Graded, stored | {"fields": placement.fields or None, "answer": answer, "correct": correct}
+    )
 
 
 def trace_record(history: History | None, whole: Placement | None = None) -> Trace:
@@ -114,6 +116,7 @@ def history(placement: Graded, trace: Trace, settings: Json) -> History:
 def restore(stored: Graded, trace: Trace) -> Placement:
     """Of a finished placement."""
     values: Json = {name: stored.get(name) for name in _COPIED}
+    values["fields"] = values["fields"] or {}
     values["scores"] = {n: x for n in SCORES if (x := confidence(stored, n)) is not None}
     # The steps of a choice are stored at the length of the longest.
     length = stored["answer_length"] if values["probabilities"] else None

@@ -7,7 +7,7 @@ import os
 import sys
 import warnings
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -59,12 +59,21 @@ def read_records(
         raise ValueError(f"{name}, line 1: the file has no rows of data")
 
 
-def pairs_of(records: Iterable[Record], input_key: str, output_key: str) -> list[tuple[str, str]]:
-    """Each row as an (input, output) pair. Empty cells get one warning in all."""
-    pairs, keys = [], (input_key, output_key)
+def example_keys(
+    input_key: str, output_key: str, blanks: Collection[str] | None
+) -> tuple[str, ...]:
+    """An example's columns: its input's, then its output's or each blank's."""
+    if blanks and "output" not in blanks and output_key != "output":
+        raise ValueError("each blank is read from the column of its own name; drop the output key")
+    return input_key, *(output_key if name == "output" else name for name in blanks or ["output"])
+
+
+def pairs_of(records: Iterable[Record], *keys: str) -> list[tuple[str, ...]]:
+    """Each row as its input and its outputs. Empty cells get one warning in all."""
+    pairs = []
     empty: list[tuple[Record, str]] = []
     for record in records:
-        pairs.append((record.text(input_key), record.text(output_key)))
+        pairs.append(tuple(map(record.text, keys)))
         empty += [(record, key) for key, text in zip(keys, pairs[-1], strict=True) if not text]
     if empty:
         _warn_empty(*empty[0], others=len(empty) - 1)
@@ -73,7 +82,7 @@ def pairs_of(records: Iterable[Record], input_key: str, output_key: str) -> list
 
 def read_pairs(
     path: File, input_key: str = "input", output_key: str = "output"
-) -> list[tuple[str, str]]:
+) -> list[tuple[str, ...]]:
     return pairs_of(read_records(path, (input_key, output_key)), input_key, output_key)
 
 
@@ -92,7 +101,7 @@ def read_queries(path: File, key: str = "input") -> Iterator[str]:
     return (query_of(record, key) for record in read_query_rows(path, key))
 
 
-def own_examples(record: Record, input_key: str, output_key: str) -> list[tuple[str, str]] | None:
+def own_examples(record: Record, *keys: str) -> list[tuple[str, ...]] | None:
     """The examples that a row brings: a list of pairs or of objects, or such a list as JSON."""
     examples = record.value(EXAMPLES) if record.has(EXAMPLES) else None
     if isinstance(examples, str):
@@ -104,15 +113,15 @@ def own_examples(record: Record, input_key: str, output_key: str) -> list[tuple[
         return None
     if not isinstance(examples, list):
         raise ValueError(f"{record.where}: {EXAMPLES!r} is {kind(examples)}, and no list")
-    names, pairs = (input_key, output_key), []
+    pairs = []
     for i, example in enumerate(examples):
         where = f"{record.where}, example {i}"
-        if isinstance(example, list) and len(example) == 2:
-            example = dict(zip(names, example, strict=True))
+        if isinstance(example, list) and len(example) == len(keys):
+            example = dict(zip(keys, example, strict=True))
         if not isinstance(example, dict):
             raise ValueError(f"{where}: it must be an [input, output] pair or an object")
         own = Record(folded(example.items()), where)
-        pairs.append((own.text(names[0]), own.text(names[1])))
+        pairs.append(tuple(map(own.text, keys)))
     return pairs
 
 

@@ -1,6 +1,8 @@
 """Several blanks, decoded as one answer."""
 
+import csv
 import dataclasses
+import json
 import re
 import warnings
 
@@ -8,9 +10,11 @@ import pytest
 import torch
 
 from dllm_fast import Engine, Prompt, Router, Sampler, calibrate, decode, load, route, route_many
+from dllm_fast.analysis.page import _prompt
+from dllm_fast.evaluation import evaluate, read_run
 from dllm_fast.models.tokens import encode
 from tests.scripted import saying, watched
-from tests.support import FIXTURES, text_of, tiny
+from tests.support import FIXTURES, jsonl, text_of, tiny
 
 WORDING = {"template": "Q: {input}\nWhy: {why}\nA: {answer}", "blanks": {"why": 5, "answer": 3}}
 EXAMPLES = [
@@ -181,3 +185,56 @@ def test_a_query_that_spells_the_mask_is_text_and_is_told_of_blanks():
     assert model.mask_id not in prompt.query
     with warnings.catch_warnings(action="error"):
         Prompt.from_text(model, "a mask")
+
+
+@pytest.fixture
+def flags(monkeypatch):
+    """Of a command whose model writes why=12 and answer=3."""
+    model = writing(("12", 5), ("3", 3))
+    monkeypatch.setattr("dllm_fast.load", lambda *_, **__: model)
+    blanks = ["--blank", "answer=3", "--blank", "why=5", "--template", WORDING["template"]]
+    return ["--model", FIXTURES / "tiny-llada", "--steps=1", *blanks]
+
+
+def test_the_command_reads_a_column_for_each_blank_and_writes_one(cli, flags, tmp_path):
+    shown, out = tmp_path / "shown.csv", tmp_path / "out.csv"
+    shown.write_text("Answer,input,why\ntwo,1+1,one more\n")
+    result = json.loads(cli("route", "q", "--json", "--examples", shown, *flags))
+    assert "Why: one more\nA: two" in text_of(tiny(), result["placements"][0]["input_ids"])
+
+    rows = jsonl(tmp_path / "q.jsonl", [{"input": "a"}, {"input": "b", "examples": EXAMPLES}])
+    cli("route", "--queries", rows, "--out", out, "--examples", shown, *flags)
+    written = csv.DictReader(out.read_text("utf-8-sig").splitlines())
+    assert [(r["why"], r["answer"], r["position"]) for r in written] == [
+        ("12", "3", "1"),
+        ("12", "3", "2"),
+    ]
+    assert cli("route", *flags, "--template", "{why}+{answer}").startswith("why: 12\nanswer: 3\n")
+
+    shown.write_text("input,answer\n1+1,two\n")
+    cli("route", "q", "--examples", shown, *flags, error="'why'")
+    cli("route", "q", *flags, "--blank", "why=2", error="'why' twice")
+    cli("route", "q", *flags, "--blank", "who", error="such as why=48")
+
+
+def test_eval_grades_one_field_and_its_run_keeps_them_all(cli, flags, tmp_path):
+    rows = [{"input": x, "why": "12", "answer": y} for x, y in ("a3", "b4")]
+    data = ["--data", jsonl(tmp_path / "data.jsonl", rows)]
+    data += ["--examples", jsonl(tmp_path / "shown.jsonl", EXAMPLES)]
+    for name, more, right in (("last", [], [True, False]), ("why", ["--field=why"], [True, True])):
+        cli("eval", "custom", "--out", tmp_path / name, *data, *flags, *more)
+        run = read_run(tmp_path / name, scores={"mine": lambda p: len(p.fields["why"])})
+        assert [record["placements"][0]["correct"] for record in run.scored] == right
+        assert run.scored[0]["placements"][0]["fields"] == {"why": "12", "answer": "3"}
+    assert cli("route", "q", "--like", tmp_path / "why").startswith("why: 12\nanswer: 3\n")
+    cli("eval", "custom", "--out", tmp_path / "why", *data, *flags, error="with field 'why'")
+    cli("eval", "custom", "--out", tmp_path / "x", *data, *flags, "--field=who", error="'who'")
+
+
+def test_only_the_rows_that_are_shown_need_every_blank(tmp_path):
+    model, data = writing(("12", 5), ("3", 3)), [{"input": x, "answer": 3} for x in "ab"]
+    run = evaluate(model, data=data, pool=EXAMPLES, shots=1, out=tmp_path / "a", **WORDING)
+    assert run.manifest["examples"][0] in (["1+1", "one more", "two"], ["2+2", "twice", "four"])
+    assert _prompt(run, 0)[0] == (True, "Q: [query]\nWhy: [why]\nA: [answer]\n\n")
+    with pytest.raises(ValueError, match="is an example, and lacks 'why'"):
+        evaluate(model, data=data, shots=1, out=tmp_path / "b", **WORDING)
