@@ -1,8 +1,11 @@
 """`route_many` against a loop over `route`, and, at labelling, against a padded batch."""
 
 import argparse
+import mmap
+import random
 from collections.abc import Iterator
 from functools import partial
+from pathlib import Path
 
 import torch
 import transformers
@@ -73,15 +76,36 @@ def labelling(name: str, queries: int, rounds: int) -> tuple[str, str, float]:
     )
 
 
+def resident(queries: int, warm: int = 200) -> tuple[float, float]:
+    """MB after `warm` queries of varied lengths, and the most after that."""
+    model, draw, sizes = dllm_fast.load("pocket", "cpu"), random.Random(0), []
+    samplers = [dllm_fast.Sampler(cache=x, block_length=4) for x in (None, "examples", "block")]
+
+    def query() -> dict:
+        ids, *examples = ([7] * draw.randint(4, 60) for _ in range(draw.randint(1, 4)))
+        settings = dict(gen_length=draw.randint(4, 12), steps=3, sampler=draw.choice(samplers))
+        return {"input": Prompt(ids, examples), "settings": settings}
+
+    for result in route_many(model, (query() for _ in range(queries))):
+        if isinstance(result, Exception):
+            raise result
+        sizes.append(int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE / 1e6)
+    return sizes[warm - 1], max(sizes[warm:])
+
+
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--queries", type=int, default=32)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--resident", type=int, metavar="QUERIES", help="watch memory instead")
     options = parser.parse_args(arguments)
+    if options.resident:
+        print("{:.0f} MB after 200 queries, and at most {:.0f}".format(*resident(options.resident)))
+        return
     sizes = options.queries, options.rounds
     found = [*on_pocket(*sizes), labelling("answerdotai/ModernBERT-base", *sizes)]
     rows = [(work, against, f"{ratio:.2f}") for work, against, ratio in found]
-    notes = ["Targets: 2 on the pocket model's short prompts, and 1 at labelling."]
+    notes = ["Targets: 3 on short prompts, 1 with five placements, and 1 at labelling."]
     show(Table(environment.device_name("cpu"), ("Work", "Against", "Times as fast"), rows, notes))
 
 

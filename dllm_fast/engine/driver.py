@@ -23,6 +23,7 @@ from dllm_fast.models.model import Model
 
 T = TypeVar("T")
 MOST_QUERIES = 256  # that `stream` holds at once, with those that wait for an earlier one
+_LOOK_AHEAD = 64  # waiting requests, so that a long queue costs a pass little
 _UNBOUNDED = 2**62
 
 
@@ -90,11 +91,13 @@ class Driver:
     ) -> None:
         self._shared, self._faults = budget is not None, faults
         per_pass = CPU_PASS if torch.device(model.device).type == "cpu" else GPU_PASS
-        cuts = isinstance(model.forward, PackedForward)  # the user's own gets whole batches
-        self.budget = budget or Budget(_UNBOUNDED, per_pass if cuts else _UNBOUNDED)
+        self.budget = budget or Budget(_UNBOUNDED, per_pass)
+        # Alone, a forward of the user's gets all placements as one batch, while they fit.
+        self._cuts = self._shared or isinstance(model.forward, PackedForward)
         self._runner = Runner(model)
         self.waiting: deque[Job] = deque()
         self.active: dict[Job, None] = {}  # in the order of their admission
+        self._ended: list[Job] = []
         self._held = 0  # tokens, in the rows of the active jobs
 
     def add(self, program: Program[T], watch: Watch | None = None) -> Job[T]:
@@ -109,6 +112,7 @@ class Driver:
         if job in self.waiting:
             self.waiting.remove(job)
         job.done, job.error = True, error
+        self._ended.append(job)
         job.program.close()
 
     def close(self) -> None:
@@ -124,15 +128,22 @@ class Driver:
 
     def admit(self) -> None:
         """In order. A request that doesn't fit is passed only until its elders have ended."""
-        first = True
+        refused = 0
         for job in list(self.waiting):
             with self._guarding(job):
                 if self._start(job):
                     continue
-                if first:
-                    job.elders, first = job.elders or set(self.active), False
+                if not refused:
+                    job.elders = job.elders or set(self.active)
                     if job.elders.isdisjoint(self.active):
                         return
+                if (refused := refused + 1) == _LOOK_AHEAD:
+                    return
+
+    def take_ended(self) -> list[Job]:
+        """Those that have ended since the last call."""
+        ended, self._ended = self._ended, []
+        return ended
 
     def turn(self) -> None:
         """One pass of every request that has been admitted."""
@@ -140,15 +151,13 @@ class Driver:
         with torch.no_grad():
             self.admit()
             owners = {entry: job for job in self.active for entry in job.entries}
-            for entries in self._runner.calls(list(owners), self.budget.per_pass):
+            per_call = self.budget.per_pass if self._cuts or self.budget.lowered else _UNBOUNDED
+            for entries in self._runner.calls(list(owners), per_call):
                 self._call(entries, owners)
             for job in list(self.active):
                 with self._guarding(job):
                     self._advance(job)
-        if self.active or self.waiting:
-            self.budget.passed()
-        else:
-            self.budget.restore()
+        self.budget.passed()
         sizes = list(map(tokens_of, owners))
         each = (time.perf_counter() - began) / max(1, sum(sizes))
         for job, size in zip(owners.values(), sizes, strict=True):
@@ -167,6 +176,7 @@ class Driver:
             enqueue(job)
         except StopIteration as end:
             job.done, job.value = True, end.value
+            self._ended.append(job)
 
     def _start(self, job: Job) -> bool:
         """Whether it has left the queue."""
@@ -178,7 +188,7 @@ class Driver:
         capacity = self.budget.tokens if self._shared and not job.alone else 0
         try:
             if job.alone:
-                self._runner.close(keep_arena=False)
+                self._runner.free()
             leases = (
                 self._runner.lease(rows, work.length, capacity) if work.cached else [None] * rows
             )
@@ -262,9 +272,9 @@ class Driver:
 
     def _make_room(self, job: Job, rows: int) -> None:
         """Not even one of its rows fitted. It starts over alone, then with fewer rows, or fails."""
-        work, others = job.work, len(self.active) - (job in self.active)
-        if not job.alone and (others or self._runner.capacity > rows * work.length * work.cached):
-            if work.cached or self._runner.capacity:
+        work = job.work
+        if not job.alone:
+            if self._shared and (work.cached or self._runner.capacity):
                 self.budget.lower(tokens=max(self._held, self._runner.capacity))
         elif work.cached and rows >= 2 * work.twins:
             job.most_rows = rows // (2 * work.twins) * work.twins
@@ -309,6 +319,7 @@ def stream(model: Model, programs: Iterable[Program[T]], budget: Budget) -> Iter
                     break
                 driver.admit()
             driver.turn()
+            driver.take_ended()  # `held` has them
             while held and held[0].done:
                 yield held.popleft()
     if failure is not None:

@@ -28,9 +28,9 @@ def grouped(entries: Iterable[Entry], key: Callable[[Entry], Hashable]) -> list[
 
 
 def tokens_of(entry: Entry) -> int:
-    """That a pass computes for it, but for a shift."""
-    line = entry.lines[0]
-    return len(entry.lines) * len(line.window or line.ids)
+    """The most that a pass computes for it. A shift adds one to a window."""
+    ids, _, window, _ = entry.lines[0]
+    return len(entry.lines) * (len(ids) if window is None else len(window) + 1)
 
 
 def _operands(entries: Sequence[Entry]) -> Ints:
@@ -119,6 +119,8 @@ class Runner:
     def calls(self, entries: list[Entry], per_pass: int) -> Iterator[list[Entry]]:
         """As few calls as the forward allows, of about equal sizes up to `per_pass`."""
         packs = isinstance(self._forward, PackedForward)
+        if self._arena and self._arena.ranges.leased:  # exact rows beside those use the spare range
+            per_pass = min(per_pass, self._arena.spare)
         for group in [entries] if packs else grouped(entries, shape_of):
             ends = list(accumulate(map(tokens_of, group), initial=0))
             first = 0
@@ -165,6 +167,12 @@ class Runner:
             capacity = max(capacity, self._arena.capacity * 3 // 2)
         self._arena = None
         self._arena = net.new_arena(capacity)
+
+    def free(self) -> None:
+        """Drop the arena, of which nothing is leased, and those that the model keeps."""
+        self._arena = None
+        if isinstance(self._forward, Transformer):
+            self._forward.idle.clear()
 
     def close(self, keep_arena: bool) -> None:
         """The model keeps an arena that is only as large as one request needed, for the next."""

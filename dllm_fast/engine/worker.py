@@ -4,7 +4,7 @@ import atexit
 import contextlib
 import queue
 import threading
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future
 from typing import TypeVar
 
 from dllm_fast.engine.budget import Budget
@@ -20,9 +20,11 @@ class Worker:
     def __init__(self, model: Model, budget: Budget) -> None:
         # On this thread, even a callback's SystemExit has nowhere to go but its own future.
         self.driver = Driver(model, budget, faults=BaseException)
-        self._inbox: queue.SimpleQueue[tuple[Future, Program, Watch | None] | None]
+        # What is submitted, or a future that is cancelled, or None to look at the flags.
+        self._inbox: queue.SimpleQueue[tuple[Future, Program, Watch | None] | Future | None]
         self._inbox = queue.SimpleQueue()
         self._jobs: dict[Future, Job] = {}
+        self._futures: dict[Job, Future] = {}
         self._lock, self._closed, self._cancelling = threading.RLock(), False, False
         self._ended = threading.Event()  # an interrupted `join` takes its thread for ended
         self._thread = threading.Thread(target=self._serve, name="dllm-fast engine", daemon=True)
@@ -35,7 +37,12 @@ class Worker:
             if self._closed:
                 raise RuntimeError("this Engine is closed; submit within its `with` block")
             self._inbox.put((future, program, watch))
+        future.add_done_callback(self._notice)
         return future
+
+    def _notice(self, future: Future) -> None:
+        if future.cancelled():
+            self._inbox.put(future)
 
     def close(self, cancel: bool) -> None:
         """Finish what was submitted, or cancel it. Ctrl-C while it waits cancels the rest."""
@@ -58,13 +65,14 @@ class Worker:
         try:
             while self._receive():
                 try:
-                    self._hand_out()
+                    if self._cancelling:
+                        self._drop_all(CancelledError())
                     self.driver.turn()
                 except BaseException as error:  # of the device, so every request shares it
-                    for job in self._jobs.values():
-                        if not job.done:
-                            self.driver.drop(job, error)
+                    self._drop_all(error)
                 self._hand_out()
+                if not self._jobs:  # whatever took the memory may be gone by the next request
+                    self.driver.budget.restore()
             self.driver.close()
         finally:
             atexit.unregister(self._abandon)
@@ -79,18 +87,23 @@ class Worker:
                 message = self._inbox.get(block=idle and not closed)
             except queue.Empty:
                 return not idle
-            if message is not None:
+            if isinstance(message, tuple):
                 future, program, watch = message
-                self._jobs[future] = self.driver.add(program, watch)
+                job = self._jobs[future] = self.driver.add(program, watch)
+                self._futures[job] = future
+            elif message in self._jobs and not self._jobs[message].done:
+                self.driver.drop(self._jobs[message])
+
+    def _drop_all(self, error: BaseException) -> None:
+        for job in self._jobs.values():
+            if not job.done:
+                self.driver.drop(job, error)
 
     def _hand_out(self) -> None:
-        for future, job in list(self._jobs.items()):
-            if not (job.done or self._cancelling or future.cancelled()):
-                continue
-            del self._jobs[future]
+        for job in self.driver.take_ended():
+            del self._jobs[future := self._futures.pop(job)]
             # Each of these runs the user's callbacks, and a future guards only against Exception.
-            if not job.done:
-                self.driver.drop(job)
+            if self._cancelling and isinstance(job.error, CancelledError):
                 with contextlib.suppress(BaseException):
                     future.cancel()
             with contextlib.suppress(BaseException):

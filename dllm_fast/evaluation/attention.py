@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from dllm_fast.evaluation.schema import Attention
+from dllm_fast.evaluation.schema import StoredFlow
 from dllm_fast.models.model import Model
 from dllm_fast.prompts.prompt import Prompt
 from dllm_fast.routing.results import Placement, RouteResult
@@ -126,7 +126,7 @@ def attention_flow(model: Model, prompt: Prompt, placement: Placement) -> Flow:
     return Flow(by_layer / steps, rollout / steps)
 
 
-def attention_record(model: Model, prompt: Prompt, result: RouteResult) -> Attention:
+def attention_record(model: Model, prompt: Prompt, result: RouteResult) -> StoredFlow:
     flows = [attention_flow(model, prompt, p) if p.finished else None for p in result.placements]
     return {
         "by_layer": [None if flow is None else flow.by_layer.tolist() for flow in flows],

@@ -110,14 +110,14 @@ class Trace(TypedDict):
     trace: NotRequired[str]  # float32 in base64: exact, at a quarter of its size as text
 
 
-class Attention(TypedDict):
+class StoredFlow(TypedDict):
     """By position, with None for a placement that did not finish."""
 
     by_layer: list[list[list[float]] | None]
     rollout: list[list[float] | None]
 
 
-class Line(NamedTuple):
+class Location(NamedTuple):
     """Where a record stands. Its traces are most of it, and stay there until they are needed."""
 
     path: Path
@@ -160,14 +160,14 @@ class _Answered(Asked):
     seconds: Seconds
     shared: NotRequired[bool]
     static_seconds: NotRequired[Seconds]
-    attention: NotRequired[Attention]
+    attention: NotRequired[StoredFlow]
     position: int
     forward_passes: int
     placements: list[Graded]
 
 
 class Scored(_Answered):
-    traces: Line | list[Trace]
+    traces: Location | list[Trace]
 
 
 class _ScoredOnDisk(_Answered):
@@ -243,7 +243,7 @@ def _likely_loading(settings: Json) -> dict[str, str]:
     return {name: value for name, value in found.items() if value}
 
 
-def parse_record(text: bytes, line: Line) -> Entry:
+def parse_record(text: bytes, line: Location) -> Entry:
     """Raises msgspec's DecodeError for what is no JSON, and its ValidationError for no record."""
     # Traces are most of a line. Where they stand last, as we write them, they aren't even scanned.
     if text.endswith(_TRACES_END) and b"\0" not in text and (start := text.find(_TRACES_KEY)) > 0:

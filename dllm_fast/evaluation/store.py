@@ -15,7 +15,7 @@ from typing import BinaryIO
 import msgspec
 
 from dllm_fast.evaluation import schema
-from dllm_fast.evaluation.schema import Entry, Line, Manifest, is_scored
+from dllm_fast.evaluation.schema import Entry, Location, Manifest, is_scored
 from dllm_fast.formats.files import write_whole
 
 MANIFEST = "manifest.json"
@@ -55,7 +55,7 @@ def read_entries(
 ) -> Iterator[Entry]:
     """Each query's record, once. `ids` are the run's queries, which the manifest only counts."""
     ids = range(manifest["data"]["rows"]) if ids is None else ids
-    seen: dict[int, tuple[int, Line]] = {}
+    seen: dict[int, tuple[int, Location]] = {}
     for line, record in (item for path in record_files(folder) for item in _parsed_lines(path)):
         if record.get("run") != manifest.get("run"):
             raise line.foreign("the record's 'run' is not the manifest's")
@@ -77,11 +77,11 @@ def read_entries(
             yield record
 
 
-def _parsed_lines(path: Path) -> Iterator[tuple[Line, Entry]]:
+def _parsed_lines(path: Path) -> Iterator[tuple[Location, Entry]]:
     with path.open("rb") as file:
         offset = 0
         for number, text in enumerate(file, 1):
-            line, offset = Line(path, number, offset), offset + len(text)
+            line, offset = Location(path, number, offset), offset + len(text)
             try:
                 if not text.isspace():
                     yield line, schema.parse_record(text, line)

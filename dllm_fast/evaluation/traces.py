@@ -11,7 +11,7 @@ import numpy as np
 from dllm_fast.decoding.history import History
 from dllm_fast.decoding.schedule import steps_within
 from dllm_fast.decoding.scores import SCORES
-from dllm_fast.evaluation.schema import Graded, Json, Line, Scored, Trace, confidence
+from dllm_fast.evaluation.schema import Graded, Json, Location, Scored, Trace, confidence
 from dllm_fast.routing.results import Placement
 
 T = TypeVar("T")
@@ -73,7 +73,7 @@ def from_traces(record: Scored, build: Callable[[Graded, Trace], T]) -> dict[int
         return {p["position"]: build(p, trace) for p, trace in pairs if p["finished"]}
 
     line = record["traces"]
-    if not isinstance(line, Line):
+    if not isinstance(line, Location):
         return built(line)
     try:
         return built(line.traces())

@@ -262,3 +262,16 @@ def test_an_arena_that_shrank_grows_again(monkeypatch):
         driver.turn()
     assert (sizes[0], sizes[-1]) == (50, 200)
     assert len({tuple(job.result().winner.tokens) for job in jobs}) == 1
+
+
+def test_exact_rows_stay_out_of_the_caches_when_the_budget_outgrows_the_arena():
+    driver, model = Driver(tiny("dream"), Budget(400, 400)), tiny("dream")
+    driver.budget.lower(tokens=60)
+    cached = add(driver, 30, 12, model=model, sampler=CACHED)
+    driver.turn()
+    driver.budget.restore()
+    exact = [add(driver, 25, 4, model=model) for _ in range(8)]
+    while not cached.done:
+        driver.turn()
+    assert_as_alone(cached.result(), model, query=Prompt([1] * 18), gen_length=12, sampler=CACHED)
+    assert_as_alone(exact[-1].result(), model, query=Prompt([1] * 21), gen_length=4)

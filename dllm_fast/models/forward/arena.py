@@ -84,8 +84,14 @@ class Attention:
         if arena is not None:
             self._targets = arena.by_layer(flat.tokens[2]).unbind()
         if flash:
-            self._rows = flat.rows.int()
-            self._first_keys = arena and arena.by_layer(flat.rows[2]).int().unbind()
+            *self._first_queries, first_keys, counts = flat.rows.int()
+            self._key_counts = counts[:-1]
+            self._first_keys = (
+                first_keys if arena is None else arena.by_layer(flat.rows[2]).int().unbind()
+            )
+            # A most of 1 would pick the path for decoders, which reads no ranges.
+            self._most_queries = max(2, *(max(s.queries, s.wanted) for s in flat.stripes))
+            self._most_keys = max(stripe.keys for stripe in flat.stripes)
 
     def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, wanted_only: bool) -> Tensor:
         """[N, heads, size] each, to [N, heads * size]; `q` may have the wanted tokens alone."""
@@ -101,14 +107,14 @@ class Attention:
             q,
             k,
             v,
-            self._rows[int(wanted_only)],
-            self._first_keys[layer] if self._first_keys else self._rows[2],
-            max(2, *(max(s.queries, s.wanted) for s in self._stripes)),  # 1 picks a decoder's path
-            max(stripe.keys for stripe in self._stripes),
+            self._first_queries[wanted_only],
+            self._first_keys if self._arena is None else self._first_keys[layer],
+            self._most_queries,
+            self._most_keys,
             dropout_p=0.0,
             is_causal=False,
             return_debug_mask=False,
-            seqused_k=self._rows[3, :-1],
+            seqused_k=self._key_counts,
         )[0]
 
     def _by_stripes(self, layer: int, q: Tensor, k: Tensor, v: Tensor, wanted_only: bool) -> Tensor:
