@@ -206,7 +206,8 @@ class Driver:
             if not is_out_of_memory(error):
                 raise
         if work.cached and capacity > rows * work.length and job not in self.active:
-            self.budget.lower(tokens=capacity)  # it was the arena that didn't fit
+            # It was the arena that didn't fit, and one that only just does leaves a pass no room.
+            self.budget.lower(tokens=capacity // 2)
         else:
             self._make_room(job, rows)
         return job.done or self._start(job)

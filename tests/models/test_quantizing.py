@@ -130,10 +130,11 @@ def test_a_graph_replays_w8a8(device):
     assert distance(y, x @ weight.T) < 0.02
 
 
-def test_onednn_meets_few_shapes_however_many_row_counts_there_are():
-    counts = [len(onednn._padded(torch.empty(rows, 0))) for rows in range(1, 8193)]
-    assert len(set(counts)) == 32 + 8 * 16
-    assert all(rows <= count <= rows * 17 / 16 for rows, count in enumerate(counts, 1))
+@pytest.mark.parametrize(("width", "octave", "shapes"), [(512, 16, 160), (128, 8, 88)])
+def test_onednn_meets_few_shapes_however_many_row_counts_there_are(width, octave, shapes):
+    counts = [len(onednn._padded(torch.empty(rows, 0, width))) for rows in range(1, 8193)]
+    assert len(set(counts)) == shapes
+    assert all(rows <= count <= rows * (1 + 1 / octave) for rows, count in enumerate(counts, 1))
 
 
 @pytest.mark.skipif(

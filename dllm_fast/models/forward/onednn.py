@@ -10,6 +10,7 @@ from dllm_fast.models.forward.w8a8 import W8A8Linear, onednn_product, round_rows
 
 _onednn = torch.ops.mkldnn  # the ops that torch.compile lowers a frozen model's linear layers to
 _USUAL_ROWS = 256
+_NARROW = 512  # inputs
 
 
 @functools.cache
@@ -18,16 +19,20 @@ def _has_bfloat16() -> bool:
 
 
 def _padded(x: Tensor) -> Tensor:
-    """[N, ...] with N rounded up to one of 16 counts an octave, so by a sixteenth at most.
+    """[N, width] with N rounded up to one of 16 counts an octave, so by a sixteenth at most.
 
-    For each shape oneDNN spends some milliseconds on code, and keeps about half a megabyte.
+    For each shape oneDNN spends some milliseconds on code, and keeps about half a megabyte. That
+    outweighs a narrow layer, which gets half as many counts.
     """
-    spare = -len(x) % (1 << max(len(x).bit_length() - 5, 0))
+    rows, width = x.shape[0], x.shape[-1]
+    spare = -rows % (1 << max(rows.bit_length() - 5 + (width < _NARROW), 0))
     return torch.cat((x, x.new_zeros(spare, *x.shape[1:]))) if spare else x
 
 
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return _onednn._linear_pointwise(_padded(x), weight, bias, "none", [], "")[: len(x)]
+    padded = _padded(x)
+    y = _onednn._linear_pointwise.default(padded, weight, bias, "none", [], "")
+    return y if padded is x else y[: x.shape[0]]
 
 
 class PackedLinear(nn.Module):
