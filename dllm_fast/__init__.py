@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from dllm_fast.prompts.prompt import Prompt
     from dllm_fast.routing.api import decode, route, route_many
     from dllm_fast.routing.calibrate import calibrate
+    from dllm_fast.routing.likelihood import log_likelihood
     from dllm_fast.routing.results import Placement, RouteResult
     from dllm_fast.routing.router import Router
     from dllm_fast.routing.service import Engine
@@ -38,6 +39,7 @@ __all__ = [
     "decode",
     "evaluation",
     "load",
+    "log_likelihood",
     "ops",
     "route",
     "route_many",
@@ -46,6 +48,7 @@ __all__ = [
 # Names load on first use: `--help` and reports need no torch, and `ops` no transformers.
 _HOMES = {
     "routing.calibrate": ("calibrate",),
+    "routing.likelihood": ("log_likelihood",),
     "routing.service": ("Engine",),
     "routing.router": ("Router",),
     "models.checkpoints.huggingface": ("adapt",),

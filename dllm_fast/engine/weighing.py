@@ -1,70 +1,104 @@
 """Work that decodes nothing: the log-probabilities of given tokens, in given rows."""
 
-from collections.abc import Callable, Generator, Sequence
+import math
+from collections.abc import Callable, Generator, Iterable, Sequence
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from dllm_fast import ops
 from dllm_fast.decoding.history import Floats, check_softmax
 from dllm_fast.decoding.pool import Entry, Pool, Reducer
+from dllm_fast.engine.budget import GPU_PASS
 from dllm_fast.models.forward.flat import Ints, Line
 
 
 class Question(NamedTuple):
-    line: Line
-    tokens: Ints  # [n, K]: K candidates at each of the line's n wanted positions
+    lines: tuple[Line, ...]  # a row and, under guidance, its twin
+    tokens: Ints  # [n, K]: K candidates at each of the n wanted positions
+    reducer: Reducer
+    take: Callable[[Floats], object]  # gets the reducer's results, [n, ...]
 
 
-class _LogProbabilities(NamedTuple):
+class LogProbabilities(NamedTuple):
+    """Those of the candidates. With `best`, also that of a greedy step's token, then its id."""
+
     candidates: int
+    guidance: float
+    best: bool
     backend: str | None
 
     def pack(self, operands: Sequence[Ints]) -> Ints:
-        return np.concatenate(operands)
+        """The candidates and, under guidance, which logits are the rows' and which the twins'."""
+        tokens = np.concatenate(operands, axis=None)
+        if not self.guidance:
+            return tokens
+        counts = np.array([len(own) for own in operands])
+        rows = np.arange(counts.sum()) + (counts.cumsum() - counts).repeat(counts)
+        return np.concatenate((tokens, rows, rows + counts.repeat(counts)))
 
     def launch(self, pool: Pool, logits: Tensor, packed: Tensor) -> Tensor:
-        return ops.log_probability(logits, packed.view(*logits.shape[:-1], -1), self.backend)
+        logits = logits.flatten(0, -2)
+        if self.guidance:
+            packed, rows = packed[: -len(logits)], packed[-len(logits) :]
+            own, twins = (logits[part].float() for part in rows.chunk(2))
+            mixed = torch.add(own, own - twins, alpha=self.guidance, out=twins)
+            logits = torch.where(own.isneginf(), own, mixed, out=mixed)  # -inf - -inf is NaN
+        tokens = packed.view(len(logits), -1)
+        if not self.best:
+            return ops.log_probability(logits, tokens, self.backend)
+        allowed = logits.clone()
+        allowed[:, pool.mask_id : pool.mask_id + 1] = -math.inf  # a step never commits the mask
+        best = ops.confidence(allowed, self.backend)[1][:, None]
+        values = ops.log_probability(logits, torch.cat((tokens, best), 1), self.backend)
+        return torch.cat((values, best.float()), 1)
 
 
 class Weighing:
-    """A `Work` that takes as many rows a pass as it is given."""
+    """A `Work` that draws its questions a pass at a time, so that memory follows the pass.
 
-    twins, cached = 1, False
-    reducer: Callable[[int, str | None], Reducer] = _LogProbabilities
+    It has at least one question, and at most `most`. Each is answered once, in order.
+    """
+
+    cached = False
 
     def __init__(
-        self, questions: Sequence[Question], backend: str | None, max_rows: int | None
+        self,
+        questions: Iterable[Question],
+        most: int,
+        length: int,
+        twins: int = 1,
+        max_rows: int | None = None,
     ) -> None:
-        self._questions, self._backend, self._max_rows = questions, backend, max_rows
-        self.length = max(len(question.line.ids) for question in questions)
-        self._entries: list[Entry] = []
+        self.length, self.twins = length, twins
+        self._source, self._most, self._max_rows = iter(questions), most, max_rows
+        self._drawn: list[Question] = []  # and not yet answered
+        self._answered = 0
+
+    def _next(self, count: int) -> list[Question]:
+        self._drawn += islice(self._source, max(0, count - len(self._drawn)))
+        return self._drawn[:count]
 
     def rows(self, per_pass: int) -> int:
-        return max(
-            1, min(len(self._questions), self._max_rows or per_pass, per_pass // self.length)
-        )
+        room = min(self._max_rows or per_pass, min(per_pass, GPU_PASS) // self.length)
+        return self.twins * len(self._next(max(1, room // self.twins)))
 
     def passes(
         self, pool: Pool, leases: Sequence[int | None], give_back: Callable[[int], None]
     ) -> Generator[list[Entry], None, None]:
-        self._pool, self._entries = pool, []
-        for start in range(0, len(self._questions), len(leases)):
-            entries = [
-                Entry((line,), self.reducer(tokens.shape[1], self._backend), tokens)
-                for line, tokens in self._questions[start : start + len(leases)]
-            ]
+        """Started again, it goes on from the first question that has no answer."""
+        while questions := self._next(len(leases) // self.twins):
+            entries = [Entry(asked.lines, asked.reducer, asked.tokens) for asked in questions]
             yield entries
-            self._entries += entries
+            for entry in entries:
+                values = pool.read(entry)
+                check_softmax(values)
+                self._drawn.pop(0).take(values.astype(np.float64).reshape(len(entry.operands), -1))
+                self._answered += 1
 
     @property
     def share_done(self) -> float:
-        return len(self._entries) / len(self._questions)
-
-    def answers(self) -> list[Floats]:
-        """For each question, [n, K]. Waits for the device."""
-        found = [self._pool.read(entry).reshape(entry.operands.shape) for entry in self._entries]
-        for values in found:
-            check_softmax(values)
-        return [values.astype(np.float64) for values in found]
+        return self._answered / self._most if self._next(1) else 1.0

@@ -1,24 +1,56 @@
-"""A closed set of answers, as token ids."""
+"""Given answers, and closed sets of them, as token ids."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from dllm_fast.models.model import Model
-from dllm_fast.models.tokens import encode
-from dllm_fast.prompts.prompt import Prompt, answer_lead
+from dllm_fast.models.tokens import decode, encode
+from dllm_fast.prompts.prompt import Prompt, answer_lead, read_query
 from dllm_fast.prompts.wording import split_template
+
+_TAIL = 8  # tokens of a query that may decide how its answer is tokenized
 
 
 @dataclass(frozen=True)
 class Choices:
     texts: tuple[str, ...]
     ids: tuple[tuple[int, ...], ...]
-    blank: Prompt | None  # the prompt with an empty query, where the lengths differ
+    blank: Prompt  # the prompt with an empty query
 
     @property
     def lengths(self) -> list[int]:
         return sorted({len(own) for own in self.ids})
+
+
+def continuations(
+    tokenizer: Any, query: Sequence[int], texts: Sequence[str]
+) -> list[tuple[int, ...]]:
+    """The tokens that each text has after `query`. Alone, SentencePiece would open it with a mark.
+
+    Where one token would span the two, it has those that it has at the start of a line.
+    """
+    tail = decode(tokenizer, query[-_TAIL:])
+    afresh = tail == decode(tokenizer, query[-_TAIL:-1])  # a special token parts any two texts
+    starts = [(start, encode(tokenizer, start)) for start in ([] if afresh else [tail, "\n"])]
+
+    def ids_of(text: str) -> tuple[int, ...]:
+        for start, before in starts:
+            if (whole := encode(tokenizer, start + text))[: len(before)] == before:
+                return whole[len(before) :]
+        return encode(tokenizer, text)
+
+    return [*map(ids_of, texts)]
+
+
+def check_spelled(tokenizer: Any, name: str, text: str, ids: Sequence[int]) -> None:
+    if not ids:
+        raise ValueError(f"the {name} {text!r:.80} is empty: it is no token at all")
+    if tokenizer.unk_token_id in ids:
+        raise ValueError(
+            f"the {name} {text!r:.80} holds the unknown token, so the model can't tell it from "
+            "other text that its tokenizer can't spell; reword it"
+        )
 
 
 def with_choices(
@@ -29,26 +61,30 @@ def with_choices(
     wording: dict[str, Any],
 ) -> tuple[Prompt, Choices]:
     """The choices are the answers, so they decide who brings the space before one."""
-    whole = Prompt.from_text(model, query, pairs, **wording)
-    lead = ""
+    blank, tokenizer, lead = Prompt.from_text(model, "", pairs, **wording), model.tokenizer, ""
+    if not (query := read_query(model, query, wording["template"])).strip():
+        raise ValueError("the query is empty, so its choice would be a guess; fill or drop it")
     if wording["chat"]:
-        blank = Prompt.from_text(model, "", pairs, **wording)
+        whole = Prompt.from_text(model, query, pairs, **wording)
     else:
-        template, answers = wording["template"], [("", text) for text in texts]
-        lead = answer_lead(model.tokenizer, template, answers, "")
-        before = split_template(template)[0].removesuffix(lead)
-        whole, blank = (
-            replace(whole, query=encode(model.tokenizer, before.replace("{input}", text)))
-            for text in (str(query), "")
+        template = wording["template"]
+        lead = answer_lead(tokenizer, template, [("", text) for text in texts], "")
+        before, after = split_template(template)
+        before, after = before.removesuffix(lead), after + wording["separator"]
+        blank = replace(blank, query=encode(tokenizer, before.replace("{input}", "")))
+        whole = replace(
+            blank,
+            query=encode(tokenizer, before.replace("{input}", query)),
+            after=encode(tokenizer, after.replace("{input}", query)),
         )
-    ids = tuple(encode(model.tokenizer, lead + text) for text in texts)
-    for i, (text, own) in enumerate(zip(texts, ids, strict=True)):
-        if not own:
-            raise ValueError(f"the choice {text!r} is no token at all to this tokenizer")
-        if ids.index(own) < i:
+    ids = tuple(continuations(tokenizer, whole.query, [lead + text for text in texts]))
+    seen: dict[tuple[int, ...], str] = {}
+    for text, own in zip(texts, ids, strict=True):
+        check_spelled(tokenizer, "choice", text, own)
+        if own in seen:
             raise ValueError(
-                f"the choices {texts[ids.index(own)]!r} and {text!r} are the same tokens to this "
-                "tokenizer; reword one"
+                f"the choices {seen[own]!r} and {text!r} are the same tokens to this tokenizer; "
+                "reword one"
             )
-    uneven = len({len(own) for own in ids}) > 1
-    return whole, Choices(tuple(texts), ids, blank if uneven else None)
+        seen[own] = text
+    return whole, Choices(tuple(texts), ids, blank)

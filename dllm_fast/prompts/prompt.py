@@ -123,12 +123,11 @@ class Prompt:
         if tokenizer is None:
             raise ValueError("this model has no tokenizer; give the query as a Prompt of token ids")
         blanks = checked_blanks(template, blanks)
-        query, shown = _text("query", query), read_examples(examples, template, blanks)
+        shown, query = read_examples(examples, template, blanks), read_query(model, query, template)
         instruction, separator = _text("instruction", instruction), _text("separator", separator)
         _refuse_huge(
             model, [query, instruction, *(text for own in shown for text in own)], len(shown)
         )
-        _warn_of_spelled_mask(model, query)
 
         def plain(text: str) -> tuple[int, ...]:
             return encode(tokenizer, text)
@@ -148,8 +147,6 @@ class Prompt:
             turns = read_chat(model, query, [(x, y) for x, y in shown], instruction, stop)
             return cls(**turns._replace(stop=as_written(turns.stop))._asdict())
 
-        if query and "{input}" not in template:
-            raise ValueError('the template has no {input} to hold the query; add it, or pass ""')
         *leads, after = split_template(template, blanks)
         ending = after.split("{input}")[0] or separator + leads[0].split("{input}")[0].rstrip(" ")
         last = as_written([ending] if ending and stop is None else [])
@@ -190,13 +187,17 @@ def _stop_at(lead: str) -> list[str]:
     return [text.rstrip(" ") if "\n" in text else text] if text.strip(" ") else []
 
 
-def _warn_of_spelled_mask(model: Model, query: str) -> None:
+def read_query(model: Model, given: object, template: str) -> str:
+    _refuse_huge(model, [query := _text("query", given)], 0)
+    if query and "{input}" not in template:
+        raise ValueError('the template has no {input} to hold the query; add it, or pass ""')
     if (mask := model.tokenizer.convert_ids_to_tokens(model.mask_id)) and mask in query:
         warnings.warn(
             f"{mask} in a query is plain text, and is not filled in; for that, write {{name}} in "
             'the template and pass blanks={"name": length} (--blank name=length)',
             stacklevel=1,
         )
+    return query
 
 
 def keeps_space(tokenizer: Any, before: str, pairs: Sequence[Sequence[str]], query: str) -> bool:

@@ -12,6 +12,7 @@ import numpy as np
 from torch import Tensor
 
 from dllm_fast import ops
+from dllm_fast.decoding.history import Floats
 from dllm_fast.decoding.pool import Pool
 from dllm_fast.engine.driver import Program
 from dllm_fast.engine.weighing import Question, Weighing
@@ -49,8 +50,6 @@ class _Predicted(NamedTuple):
 
 
 class _Probe(Weighing):
-    reducer = _Predicted
-
     @property
     def share_done(self) -> float:
         return 0.0  # of the answer
@@ -68,16 +67,18 @@ def probing(
 
     def question(length: int) -> Question:
         row = prompt.row(len(prompt.examples), length, model.mask_id)
-        return Question(
-            Line(np.array(row.ids), np.array(row.answer)), np.tile(end_ids, (length, 1))
+        line, reducer = (
+            Line(np.array(row.ids), np.array(row.answer)),
+            _Predicted(len(end_ids), backend),
         )
+        return Question((line,), np.tile(end_ids, (length, 1)), reducer, answers.append)
 
     lengths, tried = range(_FIRST, limit - _SPARE, _STRIDE), 0
     while batch := lengths[tried : tried + min(tried + 1, _MOST_AT_ONCE)]:
-        probe = _Probe([*map(question, batch)], backend, max_rows)
-        yield probe
+        answers: list[Floats] = []
+        yield _Probe(map(question, batch), len(batch), prompt.length + batch[-1], max_rows=max_rows)
         tried += len(batch)
-        for length, answer in zip(batch, probe.answers(), strict=True):
+        for length, answer in zip(batch, answers, strict=True):
             if answer[answer > 0][-_WINDOW:].sum() / _WINDOW >= _ENOUGH:
                 return length + _SPARE, tried
     return limit, tried

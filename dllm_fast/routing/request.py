@@ -62,6 +62,8 @@ class Request:
         object.__setattr__(self, "plan", plan)
         _check_length(model, prompt, length)
         _check_ids(model, prompt)
+        if settings.weigh is not None and settings.choices is None:
+            raise ValueError("weigh says how choices are weighed, so it needs choices")
         get_backend(settings.backend, torch.device(model.device))
         object.__setattr__(self, "positions", _shortlist(settings.positions, self.shots))
         check_memory(len(self.positions), len(plan), plan[-1].step, length, prompt.length + length)

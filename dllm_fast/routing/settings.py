@@ -23,6 +23,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 Scoring: TypeAlias = "str | Callable[[Placement], float] | None"
 Extract = Callable[[str], Hashable | None]
+METHODS = ("bound", "chain", "confident")  # of estimating a likelihood
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,7 +43,12 @@ class Settings(Wording, Decoding):
     choices: Sequence[str] | None = setting(
         None, "The answer is one of these, and each gets a probability. They set the length."
     )
-    weigh: str | None = setting(None, "How choices are weighed.")
+    weigh: str | None = setting(
+        None,
+        "How choices are weighed: by their likelihood, as bound, chain or confident estimates it, "
+        "or by contrast, which sets choices of unequal lengths against an empty query. By default "
+        "by contrast.",
+    )
     max_rows: int | None = setting(
         None, "At most this many rows in one pass, and in the cache, to bound memory.", stored=False
     )
@@ -69,6 +75,8 @@ class Settings(Wording, Decoding):
         steps = resolve_steps(gen_length, self.steps, self.sampler)
         if self.score is not None and not callable(self.score):
             check_choice("score", self.score, SCORES)
+        if self.weigh is not None:
+            check_choice("weigh", self.weigh, ("contrast", *METHODS))
         if self.backend is not None:
             check_choice("backend", self.backend, BACKENDS)
         if self.max_rows is not None:
@@ -99,7 +107,8 @@ class Settings(Wording, Decoding):
         ):
             raise ValueError(f"choices must be a list of two or more texts, got {choices!r:.80}")
         for field in dataclasses.fields(Sampler):
-            if field.name != "seed" and getattr(self.sampler, field.name) != field.default:
+            changed = getattr(self.sampler, field.name) != field.default
+            if changed and field.name not in ("seed", "guidance"):
                 raise ValueError(
                     f"choices are weighed and not decoded, so {field.name} can't apply"
                 )

@@ -3,9 +3,11 @@
 import dataclasses
 
 import pytest
+import tokenizers
 import torch
+import transformers
 
-from dllm_fast import Prompt, Sampler, decode, route, route_many
+from dllm_fast import Model, Prompt, Sampler, decode, log_likelihood, route, route_many
 from tests.scripted import EXAMPLES, watched
 from tests.support import tiny
 
@@ -80,6 +82,9 @@ def test_the_empty_querys_weights_belong_to_their_placements():
         (dict(choices="yes,no"), "list of two or more"),
         (dict(choices=["yes", " "]), "list of two or more"),
         (dict(choices=["yes", "yes"]), "the same tokens"),
+        (dict(query=" \n"), "the query is empty"),
+        (dict(weigh="mean"), "unknown weigh 'mean'"),
+        (dict(choices=None, weigh="bound"), "so it needs choices"),
         (dict(search="beam"), "must be 'exhaustive'"),
         (dict(sampler=Sampler(cache="block")), "cache can't apply"),
         (dict(query=Prompt([1]), examples=[]), "need the query as text"),
@@ -97,3 +102,42 @@ def test_the_choices_and_not_the_query_decide_the_space():
             route(tiny(), query, choices=choices).winner.probabilities
         )
         assert tiny().tokenizer.decode(result.winner.tokens) == " " + result.text
+
+
+def sentencepiece():
+    pieces = ["<unk>", "<mask>", "▁", "猫", "松", "是", "动物", "植物", "▁植物", "是动物"]
+    scores = [(piece, -1.0) for piece in pieces]
+    inner = tokenizers.Tokenizer(tokenizers.models.Unigram(scores, unk_id=0))
+    inner.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
+    inner.decoder = tokenizers.decoders.Metaspace()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=inner, unk_token="<unk>")
+    return Model(mask_id=1, tokenizer=tokenizer, forward=lambda _, at: torch.zeros(*at.shape, 10))
+
+
+@pytest.mark.parametrize(
+    ("template", "choice", "pieces"),
+    [
+        ("{input}是{output}", "植物", ["植物"]),
+        ("{input}是{output}", "动物", ["动物"]),  # one piece would span it and the template
+        ("{input}是 {output}", "植物", ["▁植物"]),
+    ],
+)
+def test_a_choice_has_a_word_start_mark_only_after_a_space(template, choice, pieces):
+    model, wording = sentencepiece(), dict(template=template, separator="")
+    result = route(model, "松", [("猫", "动物")], choices=[choice, "猫"], weigh="chain", **wording)
+    assert model.tokenizer.convert_ids_to_tokens(result.winner.tokens) == pieces
+    assert log_likelihood(model, "松", choice, **wording) == pytest.approx(-2.302585)
+
+
+def test_text_that_the_tokenizer_cannot_spell_is_named():
+    with pytest.raises(ValueError, match="the choice '矿物' holds the unknown token"):
+        route(sentencepiece(), "松", choices=["动物", "矿物"])
+    with pytest.raises(ValueError, match="the answer '矿物' holds the unknown token"):
+        log_likelihood(sentencepiece(), "松", "矿物")
+
+
+def test_the_empty_query_has_nothing_of_the_real_one():
+    model, passes = watched(tiny())
+    decode(model, "Z", choices=["a", "a b"], template="{input}: {output} ({input})")
+    texts = [model.tokenizer.decode(row) for own in passes for row in own]
+    assert sorted(text.count("Z") for text in texts) == [0, 0, 2, 2]
