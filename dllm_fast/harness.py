@@ -5,10 +5,13 @@
 
 import atexit
 import dataclasses
+import difflib
+import inspect
 import json
 import re
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -16,17 +19,21 @@ import torch.distributed as dist
 
 import dllm_fast
 from dllm_fast import environment
+from dllm_fast.checks import check_bool, check_choice, check_int
 from dllm_fast.decoding.sampler import Length, Sampler
+from dllm_fast.engine.budget import Budget
+from dllm_fast.engine.driver import Program, stream
 from dllm_fast.extras import load_if_function, require
 from dllm_fast.models import tokens
 from dllm_fast.models.model import Model
 from dllm_fast.prompts.contexts import Contexts, pack_chat
-from dllm_fast.prompts.wording import Wording
+from dllm_fast.prompts.wording import Wording, unescape
 from dllm_fast.routing.distributed import gather
+from dllm_fast.routing.likelihood import SAMPLES, Candidate, Estimator, Likelihoods, surest, windows
 from dllm_fast.routing.programs import Decoded, decode_each
-from dllm_fast.routing.request import Request
+from dllm_fast.routing.request import Request, check_forward
 from dllm_fast.routing.results import choose
-from dllm_fast.routing.settings import FIELDS, Settings, from_flat
+from dllm_fast.routing.settings import METHODS, NAMES, SAMPLER_NAMES, Settings, from_flat
 
 require("lm_eval.models", "lm-eval")  # also registers the harness's own models
 
@@ -38,22 +45,50 @@ from tqdm import tqdm  # noqa: E402
 __all__ = ["RoutedLM"]
 
 # The harness words the prompt itself.
-_ARGUMENTS = {f.name for f in (*FIELDS, *dataclasses.fields(Sampler))} - {
+_SETTINGS = (NAMES | SAMPLER_NAMES) - {
     "sampler",
     "choices",
+    "weigh",
     *(f.name for f in dataclasses.fields(Wording)),
 }
+# The arguments of the official scripts and their forks: those that are ours by another name, ...
+_RENAMED = {
+    "model_path": "pretrained",
+    "mc_num": "samples",
+    "weigh": "method",
+    "cfg": "guidance",
+    "cfg_scale": "guidance",
+    "max_new_tokens": "gen_length",
+    "diffusion_steps": "steps",
+    "block_size": "block_length",
+}
+# ... and what stands for each of the others.
+_INSTEAD = {
+    "classifier_free_guidance": "write guidance=, with a value that is less by 1",
+    **dict.fromkeys(("remasking", "alg"), "write order=confidence, margin, entropy or random"),
+    **dict.fromkeys(("nll_type", "log_type"), "write method=bound, chain or confident"),
+    **dict.fromkeys(("use_cache", "dual_cache"), "write cache=block, examples or nested"),
+    **dict.fromkeys(("mask_id", "add_bos_token"), "drop it, since the checkpoint decides"),
+    "max_prompt_len": "write max_length=, which counts the answer too",
+    "lora_path": "write peft=",
+    "logits_eos_inf": "write ban_eos=",
+    "confidence_eos_eot_inf": "write defer_eos=",
+}
 _GENERATION = {"until", "max_gen_toks", "do_sample", "temperature", "top_p", "top_k"}
+_WINDOW = 2048  # tokens of a perplexity's row, for a model that states no length
 _REPEAT = 2**64  # between the seeds of a request's repeats, so that they meet no other run's
 
 
 @register_model("dllm_fast")
 class RoutedLM(LM):
-    """Answers `generate_until` requests from the most confident placement.
+    """Answers each request from the most confident placement.
+
+    It also takes the official scripts' names for its arguments, such as `mc_num` and `cfg`.
 
     Args:
         pretrained: A hub id, a folder or a `Model`.
-        marker: The text that starts each example, and the query. A chat needs none.
+        marker: The text that starts each example, and the query. Empty if they share none.
+            A chat needs none.
         separator: The task's `fewshot_delimiter`.
         gen_length: By default the task's `max_gen_toks` or `max_new_tokens`, or else 256. Under
             "auto" the context leaves room for that many, and the answer may grow past them.
@@ -68,6 +103,11 @@ class RoutedLM(LM):
         quantize: As for `load`.
         revision: As for `load`.
         base: As for `load`.
+        peft: An adapter, for which `pretrained` is the base.
+        method: How a likelihood is found, as for `log_likelihood`.
+        samples: As for `log_likelihood`.
+        is_check_greedy: False calls no continuation greedy, which saves a sampled bound some rows.
+        max_length: Lowers the model's limit on a row, and sets the windows of a perplexity.
         trust_remote_code: Accepted, as the harness passes it on. No model's code is ever run.
         options: Fields of `Sampler`, and the settings of `route` but those that word a prompt.
             Without a `seed`, draws follow the harness's seed for torch. An `order` may also be a
@@ -81,7 +121,7 @@ class RoutedLM(LM):
 
     def __init__(
         self,
-        pretrained: str | Model,
+        pretrained: str | Model | None = None,
         marker: str = "Question:",
         separator: str = "\n\n",
         gen_length: Length | None = None,
@@ -95,19 +135,37 @@ class RoutedLM(LM):
         quantize: str | None = None,
         revision: str | None = None,
         base: str | None = None,
+        peft: str | None = None,
+        method: str | None = None,
+        samples: int | None = None,
+        is_check_greedy: bool = True,
+        max_length: int | None = None,
         trust_remote_code: bool = False,
         **options: Any,
     ) -> None:
         super().__init__()
-        if unknown := options.keys() - _ARGUMENTS:
-            raise ValueError(f"unknown model argument {min(unknown)!r}; see help(RoutedLM)")
-        if not all(text and isinstance(text, str) for text in (marker, separator)):
+        named = dict(pretrained=pretrained, gen_length=gen_length, method=method, samples=samples)
+        options = _in_our_names({n: x for n, x in named.items() if x is not None} | options)
+        if (pretrained := options.pop("pretrained", None)) is None:
+            raise ValueError("give the model argument pretrained=, a hub id or a folder")
+        if not (isinstance(marker, str) and isinstance(separator, str) and separator):
             raise ValueError(f"marker and separator must be text, got {marker!r}, {separator!r}")
+        self.method, self.samples = options.pop("method", "bound"), options.pop("samples", SAMPLES)
+        check_choice("method", self.method, METHODS)
+        check_int("samples", self.samples, 1)
+        check_bool("is_check_greedy", is_check_greedy)
+        if max_length is not None:
+            check_int("max_length", max_length, 1)
+        if peft is not None:
+            if base is not None or isinstance(pretrained, Model):
+                raise ValueError("with peft=, pretrained= names the base: a hub id or a folder")
+            pretrained, base = peft, pretrained
+        self.gen_length, self.is_check_greedy = options.pop("gen_length", None), is_check_greedy
         if "order" in options:
             options["order"] = load_if_function("order", options["order"])
         self.options = from_flat(options)
         self.sampler = self.options.pop("sampler")
-        self.marker, self.separator, self.gen_length = marker, separator, gen_length
+        self.marker, self.separator = unescape(marker), unescape(separator)
         self.positions, self.token_budget = _positions(positions), token_budget
 
         if environment.launched_with_others() and not dist.is_initialized():
@@ -124,12 +182,15 @@ class RoutedLM(LM):
                 revision=revision and str(revision),
                 base=base and str(base),
             )
+        self._window = max_length or pretrained.trained_length or pretrained.max_length or _WINDOW
+        if max_length is not None:
+            self._window = min(max_length, pretrained.max_length or max_length)
+            pretrained = dataclasses.replace(pretrained, max_length=self._window)
         self.model, self._device = pretrained, torch.device(pretrained.device)
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
         contexts = Contexts(self.model, self.marker, self.separator, self.positions == [-1])
-        seed = torch.initial_seed() if self.sampler.seed is None else self.sampler.seed
-        repeats: Counter[str] = Counter()
+        seed, repeats = self._seed, Counter[str]()
 
         def ask(request: Any) -> Request:
             key = json.dumps(request.args, sort_keys=True, default=repr)
@@ -145,13 +206,48 @@ class RoutedLM(LM):
             self.cache_hook.add_partial("generate_until", request.args, answers[-1])
         return answers
 
-    def loglikelihood(self, requests: list[Any], disable_tqdm: bool = False) -> Any:
-        raise NotImplementedError(
-            "dllm_fast runs generate_until tasks only: routing compares decoded answers, "
-            "and a log-likelihood task has none"
-        )
+    def loglikelihood(
+        self, requests: list[Any], disable_tqdm: bool = False
+    ) -> list[tuple[float, bool]]:
+        """Each continuation's log-likelihood, and whether a greedy decode gives it.
 
-    loglikelihood_rolling = loglikelihood
+        The placement that is surest among a question's continuations answers for all of them.
+        """
+        estimator, answers = self._estimator(self.is_check_greedy), {}
+        questions = defaultdict[object, list[int]](list)
+        for i, request in enumerate(requests):
+            context, doc = request.args[0], getattr(request, "doc_id", None)
+            # A document's choices may differ in their contexts. An empty one asks for a prior.
+            questions[context if doc is None else (request.task_name, doc, not context)].append(i)
+        programs = (
+            self._question([requests[i].args for i in own], estimator) for own in questions.values()
+        )
+        jobs = stream(self.model, programs, Budget.of(self.model, self.token_budget))
+        shown = tqdm(questions.values(), "Weighing", disable=disable_tqdm or self.rank > 0)
+        for own, job in zip(shown, jobs, strict=True):
+            for i, answer in zip(own, job.result(), strict=True):
+                answers[i] = answer
+                self.cache_hook.add_partial("loglikelihood", requests[i].args, answer)
+        return [answers[i] for i in range(len(requests))]
+
+    def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
+        """Each text's log-likelihood, in windows. The default method makes perplexity a bound."""
+        estimator, totals = self._estimator(greedy=False), [0.0] * len(requests)
+        owners: deque[tuple[int, bool]] = deque()  # of each window, and whether it is their last
+
+        def programs() -> Iterator[Program[Likelihoods]]:
+            for i, request in enumerate(tqdm(requests, disable=disable_tqdm or self.rank > 0)):
+                ids = tokens.encode(self.model.tokenizer, request.args[0])
+                own = [*windows(self.model, ids, self._window, estimator)]
+                owners.extend((i, program is own[-1]) for program in own)
+                yield from own
+
+        for job in stream(self.model, programs(), Budget.of(self.model, self.token_budget)):
+            i, last = owners.popleft()
+            totals[i] += float(job.result().values[0])
+            if last:
+                self.cache_hook.add_partial("loglikelihood_rolling", requests[i].args, totals[i])
+        return totals
 
     def apply_chat_template(
         self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
@@ -178,6 +274,51 @@ class RoutedLM(LM):
     def barrier(self) -> None:
         self.gather_object(None)
 
+    @property
+    def _seed(self) -> int:
+        return torch.initial_seed() if self.sampler.seed is None else self.sampler.seed
+
+    def _estimator(self, greedy: bool) -> Estimator:
+        check_forward(self.model)
+        sampler = Sampler(seed=self._seed, guidance=self.sampler.guidance)
+        machine = {name: self.options.get(name) for name in ("max_rows", "backend")}
+        settings = Settings(gen_length=1, sampler=sampler, **machine)
+        return Estimator(self.method, settings, self.samples, greedy)
+
+    def _question(
+        self, pairs: Sequence[tuple[str, str]], estimator: Estimator
+    ) -> Program[list[tuple[float, bool]]]:
+        """`pairs` of a context and a continuation. A repeated one must not be its own rival."""
+        texts = defaultdict(list)
+        for context, text in dict.fromkeys(pairs):
+            texts[context].append(text)
+        asked = [(context, text) for context, own in texts.items() for text in own]
+        contexts = Contexts(self.model, self.marker, self.separator, self.positions == [-1])
+        read = [contexts.scored(context, own) for context, own in texts.items()]
+        fullest = max((scored.prompt for scored in read), key=lambda prompt: len(prompt.examples))
+        wanted = self.positions
+        if len(fullest.examples) < read[0].shots or not any(texts):
+            wanted = _nearest(wanted, len(fullest.examples))
+        settings = dataclasses.replace(estimator.settings, positions=wanted)
+        positions = Request(self.model, fullest, settings).positions
+        if len(asked) == 1 and len(positions) > 1:
+            warnings.warn(
+                "a lone continuation has no rival to be sure against, so it is not routed: the "
+                "query stands after the examples",
+                stacklevel=1,
+            )
+            positions = positions[-1:]
+
+        def candidates(position: int) -> Iterator[Candidate]:
+            for prompt, last, answers, _ in read:
+                at = min(position, len(prompt.examples))
+                row = last if at == len(prompt.examples) else prompt
+                yield from (Candidate(row, at, ids) for ids in answers)
+
+        placements = {position: [*candidates(position)] for position in positions}
+        found = yield from surest(placements, estimator, self.model.mask_id)
+        return [found[asked.index(pair)] for pair in pairs]
+
     def _request(
         self, contexts: Contexts, context: str, generation: dict[str, Any], seed: int
     ) -> Request:
@@ -198,8 +339,7 @@ class RoutedLM(LM):
         room = asked["max_gen_toks"] if settings.gen_length == "auto" else settings.gen_length
         prompt, outputs = contexts.prompt(context, stop, room)
         if self.positions and (left := len(prompt.examples)) < len(outputs):
-            nearest = [max(-left - 1, min(p, left)) for p in self.positions]
-            settings = dataclasses.replace(settings, positions=nearest)
+            settings = dataclasses.replace(settings, positions=_nearest(self.positions, left))
         return Request(self.model, prompt, settings, outputs=outputs)
 
     def _answer(self, job: Decoded) -> str:
@@ -210,6 +350,22 @@ class RoutedLM(LM):
         winner, stop = choose(job.outcome, job.request.settings).winner, job.request.prompt.stop
         text = tokens.decode(self.model.tokenizer, winner.tokens[: winner.answer_length])
         return text[: min((text.index(s) for s in stop if s in text), default=None)]
+
+
+def _in_our_names(given: dict[str, Any]) -> dict[str, Any]:
+    known, ours = {*_SETTINGS, *inspect.signature(RoutedLM).parameters} - {"options"}, {}
+    for name, value in given.items():
+        if (own := _RENAMED.get(name, name)) not in known:
+            nearest = (f"did you mean {n}=?" for n in difflib.get_close_matches(name, known, 1))
+            advice = _INSTEAD.get(name) or next(nearest, "see help(RoutedLM)")
+            raise ValueError(f"unknown model argument {name!r}; {advice}")
+        if ours.setdefault(own, value) != value:
+            raise ValueError(f"{own} is given twice, as {ours[own]!r} and as {name}={value!r}")
+    return ours
+
+
+def _nearest(positions: list[int] | None, shots: int) -> list[int] | None:
+    return positions and [max(-shots - 1, min(position, shots)) for position in positions]
 
 
 def _positions(given: object) -> list[int] | None:

@@ -3,16 +3,20 @@ import json
 import os
 import subprocess
 import sys
+import warnings
 from types import SimpleNamespace
 
+import lm_eval
 import pytest
 import torch
+from lm_eval.tasks import TaskManager
 
 import dllm_fast
+from dllm_fast import Prompt, log_likelihood
 from dllm_fast.harness import RoutedLM
 from dllm_fast.prompts.contexts import split_context
 from tests.scripted import saying, watched
-from tests.support import FIXTURES, chatting, text_of, tiny
+from tests.support import FIXTURES, chatting, jsonl, text_of, tiny
 
 SHOTS = [("2 + 2?", "Add them.\n\nThat is 4"), ("3 + 3?", "A Question: mark.\n\n6")]
 
@@ -96,12 +100,11 @@ def test_an_answer_keeps_its_indentation_and_ends_at_until():
 
 def test_what_cannot_be_routed_is_refused():
     lm = RoutedLM(tiny())
-    for method in (lm.loglikelihood, lm.loglikelihood_rolling):
-        with pytest.raises(NotImplementedError, match="generate_until tasks only"):
-            method([request("Question: a")])
     with pytest.raises(ValueError, match="set marker="):
         lm.generate_until([request("Problem: a\nSo: 1\n\nProblem: b\nSo:")])
-    with pytest.raises(ValueError, match="unknown model argument 'gen_lenght'"):
+    with pytest.raises(
+        ValueError, match="unknown model argument 'gen_lenght'; did you mean gen_length="
+    ):
         RoutedLM(tiny(), gen_lenght=4)
     with pytest.raises(ValueError, match="positions must be whole numbers"):
         RoutedLM(tiny(), positions="last")
@@ -204,3 +207,188 @@ def test_examples_in_the_querys_own_turn_cannot_be_routed():
     with pytest.raises(ValueError, match="--fewshot_as_multiturn true"):
         first_rows(chatting("dream"), turns(TWO_SHOT))
     assert len(first_rows(chatting("dream"), turns(TWO_SHOT), positions=-1)) == 1
+
+
+def pairs(context, *continuations, **facts):
+    return [SimpleNamespace(args=(context, text), **facts) for text in continuations]
+
+
+def ids_of(model, text):
+    return model.tokenizer.encode(text, add_special_tokens=False)
+
+
+def official(model, context, continuation, **options):
+    """Tokenized together, with nothing after the answer but Dream's EOS."""
+    before = ids_of(model, context.rstrip())
+    answer = ids_of(model, context + continuation)[len(before) :]
+    end = model.eos_ids[:1] if model.family == "dream" else ()
+    prompt = Prompt(before, opening=model.opening_ids, after=end)
+    return log_likelihood(model, prompt, answer, **options)
+
+
+@pytest.mark.parametrize("context", ["Question: a\nAnswer:", "Question: a\nAnswer: ", ""])
+def test_the_last_placement_is_the_official_row_under_its_names(family, context):
+    model, texts = tiny(family), [" the cat", " a", "sci/tech"]
+    arguments = "positions=-1,mc_num=5,cfg=0.5,seed=1,is_check_greedy=False"
+    lm = RoutedLM.create_from_arg_string(arguments, {"model_path": model})
+    wanted = [official(model, context, x, samples=5, guidance=0.5, seed=1) for x in texts]
+    values, greedy = zip(*lm.loglikelihood(pairs(context, *texts)), strict=True)
+    assert (values, any(greedy)) == (pytest.approx(wanted, abs=1e-4), False)
+
+
+def test_one_token_choices_and_their_greedy_flags_cost_one_row_a_placement():
+    model, passes = watched(saying(tiny(), ids_of(tiny(), "B")))
+    found = RoutedLM(model).loglikelihood(pairs(TWO_SHOT, *"ABC"))
+    assert [greedy for _, greedy in found] == [False, True, False]
+    assert sum(map(len, passes)) == 3
+
+
+def test_the_surest_placement_answers_for_all_of_a_documents_choices():
+    def forward(ids, positions):  # anything, so long as it depends on the row and the place
+        return (torch.arange(448) * (positions + ids.sum(1, keepdim=True))[..., None]).sin()
+
+    model, winners = dataclasses.replace(tiny(), forward=forward), set()
+    for query in "cdefg":
+        contexts = [TWO_SHOT.replace(": c", f": {query}{ending}") for ending in ("", "?")]
+        asked = [r for x in contexts for r in pairs(x, " a", " of", doc_id=0, task_name="t")]
+        static = [RoutedLM(model, positions=p).loglikelihood(asked) for p in range(3)]
+        static = torch.tensor(static, dtype=torch.float64)[..., 0]
+        winners.add(winner := int(static.softmax(1).amax(1).argmax()))
+        prior = pairs("", " a", " of", doc_id=0, task_name="t")
+        routed = RoutedLM(model).loglikelihood([*prior, *asked, *asked])
+        assert [x for x, _ in routed[2:]] == pytest.approx(static[winner].tolist() * 2, abs=1e-4)
+    assert len(winners) > 1
+
+
+def test_questions_share_passes_within_the_budget_and_keep_their_numbers():
+    (model, passes), contexts = watched(tiny()), [f"Question: {x}\nAnswer:" for x in range(8)]
+    asked = [request for context in contexts for request in pairs(context, "A", "B")]
+    budget = 3 * (len(ids_of(model, contexts[0])) + 2)
+    found = RoutedLM(model, token_budget=budget).loglikelihood(asked)
+    assert [len(rows) for rows in passes] == [3, 3, 2]
+    wanted = [official(tiny(), *request.args) for request in asked]
+    assert [value for value, _ in found] == pytest.approx(wanted, abs=1e-4)
+
+
+def test_a_lone_continuation_stays_last_and_says_so():
+    with pytest.warns(UserWarning, match="it is not routed"):
+        found = RoutedLM(tiny()).loglikelihood(pairs(TWO_SHOT, " a"))
+    assert found == RoutedLM(tiny(), positions=-1).loglikelihood(pairs(TWO_SHOT, " a"))
+    with pytest.raises(ValueError, match="the continuation '' is empty"):
+        RoutedLM(tiny()).loglikelihood(pairs(TWO_SHOT, " a", ""))
+
+
+def test_a_chats_choices_end_the_last_placements_row():
+    model, passes = watched(chatting("llada"))
+    lm = RoutedLM(model)
+    lm.loglikelihood(pairs(lm.apply_chat_template(turns("a", "x", "b")), "x", "y"))
+    first, last = (text_of(model, row) for own in passes for row in own)
+    assert "\n\n_<|eot_id|>" in first
+    assert last.endswith("assistant<|end_header_id|>\n\n_")
+
+
+def test_a_long_text_is_scored_in_windows_each_token_once():
+    model, text = tiny(), "the cat and the dog"
+    ids, opening = ids_of(model, text), model.opening_ids
+    room = len(ids) - 2
+    lm = RoutedLM(model, max_length=room + len(opening), method="chain")
+    parts = [((), ids[:room]), (ids[2:room], ids[room:])]
+    wanted = sum(
+        log_likelihood(model, Prompt(x, opening=opening), y, method="chain") for x, y in parts
+    )
+    found = lm.loglikelihood_rolling([SimpleNamespace(args=(x,)) for x in (text, "", text)])
+    assert found == pytest.approx([wanted, 0, wanted], abs=1e-4)
+
+
+@pytest.mark.slow
+def test_the_real_harness_runs_multiple_choice_and_perplexity(tmp_path):
+    rows = [{"text": text, "label": i % 2} for i, text in enumerate(["cat", "dog", "2 + 2", "up"])]
+    files = {"train": rows[:2], "test": rows[2:]}
+    files = {split: str(jsonl(tmp_path / f"{split}.jsonl", own)) for split, own in files.items()}
+    data = {"dataset_path": "json", "test_split": "test"}
+    data["dataset_kwargs"] = {"data_files": files, "cache_dir": str(tmp_path)}
+    choice = {"task": "choice", "output_type": "multiple_choice", "doc_to_target": "label"}
+    choice |= {"doc_to_text": "Question: {{text}}\nAnswer:", "doc_to_choice": ["no", "the cat"]}
+    choice |= {"num_fewshot": 2, "fewshot_split": "train", "fewshot_config": {"sampler": "first_n"}}
+    text = {"task": "text", "output_type": "loglikelihood_rolling", "doc_to_text": ""}
+    text |= {"doc_to_target": "{{text}}", "metric_list": [{"metric": "bits_per_byte"}]}
+    model, manager = tiny(), TaskManager(include_defaults=False)
+
+    def run(positions):
+        done = lm_eval.simple_evaluate(
+            RoutedLM(model, positions=positions),
+            tasks=[data | choice, data | text],
+            task_manager=manager,
+            bootstrap_iters=0,
+        )
+        bits = -sum(official(model, "", row["text"]) for row in rows[2:]) / 0.693147 / 7
+        assert done["results"]["text"]["bits_per_byte,none"] == pytest.approx(bits, rel=1e-4)
+        return done["samples"]["choice"]
+
+    for last, routed in zip(run(-1), run(None), strict=True):
+        asked = [SimpleNamespace(args=pair) for pair in last["arguments"]]
+        static = [RoutedLM(model, positions=p).loglikelihood(asked) for p in range(3)]
+        static = torch.tensor(static, dtype=torch.float64)[..., 0]
+        surest = static[(static[:, 0] - static[:, 1]).abs().argmax()]
+        for sample, wanted in ((last, static[2]), (routed, surest)):
+            found = [value for value, _ in sample["filtered_resps"]]
+            assert found == pytest.approx(wanted.tolist(), abs=1e-4)
+            assert sample["acc"] == (wanted.argmax() == sample["doc"]["label"])
+
+
+ONE_LINE_APART = "Colours.\n\nQ: sky?\nA: blue\nQ: snow?\nA: white\nQ: coal?\nA:"
+
+
+@pytest.mark.parametrize(
+    "context",
+    [
+        ONE_LINE_APART,
+        "Text: a\nQ: b\nA: c\n\nText: d\nQ: e\nA:",
+        "Problem: a\nA: b\n\nQ: c\nA:",
+        turns("a\nAnswer: b\n\nc\nAnswer:"),
+    ],
+)
+def test_examples_that_were_not_found_draw_a_warning(context):
+    with pytest.warns(UserWarning, match="is not routed"):
+        assert len(first_rows(chatting("dream"), context, marker="Q:")) == 1
+    with warnings.catch_warnings(action="error"):
+        first_rows(chatting("dream"), context, marker="Q:", positions=-1)
+        first_rows(tiny(), "Colours.\n\nQ: sky?\nA:", marker="Q:")
+
+
+def test_a_newline_can_be_typed_in_the_separator():
+    rows = first_rows(tiny(), ONE_LINE_APART, marker="Q:", separator="\\n")
+    assert len(rows) == 3
+    assert rows[-1].endswith(f"{ONE_LINE_APART}__\n")
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        (
+            "On law.\n\n",
+            ["Who?\nA. me\nAnswer: A\n\n", "So.\n\nWhy?\nAnswer: B\n\n"],
+            "Hm.\n\nHow?\nAnswer:",
+        ),
+        ("", ["Who?\nAnswer: A\n\n"], "How?\nAnswer:"),
+        ("On law.\n\n", [], "How?\nAnswer:"),
+        ("", ["He ran off.\n\n", "She sat down.\n\n"], "They"),
+    ],
+)
+def test_examples_with_no_marker_are_found_by_their_ends(parts):
+    assert split_context("".join([parts[0], *parts[1], parts[2]]), "", "\n\n") == parts
+
+
+def test_an_official_scripts_argument_works_or_names_ours(monkeypatch):
+    loaded = []
+    monkeypatch.setattr(
+        dllm_fast, "load", lambda *x, base, **_: loaded.append((x[0], base)) or tiny()
+    )
+    arguments = "pretrained=B,peft=A,max_new_tokens=8,block_size=4,diffusion_steps=2"
+    lm = RoutedLM.create_from_arg_string(arguments)
+    assert loaded == [("A", "B")]
+    assert (lm.gen_length, lm.sampler.block_length, lm.options) == (8, 4, {"steps": 2})
+    with pytest.raises(ValueError, match="'remasking'; write order="):
+        RoutedLM(tiny(), remasking="random")
+    with pytest.raises(ValueError, match="samples is given twice"):
+        RoutedLM(tiny(), samples=4, mc_num=8)

@@ -1,6 +1,5 @@
 """The settings of `route` as flags, made from their declarations."""
 
-import codecs
 import csv
 import dataclasses
 import re
@@ -13,11 +12,8 @@ from typer import Option
 from dllm_fast.cli.options import given, listed
 from dllm_fast.decoding.sampler import Sampler
 from dllm_fast.extras import FUNCTION, load_if_function
+from dllm_fast.prompts.wording import unescape
 from dllm_fast.routing.settings import FIELDS, Settings, from_flat
-
-
-def _unescape(text: str) -> str:
-    return re.sub(r"\\[nt\\]", lambda match: codecs.decode(match[0], "unicode_escape"), text)
 
 
 def _cells(text: str) -> list[str]:
@@ -51,12 +47,12 @@ class _Spelling(NamedTuple):
 
 _ESCAPES = r"Write \n for a newline, \t for a tab and \\ for a backslash."
 _SPELLINGS = {
-    "template": _Spelling(str, _unescape, _ESCAPES),
+    "template": _Spelling(str, unescape, _ESCAPES),
     "blanks": _Spelling(list[str], _blanks, "Repeat it, as --blank why=48.", ("--blank",)),
-    "separator": _Spelling(str, _unescape, _ESCAPES),
+    "separator": _Spelling(str, unescape, _ESCAPES),
     "instruction": _Spelling(str, str, "It is taken as typed, backslashes and all."),
     "stop": _Spelling(
-        list[str], lambda texts: [*map(_unescape, texts)] or None, f"Repeatable. {_ESCAPES}"
+        list[str], lambda texts: [*map(unescape, texts)] or None, f"Repeatable. {_ESCAPES}"
     ),
     "positions": _Spelling(str, lambda text: listed("--positions", text, int), "Such as 0,-1."),
     "score": _Spelling(str, str, ""),

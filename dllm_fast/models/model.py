@@ -16,11 +16,12 @@ class Family:
     schedule: str  # a key of `decoding.schedule.SCHEDULES`
     ranks_tempered: bool  # positions are ranked after the temperature, not before it
     opens_chats: bool  # the model's `opening_ids` go before its chat template too
+    ends_scored: bool = False  # in lm-eval, an EOS follows a scored answer that ends the row
 
 
 FAMILIES = {
     "llada": Family(schedule="even", ranks_tempered=False, opens_chats=False),
-    "dream": Family(schedule="timed", ranks_tempered=True, opens_chats=False),
+    "dream": Family(schedule="timed", ranks_tempered=True, opens_chats=False, ends_scored=True),
     "dqwen": Family(schedule="even", ranks_tempered=False, opens_chats=True),
 }
 

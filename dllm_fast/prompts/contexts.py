@@ -5,10 +5,12 @@ import json
 import re
 import warnings
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from dllm_fast.models.model import Model
+from dllm_fast.models.model import FAMILIES, Model
 from dllm_fast.models.tokens import encode
 from dllm_fast.prompts.chat import read_chat
+from dllm_fast.prompts.choices import continuations
 from dllm_fast.prompts.prompt import Prompt, PromptTooLong, keeps_space
 
 _CHAT = '{"dllm_fast chat": '
@@ -22,15 +24,45 @@ def pack_chat(messages: list[dict[str, str]]) -> str:
 def split_context(context: str, marker: str, separator: str) -> tuple[str, list[str], str]:
     """The description, the examples and the query. Joined, they are `context` again.
 
-    The first marker to open a line starts an example; later ones must follow `separator`. With no
-    marker, all is query.
+    The first marker to open a line starts an example; later ones must follow `separator`. If it
+    opens none, all is query.
     """
+    if not marker:
+        return _split_unmarked(context, separator)
     first = re.search(f"^{re.escape(marker)}", context, re.MULTILINE)
     if first is None:
         return "", [], context
     boundary = f"(?<={re.escape(separator)})(?={re.escape(marker)})"
     *examples, query = re.split(boundary, context[first.start() :])
     return context[: first.start()], examples, query
+
+
+def _split_unmarked(context: str, separator: str) -> tuple[str, list[str], str]:
+    """A query's last line, such as "Answer:", also opens the last line of each example."""
+    *pieces, query = re.split(f"(?<={re.escape(separator)})(?=\\S)", context)
+    if (cue := _cue(query)) is None:
+        return "", pieces, query
+    description = pieces.pop(0) if pieces and cue not in pieces[0] else ""
+    examples = [""]
+    for piece in pieces:
+        examples[-1] += piece
+        examples += [""] * (cue in piece)
+    return description, examples[:-1], examples[-1] + query
+
+
+def _cue(text: str) -> str | None:
+    """The last of several lines, with the newline before it."""
+    earlier, newline, line = text.rstrip().rpartition("\n")
+    return newline + line if earlier else None
+
+
+class Scored(NamedTuple):
+    """A context and its continuations."""
+
+    prompt: Prompt
+    last: Prompt  # as the official evaluations have it, with no separator after the answer
+    answers: list[tuple[int, ...]]
+    shots: int  # before any were dropped to make room
 
 
 @dataclass(frozen=True)
@@ -47,13 +79,24 @@ class Contexts:
         prompt = dataclasses.replace(prompt, stop=(*prompt.stop, *stop))
         return self._fitted(prompt, bare_opening, gen_length), outputs
 
+    def scored(self, context: str, texts: list[str]) -> Scored:
+        model, is_chat, bare = self.model, context.startswith(_CHAT), context.rstrip()
+        prompt, bare_opening, outputs = (self._chat if is_chat else self._plain)(bare)
+        spaced = [context[len(bare) :] + text for text in texts]
+        ids = continuations(model.tokenizer, prompt.query, spaced)
+        _check_continuations(model, texts, ids)
+        end = model.eos_ids[:1] if FAMILIES[model.family].ends_scored else ()
+        prompt = self._fitted(prompt, bare_opening, max(map(len, ids)) + len(end))
+        last = dataclasses.replace(prompt, after=end, closing=() if is_chat else prompt.closing)
+        return Scored(prompt, last, ids, len(outputs))
+
     def _encode(self, text: str) -> tuple[int, ...]:
         return encode(self.model.tokenizer, text)
 
     def _plain(self, context: str) -> tuple[Prompt, tuple[int, ...], list[str]]:
         model = self.model
         description, examples, query = split_context(context, self.marker, self.separator)
-        if not (query.startswith(self.marker) or self.last_only):
+        if context and not (examples or self.last_only):
             self._check_zero_shot(context)
         # Each example's answer follows the word that ends the query, such as "Answer: ".
         cue = query[len(query.rstrip()) - len("".join(query.split()[-1:])) :]
@@ -69,17 +112,49 @@ class Contexts:
         )
         return prompt, model.opening_ids, [y for _, y in pairs] or examples
 
+    def _signs(self, text: str) -> tuple[int, bool]:
+        """How many lines the marker opens, and whether the last line's text opens an earlier one.
+
+        The harness doesn't say how many examples it gave, but they repeat the query's two ends.
+        """
+        marks = self.marker and re.findall(f"^{re.escape(self.marker)}", text, re.MULTILINE)
+        cue = _cue(text)
+        return len(marks), cue is not None and text.count(cue) > 1
+
     def _check_zero_shot(self, context: str) -> None:
-        """The harness doesn't say how many examples it gave, but they repeat the query's end."""
-        earlier, _, cue = context.rstrip().rpartition("\n")
+        marks, repeats = self._signs(context)
         absent = f"no line of the context starts with the marker {self.marker!r}"
-        cure = "set marker= to the text that starts each example of this task"
-        if self.separator in earlier and f"\n{cue}" in earlier:
+        cure = "set marker= to the text that starts each example, or to nothing if they share none"
+        if self.marker and not marks and repeats and self.separator in context.rstrip():
             raise ValueError(
                 f"{absent}, yet it seems to hold examples; {cure}, or positions=-1 to keep the "
                 f"query last. The context ends with {context[-80:]!r}"
             )
-        warnings.warn(f"{absent}, so it runs zero-shot; if it has examples, {cure}", stacklevel=1)
+        if marks > 1 or repeats:
+            warnings.warn(
+                f"some contexts seem to hold examples, but none was found by the marker "
+                f"{self.marker!r} and the separator {self.separator!r}, so their query stays last "
+                "and is not routed; set separator= to the task's fewshot_delimiter, with \\n for a "
+                f"newline, and {cure}",
+                stacklevel=1,
+            )
+        elif self.marker and not marks:
+            warnings.warn(
+                f"{absent}, so it runs zero-shot; if it has examples, {cure}", stacklevel=1
+            )
+
+    def _check_one_turn(self, query: str) -> None:
+        cure = "pass --fewshot_as_multiturn true, or positions=-1 to keep the query last"
+        if self.marker and split_context(query, self.marker, self.separator)[1]:
+            raise ValueError(
+                f"the examples share the query's turn of the chat, so it can't be routed; {cure}"
+            )
+        marks, repeats = self._signs(query)
+        if marks > 1 or repeats:
+            warnings.warn(
+                f"examples seem to share the query's turn of the chat, so it is not routed; {cure}",
+                stacklevel=1,
+            )
 
     def _chat(self, context: str) -> tuple[Prompt, tuple[int, ...], list[str]]:
         (messages,) = json.loads(context).values()
@@ -90,11 +165,8 @@ class Contexts:
         instruction = texts.pop(0) if roles.startswith("system") else ""
         begun = texts.pop() if roles.endswith("assistant ") else ""  # the task's gen_prefix
         query, pairs = texts.pop(), list(zip(texts[::2], texts[1::2], strict=True))
-        if not (pairs or self.last_only) and split_context(query, self.marker, self.separator)[1]:
-            raise ValueError(
-                "the examples share the query's turn of the chat, so it can't move among them; "
-                "pass --fewshot_as_multiturn true, or positions=-1 to keep the query last"
-            )
+        if not (pairs or self.last_only):
+            self._check_one_turn(query)
         turns = read_chat(self.model, query, pairs, instruction, None)
         prompt = Prompt(**turns._replace(query=turns.query + self._encode(begun))._asdict())
         bare = read_chat(self.model, query, [], "", None) if instruction else turns
@@ -122,3 +194,16 @@ class Contexts:
         )
         query = prompt.query[max(0, excess) :]
         return dataclasses.replace(prompt, query=query, examples=examples, opening=opening)
+
+
+def _check_continuations(model: Model, texts: list[str], ids: list[tuple[int, ...]]) -> None:
+    """One odd document shouldn't end a benchmark, so what can be scored only draws a warning."""
+    if () in ids:
+        raise ValueError(f"the continuation {texts[ids.index(())]!r} is empty: it has no token")
+    if any(model.tokenizer.unk_token_id in own for own in ids):
+        warnings.warn(
+            "some continuations hold the unknown token, which is scored in place of their text",
+            stacklevel=1,
+        )
+    if len(set(ids)) < len(set(texts)):
+        warnings.warn("some questions have choices with the same tokens, which tie", stacklevel=1)

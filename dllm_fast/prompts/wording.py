@@ -1,5 +1,6 @@
 """The settings that turn text into a prompt, and what a template's braces mean."""
 
+import codecs
 import re
 import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -91,3 +92,8 @@ def warn_of_unfilled(
                 f"{brief(field)} in each input, or make it a blank",
                 stacklevel=1,
             )
+
+
+def unescape(text: str) -> str:
+    """As typed on a command line, which has no newline or tab."""
+    return re.sub(r"\\[nt\\]", lambda match: codecs.decode(match[0], "unicode_escape"), text)

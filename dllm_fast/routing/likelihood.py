@@ -301,3 +301,19 @@ def surest(
     i = [*placements].index(best(dict(zip(placements, doubts.tolist(), strict=True))))
     greedy = np.reshape(found.greedy, values.shape)
     return [*zip(values[i].tolist(), greedy[i].tolist(), strict=True)]
+
+
+def windows(
+    model: Model, ids: Sequence[int], size: int, estimator: Estimator
+) -> Iterator[Program[Likelihoods]]:
+    """Rows of at most `size` tokens that score each of `ids` once. A short last one sees more."""
+    room = size - len(model.opening_ids) - len(model.closing_ids)
+    check_int("the room that max_length leaves for text", room, 1)
+    for start in range(0, len(ids), room):
+        stop = min(start + room, len(ids))
+        before, own = ids[max(0, stop - room) : start], tuple(ids[start:stop])
+        prompt = Prompt(before, opening=model.opening_ids, closing=model.closing_ids)
+        # Windows of one length would share their draws, and so their errors.
+        sampler = replace(estimator.settings.sampler, seed=abs(hash((estimator.seed, own))))
+        drawn = replace(estimator, settings=replace(estimator.settings, sampler=sampler))
+        yield likelihoods([Candidate(prompt, 0, own)], drawn, model.mask_id)
