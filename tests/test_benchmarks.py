@@ -7,9 +7,11 @@ import torch
 from safetensors.torch import load_file
 
 from benchmarks import accuracy, beds, caches, evaluation, host, memory, overhead
+from benchmarks.likelihood import plain_bound
 from benchmarks.measure import peak_bytes
 from benchmarks.plain import PlainTransformer, plain_decode, plain_route
-from dllm_fast import Prompt, route
+from benchmarks.shapes import plain_twin
+from dllm_fast import Prompt, log_likelihood, route
 from dllm_fast.decoding.schedule import commit_counts
 from dllm_fast.models.checkpoints.layouts import DREAM, LLADA
 from tests.support import FIXTURES, expected, tiny
@@ -103,3 +105,10 @@ def test_the_accuracy_tables_and_their_plot(tmp_path, capsys, monkeypatch):
     assert "Shortcuts on sudoku, 3 queries" in out
     assert "Shortcuts on sudoku, 6 queries" in out
     assert (tmp_path / "shortcuts.png").stat().st_size
+
+
+def test_the_plain_bound_estimates_the_exact_one():
+    model, context, answer = tiny(), [5, 6], [70, 301, 95]
+    torch.manual_seed(0)
+    found = plain_bound(plain_twin(model.forward), model, context, answer, 240)
+    assert found == pytest.approx(log_likelihood(model, Prompt(context), answer), rel=0.03)
