@@ -75,7 +75,9 @@ def command(
 class Conversation:
     """The earlier turns travel with the query, in their order, to each place among the examples."""
 
-    def __init__(self, model: "Model", examples: Sequence[Turn], options: dict[str, Any]) -> None:
+    def __init__(
+        self, model: "Model", examples: Sequence[Sequence[str]], options: dict[str, Any]
+    ) -> None:
         self._model, self._examples, self._settings = model, examples, Settings(**options)
         self._turns: list[Turn] = []
 

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 class Like(NamedTuple):
     options: dict[str, Any]  # of `route`
     keys: ExampleOptions
-    pairs: list[tuple[str, str]]
+    pairs: list[tuple[str, ...]]
     load_model: Callable[[], "Model"]
 
 

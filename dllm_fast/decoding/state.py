@@ -73,7 +73,7 @@ class Decode:
 
     @property
     def _query_and_answer(self) -> range:
-        return range(self.row.query.start, self.row.answer[-1] + 1)
+        return range(self.row.query.start, self.row.span.stop)
 
     def reach(self) -> tuple[range | None, range]:
         """The next pass's window, or None for the whole row, and the columns that it predicts."""

@@ -35,6 +35,11 @@ class Row(NamedTuple):
     answer: Sequence[int]  # rising; the fixed text between blanks is no part of it
     examples: list[range]
 
+    @property
+    def span(self) -> range:
+        """From the answer's first position to its last."""
+        return range(self.answer[0], self.answer[-1] + 1)
+
 
 class Blank(NamedTuple):
     name: str

@@ -96,7 +96,7 @@ def _engine_logits(model: Model, rows: list[Row], cached: bool) -> Tensor:
             stack.callback(runner.give_back, lease)
         for whole in (True, False)[: 1 + cached]:
             lines = (
-                Line(np.array(row.ids), np.array(row.answer), None if whole else row.answer, lease)
+                Line(np.array(row.ids), np.array(row.answer), None if whole else row.span, lease)
                 for row, lease in zip_longest(rows, leases)
             )
             entries = [Entry((line,), reducer) for line in lines]

@@ -150,6 +150,8 @@ def test_the_command_finds_lengths_and_a_run_of_them_reads_back(cli, tmp_path, m
     assert json.loads(cli("route", "q", "--json", *flags))["gen_length"] == 10
 
     data = jsonl(tmp_path / "d.jsonl", [{"input": q, "output": "777777"} for q in "bc"])
+    cli("route", "--queries", data, "--out", tmp_path / "out.jsonl", *flags)
+    assert json.loads((tmp_path / "out.jsonl").read_text().splitlines()[0])["gen_length"] == 10
     for _ in range(2):  # the second resumes
         cli("eval", "custom", "--data", data, "--out", tmp_path / "run", *flags)
     run = read_run(tmp_path / "run")
