@@ -14,7 +14,7 @@ from dllm_fast.decoding.history import Ledger
 from dllm_fast.decoding.pool import Entry, Pool
 from dllm_fast.decoding.sampler import Sampler
 from dllm_fast.decoding.schedule import Pass
-from dllm_fast.decoding.step import Turn, Unmasking, row_seed
+from dllm_fast.decoding.unmasking import Turn, Unmasking, row_seed
 from dllm_fast.models.forward.flat import Ints, Line
 from dllm_fast.prompts.prompt import Row
 

@@ -18,7 +18,7 @@ from dllm_fast.decoding.sampler import Decoding
 from dllm_fast.decoding.schedule import Pass, plan_passes, steps_within
 from dllm_fast.decoding.scores import SCORES
 from dllm_fast.decoding.state import Course
-from dllm_fast.decoding.step import Unmasking
+from dllm_fast.decoding.unmasking import Unmasking
 from dllm_fast.engine.budget import check_memory
 from dllm_fast.models import tokens
 from dllm_fast.models.forward.transformer import Transformer
