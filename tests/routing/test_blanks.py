@@ -191,7 +191,7 @@ def test_a_query_that_spells_the_mask_is_text_and_is_told_of_blanks():
 def flags(monkeypatch):
     """Of a command whose model writes why=12 and answer=3."""
     model = writing(("12", 5), ("3", 3))
-    monkeypatch.setattr("dllm_fast.load", lambda *_, **__: model)
+    monkeypatch.setattr("dllm_fast.cli.options.ModelOptions.load", lambda _: model)
     blanks = ["--blank", "answer=3", "--blank", "why=5", "--template", WORDING["template"]]
     return ["--model", FIXTURES / "tiny-llada", "--steps=1", *blanks]
 

@@ -144,7 +144,7 @@ def test_lm_eval_starts_from_the_outputs_in_its_context():
 
 def test_the_command_finds_lengths_and_a_run_of_them_reads_back(cli, tmp_path, monkeypatch):
     model = sevens(6)[0]
-    monkeypatch.setattr("dllm_fast.load", lambda *_, **__: model)
+    monkeypatch.setattr("dllm_fast.cli.options.ModelOptions.load", lambda _: model)
     flags = ["--model", FIXTURES / "tiny-llada", "--gen-length", "auto"]
     flags += ["--examples", jsonl(tmp_path / "e.jsonl", [{"input": "a", "output": "7"}])]
     assert json.loads(cli("route", "q", "--json", *flags))["gen_length"] == 10
