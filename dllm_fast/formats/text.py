@@ -33,6 +33,7 @@ Lines = Iterator[tuple[int, str]]  # each with its number
 _JSON_LINES = (".jsonl", ".ndjson")
 _OPENS_JSON = re.compile(r'\s*(\{\s*("|$)|\[\s*(\{|$))')
 _DELIMITERS = ",\t;"
+_PROSE = re.compile("[,;] ")
 _NAMED_DELIMITER = re.compile(r'"?sep=(.)"?[,;\t]*', re.IGNORECASE)  # Excel's first line
 
 
@@ -58,12 +59,12 @@ def read_text(
         return _unwrapped(parts, name, keys, queries)
     lines = _within_limit(lines, name)
     if queries and suffix in (".txt", "") and list(keys) == ["input"]:
-        # Prose has commas, so only a tab makes a table of a .txt file. A pipe has no other sign.
-        signs = "\t" * ("\t" in first) if suffix else _DELIMITERS
+        signs = "\t" if suffix and _PROSE.search(first) else _DELIMITERS
         if not _opens_table(first, signs, f"{name}, line {start}"):
             return _read_lines(lines, name)
     # The first delimiter wins a tie, as in a table of one column.
-    return _read_table(lines, name, "\t,;" if suffix == ".tsv" else _DELIMITERS, keys, live)
+    delimiters = "\t,;" if suffix in (".tsv", ".txt") else _DELIMITERS
+    return _read_table(lines, name, delimiters, keys, live)
 
 
 def _within_limit(lines: Lines, name: str) -> Lines:
@@ -286,7 +287,7 @@ def _unwrapped(
 ) -> Iterator[Record]:
     """A file's only object is a row if it has one of `keys`, and otherwise holds the rows."""
     first = next(parts)
-    outer, size = first.outermost()
+    outer, size = first.outermost(keys)
     rest = (record for part in chain([first], parts) for record in part.records())
     own = ("messages", EXAMPLES) if queries and len(outer.fields) > 1 else ("messages",)
     lists = {
@@ -338,19 +339,32 @@ class _Json:
                 where = self._where()
                 yield _record(self._value(), where)
 
-    def outermost(self) -> tuple[Record, int]:
-        """The next object and its length. The limit is on each item of a list of objects in it."""
-        where, start, pairs = self._where(), self._passed + self._at, []
+    def outermost(self, keys: Sequence[str]) -> tuple[Record, int]:
+        """The next object and its length. Until one of `keys` shows it to be a row, a list of
+        objects in it may hold the rows, and the limit is on each of those.
+        """
+        where, start, pairs = self._where(), self._offset, []
+        is_row, listed = False, 0
         for _ in self._items("{}"):
             if self._peek() != '"':
                 raise self._invalid("Expecting property name enclosed in double quotes", self._at)
             key = self._value()
             self._take(":")
-            if self._peek() and _OPENS_ROWS.match(self._text, self._at):
+            whole = is_row or key == "messages"
+            if self._peek() and not whole and _OPENS_ROWS.match(self._text, self._at):
+                opening = self._offset
                 pairs.append((key, [self._value() for _ in self._items("[]")]))
+                listed += self._offset - opening
             else:
                 pairs.append((key, self._value()))
-        return _record(unique(pairs), where), self._passed + self._at - start
+            is_row = is_row or any(map(Record(folded(pairs[-1:]), where).has, keys))
+            if self._offset - start - (0 if is_row else listed) > ROW_LIMIT:
+                raise too_long(where)
+        return _record(unique(pairs), where), self._offset - start
+
+    @property
+    def _offset(self) -> int:
+        return self._passed + self._at
 
     def _items(self, brackets: str) -> Iterator[None]:
         """Stop at each item between `brackets`, for the caller to take it."""
@@ -396,7 +410,7 @@ class _Json:
             while size <= ROW_LIMIT and (piece := next(self._pieces, None)):
                 parts.append(piece[1])
                 size += len(piece[1])
-            self._ended, self._passed = size <= ROW_LIMIT, self._passed + self._at
+            self._ended, self._passed = size <= ROW_LIMIT, self._offset
             self._text, self._at = "".join(parts), 0
 
     def _move(self, to: int) -> None:

@@ -342,9 +342,17 @@ def test_commas_make_no_table_of_a_text_file(write):
     lines = [";", "hello, world", 'a,"b']
     for first in range(2):
         assert list(read_queries(write("a.txt", "\n".join(lines[first:])))) == lines[first:]
-    for first in ("input", "Input, output, and errors"):
-        with pytest.warns(UserWarning, match="each line is a query, this one too"):
-            assert list(read_queries(write("a.txt", "\n".join([first, *lines])))) == [first, *lines]
+    lines = ["Input, output, and errors", *lines]
+    with pytest.warns(UserWarning, match="each line is a query, this one too"):
+        assert list(read_queries(write("a.txt", "\n".join(lines)))) == lines
+
+
+@pytest.mark.parametrize(
+    "table",
+    ['id,input\n1,"a, b"\n', "Input;id\na, b;1\n", 'input\n"a, b"\n', "input\na, b\n"],
+)
+def test_a_table_may_be_named_txt(write, table):
+    assert list(read_queries(write("a.txt", table))) == ["a, b"]
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.json", "pipe"])
@@ -451,6 +459,9 @@ def small_limit(monkeypatch):
         ("a.jsonl", '{"input": "', "a", 1),
         ("a.json", '[{"input": 1},\n{"input": [', "1,\n", 2),
         ("a.json", '{"rows": [{"input": 1},\n{"input": "', "a", 2),
+        ("a.json", '{"input": "a", "examples": [', '{"input": "b"},\n', 1),
+        ("a.json", '{"id": 1, "messages": [', '{"role": "user"},\n', 1),
+        ("a.json", "{", '"a": 1,\n', 1),
     ],
 )
 def test_a_row_past_the_limit_is_refused_before_its_end(write, name, opening, filler, line):
