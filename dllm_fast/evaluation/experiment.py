@@ -54,7 +54,8 @@ class Experiment:
         """With no query, the shortest that this run could ask, to check or to warm up with."""
         if query is None:
             empty = ("", *("" for _ in self.settings.blanks or ["output"]))
-            text, examples = "", self.selection.examples or [empty] * self.selection.shots
+            text = "x" if self.settings.choices else ""  # an empty query gets no choice
+            examples = self.selection.examples or [empty] * self.selection.shots
         else:
             text, examples = query.input, self.examples_of(query)
         request = Request.of(model, text, examples, self.settings)
