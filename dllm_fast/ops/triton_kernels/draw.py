@@ -287,8 +287,8 @@ def draw_kernel(
     # A deferred id can be drawn, so it counts for the filters; it only stays out of the ranking.
     allowed, barred, apart = scanned, (mask_id,), (tl.where(best > -INF, best_id, -1),)
     for i in tl.static_range(1, len(held)):
-        barred += (tl.where(i <= deferred, -1, held[i]),)
-        apart += (tl.where(i <= deferred, held[i], -1),)
+        barred += (tl.where(i <= deferred, -1, held[i]),)  # type: ignore[assignment]
+        apart += (tl.where(i <= deferred, held[i], -1),)  # type: ignore[assignment]
         if i <= deferred:
             allowed = merge(allowed, single(gather(row, held[i], True), held[i], MARGIN), MARGIN)
     if not (tl.abs(allowed[0]) < INF) & (allowed[2] == allowed[2]):
