@@ -3,6 +3,7 @@
 import functools
 import os
 import resource
+import sys
 from pathlib import Path
 from typing import Self
 
@@ -56,22 +57,28 @@ class Budget:
     time that proves too soon, the wait doubles.
     """
 
-    def __init__(self, tokens: int, per_pass: int) -> None:
+    def __init__(self, tokens: int, per_pass: int, largest_arena: int = sys.maxsize) -> None:
         self.tokens, self.per_pass = self._full = tokens, per_pass
+        self._largest_arena = largest_arena
         self._calm, self._patience, self._probing = 0, _PATIENCE, False
 
     @classmethod
     def of(cls, model: Model, token_budget: int | None) -> Self:
+        device, fitting = torch.device(model.device), sys.maxsize
+        if isinstance(model.forward, Transformer):
+            fitting = max(1, _for_an_arena(device) // model.forward.bytes_a_token)
         if token_budget is not None:
             check_int("token_budget", token_budget, 1)
-            return cls(int(token_budget), int(token_budget))
-        device = torch.device(model.device)
+            return cls(int(token_budget), int(token_budget), fitting)
         tokens, per_pass = (
             (_CPU_TOKENS, CPU_PASS) if device.type == "cpu" else (_GPU_TOKENS, GPU_PASS)
         )
-        if isinstance(model.forward, Transformer):
-            tokens = max(1, min(tokens, _for_an_arena(device) // model.forward.bytes_a_token))
-        return cls(tokens, per_pass)
+        return cls(min(tokens, fitting), per_pass)
+
+    @property
+    def arena(self) -> int:
+        """The tokens to make room for, once rows are cached."""
+        return min(self.tokens, self._largest_arena)
 
     @property
     def lowered(self) -> bool:

@@ -67,7 +67,6 @@ class Contest:
     def passes(
         self, pool: Pool, leases: Sequence[int | None], give_back: Callable[[int], None]
     ) -> Generator[list[Entry], None, None]:
-
         size = len(leases) // self.twins
         self._seats = _Seats([leases[i::size] for i in range(size)], give_back)
         self.room = size if self.cached else len(self.positions)
@@ -89,6 +88,7 @@ class Contest:
             self.alive = set()
         finally:
             pool.give_back(first)
+            del self._seats  # they refer to the driver, which would keep the model in a cycle
 
     def _pass(self, positions: list[int]) -> Iterator[list[Entry]]:
         evicted = [p for p in positions if self.cached and p not in self._seats]

@@ -172,7 +172,7 @@ class Driver:
 
     def _next_work(self, job: Job, enqueue: Callable[[Job], None]) -> None:
         try:
-            job.work, job.elders = next(job.program), None
+            job.work = next(job.program)
             enqueue(job)
         except StopIteration as end:
             job.done, job.value = True, end.value
@@ -185,7 +185,7 @@ class Driver:
         crowded = job.alone or any(other.alone for other in list(self.active)[:1])
         if self.active and (crowded or self._held + rows * work.length > self.budget.tokens):
             return False
-        capacity = self.budget.tokens if self._shared and not job.alone else 0
+        capacity = self.budget.arena if self._shared and not job.alone else 0
         try:
             if job.alone:
                 self._runner.free()
@@ -195,7 +195,7 @@ class Driver:
             if leases is None:
                 return False
             self.waiting.remove(job)
-            self.active[job] = None
+            self.active[job] = job.elders = None  # or each would keep all earlier jobs alive
             job.rows, job.leases = rows, {lease for lease in leases if lease is not None}
             self._held += rows * work.length
             give_back = functools.partial(self._give_back, job)
@@ -248,10 +248,10 @@ class Driver:
             if entries:
                 self._runner.run(entries)
             return
-        except torch.AcceleratorError:  # the device is lost, to everybody
-            raise
         except self._faults as error:
             failure = None if is_out_of_memory(error) else error
+            if isinstance(failure, torch.AcceleratorError):  # the device is lost, to everybody
+                raise
         # Out here, the tensors of a call that ran out of memory are gone.
         left = [entry for entry in entries if entry.result is None]
         jobs = list(dict.fromkeys(map(owners.get, left)))

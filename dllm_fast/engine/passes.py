@@ -147,7 +147,7 @@ class Runner:
         if self._arena is None or self._arena.capacity < max(capacity, rows * length):
             if self._arena and self._arena.ranges.leased:
                 return None
-            self._borrow(max(capacity, rows * length))
+            self._borrow(max(capacity, rows * length), budgeted=capacity > 0)
         assert self._arena is not None
         return self._arena.lease(rows, length)
 
@@ -155,7 +155,7 @@ class Runner:
         assert self._arena is not None
         self._arena.ranges.give_back(lease)
 
-    def _borrow(self, capacity: int) -> None:
+    def _borrow(self, capacity: int, budgeted: bool = False) -> None:
         net = self._forward
         assert isinstance(net, Transformer)
         if self._arena is None:
@@ -163,7 +163,7 @@ class Runner:
                 self._arena = net.idle.pop()
         if self._arena is not None and self._arena.capacity >= capacity:
             return
-        if self._arena is not None and self._arena.ladder:  # so that new graphs are seldom needed
+        if self._arena and self._arena.ladder and not budgeted:  # so that captures soon stop
             capacity = max(capacity, self._arena.capacity * 3 // 2)
         self._arena = None
         self._arena = net.new_arena(capacity)
@@ -180,4 +180,5 @@ class Runner:
         if keep_arena and arena and isinstance(net, Transformer):
             if self.pool.device.type == "cuda":  # the next may be on another stream
                 torch.cuda.current_stream(self.pool.device).synchronize()
+            arena.ranges.leased.clear()  # Ctrl-C can fall between a lease and its record
             net.idle.append(arena)

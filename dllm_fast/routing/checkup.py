@@ -1,6 +1,5 @@
 """One short decode in each way that a model can run, compared with the plainest and timed."""
 
-import contextlib
 import copy
 import dataclasses
 import time
@@ -88,12 +87,9 @@ def _plain_logits(model: Model, rows: list[Row]) -> Tensor:
 
 def _engine_logits(model: Model, rows: list[Row], cached: bool) -> Tensor:
     """Of the rows in one pass. A window over unchanged tokens must give the same."""
-    with contextlib.ExitStack() as stack:
-        runner, reducer, longest = Runner(model), _Logits(), max(len(row.ids) for row in rows)
-        stack.callback(runner.close, keep_arena=True)
+    runner, reducer, longest = Runner(model), _Logits(), max(len(row.ids) for row in rows)
+    try:
         leases = (runner.lease(len(rows), longest, 0) if cached else None) or []
-        for lease in leases:
-            stack.callback(runner.give_back, lease)
         for whole in (True, False)[: 1 + cached]:
             lines = (
                 Line(np.array(row.ids), np.array(row.answer), None if whole else row.span, lease)
@@ -103,6 +99,8 @@ def _engine_logits(model: Model, rows: list[Row], cached: bool) -> Tensor:
             for call in runner.calls(entries, len(rows) * longest):
                 runner.run(call)
         return torch.from_numpy(np.concatenate([runner.pool.read(entry) for entry in entries]))
+    finally:
+        runner.close(keep_arena=True)
 
 
 @torch.no_grad()

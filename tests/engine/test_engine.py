@@ -1,20 +1,24 @@
 """`Engine`: many users at once, each served as if alone."""
 
 import concurrent.futures
+import copy
 import dataclasses
+import gc
 import itertools
 import os
 import signal
 import sys
 import threading
+import weakref
 
 import pytest
 import torch
 
-from dllm_fast import Beam, Engine, Prompt, Sampler, route
+from dllm_fast import Beam, Engine, Prompt, Sampler, route, route_many
 from dllm_fast.decoding.history import NoSoftmax
 from dllm_fast.engine.budget import Budget
 from dllm_fast.engine.driver import Driver
+from dllm_fast.models.forward.arena import Arena
 from dllm_fast.routing.programs import routing
 from dllm_fast.routing.request import Request
 from dllm_fast.routing.settings import Settings
@@ -195,6 +199,59 @@ def test_a_lost_device_fails_every_request_and_hangs_none():
     assert all("illegal memory" in str(future.exception(0)) for future in futures)
     with pytest.raises(RuntimeError, match="closed"):
         engine.submit("q", [], 2)
+
+
+def test_a_device_that_is_only_out_of_memory_is_not_lost():
+    def forward(ids, positions):
+        if len(ids) > 1:
+            raise torch.AcceleratorError("CUDA error: out of memory")
+        return tiny().forward(ids, positions)
+
+    model = dataclasses.replace(tiny(), forward=forward)
+    assert_as_alone(route(model, **REQUESTS[0]), tiny(), **REQUESTS[0])
+
+
+@pytest.fixture
+def no_collector():
+    gc.disable()
+    yield
+    gc.enable()
+
+
+def test_under_constant_load_no_result_is_kept(no_collector):
+    driver, jobs = Driver(tiny(), Budget(10, 10)), []
+    for _ in range(8):  # each waits for the one before
+        jobs.append(weakref.ref(add(driver, 10, 1)))
+        while driver.waiting:
+            driver.turn()
+    driver.take_ended()
+    assert [job() is None for job in jobs] == [True] * 7 + [False]
+
+
+def test_a_model_that_has_routed_is_freed_as_soon_as_it_is_dropped(no_collector):
+    model = dataclasses.replace(tiny(), forward=copy.copy(tiny().forward))
+    net, result = weakref.ref(model.forward), route(model, **REQUESTS[1])
+    del model
+    assert (net(), result.winner.finished) == (None, True)
+
+
+def test_a_budget_far_beyond_memory_still_caches():
+    (result,) = route_many(tiny(), ["q"], gen_length=3, sampler=CACHED, token_budget=sys.maxsize)
+    assert_as_alone(result, tiny(), query="q", gen_length=3, sampler=CACHED)
+
+
+def test_ctrl_c_just_after_a_lease_leaves_the_next_call_its_room(monkeypatch):
+    def interrupted(*arguments):
+        lease(*arguments)
+        raise KeyboardInterrupt
+
+    lease, net = Arena.lease, tiny().forward
+    monkeypatch.setattr(net, "idle", [])
+    monkeypatch.setattr(Arena, "lease", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        route(tiny(), "q", gen_length=3, sampler=CACHED)
+    (arena,) = net.idle
+    assert lease(arena, 1, arena.capacity) == [arena.spare]
 
 
 @pytest.mark.parametrize("when", ["in the block", "while leaving it"])

@@ -1,9 +1,12 @@
 """The CUDA branch on stand-ins and on fake tensors; and for real, where there is a GPU."""
 
+import contextlib
 import copy
+import gc
 import random
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -16,8 +19,8 @@ from dllm_fast.engine.budget import Budget
 from dllm_fast.engine.driver import Driver
 from dllm_fast.engine.passes import Runner
 from dllm_fast.models.forward import transformer
-from dllm_fast.models.forward.arena import Arena
-from dllm_fast.models.forward.graphs import RUNGS
+from dllm_fast.models.forward.arena import Arena, has_flash
+from dllm_fast.models.forward.graphs import RUNGS, CudaRecorder
 from dllm_fast.models.forward.transformer import Transformer
 from dllm_fast.routing.programs import routing
 from dllm_fast.routing.request import Request
@@ -124,15 +127,44 @@ def test_a_replay_that_differs_is_an_error(twins, fault):
         route(twins[1], Prompt([1]), gen_length=2)
 
 
-def test_a_capture_that_runs_out_of_memory_leaves_the_plain_pass(twins):
+@pytest.mark.parametrize("kind", [torch.OutOfMemoryError, torch.AcceleratorError])
+def test_a_capture_that_runs_out_of_memory_leaves_the_plain_pass(twins, kind):
     class Full(StandIn):
         def capture(self, work, device):
             tries.append(1)
-            raise torch.OutOfMemoryError
+            raise kind("CUDA error: out of memory")  # the second comes from outside the allocator
 
     tries, twins[1].forward.graphs = [], Full
     assert_same(*([route(model, Prompt([1]), gen_length=4)] for model in twins[:2]))
     assert len(tries) == 1
+
+
+@pytest.mark.parametrize("error", [None, torch.OutOfMemoryError])
+def test_no_garbage_is_collected_while_a_graph_is_captured(error, monkeypatch):
+    monkeypatch.setattr(torch, "cuda", cuda := mock.MagicMock())
+    graph, seen = cuda.CUDAGraph.return_value, []
+    graph.capture_begin = graph.capture_end = lambda *_, **__: seen.append(gc.isenabled())
+    with pytest.raises(error) if error else contextlib.nullcontext():
+        CudaRecorder().capture(mock.Mock(side_effect=[0, error]), torch.device("cuda"))
+    assert (seen, gc.isenabled()) == ([False, False], True)
+
+
+@pytest.mark.parametrize(("hip", "packs"), [(None, True), ("7.0", False)])
+def test_rocm_gets_no_packed_attention(hip, packs, monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", hip)
+    monkeypatch.setattr(torch.backends.cuda, "is_flash_attention_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 4))
+    assert has_flash(mock.Mock(is_cuda=True, itemsize=2), 128) == packs
+
+
+def test_only_a_lone_calls_arena_grows_beyond_what_is_asked(twins):
+    found = []
+    for capacity in (0, 0, 160):
+        runner = Runner(twins[1])
+        runner.lease(1, 100 + len(found), capacity)
+        found.append(runner.capacity)
+        runner.close(keep_arena=True)
+    assert found == [100, 150, 160]
 
 
 class Calls(TorchDispatchMode):

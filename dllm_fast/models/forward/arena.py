@@ -68,6 +68,7 @@ def has_flash(like: Tensor, head_size: int) -> bool:
     """Whether FlashAttention takes heads of this size, with the type and device of `like`."""
     return (
         like.is_cuda
+        and not torch.version.hip  # ROCm's refuses `seqused_k`
         and like.itemsize == 2
         and head_size % 8 == 0
         and head_size <= 256

@@ -1,8 +1,10 @@
 """CUDA graphs: one for each of a few token counts, to which every small pass is padded."""
 
 import bisect
+import contextlib
+import gc
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -16,6 +18,16 @@ RUNGS = (32, 64, 96, 128, 160, 192, 256, 320, 384, 448, 512, 640, 768)
 
 Replay = Callable[[], object]
 _CAPTURING = threading.Lock()  # CUDA takes one capture at a time in a process
+
+
+@contextlib.contextmanager
+def _capturing() -> Iterator[None]:
+    """With no garbage collection: freeing any graph or kernel would spoil the capture."""
+    with _CAPTURING, contextlib.ExitStack() as stack:
+        if gc.isenabled():
+            stack.callback(gc.enable)
+            gc.disable()
+        yield
 
 
 def rung(tokens: int, rows: int) -> int | None:
@@ -43,7 +55,7 @@ class CudaRecorder:
         graph, current = torch.cuda.CUDAGraph(), torch.cuda.current_stream(device)
         self._side = self._side or torch.cuda.Stream(device)
         self._side.wait_stream(current)
-        with _CAPTURING, torch.cuda.device(device), torch.cuda.stream(self._side):
+        with _capturing(), torch.cuda.device(device), torch.cuda.stream(self._side):
             if self._latest is None:
                 work()  # cuBLAS sets up a workspace for each new stream
             pool = None if self._latest is None else self._latest.pool()

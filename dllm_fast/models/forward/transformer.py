@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from dllm_fast.checks import is_out_of_memory
 from dllm_fast.models.forward.arena import Arena, Attention, has_flash
 from dllm_fast.models.forward.compiling import compile_rowwise
 from dllm_fast.models.forward.experts import Experts
@@ -110,9 +111,12 @@ class Transformer(PackedForward, nn.Module):
         arena = Arena(self.shape, capacity, like, self.graphed)
         if self.graphed and self.graphs is not None:
             work = functools.partial(self._normed, arena=arena)
-            # The graphs' pool is memory on top of the plain pass's, and they are only a shortcut.
-            with contextlib.suppress(torch.OutOfMemoryError), _plain_mode():
-                arena.ladder = Ladder(work, self.graphs(), arena.spare, like.device)
+            try:
+                with _plain_mode():
+                    arena.ladder = Ladder(work, self.graphs(), arena.spare, like.device)
+            except RuntimeError as error:
+                if not is_out_of_memory(error):  # graphs take memory, and are only a shortcut
+                    raise
         return arena
 
     def packed(self, flat: Flat, arena: Arena | None = None) -> Tensor:
