@@ -11,7 +11,7 @@ import json
 import re
 import warnings
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -28,8 +28,9 @@ from dllm_fast.models import tokens
 from dllm_fast.models.model import Model
 from dllm_fast.prompts.contexts import Contexts, pack_chat
 from dllm_fast.prompts.wording import Wording, unescape
+from dllm_fast.routing.continuations import multiple_choice, nearest_positions, windows
 from dllm_fast.routing.distributed import gather
-from dllm_fast.routing.likelihood import SAMPLES, Candidate, Estimator, Likelihoods, surest, windows
+from dllm_fast.routing.likelihood import SAMPLES, Estimator, Likelihoods
 from dllm_fast.routing.programs import Decoded, decode_each
 from dllm_fast.routing.request import Request, check_forward
 from dllm_fast.routing.results import choose
@@ -189,8 +190,7 @@ class RoutedLM(LM):
         self.model, self._device = pretrained, torch.device(pretrained.device)
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
-        contexts = Contexts(self.model, self.marker, self.separator, self.positions == [-1])
-        seed, repeats = self._seed, Counter[str]()
+        contexts, seed, repeats = self._contexts, self._seed, Counter[str]()
 
         def ask(request: Any) -> Request:
             key = json.dumps(request.args, sort_keys=True, default=repr)
@@ -213,14 +213,15 @@ class RoutedLM(LM):
 
         The placement that is surest among a question's continuations answers for all of them.
         """
-        estimator, answers = self._estimator(self.is_check_greedy), {}
+        contexts, estimator, answers = self._contexts, self._estimator(self.is_check_greedy), {}
         questions = defaultdict[object, list[int]](list)
         for i, request in enumerate(requests):
             context, doc = request.args[0], getattr(request, "doc_id", None)
             # A document's choices may differ in their contexts. An empty one asks for a prior.
             questions[context if doc is None else (request.task_name, doc, not context)].append(i)
         programs = (
-            self._question([requests[i].args for i in own], estimator) for own in questions.values()
+            multiple_choice([requests[i].args for i in own], contexts, self.positions, estimator)
+            for own in questions.values()
         )
         jobs = stream(self.model, programs, Budget.of(self.model, self.token_budget))
         shown = tqdm(questions.values(), "Weighing", disable=disable_tqdm or self.rank > 0)
@@ -275,6 +276,10 @@ class RoutedLM(LM):
         self.gather_object(None)
 
     @property
+    def _contexts(self) -> Contexts:
+        return Contexts(self.model, self.marker, self.separator, self.positions == [-1])
+
+    @property
     def _seed(self) -> int:
         return torch.initial_seed() if self.sampler.seed is None else self.sampler.seed
 
@@ -284,40 +289,6 @@ class RoutedLM(LM):
         machine = {name: self.options.get(name) for name in ("max_rows", "backend")}
         settings = Settings(gen_length=1, sampler=sampler, **machine)
         return Estimator(self.method, settings, self.samples, greedy)
-
-    def _question(
-        self, pairs: Sequence[tuple[str, str]], estimator: Estimator
-    ) -> Program[list[tuple[float, bool]]]:
-        """`pairs` of a context and a continuation. A repeated one must not be its own rival."""
-        texts = defaultdict(list)
-        for context, text in dict.fromkeys(pairs):
-            texts[context].append(text)
-        asked = [(context, text) for context, own in texts.items() for text in own]
-        contexts = Contexts(self.model, self.marker, self.separator, self.positions == [-1])
-        read = [contexts.scored(context, own) for context, own in texts.items()]
-        fullest = max((scored.prompt for scored in read), key=lambda prompt: len(prompt.examples))
-        wanted = self.positions
-        if len(fullest.examples) < read[0].shots or not any(texts):
-            wanted = _nearest(wanted, len(fullest.examples))
-        settings = dataclasses.replace(estimator.settings, positions=wanted)
-        positions = Request(self.model, fullest, settings).positions
-        if len(asked) == 1 and len(positions) > 1:
-            warnings.warn(
-                "a lone continuation has no rival to be sure against, so it is not routed: the "
-                "query stands after the examples",
-                stacklevel=1,
-            )
-            positions = positions[-1:]
-
-        def candidates(position: int) -> Iterator[Candidate]:
-            for prompt, last, answers, _ in read:
-                at = min(position, len(prompt.examples))
-                row = last if at == len(prompt.examples) else prompt
-                yield from (Candidate(row, at, ids) for ids in answers)
-
-        placements = {position: [*candidates(position)] for position in positions}
-        found = yield from surest(placements, estimator, self.model.mask_id)
-        return [found[asked.index(pair)] for pair in pairs]
 
     def _request(
         self, contexts: Contexts, context: str, generation: dict[str, Any], seed: int
@@ -339,7 +310,9 @@ class RoutedLM(LM):
         room = asked["max_gen_toks"] if settings.gen_length == "auto" else settings.gen_length
         prompt, outputs = contexts.prompt(context, stop, room)
         if self.positions and (left := len(prompt.examples)) < len(outputs):
-            settings = dataclasses.replace(settings, positions=_nearest(self.positions, left))
+            settings = dataclasses.replace(
+                settings, positions=nearest_positions(self.positions, left)
+            )
         return Request(self.model, prompt, settings, outputs=outputs)
 
     def _answer(self, job: Decoded) -> str:
@@ -362,10 +335,6 @@ def _in_our_names(given: dict[str, Any]) -> dict[str, Any]:
         if ours.setdefault(own, value) != value:
             raise ValueError(f"{own} is given twice, as {ours[own]!r} and as {name}={value!r}")
     return ours
-
-
-def _nearest(positions: list[int] | None, shots: int) -> list[int] | None:
-    return positions and [max(-shots - 1, min(position, shots)) for position in positions]
 
 
 def _positions(given: object) -> list[int] | None:

@@ -52,7 +52,7 @@ def run_across(
             raise ValueError(
                 "with a group, search must be 'exhaustive': the ranks exchange no running scores"
             )
-        asked = request.prompt, request.conditions, request.choices
+        asked = request.prompt, request.conditions, request.choices, request.settings.weigh
         if not (mine := request.positions[rank::ranks]):
             return asked, None
         settings = dataclasses.replace(request.settings, positions=mine)

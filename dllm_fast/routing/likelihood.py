@@ -17,7 +17,6 @@ import numpy as np
 from dllm_fast.checks import check_choice, check_int
 from dllm_fast.decoding.history import Floats
 from dllm_fast.decoding.sampler import Sampler
-from dllm_fast.decoding.scores import best
 from dllm_fast.engine.driver import Program, complete
 from dllm_fast.engine.weighing import LogProbabilities, Question, Weighing
 from dllm_fast.models.forward.flat import Ints, Line
@@ -288,32 +287,3 @@ class _Gap:
 
 def finite(values: Floats) -> Floats:
     return np.where(np.isneginf(values), _LEAST, values)
-
-
-def surest(
-    placements: dict[int, Sequence[Candidate]], estimator: Estimator, mask_id: int
-) -> Program[list[tuple[float, bool]]]:
-    """The same answers at each position. One answers for all: that which least doubts its best."""
-    found = yield from likelihoods([*chain(*placements.values())], estimator, mask_id)
-    values = found.values.reshape(len(placements), -1)
-    ranked = np.sort(finite(values))
-    doubts = np.logaddexp.reduce(ranked[:, :-1], axis=1) - ranked[:, -1]  # the others' log odds
-    i = [*placements].index(best(dict(zip(placements, doubts.tolist(), strict=True))))
-    greedy = np.reshape(found.greedy, values.shape)
-    return [*zip(values[i].tolist(), greedy[i].tolist(), strict=True)]
-
-
-def windows(
-    model: Model, ids: Sequence[int], size: int, estimator: Estimator
-) -> Iterator[Program[Likelihoods]]:
-    """Rows of at most `size` tokens that score each of `ids` once. A short last one sees more."""
-    room = size - len(model.opening_ids) - len(model.closing_ids)
-    check_int("the room that max_length leaves for text", room, 1)
-    for start in range(0, len(ids), room):
-        stop = min(start + room, len(ids))
-        before, own = ids[max(0, stop - room) : start], tuple(ids[start:stop])
-        prompt = Prompt(before, opening=model.opening_ids, closing=model.closing_ids)
-        # Windows of one length would share their draws, and so their errors.
-        sampler = replace(estimator.settings.sampler, seed=abs(hash((estimator.seed, own))))
-        drawn = replace(estimator, settings=replace(estimator.settings, sampler=sampler))
-        yield likelihoods([Candidate(prompt, 0, own)], drawn, model.mask_id)

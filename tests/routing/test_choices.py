@@ -1,6 +1,7 @@
 """Label sets."""
 
 import dataclasses
+import json
 
 import pytest
 import tokenizers
@@ -8,8 +9,9 @@ import torch
 import transformers
 
 from dllm_fast import Model, Prompt, Sampler, decode, log_likelihood, route, route_many
+from dllm_fast.evaluation import read_run
 from tests.scripted import EXAMPLES, watched
-from tests.support import tiny
+from tests.support import FIXTURES, jsonl, tiny
 
 SHOTS = [("up", "yes"), ("down", "no")]
 
@@ -141,3 +143,20 @@ def test_the_empty_query_has_nothing_of_the_real_one():
     decode(model, "Z", choices=["a", "a b"], template="{input}: {output} ({input})")
     texts = [model.tokenizer.decode(row) for own in passes for row in own]
     assert sorted(text.count("Z") for text in texts) == [0, 0, 2, 2]
+
+
+def test_a_run_keeps_its_way_of_weighing_and_an_older_one_its_own(cli, tmp_path):
+    rows = jsonl(tmp_path / "rows.jsonl", [{"input": "q", "output": "a"}])
+    flags = ["--model", FIXTURES / "tiny-llada", "--choices", "a,a b", "--weigh", "chain"]
+    cli("eval", "custom", "--data", rows, "--shots", 0, "--out", tmp_path / "run", *flags)
+    run = read_run(tmp_path / "run")
+    wanted = route(tiny(), "q", choices=["a", "a b"], weigh="chain").winner.probabilities
+    assert run.records[0]["placements"][0]["probabilities"] == pytest.approx(wanted, abs=1e-4)
+    assert run.like()["weigh"] == "chain"
+
+    (path,) = (tmp_path / "run").glob("*.json")
+    manifest = json.loads(path.read_text())
+    del manifest["settings"]["weigh"]
+    path.write_text(json.dumps(manifest))
+    older = route(tiny(), "q", **read_run(tmp_path / "run").like()).winner.probabilities
+    assert older == route(tiny(), "q", choices=["a", "a b"], weigh="contrast").winner.probabilities
