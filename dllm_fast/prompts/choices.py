@@ -17,6 +17,7 @@ class Choices:
     texts: tuple[str, ...]
     ids: tuple[tuple[int, ...], ...]
     blank: Prompt  # the prompt with an empty query
+    asked: bool  # False for an empty query, which serves to check a prompt but gets no choice
 
     @property
     def lengths(self) -> list[int]:
@@ -62,8 +63,7 @@ def with_choices(
 ) -> tuple[Prompt, Choices]:
     """The choices are the answers, so they decide who brings the space before one."""
     blank, tokenizer, lead = Prompt.from_text(model, "", pairs, **wording), model.tokenizer, ""
-    if not (query := read_query(model, query, wording["template"])).strip():
-        raise ValueError("the query is empty, so its choice would be a guess; fill or drop it")
+    query = read_query(model, query, wording["template"])
     if wording["chat"]:
         whole = Prompt.from_text(model, query, pairs, **wording)
     else:
@@ -87,4 +87,4 @@ def with_choices(
                 "reword one"
             )
         seen[own] = text
-    return whole, Choices(tuple(texts), ids, blank)
+    return whole, Choices(tuple(texts), ids, blank, bool(query.strip()))

@@ -27,6 +27,8 @@ _MOST_PRIORS = 16  # queries with examples of their own would pile up
 def labelling(request: Request, priors: Priors) -> Program[Decodes]:
     choices, settings = request.choices, request.settings
     assert choices is not None
+    if not choices.asked:
+        raise ValueError("the query is empty, so its choice would be a guess; fill or drop it")
     estimator = Estimator(settings.weigh or "contrast", settings)
     passes = np.zeros(len(request.positions))
 
