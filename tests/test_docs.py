@@ -46,7 +46,7 @@ def _in_a_checkout(tmp_path, monkeypatch):
 def test_python_prints_what_its_comments_say(page, capsys):
     code = "".join(blocks(page, "python"))
     exec(compile(code, str(page), "exec"), {})
-    assert capsys.readouterr().out.splitlines() == re.findall(r"^print\(.*\)  # (.*)", code, re.M)
+    assert capsys.readouterr().out.splitlines() == re.findall(r"^ *print\(.*\)  # (.*)", code, re.M)
 
 
 @pytest.mark.slow

@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 import dllm_fast
 from benchmarks.shapes import TOY, random_model
 from dllm_fast.models.forward import compiling
+from dllm_fast.models.forward.onednn import unpack_linears
 from dllm_fast.models.forward.transformer import Block
 from tests.support import FIXTURES, needs_gpu, tiny, with_cache
 
@@ -41,7 +42,7 @@ def test_bfloat16_rounds_as_it_does_uncompiled(device):
     block = random_model(TOY, device, torch.bfloat16).forward.blocks[0]
     generator = torch.Generator(device).manual_seed(0)
     x, attended = torch.randn(2, 300, TOY.width, generator=generator, device=device).bfloat16()
-    for half, second in ((Block.mix, attended), (Block.project, attended[:, :32].float())):
+    for half, second in ((Block.mix, attended), (Block.project, attended.float().view(300, 2, 32))):
         with torch.no_grad():
             results = compiling.compile_rowwise(half)(block, x, second), half(block, x, second)
         for compiled, eager in zip(*map(tree_leaves, results), strict=True):
@@ -82,6 +83,7 @@ def test_many_models_in_one_process_all_stay_compiled(monkeypatch):
     monkeypatch.setattr(torch, "compile", counted)
     for mlp in (8, 16, 24):
         net = random_model(dataclasses.replace(TOY, mlp=mlp), "cpu", torch.bfloat16).forward
+        unpack_linears(net)  # `load` packs only a model that it doesn't compile
         net.compiled = True
         for batch, length in ((2, 9), (1, 5), (3, 7)):
             ids = torch.zeros(batch, length, dtype=torch.int64)

@@ -230,7 +230,7 @@ def test_experts_are_not_compiled_in_float32():
     with pytest.raises(ValueError, match="experts in bfloat16 only"):
         dllm_fast.load(FIXTURES / "tiny-llada-moe", "cpu", compile=True)
     findings = {finding.mode: finding.fault for finding in check_up(tiny("llada-moe"))}
-    assert findings == dict.fromkeys(["eager", "cache examples", "cache block"])
+    assert findings == dict.fromkeys(["eager", "cache examples", "cache block", "cache nested"])
 
 
 @newer
