@@ -1,5 +1,6 @@
 """The settings of a decode."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal
@@ -13,6 +14,11 @@ if TYPE_CHECKING:
 
 Length = int | Literal["auto"]
 Order = Callable[["Tensor", "Tensor", "Tensor"], "Tensor"]
+
+
+def steps_within(most: int | None, length: int, block_length: int | None) -> int:
+    """Steps of an automatic length: at most one a position, and at least one a block."""
+    return max(min(most or length, length), math.ceil(length / (block_length or length)))
 
 
 @documented

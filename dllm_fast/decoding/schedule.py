@@ -1,6 +1,5 @@
 """Unmasking schedules: how many tokens each step commits, and which steps need a pass."""
 
-import math
 import warnings
 from dataclasses import dataclass
 
@@ -76,11 +75,6 @@ def resolve_steps(gen_length: Length, steps: int | None, sampler: Sampler) -> in
         warnings.warn(f"steps={steps} has no effect under a threshold", stacklevel=2)
         return each
     return int(steps)
-
-
-def steps_within(most: int | None, length: int, block_length: int | None) -> int:
-    """Of an automatic length: at most one for each position, and at least one for each block."""
-    return max(min(most or length, length), math.ceil(length / (block_length or MAX_LENGTH)))
 
 
 def plan_passes(family: str, length: int, steps: int, sampler: Sampler) -> list[Pass]:

@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 
 from dllm_fast.decoding.history import History
-from dllm_fast.decoding.schedule import steps_within
+from dllm_fast.decoding.sampler import steps_within
 from dllm_fast.decoding.scores import SCORES
 from dllm_fast.evaluation.schema import Graded, Json, Location, Scored, Trace, confidence
 from dllm_fast.routing.results import Placement

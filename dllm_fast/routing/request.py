@@ -14,8 +14,8 @@ import torch
 from dllm_fast.checks import check_choice, check_int
 from dllm_fast.declare import values_of
 from dllm_fast.decoding.ending import Ending, Endings
-from dllm_fast.decoding.sampler import Decoding
-from dllm_fast.decoding.schedule import Pass, plan_passes, steps_within
+from dllm_fast.decoding.sampler import Decoding, steps_within
+from dllm_fast.decoding.schedule import Pass, plan_passes
 from dllm_fast.decoding.scores import SCORES
 from dllm_fast.decoding.state import Course
 from dllm_fast.decoding.unmasking import Unmasking
