@@ -124,7 +124,7 @@ def test_a_terminal_sees_the_answer_fill_in_as_text(cli, monkeypatch):
     ids, frames = tiny().tokenizer.encode("[b]\x1b", add_special_tokens=False), []
     monkeypatch.setenv("TTY_COMPATIBLE", "1")
     monkeypatch.setattr(
-        progress.Live, "update", lambda _, group: frames.append(group.renderables[1].plain)
+        progress.Live, "update", lambda _, group: frames.append(group.renderables[0].plain)
     )
     monkeypatch.setattr(dllm_fast, "load", lambda *_, **__: saying(tiny(), ids), raising=False)
     cli("route", "q", "--model", "filling", "--gen-length", 4)
