@@ -1,7 +1,7 @@
 """The ways of `weigh=`, on labels that are renamed to differ in length. The query stands last.
 
-Each draw has one example of each class, and as many queries of each. No text is used twice. The
-even draws are for choosing a way, and the odd ones for reporting on it.
+Each draw has one example of each class, and as many queries of each. No text is used twice, and
+the examples are short ones. The even draws are for choosing a way, and the odd ones for reporting.
 """
 
 import argparse
@@ -128,11 +128,12 @@ def main(arguments: list[str] | None = None) -> None:
     add("data", type=Path, nargs="+", help="ag_news.jsonl, sentiment.jsonl or both")
     add("--model", default="answerdotai/ModernBERT-base")
     add("--dtype")
-    add("--draws", type=int, default=6, help="of examples, for each renaming")
+    add("--draws", type=int, nargs="+", required=True, help="for each file: how many a renaming")
     add("--queries", type=int, default=12, help="for each draw")
     options = parser.parse_args(arguments)
     model = dllm_fast.load(options.model, dtype=options.dtype)
-    each = (picks(model, path, options.draws, options.queries) for path in options.data)
+    files = zip(options.data, options.draws, strict=True)
+    each = (picks(model, path, draws, options.queries) for path, draws in files)
     for table in tables([pick for own in each for pick in own]):
         show(table)
 
