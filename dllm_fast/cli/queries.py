@@ -41,10 +41,11 @@ class QueryFile:
 
     def print_lines(self, whole: bool) -> int:
         first, records = self._read()
-        failures = 0
+        failures, settings = 0, Settings(**self.options)
+        optional = {"fields": bool(settings.blanks), "gen_length": settings.gen_length == "auto"}
         for record, outcome in self._routed(self.load(), chain([first], records)):
             failures += isinstance(outcome, Exception)
-            print(_line(record, outcome, self.keys.input_key, whole), flush=True)
+            print(_line(record, outcome, self.keys.input_key, whole, optional), flush=True)
         return failures
 
     def write_rows(self, file: AnswerFile) -> int:
@@ -142,7 +143,10 @@ def _answer_columns(settings: Settings) -> dict[str, Callable[["RouteResult"], A
     return {**(blanks or {"answer": attrgetter("text")}), **about}
 
 
-def _line(record: Record, outcome: "Outcome", key: str, whole: bool) -> str:
+def _line(
+    record: Record, outcome: "Outcome", key: str, whole: bool, optional: Mapping[str, bool]
+) -> str:
+    """`optional` says which of some keys of ours are in use. The others yield to a row's own."""
     try:
         query = record.text(key)
     except ValueError:
@@ -153,7 +157,9 @@ def _line(record: Record, outcome: "Outcome", key: str, whole: bool) -> str:
         ours = outcome.to_dict() if whole else _without_traces(outcome)
     used = (EXAMPLES,) if query is None else (EXAMPLES, fold_key(key))
     others = [cell for cell in record.cells if fold_key(cell[0]) not in used]
-    own = own_columns(others, [*_OUR_KEYS, *ours]) | {"query": query}
+    own = own_columns(others, [*_OUR_KEYS, *filter(optional.get, optional)])
+    ours = {name: value for name, value in ours.items() if name not in own}
+    own["query"] = query
     return f"{as_json(own)[:-1]}, {json.dumps(ours)[1:]}"  # the json module is faster on traces
 
 

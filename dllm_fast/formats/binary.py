@@ -131,7 +131,8 @@ def _as_read(value: Any) -> Any:
 def parquet_of(names: Sequence[str], rows: Sequence[Sequence[Any]]) -> bytes:
     import pyarrow.parquet
 
-    table = pyarrow.table(list(map(_array, zip(*rows, strict=True))), names=list(names))
+    spelled = [name.encode(errors="backslashreplace").decode() for name in names]
+    table = pyarrow.table(list(map(_array, zip(*rows, strict=True))), names=spelled)
     pyarrow.parquet.write_table(table, file := io.BytesIO())
     return file.getvalue()
 

@@ -1,7 +1,6 @@
 """A row of a user's file, whatever its format: how a value is looked up, and how it is spelled."""
 
 import base64
-import datetime
 import json
 import math
 import unicodedata
@@ -121,6 +120,7 @@ def as_written(value: Any) -> Any:
 def as_json(value: Any, *, ascii_only: bool = True) -> str:
     """Any cell as strict JSON, which has no NaN. A number keeps its spelling.
 
+    >>> import datetime
     >>> as_json([Number("1.50"), math.nan, -math.inf, datetime.date(2024, 3, 1), b"hi"])
     '[1.50, null, "-Infinity", "2024-03-01", "aGk="]'
     """
@@ -145,13 +145,11 @@ def as_json(value: Any, *, ascii_only: bool = True) -> str:
 
 
 def as_text(value: Any) -> str:
-    """Any cell as text: a date in ISO 8601, bytes in Base64, and a list or an object as JSON."""
+    """Any cell as text: bytes in Base64, and a list or an object as JSON."""
     if isinstance(value, Typed):
         return as_text(value.value)
     if isinstance(value, dict | list | tuple | int | Unusable):
         return as_json(value, ascii_only=False)
-    if isinstance(value, datetime.date | datetime.time):
-        return value.isoformat()
     if isinstance(value, bytes):
         return base64.b64encode(value).decode()
     return "" if value is None else str(value)

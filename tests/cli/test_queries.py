@@ -35,6 +35,18 @@ def test_rows_keep_their_columns_and_bring_their_examples(cli, tmp_path):
     assert "q.jsonl, line 2: 'input' is a list" in second["error"]
 
 
+@pytest.mark.parametrize(
+    ("flags", "name"),
+    [([], "fields"), (["--template", "{input}{a}", "--blank", "a=1"], "row_fields")],
+)
+def test_a_column_is_renamed_only_for_a_key_of_ours_that_is_in_use(cli, tmp_path, flags, name):
+    rows = [{"input": text, "fields": "mine", "gen_length": 99} for text in ("a", ["no text"])]
+    file = jsonl(tmp_path / "q.jsonl", rows)
+    out = cli("route", "--queries", file, *MODEL[:2], *flags, error="1 of the")
+    lines = [json.loads(line) for line in out.splitlines()]
+    assert [(line[name], line["gen_length"]) for line in lines] == [("mine", 99)] * 2
+
+
 def test_a_table_holds_examples_as_json(cli, tmp_path):
     with (tmp_path / "q.csv").open("w", newline="") as file:
         csv.writer(file).writerows(

@@ -149,9 +149,14 @@ def test_parquet_columns_keep_their_types(write):
         answer(source, out)
     read = pyarrow.parquet.read_table
     assert read("a.parquet").drop_columns("answer").equals(read(source))
-    plain = ["a", None, 0.1, 1.5, "1970-01-01T00:00:01+00:00", "10183-09-21"]
+    plain = ["a", None, 0.1, 1.5, "1970-01-01 00:00:01+00:00", "10183-09-21"]
     assert grid("a.jsonl")[1] == [*plain, {"bytes": "aGk="}, "A"]
     assert grid("a.xlsx")[1] == [*plain, '{"bytes": "aGk="}', "A"]
+
+
+def test_half_an_emoji_in_a_columns_name_is_spelled_out(write):
+    answer(write("q.jsonl", r'{"input": "a", "\ud83d": 1}'), "a.parquet")
+    assert grid("a.parquet") == [["input", r"\ud83d", "answer"], ["a", 1, "A"]]
 
 
 def test_a_cell_that_excel_would_cut_is_refused_before_any_answer(write):
