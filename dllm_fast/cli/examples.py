@@ -22,7 +22,7 @@ def check_examples_fit(
             stacklevel=1,
         )
     try:
-        Request.of(model, "x" if choices else "", examples, Settings(**options))
+        Request.of(model, "", examples, Settings(**options))
     except PromptTooLong as error:
         raise ValueError(no_room(error, len(examples))) from None
 
