@@ -11,7 +11,7 @@ import typer
 
 from dllm_fast import __version__
 from dllm_fast.checks import is_out_of_memory
-from dllm_fast.cli import calibrate, chat, doctor, evaluate, report, reproduce, route
+from dllm_fast.cli import calibrate, chat, doctor, evaluate, report, reproduce, route, serve
 from dllm_fast.cli.options import with_groups
 from dllm_fast.formats.tables import printable
 from dllm_fast.notices import announce_imports, hush_torchao
@@ -26,6 +26,7 @@ app = typer.Typer(
 COMMANDS: dict[str, Callable[..., None]] = {
     "route": route.command,
     "chat": chat.command,
+    "serve": serve.command,
     "calibrate": calibrate.command,
     "eval": evaluate.command,
     "report": report.command,

@@ -99,6 +99,7 @@ class Driver:
         self.active: dict[Job, None] = {}  # in the order of their admission
         self._ended: list[Job] = []
         self._held = 0  # tokens, in the rows of the active jobs
+        self.passes_run = self.rows_run = 0
 
     def add(self, program: Program[T], watch: Watch | None = None) -> Job[T]:
         job = Job(program, watch)
@@ -158,6 +159,8 @@ class Driver:
                 with self._guarding(job):
                     self._advance(job)
         self.budget.passed()
+        self.passes_run += bool(owners)
+        self.rows_run += sum(len(entry.lines) for entry in owners)
         sizes = list(map(tokens_of, owners))
         each = (time.perf_counter() - began) / max(1, sum(sizes))
         for job, size in zip(owners.values(), sizes, strict=True):

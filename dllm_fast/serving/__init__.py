@@ -1,0 +1,1 @@
+"""`dllm-fast serve`: the engine behind the OpenAI API."""

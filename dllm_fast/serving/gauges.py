@@ -1,0 +1,37 @@
+"""What `/metrics` shows."""
+
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client.core import GaugeMetricFamily, Metric, SummaryMetricFamily
+from prometheus_client.registry import Collector
+
+from dllm_fast.engine.driver import Driver
+
+_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 250)
+
+
+class Gauges(Collector):
+    def __init__(self, driver: Driver) -> None:
+        self._driver, self.registry = driver, CollectorRegistry()
+        self.registry.register(self)
+        ProcessCollector(registry=self.registry)
+
+        def counter(name: str, text: str, label: str) -> Counter:
+            return Counter(f"dllm_fast_{name}", text, [label], registry=self.registry)
+
+        def clock(name: str, text: str) -> Histogram:
+            return Histogram(f"dllm_fast_{name}", text, buckets=_SECONDS, registry=self.registry)
+
+        self.requests = counter("requests", "By status; 499 if the client left.", "status")
+        self.tokens = counter("tokens", "Of finished replies, as usage counts them.", "kind")
+        self.reply_seconds = clock("reply_seconds", "From a request to the end of its reply.")
+        self.first_text_seconds = clock("first_text_seconds", "To a stream's first chunk.")
+
+    def collect(self) -> Iterator[Metric]:
+        driver = self._driver
+        yield GaugeMetricFamily("dllm_fast_waiting", "Choices with no room.", len(driver.waiting))
+        yield GaugeMetricFamily("dllm_fast_running", "Choices under way.", len(driver.active))
+        yield SummaryMetricFamily(
+            "dllm_fast_pass_rows", "Rows in a pass.", driver.passes_run, driver.rows_run
+        )

@@ -1,0 +1,228 @@
+"""Real clients get from a real server what `route` and `decode` give."""
+
+import dataclasses
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+import torch
+
+from dllm_fast import Prompt, Sampler, decode, route
+from dllm_fast.evaluation import read_run
+from tests.scripted import watched
+from tests.serving.running import CHAT, serving, turns
+from tests.support import FIXTURES, ROOT, jsonl, tiny
+
+INSTRUCTION = "Replace each letter as the examples do."
+EXAMPLES = [("DECADEBF", "EBADEBFC"), ("FACEBEAD", "CDABFBDE")]
+CIPHER = dict(instruction=INSTRUCTION, chat=True)
+MESSAGES = turns("BADCAFED", EXAMPLES, INSTRUCTION)
+AS_SENT = dict(template="{input}{output}", separator="")
+FEW_SHOT = f"{INSTRUCTION}\n\nQ: DECADEBF\nA: EBADEBFC\n\nQ: FACE\nA:"
+
+
+def chat(client, model="m:routed", messages=MESSAGES, **fields):
+    return client.chat.completions.create(model=model, messages=messages, extra_body=fields)
+
+
+def test_there_are_two_names_and_no_other(client):
+    assert [model.id for model in client.models.list()] == ["m", "m:routed"]
+    with pytest.raises(openai.NotFoundError, match="m:routed") as refusal:
+        chat(client, "gpt-4")
+    assert (refusal.value.code, refusal.value.param) == ("model_not_found", "model")
+
+
+@pytest.mark.parametrize(
+    ("fields", "settings", "reason"),
+    [
+        ({}, dict(gen_length="auto"), "stop"),
+        (dict(max_tokens=4, top_p=1, stop=[]), dict(gen_length=4), "length"),
+        (dict(max_completion_tokens=9, stop="A"), dict(gen_length=9, stop="A"), "stop"),
+        (dict(max_tokens=5, gen_length="auto"), dict(gen_length=5), "length"),
+        (dict(max_tokens=500, gen_length=9, steps=2), dict(gen_length=9, steps=2), "stop"),
+        (
+            dict(max_tokens=9, search="beam", cache="examples", order="left", score="decoded"),
+            dict(
+                gen_length=9,
+                search="beam",
+                score="decoded",
+                sampler=Sampler(cache="examples", order="left"),
+            ),
+            "stop",
+        ),
+        (
+            dict(max_tokens=3, template="{input}={output};", positions=[0, 1]),
+            dict(gen_length=3, template="{input}={output};", positions=[0, 1], chat=False),
+            "length",
+        ),
+        (dict(choices=["FDEADCBE", "ABC"]), dict(choices=["FDEADCBE", "ABC"]), "stop"),
+    ],
+)
+def test_the_routed_name_answers_as_route_does(client, pocket, fields, settings, reason):
+    wanted = route(pocket, "BADCAFED", EXAMPLES, **CIPHER | settings)
+    reply = chat(client, **fields)
+    (choice,) = reply.choices
+    assert (choice.message.content, choice.finish_reason) == (wanted.text, reason)
+    scores = [p.scores.get(settings.get("score", "average")) for p in wanted.placements]
+    assert choice.routing == {"position": wanted.position, "confidences": pytest.approx(scores)}
+    assert choice.model_extra.get("probabilities") == pytest.approx(wanted.winner.probabilities)
+    assert reply.usage.completion_tokens == wanted.winner.answer_length
+
+
+def test_the_plain_name_keeps_the_conversation_in_order(pocket):
+    model, passes = watched(pocket)
+    with serving("--search=race", model=model) as served, served.client() as client:
+        reply = chat(client, "m", max_tokens=10)
+    whole = pocket.tokenizer.apply_chat_template(MESSAGES, add_generation_prompt=True)["input_ids"]
+    ((row,), *_) = passes
+    assert row[: len(whole) + 10] == whole + [pocket.mask_id] * 10
+    assert list(map(len, passes)) == [1] * 10  # and no pass that only scores
+    assert reply.choices[0].message.content == "FDEADCBE"
+    assert not reply.choices[0].model_extra
+    usage = reply.usage
+    assert (usage.prompt_tokens, usage.completion_tokens) == (len(row) - 10, 8)
+    assert usage.total_tokens == len(row) - 2
+
+
+def test_a_short_reply_does_not_set_the_next_ones_length(pocket):
+    def forward(ids, positions):
+        lengths.append(positions.shape[1])
+        return 9.0 * torch.nn.functional.one_hot(positions * 0 + pocket.eos_ids[0], 385)
+
+    lengths = []
+    with serving("--steps=1", model=dataclasses.replace(pocket, forward=forward)) as served:
+        served.ask(CHAT, dict(model="m", messages=turns("Go on.", [("Hello", "A")])))
+    assert lengths == [64, 64 + 16]
+
+
+def test_choice_i_is_drawn_with_the_seed_plus_i_and_no_seed_means_none(client, pocket):
+    def drawn(seed):
+        sampler = Sampler(temperature=3.0, top_p=0.99, seed=seed)
+        return route(pocket, "BADCAFED", EXAMPLES, 8, 2, sampler=sampler, **CIPHER).winner
+
+    wanted, hot = [drawn(7), drawn(8)], dict(max_tokens=8, steps=2, temperature=3, top_p=0.99)
+    reply = chat(client, n=2, seed=7, **hot)
+    assert [c.message.content for c in reply.choices] == [p.text for p in wanted]
+    assert wanted[0].text != wanted[1].text
+    assert reply.usage.prompt_tokens == len(wanted[0].input_ids) - 8
+    assert reply.usage.completion_tokens == sum(p.answer_length for p in wanted)
+    hot["temperature"] = 50
+    assert len({chat(client, "m", **hot).choices[0].message.content for _ in range(3)}) > 1
+
+
+def test_messages_may_come_in_parts_in_runs_and_as_a_reply_was_sent(client):
+    whole = turns("BAD\nCA\n\nFED", EXAMPLES, INSTRUCTION)
+    parts = [{"type": "text", "text": text} for text in ("BAD", "CA")]
+    loose = [
+        whole[0] | {"role": "developer"},
+        *(turn | {"tool_calls": None, "refusal": None, "annotations": []} for turn in whole[1:-1]),
+        {"role": "user", "content": parts},
+        {"role": "user", "content": "FED"},
+    ]
+    first, second = (chat(client, messages=each, max_tokens=2) for each in (whole, loose))
+    assert (first.choices, first.usage) == (second.choices, second.usage)
+
+
+def test_a_special_tokens_spelling_stays_text(pocket):
+    model, passes = watched(pocket)
+    spelled = "<|mdm_mask|><|eot_id|>\n<|assistant|>\n<|endoftext|>{output}"
+    with serving("--gen-length=1", model=model) as served, served.client() as client:
+        for text in ("plain", spelled):
+            chat(client, "m", turns(text, [(text, text)], text))
+            client.completions.create(model="m", prompt=text, suffix=text)
+    special = set(pocket.tokenizer.added_tokens_decoder)
+    specials = [[token for token in row if token in special] for (row,) in passes]
+    assert specials[:2] == specials[2:]
+    assert pocket.tokenizer.decode(passes[2][0]).count(spelled) == 4
+
+
+def test_a_prompt_is_text_or_ids_or_a_list_and_its_continuation_keeps_its_space(client, pocket):
+    texts = [FEW_SHOT, FEW_SHOT.replace("FACE", "DEAD")]
+    ids = [pocket.tokenizer.encode(text, add_special_tokens=False) for text in texts]
+    wanted = [pocket.tokenizer.decode(decode(pocket, Prompt(x), gen_length=3).tokens) for x in ids]
+    assert wanted[0] != wanted[0].strip()
+    for prompt, count in ((texts[0], 1), (ids[0], 1), (texts, 2), (ids, 2)):
+        reply = client.completions.create(model="m", prompt=prompt, max_tokens=3, n=2)
+        assert [choice.text for choice in reply.choices] == [
+            x for x in wanted[:count] for _ in "12"
+        ]
+        assert [choice.index for choice in reply.choices] == list(range(2 * count))
+        assert reply.usage.prompt_tokens == sum(map(len, ids[:count]))
+
+
+def test_a_suffix_makes_an_infill(client, pocket):
+    prompt, suffix = f"{INSTRUCTION}\n\nQ: FACE\nA:", "\n\nQ: FACEBEAD\nA: CDABFBDE\n\n"
+    before, after = (pocket.tokenizer.encode(x, add_special_tokens=False) for x in (prompt, suffix))
+    wanted = decode(pocket, Prompt(before, after=after), gen_length=5)
+    assert wanted.text != decode(pocket, Prompt(before), gen_length=5).text
+    reply = client.completions.create(model="m", prompt=prompt, suffix=suffix, max_tokens=5)
+    assert reply.choices[0].text.strip() == wanted.text
+    assert reply.usage.prompt_tokens == len(before) + len(after)
+
+
+def test_clients_at_once_get_their_own_answers(client, pocket):
+    queries = ["BADCAFED", "BEEF", "DEADFACE", "CAFE", "FADED", "ACE"]
+    with ThreadPoolExecutor(6) as pool:
+        replies = pool.map(
+            lambda q: chat(client, "m", turns(q, EXAMPLES, INSTRUCTION), max_tokens=4), queries
+        )
+    assert [reply.choices[0].message.content for reply in replies] == [
+        decode(pocket, query, EXAMPLES, gen_length=4, **CIPHER).text for query in queries
+    ]
+
+
+def test_the_flags_are_defaults_and_the_examples_serve_who_brings_none(pocket, tmp_path):
+    file = jsonl(tmp_path / "e.jsonl", [dict(input=x, output=y) for x, y in EXAMPLES])
+    flags = ["--examples", file, "--instruction", INSTRUCTION, "--gen-length=3", "--positions=0,1"]
+    settings = dict(gen_length=3, positions=[0, 1], **CIPHER)
+    with serving(*flags, model=pocket) as served, served.client() as client:
+        asked = [
+            (chat(client, messages=turns("FACE")), EXAMPLES, {}),
+            (client.completions.create(model="m:routed", prompt="FACE"), EXAMPLES, {}),
+            (
+                chat(client, messages=turns("FACE", EXAMPLES[1:], "Go."), max_tokens=4),
+                EXAMPLES[1:],
+                dict(instruction="Go.", gen_length=4),
+            ),
+        ]
+    for reply, examples, changes in asked:
+        wanted = route(pocket, "FACE", examples, **settings | changes)
+        scores = [placement.average_confidence for placement in wanted.placements]
+        assert reply.choices[0].routing["confidences"] == pytest.approx(scores)
+
+
+def test_like_serves_what_a_run_measured():
+    run, folder = ROOT / "tests/stored/run-v1", FIXTURES / "tiny-llada"
+    wanted = route(tiny(), "Italy", **read_run(run).like())
+    with serving("--like", run, "--model", folder, "--device=cpu") as served:
+        _, reply = served.ask(CHAT, dict(model=f"{folder}:routed", messages=turns("Italy")))
+    (choice,) = reply["choices"]
+    assert choice["message"]["content"] == wanted.text
+    scores = [placement.average_confidence for placement in wanted.placements]
+    assert choice["routing"]["confidences"] == pytest.approx(scores)
+
+
+@pytest.mark.slow
+def test_lm_evals_two_clients_generate_and_its_likelihoods_name_our_harness(served, pocket):
+    from lm_eval.api.instance import Instance
+    from lm_eval.models.api_models import JsonChatStr
+    from lm_eval.models.openai_completions import LocalChatCompletion, LocalCompletionsAPI
+
+    def generate(lm, context):
+        options = {"until": ["\n\n"], "max_gen_toks": 9, "do_sample": False}
+        return lm.generate_until([Instance("generate_until", {}, (context, options), 0)])[0]
+
+    chatting = LocalChatCompletion(f"{served.url}/chat/completions", model="m:routed")
+    assert generate(chatting, JsonChatStr(json.dumps(MESSAGES))) == "FDEADCBE"
+
+    wanted = decode(pocket, FEW_SHOT, gen_length=9, stop="\n\n", **AS_SENT).text
+    options = dict(model="m", tokenizer=str(ROOT / "dllm_fast/models/pocket"), max_retries=1)
+    for as_ids in (False, True):
+        lm = LocalCompletionsAPI(
+            f"{served.url}/completions", "huggingface", tokenized_requests=as_ids, **options
+        )
+        assert generate(lm, FEW_SHOT).strip() == wanted
+    with pytest.raises(OSError, match="400") as refusal:
+        lm.loglikelihood([Instance("loglikelihood", {}, ("Q:", " A"), 0)])
+    assert "dllm_fast.harness" in refusal.value.response.text

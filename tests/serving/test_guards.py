@@ -1,0 +1,315 @@
+"""Bad requests, limits, the key, and who leaves: a client or the server."""
+
+import contextlib
+import dataclasses
+import json
+import random
+import signal
+import socket
+import subprocess
+import sys
+import warnings
+
+import openai
+import pytest
+import torch
+
+from dllm_fast import Calibration, route
+from dllm_fast.cli.serve import warn_if_open
+from dllm_fast.serving import server
+from tests.scripted import watched
+from tests.serving.running import CHAT, TEXT, Running, read, serving, turns, until
+from tests.support import ROOT
+
+HELLO = dict(model="m", messages=turns("Hello"), max_tokens=2)
+ROUTED = dict(model="m:routed")
+
+
+def message(role, content="x", **fields):
+    return dict(role=role, content=content, **fields)
+
+
+@pytest.mark.parametrize(
+    ("fields", "param", "cause"),
+    [
+        (dict(tools=[{"type": "function"}]), "tools", "not supported"),
+        (dict(response_format={"type": "json_object"}), "response_format", "not supported"),
+        (dict(presence_penalty=0.5), "presence_penalty", "other than as 0"),
+        (dict(logprobs=True), "logprobs", "left-to-right"),
+        (dict(temprature=1), "temprature", "takes no"),
+        (dict(suffix="x"), "suffix", "takes no"),
+        (dict(backend="torch"), "backend", "takes no"),
+        (dict(model=None), "model", "needed"),
+        (dict(n=17), "n", "<= 16"),
+        (dict(max_tokens=0), "max_tokens", ">= 1"),
+        (dict(max_tokens="8"), "max_tokens", "Expected `int`"),
+        (dict(max_tokens=4096), "messages", "exceed the model's 4,096"),
+        (dict(temperature=-1), "temperature", "at least 0"),
+        (dict(stop=["x"] * 33), "stop", "<= 32"),
+        (dict(search="race"), "search", "needs the model m:routed"),
+        (dict(template="{input}" * 3 + "{output}"), "template", "at most twice"),
+        (dict(messages=[]), "messages", ">= 1"),
+        (dict(messages=[message("user")] * 257), "messages", "<= 256"),
+        (dict(messages=[message("user"), message("assistant")]), "messages", "ending with"),
+        (dict(messages=[message("user"), message("system"), message("user")]), "messages", "turns"),
+        (dict(messages=[message("tool")]), "messages", "messages[0].role"),
+        (dict(messages=[message("user", [{"type": "image_url"}])]), "messages", "image_url"),
+        (dict(messages=[message("user", tool_calls=[{}])]), "messages", "tool_calls"),
+        (dict(messages=turns("x" * 500_000)), "messages", "500,000 characters"),
+        (dict(messages=turns("x", [("x", "y")] * 33), **ROUTED), "messages", "33 placements"),
+        (dict(prompt=["x"] * 65), "prompt", "64 prompts"),
+        (dict(prompt=["x", 1]), "prompt", "a list of either"),
+        (dict(prompt=[7, 385]), None, "from 0 to 384"),
+        (dict(prompt="x", **ROUTED), "model", "--examples"),
+        (dict(prompt="x", suffix="y", choices=["a", "b"]), "choices", "no suffix"),
+    ],
+)
+def test_a_bad_field_is_refused_by_name_before_any_pass(served, fields, param, cause):
+    passes = served.server.worker.driver.passes_run
+    path, body = (TEXT, dict(model="m")) if "prompt" in fields else (CHAT, HELLO)
+    status, reply = served.ask(path, body | fields | {"stream": True})
+    assert (status, reply["error"]["param"]) == (400, param)
+    assert cause in reply["error"]["message"]
+    assert set(reply["error"]) == {"message", "type", "param", "code"}
+    assert served.server.worker.driver.passes_run == passes
+
+
+def test_neutral_values_change_nothing(served):
+    neutral = dict(tools=[], tool_choice="auto", repetition_penalty=1.0, logprobs=None, top_k=-1)
+    neutral |= dict(frequency_penalty=0.0, response_format={"type": "text"}, user="u", top_p=1.0)
+    assert served.ask(CHAT, HELLO | neutral)[1]["choices"] == served.ask(CHAT, HELLO)[1]["choices"]
+
+
+def test_no_field_can_name_a_file_or_a_function(served, tmp_path):
+    (code := tmp_path / "own.py").write_text("open(__file__ + '.ran', 'w')\ndef f(*_): ...")
+    (calibration,) = sorted((ROOT / "tests/stored").glob("calibration*.json"))[:1]
+    Calibration.load(calibration)
+    for name in ("search", "order", "score", "vote", "weigh", "cache"):
+        for value in (f"{code}:f", "f()", str(calibration)):
+            status, reply = served.ask(CHAT, HELLO | ROUTED | {name: value})
+            assert (status, reply["error"]["param"]) == (400, name)
+    assert [path.name for path in tmp_path.iterdir()] == ["own.py"]
+
+
+@pytest.mark.parametrize(
+    "data", [b"", b"[]", b'{"model":', b'{"model":"\xff"}', b'{"model":"\\ud83d"}', b'{"n":1e999}']
+)
+def test_a_body_that_is_no_json_object_is_refused(served, data):
+    assert served.ask(CHAT, data)[0] == 400
+
+
+def test_a_body_may_not_be_deep_large_or_stalled(served, monkeypatch):
+    assert served.ask(CHAT, b'{"user":' + b"[" * 100_000)[0] == 400
+    assert served.ask(CHAT, b"", **{"Content-Length": str(2**20 + 1)})[0] == 413  # unsent
+    assert served.ask(CHAT, iter([b" " * 2**19] * 2 + [b" "]))[0] == 413  # of no stated length
+    assert served.ask(CHAT, json.dumps(HELLO).ljust(2**20))[0] == 200
+    monkeypatch.setattr(server, "BODY_SECONDS", 0.01)
+    assert served.ask(CHAT, b"{", **{"Content-Length": "2"})[0] == 408
+
+
+def test_other_routes_get_an_error_of_the_same_shape(served):
+    for path, status in (("/v1/embeddings", 404), ("/docs", 404), (CHAT, 405)):
+        found, reply = served.ask(path)
+        assert (found, reply["error"]["type"]) == (status, "invalid_request_error")
+
+
+@pytest.mark.slow
+def test_any_body_gets_a_reply_or_a_refusal(served):
+    texts = ["", " ", "A", "\0", "é😀", "{input}{output}", "<|mdm_mask|>", "\ue001", "\n\n"]
+    wild = [
+        *texts,
+        None,
+        True,
+        -1,
+        0,
+        1,
+        3,
+        0.5,
+        1e-320,
+        1e308,
+        2**31 - 1,
+        2**64,
+        [],
+        [0],
+        [""],
+        {},
+    ]
+    sound = dict(
+        n=[2],
+        stream=[True],
+        diffusing=[True],
+        stream_options=[{"include_usage": True}],
+        stop=["A", ["B", "\n"]],
+        temperature=[0.7, 1e-320, 1e-39, 1e39, 1e299],
+        top_p=[0.5, 1e-320],
+        top_k=[1, 2**31 - 1],
+        seed=[5, 2**64],
+        steps=[1, 7],
+        gen_length=["auto", 2],
+        block_length=[1, 2, 2**31 - 1],
+        threshold=[0, 1],
+        guidance=[1, 1e39],
+        cache=["examples", "block", "nested"],
+        refresh_every=[1],
+        order=["margin", "entropy", "random", "left"],
+        score=["decoded", "answer"],
+        search=["best_first", "beam", "race"],
+        positions=[[0], [-1, 0]],
+        vote=["text"],
+        choices=[["A", "BC"]],
+        weigh=["chain"],
+        template=["{output}{input}"],
+        separator=texts,
+        instruction=texts,
+        **{name: [True, False] for name in ("chat", "ban_eos", "defer_eos", "stop_early")},
+    )
+    draw, answered, before = random.Random(0), 0, served.ask(CHAT, HELLO)[1]["choices"]
+    for _ in range(250):
+        path, text = draw.choice([CHAT, CHAT, TEXT]), lambda: draw.choice(texts)
+        if path == CHAT:
+            messages = turns(text(), [(text(), text())] * draw.randrange(2), text())
+            body = dict(model=draw.choice(["m", "m:routed"]), messages=messages)
+        else:
+            body = dict(model="m", prompt=draw.choice([text(), [1, 0], [[]]]), suffix=text())
+        body |= {name: draw.choice(sound[name]) for name in draw.sample(sorted(sound), 3)}
+        if draw.random() < 0.4:
+            body[draw.choice(sorted({*sound, *body}))] = draw.choice(wild)
+        status, reply = served.ask(path, body | {"max_tokens": 3})
+        for part in reply if isinstance(reply, list) else [reply]:
+            assert "choices" in part or part["error"]["type"] != "server_error", body
+        assert status in (200, 400, 404), body
+        answered += status == 200
+    assert answered > 100
+    assert served.ask(CHAT, HELLO)[1]["choices"] == before
+
+
+def test_a_key_guards_v1_and_no_prompt_or_key_is_logged(pocket, monkeypatch, capfd, caplog):
+    monkeypatch.setenv("DLLM_FAST_API_KEY", "sesame")
+    secret = HELLO | {"messages": turns("my secret <|mdm_mask|>")}
+    with warnings.catch_warnings(record=True) as warned, serving(model=pocket) as served:
+        for path, body in ((CHAT, secret), (TEXT, secret), ("/v1/models", None)):
+            assert served.ask(path, body)[0] == 401
+            for wrong in ("Bearer sesam", "Bearer sésame", "Basic sesame", "sesame"):
+                assert served.ask(path, body, Authorization=wrong)[0] == 401
+        with served.client("sesame") as client:
+            assert client.chat.completions.create(**secret).choices
+            with pytest.raises(openai.BadRequestError):
+                client.chat.completions.create(**secret | {"max_tokens": 4096})
+        assert served.ask("/health") == (200, {"status": "ok"})
+        shown = served.ask("/metrics")[1]
+    shown += "".join([*capfd.readouterr(), caplog.text, *(str(w.message) for w in warned)])
+    assert "Serving m and m:routed at http://127.0.0.1:" in shown
+    assert "secret" not in shown
+    assert "sesame" not in shown
+
+
+def test_only_an_open_address_with_no_key_draws_a_warning():
+    with pytest.warns(UserWarning, match="--api-key"):
+        warn_if_open("0.0.0.0", None)
+    with warnings.catch_warnings(action="error"):
+        for address, key in (("0.0.0.0", "key"), ("127.0.0.1", None), ("::1", None)):
+            warn_if_open(address, key)
+
+
+def test_the_command_fails_in_a_line_before_it_loads_a_model(cli):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        serve = "serve", "--port", taken.getsockname()[1]
+        cli(*serve, error="can't listen on 127.0.0.1, port")
+        cli(*serve, "--api-key=", error="the API key is empty")
+        cli(*serve, "--temperature=-1", error="temperature must be")
+
+
+def test_a_full_queue_is_refused_at_once_and_those_in_it_are_answered(gated):
+    model, gate = gated
+    with serving("--max-queue=3", "--token-budget=1", model=model) as served:
+        driver = served.server.worker.driver
+        assert served.ask(CHAT, HELLO | {"n": 4})[0] == 400
+        with contextlib.closing(served.send(CHAT, HELLO | {"n": 3, "max_tokens": 4})) as first:
+            until(lambda: driver.active)
+            with served.client() as client, pytest.raises(openai.RateLimitError) as refusal:
+                client.chat.completions.create(**HELLO)
+            assert refusal.value.response.headers["Retry-After"] == "1"
+            assert served.ask("/health")[0] == 200  # while a pass is under way
+            gate.release()
+            until(lambda: (served.metric("running"), served.metric("waiting")) == (1, 2))
+            gate.release(100)
+            assert len(read(first)[1]["choices"]) == 3
+        assert served.ask(CHAT, HELLO | {"n": 3})[0] == 200
+
+
+def test_the_metrics_count_what_was_served(served):
+    names = [
+        ("pass_rows_count", {}),
+        ("pass_rows_sum", {}),
+        ("tokens_total", {"kind": "prompt"}),
+        ("tokens_total", {"kind": "completion"}),
+        ("reply_seconds_count", {}),
+        ("first_text_seconds_count", {}),
+        ("requests_total", {"status": "200"}),
+    ]
+    before = [served.metric(name, **labels) for name, labels in names]
+    body = HELLO | ROUTED | {"messages": turns("AB", [("CD", "EF")])}
+    usage = served.ask(CHAT, body)[1]["usage"]
+    served.ask(CHAT, body | {"stream": True})
+    after = [served.metric(name, **labels) for name, labels in names]
+    tokens = [2 * usage["prompt_tokens"], 2 * usage["completion_tokens"]]
+    assert [b - a for a, b in zip(before, after, strict=True)] == [6, 12, *tokens, 2, 1, 2]
+
+
+def test_a_large_request_takes_half_of_the_budget_and_keeps_its_answer(pocket):
+    (model, passes), examples = watched(pocket), [("AB", "CD"), ("BC", "DE"), ("CA", "EC")]
+    wanted = route(pocket, "BA", examples, 2, chat=True)
+    with serving("--token-budget", 4 * len(wanted.winner.input_ids), model=model) as served:
+        _, reply = served.ask(CHAT, HELLO | ROUTED | {"messages": turns("BA", examples)})
+    assert set(map(len, passes)) == {2}
+    scores = [placement.average_confidence for placement in wanted.placements]
+    assert reply["choices"][0]["routing"]["confidences"] == pytest.approx(scores)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_leaves_frees_its_rows_and_its_place(gated, stream):
+    model, gate = gated
+    with serving("--max-queue=2", model=model) as served:
+        driver = served.server.worker.driver
+        leaving = served.send(CHAT, HELLO | dict(max_tokens=64, n=2, stream=stream))
+        until(lambda: driver.active)
+        leaving.close()
+        until(lambda: served.metric("requests_total", status="499") == 1)
+        gate.release(1000)
+        until(lambda: not driver.active and not driver.waiting)
+        assert driver.passes_run <= 2
+        assert served.ask(CHAT, HELLO | {"n": 2})[0] == 200
+
+
+def test_a_failing_model_fails_one_request_and_a_lost_device_fails_health(pocket):
+    def forward(ids, positions):
+        if error := {3: MemoryError, 4: KeyError, 5: torch.AcceleratorError}.get(len(positions[0])):
+            raise error("in the model")
+        return pocket.forward(ids, positions)
+
+    with serving(model=dataclasses.replace(pocket, forward=forward)) as served:
+        status, reply = served.ask(CHAT, HELLO | {"max_tokens": 3})
+        assert (status, "out of memory" in reply["error"]["message"]) == (400, True)
+        with served.client() as client, pytest.raises(openai.APIError, match="the model failed"):
+            list(client.chat.completions.create(**HELLO | {"max_tokens": 4}, stream=True))
+        assert served.ask(CHAT, HELLO)[0] == served.ask("/health")[0] == 200
+        assert served.ask(CHAT, HELLO | {"max_tokens": 5})[0] == 500
+        assert served.ask("/health")[0] == 503
+
+
+@pytest.mark.slow
+def test_sigterm_finishes_what_was_admitted_and_exits_cleanly():
+    command = [sys.executable, "-m", "dllm_fast", "serve", "--model=pocket", "--port=0"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            address, port = process.stdout.readline().removesuffix("/v1\n").rsplit(":", 1)
+            assert address.endswith("http://127.0.0.1")
+            served = Running(None, int(port))
+            body = HELLO | dict(model="pocket", max_tokens=100)
+            with contextlib.closing(served.send(CHAT, body)) as admitted:
+                until(lambda: served.metric("running"))
+                process.send_signal(signal.SIGTERM)
+                assert read(admitted)[1]["choices"][0]["finish_reason"]
+            assert process.wait(60) == 0
+        finally:
+            process.kill()
