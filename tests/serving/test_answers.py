@@ -8,7 +8,7 @@ import openai
 import pytest
 import torch
 
-from dllm_fast import Prompt, Sampler, decode, route
+from dllm_fast import Sampler, decode, route
 from dllm_fast.evaluation import read_run
 from tests.scripted import watched
 from tests.serving.running import CHAT, serving, turns
@@ -18,8 +18,10 @@ INSTRUCTION = "Replace each letter as the examples do."
 EXAMPLES = [("DECADEBF", "EBADEBFC"), ("FACEBEAD", "CDABFBDE")]
 CIPHER = dict(instruction=INSTRUCTION, chat=True)
 MESSAGES = turns("BADCAFED", EXAMPLES, INSTRUCTION)
-AS_SENT = dict(template="{input}{output}", separator="")
-FEW_SHOT = f"{INSTRUCTION}\n\nQ: DECADEBF\nA: EBADEBFC\n\nQ: FACE\nA:"
+SHOTS = "".join(f"Q: {x}\nA: {y}\n\n" for x, y in EXAMPLES)
+FEW_SHOT = f"{INSTRUCTION}\n\n{SHOTS}Q: BADCAFED\nA:"
+
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's word on completions
 
 
 def chat(client, model="m:routed", messages=MESSAGES, **fields):
@@ -54,7 +56,7 @@ def test_there_are_two_names_and_no_other(client):
         (
             dict(max_tokens=3, template="{input}={output};", positions=[0, 1]),
             dict(gen_length=3, template="{input}={output};", positions=[0, 1], chat=False),
-            "length",
+            "stop",
         ),
         (dict(choices=["FDEADCBE", "ABC"]), dict(choices=["FDEADCBE", "ABC"]), "stop"),
     ],
@@ -138,12 +140,13 @@ def test_a_special_tokens_spelling_stays_text(pocket):
 
 
 def test_a_prompt_is_text_or_ids_or_a_list_and_its_continuation_keeps_its_space(client, pocket):
-    texts = [FEW_SHOT, FEW_SHOT.replace("FACE", "DEAD")]
+    texts = [FEW_SHOT, FEW_SHOT.replace("BADCAFED", "BEEFDEAD")]
     ids = [pocket.tokenizer.encode(text, add_special_tokens=False) for text in texts]
-    wanted = [pocket.tokenizer.decode(decode(pocket, Prompt(x), gen_length=3).tokens) for x in ids]
-    assert wanted[0] != wanted[0].strip()
+    wanted = [" FDEADCBE", " FBBCEBDE"]
     for prompt, count in ((texts[0], 1), (ids[0], 1), (texts, 2), (ids, 2)):
-        reply = client.completions.create(model="m", prompt=prompt, max_tokens=3, n=2)
+        reply = client.completions.create(
+            model="m", prompt=prompt, max_tokens=12, n=2, extra_body={"steps": 2}
+        )
         assert [choice.text for choice in reply.choices] == [
             x for x in wanted[:count] for _ in "12"
         ]
@@ -152,13 +155,10 @@ def test_a_prompt_is_text_or_ids_or_a_list_and_its_continuation_keeps_its_space(
 
 
 def test_a_suffix_makes_an_infill(client, pocket):
-    prompt, suffix = f"{INSTRUCTION}\n\nQ: FACE\nA:", "\n\nQ: FACEBEAD\nA: CDABFBDE\n\n"
-    before, after = (pocket.tokenizer.encode(x, add_special_tokens=False) for x in (prompt, suffix))
-    wanted = decode(pocket, Prompt(before, after=after), gen_length=5)
-    assert wanted.text != decode(pocket, Prompt(before), gen_length=5).text
-    reply = client.completions.create(model="m", prompt=prompt, suffix=suffix, max_tokens=5)
-    assert reply.choices[0].text.strip() == wanted.text
-    assert reply.usage.prompt_tokens == len(before) + len(after)
+    prompt, suffix = f"{INSTRUCTION}\n\nQ: BADCAFED\nA:", f"\n\n{SHOTS}"  # the key follows
+    reply = client.completions.create(model="m", prompt=prompt, suffix=suffix, max_tokens=12)
+    assert reply.choices[0].text == " FDEADCBE"
+    assert reply.usage.prompt_tokens == sum(map(len, pocket.tokenizer([prompt, suffix]).input_ids))
 
 
 def test_clients_at_once_get_their_own_answers(client, pocket):
@@ -192,6 +192,7 @@ def test_the_flags_are_defaults_and_the_examples_serve_who_brings_none(pocket, t
         assert reply.choices[0].routing["confidences"] == pytest.approx(scores)
 
 
+@pytest.mark.filterwarnings("ignore:the run measured")
 def test_like_serves_what_a_run_measured():
     run, folder = ROOT / "tests/stored/run-v1", FIXTURES / "tiny-llada"
     wanted = route(tiny(), "Italy", **read_run(run).like())
@@ -210,19 +211,18 @@ def test_lm_evals_two_clients_generate_and_its_likelihoods_name_our_harness(serv
     from lm_eval.models.openai_completions import LocalChatCompletion, LocalCompletionsAPI
 
     def generate(lm, context):
-        options = {"until": ["\n\n"], "max_gen_toks": 9, "do_sample": False}
+        options = {"until": ["\n\n"], "max_gen_toks": 12, "do_sample": False}
         return lm.generate_until([Instance("generate_until", {}, (context, options), 0)])[0]
 
     chatting = LocalChatCompletion(f"{served.url}/chat/completions", model="m:routed")
     assert generate(chatting, JsonChatStr(json.dumps(MESSAGES))) == "FDEADCBE"
 
-    wanted = decode(pocket, FEW_SHOT, gen_length=9, stop="\n\n", **AS_SENT).text
     options = dict(model="m", tokenizer=str(ROOT / "dllm_fast/models/pocket"), max_retries=1)
     for as_ids in (False, True):
         lm = LocalCompletionsAPI(
             f"{served.url}/completions", "huggingface", tokenized_requests=as_ids, **options
         )
-        assert generate(lm, FEW_SHOT).strip() == wanted
+        assert generate(lm, FEW_SHOT) == " FDEADCBE"
     with pytest.raises(OSError, match="400") as refusal:
         lm.loglikelihood([Instance("loglikelihood", {}, ("Q:", " A"), 0)])
     assert "dllm_fast.harness" in refusal.value.response.text

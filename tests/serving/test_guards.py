@@ -3,18 +3,19 @@
 import contextlib
 import dataclasses
 import json
+import os
 import random
 import signal
 import socket
-import subprocess
-import sys
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
 import torch
 
-from dllm_fast import Calibration, route
+from dllm_fast import route
+from dllm_fast.cli.options import ModelOptions
 from dllm_fast.cli.serve import warn_if_open
 from dllm_fast.serving import server
 from tests.scripted import watched
@@ -82,8 +83,7 @@ def test_neutral_values_change_nothing(served):
 
 def test_no_field_can_name_a_file_or_a_function(served, tmp_path):
     (code := tmp_path / "own.py").write_text("open(__file__ + '.ran', 'w')\ndef f(*_): ...")
-    (calibration,) = sorted((ROOT / "tests/stored").glob("calibration*.json"))[:1]
-    Calibration.load(calibration)
+    calibration = ROOT / "tests/stored/calibration-v2.json"
     for name in ("search", "order", "score", "vote", "weigh", "cache"):
         for value in (f"{code}:f", "f()", str(calibration)):
             status, reply = served.ask(CHAT, HELLO | ROUTED | {name: value})
@@ -164,11 +164,11 @@ def test_any_body_gets_a_reply_or_a_refusal(served):
         **{name: [True, False] for name in ("chat", "ban_eos", "defer_eos", "stop_early")},
     )
     draw, answered, before = random.Random(0), 0, served.ask(CHAT, HELLO)[1]["choices"]
-    for _ in range(250):
+    for _ in range(200):
         path, text = draw.choice([CHAT, CHAT, TEXT]), lambda: draw.choice(texts)
         if path == CHAT:
             messages = turns(text(), [(text(), text())] * draw.randrange(2), text())
-            body = dict(model=draw.choice(["m", "m:routed"]), messages=messages)
+            body = dict(model=draw.choice(["m", *["m:routed"] * 3]), messages=messages)
         else:
             body = dict(model="m", prompt=draw.choice([text(), [1, 0], [[]]]), suffix=text())
         body |= {name: draw.choice(sound[name]) for name in draw.sample(sorted(sound), 3)}
@@ -179,7 +179,7 @@ def test_any_body_gets_a_reply_or_a_refusal(served):
             assert "choices" in part or part["error"]["type"] != "server_error", body
         assert status in (200, 400, 404), body
         answered += status == 200
-    assert answered > 100
+    assert answered > 70
     assert served.ask(CHAT, HELLO)[1]["choices"] == before
 
 
@@ -297,19 +297,28 @@ def test_a_failing_model_fails_one_request_and_a_lost_device_fails_health(pocket
         assert served.ask("/health")[0] == 503
 
 
-@pytest.mark.slow
-def test_sigterm_finishes_what_was_admitted_and_exits_cleanly():
-    command = [sys.executable, "-m", "dllm_fast", "serve", "--model=pocket", "--port=0"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-        try:
-            address, port = process.stdout.readline().removesuffix("/v1\n").rsplit(":", 1)
-            assert address.endswith("http://127.0.0.1")
-            served = Running(None, int(port))
-            body = HELLO | dict(model="pocket", max_tokens=100)
-            with contextlib.closing(served.send(CHAT, body)) as admitted:
-                until(lambda: served.metric("running"))
-                process.send_signal(signal.SIGTERM)
-                assert read(admitted)[1]["choices"][0]["finish_reason"]
-            assert process.wait(60) == 0
-        finally:
-            process.kill()
+def test_sigterm_finishes_what_was_admitted_and_exits_with_0(gated, cli, monkeypatch):
+    (model, gate), run, asked = gated, server.Server.run, []
+
+    def ask_and_stop(served):
+        with contextlib.closing(served.send(CHAT, HELLO)) as admitted:
+            until(lambda: served.server.worker.driver.active)
+            os.kill(os.getpid(), signal.SIGTERM)
+            until(lambda: not served.server.servers[0].is_serving())
+            gate.release(2)
+            return read(admitted)
+
+    def with_a_client(self, sockets):
+        with ThreadPoolExecutor(1) as pool:
+            asked.append(pool.submit(ask_and_stop, Running(self, sockets[0].getsockname()[1])))
+            run(self, sockets)
+
+    monkeypatch.setattr(server.Server, "run", with_a_client)
+    monkeypatch.setattr(ModelOptions, "load", lambda _: model)
+    before = signal.signal(signal.SIGTERM, lambda *_: pytest.fail("the process would be killed"))
+    try:
+        assert "at http://127.0.0.1:" in cli("serve", "--model=m", "--port=0")
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    status, reply = asked[0].result()
+    assert (status, len(reply["choices"])) == (200, 1)

@@ -69,7 +69,7 @@ def test_only_what_the_placements_in_the_race_share_is_sent(pocket, letters):
     shot = [("a long question", "its answer")]
     assert shown(model, shot, gen_length=8) == (["a", "ab"], "abcde")
     beam = shown(model, shot, gen_length=8, search=Beam(1, 0.5))
-    assert beam == (["a", "ab", "abcde"], "abcde")
+    assert beam == (["a", "ab", "abcd", "abcde"], "abcde")  # cut after four steps
 
 
 def test_nothing_is_sent_of_a_length_that_may_be_given_up(pocket, letters):
