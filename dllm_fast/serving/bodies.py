@@ -15,7 +15,6 @@ MOST_BYTES = 2**20
 MOST_MESSAGES = 256
 MOST_N = 16
 MOST_PROMPTS = 64
-MOST_PLACEMENTS = 33
 
 
 class Refusal(Exception):

@@ -11,7 +11,10 @@ from dllm_fast.prompts.prompt import Example, Prompt, PromptTooLong
 from dllm_fast.routing.length import LONGEST
 from dllm_fast.routing.request import Request, check_forward
 from dllm_fast.routing.settings import NAMES, SAMPLER_NAMES, Settings
-from dllm_fast.serving.bodies import MOST_PLACEMENTS, Body, Refusal
+from dllm_fast.serving.bodies import Body, Refusal
+
+MOST_PLACEMENTS = 33
+MOST_WEIGHED = 2048  # tokens of the choices, over all placements
 
 _IN_ORDER = {"positions": [-1], "search": "exhaustive", "vote": None, "score": None}
 _AS_SENT: dict[str, Any] = {"template": "{input}{output}", "separator": ""}
@@ -49,6 +52,8 @@ class Offer:
         try:
             settings, longest = self._settings(body)
             each = [self._request(body, query, settings, longest) for query in body.queries]
+            if body.settings.keys() & {"choices", "weigh"}:
+                _check_choices(each[0])
             each = [_within(request, most_tokens) for request in each]
             return [_reseeded(request, i) for request in each for i in range(body.n)]
         except PromptTooLong as error:
@@ -119,6 +124,17 @@ class Offer:
             raise Refusal("choices need the prompt as text, with no suffix", "choices")
         request = Request.of(model, query, (), settings, longest)
         return dataclasses.replace(request, prompt=dataclasses.replace(request.prompt, **parts))
+
+
+def _check_choices(request: Request) -> None:
+    """The engine lays out every row of a weighing at once."""
+    tokens = 0 if request.choices is None else sum(map(len, request.choices.ids))
+    if tokens * len(request.positions) > MOST_WEIGHED:
+        raise Refusal(
+            f"choices of {tokens:,} tokens in all, at {len(request.positions)} placements, exceed "
+            f"the {MOST_WEIGHED:,} that a request may weigh",
+            "choices",
+        )
 
 
 def _within(request: Request, tokens: int) -> Request:

@@ -18,8 +18,8 @@ INSTRUCTION = "Replace each letter as the examples do."
 EXAMPLES = [("DECADEBF", "EBADEBFC"), ("FACEBEAD", "CDABFBDE")]
 CIPHER = dict(instruction=INSTRUCTION, chat=True)
 MESSAGES = turns("BADCAFED", EXAMPLES, INSTRUCTION)
-SHOTS = "".join(f"Q: {x}\nA: {y}\n\n" for x, y in EXAMPLES)
-FEW_SHOT = f"{INSTRUCTION}\n\n{SHOTS}Q: BADCAFED\nA:"
+SHOTS = "".join(f"Plain:\n{x}\nCipher:\n{y}\n\n" for x, y in EXAMPLES)
+FEW_SHOT = f"{INSTRUCTION}\n\n{SHOTS}Plain:\nBADCAFED\nCipher:\n"
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's word on completions
 
@@ -142,7 +142,7 @@ def test_a_special_tokens_spelling_stays_text(pocket):
 def test_a_prompt_is_text_or_ids_or_a_list_and_its_continuation_keeps_its_space(client, pocket):
     texts = [FEW_SHOT, FEW_SHOT.replace("BADCAFED", "BEEFDEAD")]
     ids = [pocket.tokenizer.encode(text, add_special_tokens=False) for text in texts]
-    wanted = [" FDEADCBE", " FBBCEBDE"]
+    wanted = ["FDEADCBE\n\n", "FBBCEBDE\n\n"]
     for prompt, count in ((texts[0], 1), (ids[0], 1), (texts, 2), (ids, 2)):
         reply = client.completions.create(
             model="m", prompt=prompt, max_tokens=12, n=2, extra_body={"steps": 2}
@@ -155,9 +155,12 @@ def test_a_prompt_is_text_or_ids_or_a_list_and_its_continuation_keeps_its_space(
 
 
 def test_a_suffix_makes_an_infill(client, pocket):
-    prompt, suffix = f"{INSTRUCTION}\n\nQ: BADCAFED\nA:", f"\n\n{SHOTS}"  # the key follows
+    prompt, suffix = (
+        f"{INSTRUCTION}\n\nPlain:\nBADCAFED\nCipher:\n",
+        f"\n\n{SHOTS}",
+    )  # the key follows
     reply = client.completions.create(model="m", prompt=prompt, suffix=suffix, max_tokens=12)
-    assert reply.choices[0].text == " FDEADCBE"
+    assert reply.choices[0].text == "FDEADCBE\n\n"
     assert reply.usage.prompt_tokens == sum(map(len, pocket.tokenizer([prompt, suffix]).input_ids))
 
 
@@ -222,7 +225,7 @@ def test_lm_evals_two_clients_generate_and_its_likelihoods_name_our_harness(serv
         lm = LocalCompletionsAPI(
             f"{served.url}/completions", "huggingface", tokenized_requests=as_ids, **options
         )
-        assert generate(lm, FEW_SHOT) == " FDEADCBE"
+        assert generate(lm, FEW_SHOT) == "FDEADCBE"
     with pytest.raises(OSError, match="400") as refusal:
         lm.loglikelihood([Instance("loglikelihood", {}, ("Q:", " A"), 0)])
     assert "dllm_fast.harness" in refusal.value.response.text

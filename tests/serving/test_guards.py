@@ -58,6 +58,7 @@ def message(role, content="x", **fields):
         (dict(messages=[message("user", tool_calls=[{}])]), "messages", "tool_calls"),
         (dict(messages=turns("x" * 500_000)), "messages", "500,000 characters"),
         (dict(messages=turns("x", [("x", "y")] * 33), **ROUTED), "messages", "33 placements"),
+        (dict(choices=[c * 1000 for c in "\1\2\3"]), "choices", "2,048"),
         (dict(prompt=["x"] * 65), "prompt", "64 prompts"),
         (dict(prompt=["x", 1]), "prompt", "a list of either"),
         (dict(prompt=[7, 385]), None, "from 0 to 384"),
@@ -114,6 +115,7 @@ def test_other_routes_get_an_error_of_the_same_shape(served):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::UserWarning")
 def test_any_body_gets_a_reply_or_a_refusal(served):
     texts = ["", " ", "A", "\0", "é😀", "{input}{output}", "<|mdm_mask|>", "\ue001", "\n\n"]
     wild = [

@@ -1,0 +1,194 @@
+"""`dllm-fast serve` on the pocket model: its delay, its throughput, its health and its memory.
+
+The server is a process of its own. The clients are asyncio streams in this one, which take little
+of the processor from it.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import json
+import re
+import subprocess
+import sys
+import time
+from collections.abc import AsyncIterator, Iterator
+from statistics import median, quantiles
+
+import dllm_fast
+from dllm_fast import environment
+from dllm_fast.evaluation.selection import select
+from dllm_fast.formats.tables import Table, show
+from dllm_fast.tasks import get_task
+
+TASK = get_task("cipher")
+CHAT = "/v1/chat/completions"
+Row = tuple[str, str, str]
+
+
+@contextlib.contextmanager
+def server() -> Iterator[int]:
+    flags = ["--model=pocket", "--device=cpu", "--port=0"]
+    command = [sys.executable, "-m", "dllm_fast", "serve", *flags]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            yield int(re.findall(r":(\d+)/v1", process.stdout.readline())[0])
+        finally:
+            process.terminate()
+
+
+class Client:
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self.reader, self.writer = reader, writer
+
+    async def send(self, path: str, body: dict | None = None) -> bytes:
+        """Returns the reply's head."""
+        data = b"" if body is None else json.dumps(body).encode()
+        line = f"{'POST' if data else 'GET'} {path} HTTP/1.1"
+        self.writer.write(
+            f"{line}\r\nHost: x\r\nContent-Length: {len(data)}\r\n\r\n".encode() + data
+        )
+        head = await self.reader.readuntil(b"\r\n\r\n")
+        if not head.startswith(b"HTTP/1.1 200"):
+            raise SystemExit(head.decode())
+        return head
+
+    async def ask(self, path: str, body: dict | None = None) -> bytes:
+        length = re.findall(rb"content-length: (\d+)", await self.send(path, body))[0]
+        return await self.reader.readexactly(int(length))
+
+    async def answer(self, body: dict) -> str:
+        return json.loads(await self.ask(CHAT, body))["choices"][0]["message"]["content"]
+
+    async def metric(self, name: str) -> float:
+        return float(re.findall(rf"^{name} (.*)", (await self.ask("/metrics")).decode(), re.M)[0])
+
+
+@contextlib.asynccontextmanager
+async def connect(port: int) -> AsyncIterator[Client]:
+    reader, writer = await asyncio.open_connection("127.0.0.1", port)
+    with contextlib.closing(writer):
+        yield Client(reader, writer)
+
+
+def workload(shots: int, count: int, name: str = "pocket") -> tuple[list, list[dict]]:
+    """The examples, and a request for each query."""
+    chosen = select(TASK, shots=shots, limit=count)
+    turns = [("system", TASK.instruction)]
+    turns += [turn for x, y in chosen.examples for turn in (("user", x), ("assistant", y))]
+    chats = ([*turns, ("user", query.input)] for query in chosen.queries)
+    return chosen.examples, [
+        dict(
+            model=name,
+            messages=[{"role": role, "content": text} for role, text in chat],
+            max_tokens=TASK.gen_length,
+        )
+        for chat in chats
+    ]
+
+
+async def crowd(port: int, bodies: list[dict], clients: int) -> list[str | None]:
+    """Each client sends its next request when it has a reply. A stream is left at its head."""
+    answers: list[str | None] = [None] * len(bodies)
+    todo = enumerate(bodies)
+
+    async def one() -> None:
+        async with connect(port) as client:
+            for i, body in todo:
+                if body.get("stream"):
+                    async with connect(port) as leaving:
+                        await leaving.send(CHAT, body)
+                else:
+                    answers[i] = await client.answer(body)
+
+    await asyncio.gather(*(one() for _ in range(clients)))
+    return answers
+
+
+async def delay(port: int, queries: int) -> list[Row]:
+    """The two take turns, query by query."""
+    examples, bodies = workload(1, queries)
+    settings = dict(instruction=TASK.instruction, chat=True, positions=[-1], score=None)
+    direct, served = [], []
+    with dllm_fast.Engine(dllm_fast.load("pocket", "cpu")) as engine:
+        async with connect(port) as client:
+            for body in bodies:
+                query = body["messages"][-1]["content"]
+                for times in (direct, served):
+                    await asyncio.sleep(0.02)  # for the other's OpenMP threads to stop spinning
+                    began = time.perf_counter()
+                    if times is direct:
+                        text = (
+                            engine.submit(query, examples, TASK.gen_length, **settings)
+                            .result()
+                            .text
+                        )
+                    elif await client.answer(body) != text:
+                        raise SystemExit("the server and the Engine give different answers")
+                    times.append(1000 * (time.perf_counter() - began))
+    more = median(b - a for a, b in zip(direct, served, strict=True))
+    found = f"{more:+.1f} ms on {median(direct):.1f}"
+    return [("One client's wait, against Engine.submit", found, "at most +5")]
+
+
+async def throughput(port: int, queries: int, rounds: int) -> list[Row]:
+    rows, waits = [], []
+
+    async def probe() -> None:
+        async with connect(port) as client:
+            while True:
+                began = time.perf_counter()
+                await client.ask("/health")
+                waits.append(1000 * (time.perf_counter() - began))
+                await asyncio.sleep(0.02)
+
+    for label, shots, name, count, target in (
+        ("1 shot, in order", 1, "pocket", queries, "at least 2x"),
+        ("4 shots, routed", 4, "pocket:routed", queries // 2, ""),
+    ):
+        bodies, alone, together = workload(shots, count, name)[1], [], []
+        for _ in range(rounds):
+            began = time.perf_counter()
+            wanted = await crowd(port, bodies, 1)
+            alone.append(time.perf_counter() - began)
+            probing, began = asyncio.create_task(probe()), time.perf_counter()
+            if await crowd(port, bodies, 32) != wanted:
+                raise SystemExit("32 clients get other answers than one")
+            together.append(time.perf_counter() - began)
+            probing.cancel()
+        found = f"{median(alone) / median(together):.2f}x: {count / median(together):.0f} a second"
+        rows.append((f"32 clients against one, {label}", found, target))
+    found = f"{median(waits):.1f} ms; {quantiles(waits, n=100)[-1]:.0f} at p99, {max(waits):.0f} at most"
+    return [*rows, ("/health under those loads", found, "at most 100")]
+
+
+async def memory(port: int, requests: int) -> list[Row]:
+    """Of two steps each, since it is their number that counts."""
+    bodies = [
+        body | ({"stream": True} if i % 10 == 9 else {"steps": 2})
+        for i, body in enumerate(workload(1, requests // 5)[1])
+    ]
+    sizes = []
+    for _ in range(1 + 5):  # the first warms up
+        await crowd(port, bodies, 32)
+        async with connect(port) as client:
+            sizes.append(await client.metric("process_resident_memory_bytes") / 2**20)
+    label = f"MiB resident after each fifth of {requests:,} requests, a tenth abandoned"
+    return [(label, ", ".join(f"{size:.0f}" for size in sizes), "flat")]
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--queries", type=int, default=128)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--requests", type=int, default=5000, help="for memory; 0 leaves it out")
+    options = parser.parse_args(arguments)
+    with server() as port:
+        rows = asyncio.run(delay(port, options.queries))
+        rows += asyncio.run(throughput(port, options.queries, options.rounds))
+        rows += asyncio.run(memory(port, options.requests)) if options.requests else []
+    show(Table(environment.device_name("cpu"), ("Measure", "Found", "Target"), rows, []))
+
+
+if __name__ == "__main__":
+    main()
