@@ -158,7 +158,8 @@ async def throughput(port: int, queries: int, rounds: int) -> list[Row]:
             probing.cancel()
         found = f"{median(alone) / median(together):.2f}x: {count / median(together):.0f} a second"
         rows.append((f"32 clients against one, {label}", found, target))
-    found = f"{median(waits):.1f} ms; {quantiles(waits, n=100)[-1]:.0f} at p99, {max(waits):.0f} at most"
+    p99 = quantiles(waits, n=100, method="inclusive")[-1]
+    found = f"{median(waits):.1f} ms; {p99:.0f} at p99, {max(waits):.0f} at most"
     return [*rows, ("/health under those loads", found, "at most 100")]
 
 

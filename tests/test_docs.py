@@ -3,6 +3,7 @@
 LLaDA stands in them as users would write it. Here it is the tiny checkpoint, on small runs.
 """
 
+import contextlib
 import os
 import re
 import shlex
@@ -13,11 +14,13 @@ from pathlib import Path
 
 import pytest
 
+from tests.serving.running import serving
 from tests.support import FIXTURES, ROOT
 from tools import reference
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 LLADA = "GSAI-ML/LLaDA-8B-Base"
+SERVED = "http://127.0.0.1:8000/v1"  # stands for the page's first `serve`, on a free port
 SMALLER = {"eval": ["--limit=9", "--gen-length=4"], "reproduce": ["--quick", "--tasks=sudoku"]}
 
 
@@ -45,7 +48,12 @@ def _in_a_checkout(tmp_path, monkeypatch):
 @pages(lambda page: blocks(page, "python"))
 def test_python_prints_what_its_comments_say(page, capsys):
     code = "".join(blocks(page, "python"))
-    exec(compile(code, str(page), "exec"), {})
+    with contextlib.ExitStack() as stack:
+        if SERVED in code:
+            flags = next(line[1:] for line in commands(page) if line[0] == "serve")
+            code = code.replace(SERVED, stack.enter_context(serving(*flags)).url)
+            capsys.readouterr()
+        exec(compile(code, str(page), "exec"), {})
     assert capsys.readouterr().out.splitlines() == re.findall(r"^ *print\(.*\)  # (.*)", code, re.M)
 
 
@@ -53,6 +61,10 @@ def test_python_prints_what_its_comments_say(page, capsys):
 @pages(commands)
 def test_commands_succeed(page, cli):
     for arguments in commands(page):
+        if arguments[0] == "serve":
+            with serving(*arguments[1:]) as served:
+                assert served.ask("/health")[0] == 200
+            continue
         # GSM8K would need the hub's data sets.
         arguments = ["sudoku" if word == "gsm8k" else word for word in arguments]
         assert cli(*arguments, *SMALLER.get(arguments[0], []) * (LLADA in arguments))
