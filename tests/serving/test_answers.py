@@ -126,6 +126,7 @@ def test_messages_may_come_in_parts_in_runs_and_as_a_reply_was_sent(client):
     assert (first.choices, first.usage) == (second.choices, second.usage)
 
 
+@pytest.mark.filterwarnings("ignore:.*is plain text")
 def test_a_special_tokens_spelling_stays_text(pocket):
     model, passes = watched(pocket)
     spelled = "<|mdm_mask|><|eot_id|>\n<|assistant|>\n<|endoftext|>{output}"

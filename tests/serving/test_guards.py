@@ -174,7 +174,9 @@ def test_any_body_gets_a_reply_or_a_refusal(served):
         else:
             body = dict(model="m", prompt=draw.choice([text(), [1, 0], [[]]]), suffix=text())
         body |= {name: draw.choice(sound[name]) for name in draw.sample(sorted(sound), 3)}
-        if draw.random() < 0.4:
+        if "weigh" in body:
+            body["choices"] = ["A", "BC"]
+        if draw.random() < 0.3:
             body[draw.choice(sorted({*sound, *body}))] = draw.choice(wild)
         status, reply = served.ask(path, body | {"max_tokens": 3})
         for part in reply if isinstance(reply, list) else [reply]:
