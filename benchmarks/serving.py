@@ -144,7 +144,7 @@ async def throughput(port: int, queries: int, rounds: int) -> list[Row]:
 
     for label, shots, name, count, target in (
         ("1 shot, in order", 1, "pocket", queries, "at least 2x"),
-        ("4 shots, routed", 4, "pocket:routed", queries // 2, ""),
+        ("4 shots, routed", 4, "pocket:routed", queries // 4, ""),
     ):
         bodies, alone, together = workload(shots, count, name)[1], [], []
         for _ in range(rounds):

@@ -1,4 +1,5 @@
 import dataclasses
+import gc
 import ipaddress
 import socket
 import warnings
@@ -85,6 +86,7 @@ def command(
             check_examples_fit(loaded, pairs, {"gen_length": "auto"} | options)
         offer = Offer(loaded, model.model or loaded.loading["name"], options, pairs)
         worker = Worker(loaded, Budget.of(loaded, token_budget))
+        gc.freeze()  # or each full collection walks torch's objects, and holds up every client
         try:
             server = serving.Server(offer, worker, api_key, max_queue)
             listener.listen()
@@ -93,6 +95,7 @@ def command(
             server.run([listener])
         finally:
             worker.close(cancel=True)
+            gc.unfreeze()
 
 
 def warn_if_open(address: str, key: str | None) -> None:

@@ -16,7 +16,7 @@ from dllm_fast.serving.bodies import Body, Refusal
 MOST_PLACEMENTS = 33
 MOST_WEIGHED = 2048  # tokens of the choices, over all placements
 
-_IN_ORDER = {"positions": [-1], "search": "exhaustive", "vote": None, "score": None}
+_IN_ORDER: dict[str, Any] = dict(positions=[-1], search="exhaustive", vote=None, score=None)
 _AS_SENT: dict[str, Any] = {"template": "{input}{output}", "separator": ""}
 _NO_WORDING = _AS_SENT | {"instruction": "", "chat": False}
 
