@@ -136,7 +136,7 @@ def read_body(data: bytes, chat: bool) -> Body:
         for name, value in fields.items()
         if name in _SETTINGS
     }
-    if settings.get("template", "").count("{input}") > 2:  # each copies the text
+    if fields.get("template", "").count("{input}") > 2:  # each copies the text
         raise Refusal("a request's template may hold {input} at most twice", "template")
     if chat:
         system, texts = _conversation(fields["messages"])

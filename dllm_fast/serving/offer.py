@@ -18,7 +18,7 @@ MOST_WEIGHED = 2048  # tokens of the choices, over all placements
 
 _IN_ORDER: dict[str, Any] = dict(positions=[-1], search="exhaustive", vote=None, score=None)
 _AS_SENT: dict[str, Any] = {"template": "{input}{output}", "separator": ""}
-_NO_WORDING = _AS_SENT | {"instruction": "", "chat": False}
+_NO_WORDING: dict[str, Any] = _AS_SENT | {"instruction": "", "chat": False}
 
 
 class Offer:
@@ -81,8 +81,9 @@ class Offer:
             values["chat"] = values.get("chat") or bool(self.model.tokenizer.chat_template)
 
         fixed = {} if self.is_routed(body) else _IN_ORDER
-        fixed = fixed | (_NO_WORDING if self.continues(body) else {})
-        for name in sorted(own.keys() & fixed):
+        if self.continues(body):
+            fixed = fixed | _NO_WORDING
+        if name := min(own.keys() & fixed, default=None):
             raise Refusal(f"here {name} needs the model {self.routed_name}", name)
         return Settings(**values | fixed), body.max_tokens or LONGEST
 

@@ -1,5 +1,6 @@
 """Real clients get from a real server what `route` and `decode` give."""
 
+import contextlib
 import dataclasses
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -8,6 +9,7 @@ import openai
 import pytest
 import torch
 
+from benchmarks import serving as benchmark
 from dllm_fast import Sampler, decode, route
 from dllm_fast.evaluation import read_run
 from tests.scripted import watched
@@ -230,3 +232,13 @@ def test_lm_evals_two_clients_generate_and_its_likelihoods_name_our_harness(serv
     with pytest.raises(OSError, match="400") as refusal:
         lm.loglikelihood([Instance("loglikelihood", {}, ("Q:", " A"), 0)])
     assert "dllm_fast.harness" in refusal.value.response.text
+
+
+@pytest.mark.slow
+def test_the_benchmark_runs_at_a_toy_size(monkeypatch, capsys):
+    monkeypatch.setattr(benchmark, "TASK", dataclasses.replace(benchmark.TASK, gen_length=2))
+    with serving("--model=pocket", "--device=cpu") as served:
+        monkeypatch.setattr(benchmark, "server", lambda: contextlib.nullcontext(served.port))
+        benchmark.main(["--queries=8", "--rounds=1", "--requests=50"])
+        assert served.metric("requests_total", status="200") >= 8 + 16 + 4 + 6 * 9
+    assert capsys.readouterr().out.count("32 clients") == 2
