@@ -286,8 +286,8 @@ class RoutedLM(LM):
     def _estimator(self, greedy: bool) -> Estimator:
         check_forward(self.model)
         sampler = Sampler(seed=self._seed, guidance=self.sampler.guidance)
-        machine = {name: self.options.get(name) for name in ("max_rows", "backend")}
-        settings = Settings(gen_length=1, sampler=sampler, **machine)
+        max_rows, backend = map(self.options.get, ("max_rows", "backend"))
+        settings = Settings(gen_length=1, sampler=sampler, max_rows=max_rows, backend=backend)
         return Estimator(self.method, settings, self.samples, greedy)
 
     def _request(
@@ -326,7 +326,8 @@ class RoutedLM(LM):
 
 
 def _in_our_names(given: dict[str, Any]) -> dict[str, Any]:
-    known, ours = {*_SETTINGS, *inspect.signature(RoutedLM).parameters} - {"options"}, {}
+    known = {*_SETTINGS, *inspect.signature(RoutedLM).parameters} - {"options"}
+    ours: dict[str, Any] = {}
     for name, value in given.items():
         if (own := _RENAMED.get(name, name)) not in known:
             nearest = (f"did you mean {n}=?" for n in difflib.get_close_matches(name, known, 1))

@@ -56,7 +56,7 @@ def _cue(text: str) -> str | None:
     return newline + line if earlier else None
 
 
-class Scored(NamedTuple):
+class Continued(NamedTuple):
     """A context and its continuations."""
 
     prompt: Prompt
@@ -79,7 +79,7 @@ class Contexts:
         prompt = dataclasses.replace(prompt, stop=(*prompt.stop, *stop))
         return self._fitted(prompt, bare_opening, gen_length), outputs
 
-    def scored(self, context: str, texts: list[str]) -> Scored:
+    def scored(self, context: str, texts: list[str]) -> Continued:
         model, is_chat, bare = self.model, context.startswith(_CHAT), context.rstrip()
         prompt, bare_opening, outputs = (self._chat if is_chat else self._plain)(bare)
         spaced = [context[len(bare) :] + text for text in texts]
@@ -88,7 +88,7 @@ class Contexts:
         end = model.eos_ids[:1] if FAMILIES[model.family].ends_scored else ()
         prompt = self._fitted(prompt, bare_opening, max(map(len, ids)) + len(end))
         last = dataclasses.replace(prompt, after=end, closing=() if is_chat else prompt.closing)
-        return Scored(prompt, last, ids, len(outputs))
+        return Continued(prompt, last, ids, len(outputs))
 
     def _encode(self, text: str) -> tuple[int, ...]:
         return encode(self.model.tokenizer, text)

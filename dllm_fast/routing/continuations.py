@@ -60,7 +60,7 @@ def nearest_positions(positions: Sequence[int] | None, shots: int) -> Sequence[i
 
 
 def _surest(
-    placements: dict[int, Sequence[Candidate]], estimator: Estimator, mask_id: int
+    placements: dict[int, list[Candidate]], estimator: Estimator, mask_id: int
 ) -> Program[list[tuple[float, bool]]]:
     """The same answers at each position. One answers for all: that which least doubts its best."""
     found = yield from likelihoods([*chain(*placements.values())], estimator, mask_id)
