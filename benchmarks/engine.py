@@ -30,7 +30,7 @@ def packed_attention(device: str, model: str, task: str) -> Iterator[Figure]:
     flash, lengths = has_flash(like, shape.head_size), [tokens - 3 * i for i in range(5)]
     if like.is_cuda and not flash:
         raise RuntimeError("this GPU has no FlashAttention, so it has no packed call and no graphs")
-    arena = Arena(dataclasses.replace(shape, layers=2), 6 * tokens, like, graphed=False)
+    arena = Arena(dataclasses.replace(shape, layers=2), 24 * tokens, like, graphed=False)
     leases = [*reversed(arena.lease(5, tokens) or []), None]  # the keys' ranges need no order
     sizes = shape.heads, shape.kv_heads, shape.kv_heads
     rows = [

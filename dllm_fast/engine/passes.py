@@ -119,7 +119,8 @@ class Runner:
     def calls(self, entries: list[Entry], per_pass: int) -> Iterator[list[Entry]]:
         """As few calls as the forward allows, of about equal sizes up to `per_pass`."""
         packs = isinstance(self._forward, PackedForward)
-        if self._arena and self._arena.ranges.leased:  # exact rows beside those use the spare range
+        exact = {entry.lines[0].lease is None for entry in entries}
+        if self._arena and len(exact) == 2:  # beside cached rows, exact ones use the spare range
             per_pass = min(per_pass, self._arena.spare)
         for group in [entries] if packs else grouped(entries, shape_of):
             ends = list(accumulate(map(tokens_of, group), initial=0))

@@ -40,7 +40,7 @@ class Arena:
 
     def __init__(self, shape: Shape, capacity: int, like: Tensor, graphed: bool) -> None:
         self.layers, self.capacity = shape.layers, capacity
-        self.spare = max(capacity, RUNGS[-1] * graphed)
+        self.spare = max(capacity // 4 + 1, RUNGS[-1] * graphed)
         self.ranges = Ranges(self.spare, self.spare + capacity)
         self.ladder: Ladder | None = None
         tokens, heads, size = self.spare + shape.layers * capacity, shape.kv_heads, shape.head_size
@@ -61,7 +61,7 @@ class Arena:
     def by_layer(self, places: Tensor) -> Tensor:
         """Where `places` [n] of the first layer lie in each, [layers, n]."""
         layers = torch.arange(self.layers, device=places.device)[:, None]
-        return torch.add(places, layers * (places >= self.spare), alpha=self.capacity)
+        return torch.addcmul(places, layers, (places >= self.spare) * self.capacity)
 
 
 def has_flash(like: Tensor, head_size: int) -> bool:

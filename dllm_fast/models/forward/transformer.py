@@ -103,7 +103,7 @@ class Transformer(PackedForward, nn.Module):
 
     @property
     def bytes_a_token(self) -> int:
-        """In an arena, with its share of the spare range."""
+        """In an arena, with a layer more for the spare range."""
         return (self.shape.layers + 1) * 2 * self.shape.kv_width * self.embedding.weight.itemsize
 
     def new_arena(self, capacity: int) -> Arena:
@@ -113,7 +113,8 @@ class Transformer(PackedForward, nn.Module):
             work = functools.partial(self._normed, arena=arena)
             try:
                 with _plain_mode():
-                    arena.ladder = Ladder(work, self.graphs(), arena.spare, like.device)
+                    keys = max(capacity, arena.spare)
+                    arena.ladder = Ladder(work, self.graphs(), keys, like.device)
             except RuntimeError as error:
                 if not is_out_of_memory(error):  # graphs take memory, and are only a shortcut
                     raise
