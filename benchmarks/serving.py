@@ -106,29 +106,31 @@ async def crowd(port: int, bodies: list[dict], clients: int) -> list[str | None]
 
 
 async def delay(port: int, queries: int) -> list[Row]:
-    """The two take turns, query by query."""
-    examples, bodies = workload(1, queries)
+    """The two take turns at going first. One step shows the difference with the least noise."""
+    (examples, bodies), rows = workload(1, queries), []
     settings = dict(instruction=TASK.instruction, chat=True, positions=[-1], score=None)
-    direct, served = [], []
+
+    async def direct(body: dict) -> str:
+        query, steps = body["messages"][-1]["content"], body["steps"]
+        return engine.submit(query, examples, TASK.gen_length, steps, **settings).result().text
+
     with dllm_fast.Engine(dllm_fast.load("pocket", "cpu")) as engine:
         async with connect(port) as client:
-            for body in bodies:
-                query = body["messages"][-1]["content"]
-                for times in (direct, served):
-                    await asyncio.sleep(0.02)  # for the other's OpenMP threads to stop spinning
-                    began = time.perf_counter()
-                    if times is direct:
-                        text = (
-                            engine.submit(query, examples, TASK.gen_length, **settings)
-                            .result()
-                            .text
-                        )
-                    elif await client.answer(body) != text:
+            for steps in (TASK.gen_length, 1):
+                times: dict = {direct: [], client.answer: []}
+                for i, body in enumerate(bodies):
+                    texts = set()
+                    for ask in reversed(times) if i % 2 else times:
+                        await asyncio.sleep(0.02)  # for the other's OpenMP threads to stop spinning
+                        began = time.perf_counter()
+                        texts.add(await ask(body | {"steps": steps}))
+                        times[ask].append(1000 * (time.perf_counter() - began))
+                    if len(texts) > 1:
                         raise SystemExit("the server and the Engine give different answers")
-                    times.append(1000 * (time.perf_counter() - began))
-    more = median(b - a for a, b in zip(direct, served, strict=True))
-    found = f"{more:+.1f} ms on {median(direct):.1f}"
-    return [("One client's wait, against Engine.submit", found, "at most +5")]
+                more = median(b - a for a, b in zip(*times.values(), strict=True))
+                found = f"{more:+.1f} ms on {median(times[direct]):.1f}"
+                rows.append((f"One client against Engine.submit, {steps=}", found, "at most +5"))
+    return rows
 
 
 async def throughput(port: int, queries: int, rounds: int) -> list[Row]:

@@ -240,5 +240,5 @@ def test_the_benchmark_runs_at_a_toy_size(monkeypatch, capsys):
     with serving("--model=pocket", "--device=cpu") as served:
         monkeypatch.setattr(benchmark, "server", lambda: contextlib.nullcontext(served.port))
         benchmark.main(["--queries=8", "--rounds=1", "--requests=50"])
-        assert served.metric("requests_total", status="200") >= 8 + 16 + 4 + 6 * 9
+        assert served.metric("requests_total", status="200") >= 16 + 16 + 4 + 6 * 9
     assert capsys.readouterr().out.count("32 clients") == 2
