@@ -150,7 +150,9 @@ class Transformer(PackedForward, nn.Module):
             wanted = flat.wanted if layer == self.shape.layers - 1 else None
             if wanted is not None:
                 x, q = x.index_select(0, wanted), q.index_select(0, wanted)
-            x = mix(block, x, attention(layer, q, k, v, wanted is not None))
+            attended = attention(layer, q, k, v, wanted is not None)
+            del q, k, v  # the MLP is the peak of a pass
+            x = mix(block, x, attended)
         return x
 
     def _rope(self, positions: Tensor) -> Tensor:
