@@ -34,6 +34,7 @@ from dllm_fast.ops.triton_kernels.scan import (
     exp,
     gap_below,
     gather,
+    held_within,
     is_seen,
     load_merged,
     load_tile,
@@ -168,7 +169,8 @@ def _find(row: "Row", held: "Ids", softmax: "Softmax", piece: tensor, target: te
     size, found = _tiles_per_piece(row[4]) * TILE, tl.full([], -1, tl.int32)
     for begin in range(piece * size, tl.minimum((piece + 1) * size, row[4]), CHUNK):
         ids = begin + tl.arange(0, CHUNK)
-        weights = _weight_of(gather(row, ids, is_seen(ids, row[4], held)), softmax)
+        seen = is_seen(ids, row[4], held_within(held, begin, CHUNK))
+        weights = _weight_of(gather(row, ids, seen), softmax)
         last = _pick(weights, target)[0]
         found = tl.where(last < 0, found, begin + last)
         target -= tl.sum(weights, 0)
