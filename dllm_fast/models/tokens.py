@@ -20,8 +20,8 @@ def encode(tokenizer: Any, text: str, *, markup: bool = False) -> tuple[int, ...
 
 
 def decode(tokenizer: Any, ids: Sequence[int]) -> str:
-    with _LOCK:
-        return tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+    """It sets no state and takes no lock, so an engine never waits for somebody's long prompt."""
+    return tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
 
 
 def end_ids(tokenizer: Any, declared: Sequence[int | None], *, padding: bool) -> tuple[int, ...]:

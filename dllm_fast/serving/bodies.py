@@ -57,12 +57,13 @@ class _StreamOptions(Struct):
 _Length = Annotated[int, Meta(ge=1, le=MAX_LENGTH)]
 _Count = Annotated[int, Meta(ge=-1, lt=2**31)]
 _Short = Annotated[str, Meta(max_length=1024)]
+_Stop = Annotated[str, Meta(max_length=128)]  # a stream looks for each one's start in every pass
 
 # Ours, which check their own ranges. `search` alone could take a path, so it takes only names, and
 # `vote` runs no task's code.
 _SETTINGS: dict[str, Any] = {
     "gen_length": _Length | Literal["auto"],
-    "stop": _Short | Annotated[list[_Short], Meta(max_length=32)],
+    "stop": _Stop | Annotated[list[_Stop], Meta(max_length=32)],
     "choices": Annotated[list[_Short], Meta(max_length=128)],
     "positions": Annotated[list[int], Meta(max_length=MOST_MESSAGES)],
     "search": Literal[*SEARCHES],
@@ -140,7 +141,8 @@ def read_body(data: bytes, chat: bool) -> Body:
         raise Refusal("a request's template may hold {input} at most twice", "template")
     if chat:
         system, texts = _conversation(fields["messages"])
-        settings |= {} if system is None else {"instruction": system}
+        if system is not None:
+            settings["instruction"] = "\n\n".join(filter(None, [fields.get("instruction"), system]))
     return Body(
         chat=chat,
         model=fields["model"],

@@ -1,6 +1,8 @@
 """What a server offers: one model under two names, and the defaults that a request may change."""
 
 import dataclasses
+import math
+import secrets
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -51,11 +53,13 @@ class Offer:
         """One for each choice, whose rows hold about `most_tokens` at once. This tokenizes."""
         try:
             settings, longest = self._settings(body)
-            each = [self._request(body, query, settings, longest) for query in body.queries]
-            if body.settings.keys() & {"choices", "weigh"}:
-                _check_choices(each[0])
-            each = [_within(request, most_tokens) for request in each]
-            return [_reseeded(request, i) for request in each for i in range(body.n)]
+            each = []
+            for query in body.queries:
+                request = self._request(body, query, settings, longest)
+                if body.settings.keys() & {"choices", "weigh"}:
+                    _check_choices(request)
+                each.append(_within(request, most_tokens))
+            return [_reseeded(request, i, body.stream) for request in each for i in range(body.n)]
         except PromptTooLong as error:
             message = str(error).replace("gen_length", "max_tokens")
             param = "messages" if body.chat else "prompt"
@@ -69,11 +73,20 @@ class Offer:
         own = body.settings
         drawing = {name: value for name, value in own.items() if name in SAMPLER_NAMES}
         values = self._defaults | {name: value for name, value in own.items() if name in NAMES}
-        values["sampler"] = dataclasses.replace(values.get("sampler", Sampler()), **drawing)
+        sampler = values.get("sampler", Sampler())
+        # A default gives way where a request's own field can't go with it.
+        if "choices" in own:
+            sampler = Sampler(seed=sampler.seed, guidance=sampler.guidance)
+        if own.keys() & {"choices", "vote"}:
+            values["search"] = own.get("search", "exhaustive")
+        values["sampler"] = sampler = dataclasses.replace(sampler, **drawing)
 
         if body.max_tokens and values.get("gen_length") != "auto":
             values["gen_length"] = min(body.max_tokens, own.get("gen_length", body.max_tokens))
-        values.setdefault("gen_length", "auto")
+        length = values.setdefault("gen_length", "auto")
+        if values.get("steps") and "steps" not in own and length != "auto":
+            blocks = math.ceil(length / (sampler.block_length or length))
+            values["steps"] = max(values["steps"], blocks)
 
         if "chat" not in own and own.keys() & _AS_SENT:
             values["chat"] = False
@@ -147,9 +160,11 @@ def _within(request: Request, tokens: int) -> Request:
     return request.under(dataclasses.replace(settings, max_rows=rows))
 
 
-def _reseeded(request: Request, choice: int) -> Request:
+def _reseeded(request: Request, choice: int, stream: bool) -> Request:
+    """A stream always has a seed: if the engine starts it over, it must write the same again."""
     settings, sampler = request.settings, request.settings.sampler
-    if not choice or sampler.seed is None:
+    if not (stream if sampler.seed is None else choice):
         return request
-    sampler = dataclasses.replace(sampler, seed=sampler.seed + choice)
+    seed = secrets.randbits(64) if sampler.seed is None else sampler.seed + choice
+    sampler = dataclasses.replace(sampler, seed=seed)
     return request.under(dataclasses.replace(settings, sampler=sampler))

@@ -91,6 +91,8 @@ class Choice:
                 text = work.leader()[1]
             else:
                 text = certain(work, self.request.model.mask_id, strip=not self._continues)
+                # It falls back when the engine starts over, or a tokenizer rereads a run of bytes.
+                text = max(self.text, text, key=len)
             if text != self.text:
                 self.text = text
                 self._changed()

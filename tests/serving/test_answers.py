@@ -129,6 +129,12 @@ def test_messages_may_come_in_parts_in_runs_and_as_a_reply_was_sent(client):
 
 
 @pytest.mark.filterwarnings("ignore:.*is plain text")
+def test_an_instruction_stands_before_the_system_message(client):
+    both = chat(client, instruction="Be brief.", max_tokens=2)
+    joined = turns("BADCAFED", EXAMPLES, f"Be brief.\n\n{INSTRUCTION}")
+    assert both.choices == chat(client, messages=joined, max_tokens=2).choices
+
+
 def test_a_special_tokens_spelling_stays_text(pocket):
     model, passes = watched(pocket)
     spelled = "<|mdm_mask|><|eot_id|>\n<|assistant|>\n<|endoftext|>{output}"
@@ -199,6 +205,20 @@ def test_the_flags_are_defaults_and_the_examples_serve_who_brings_none(pocket, t
 
 
 @pytest.mark.filterwarnings("ignore:the run measured")
+def test_a_default_gives_way_to_a_field_that_cannot_go_with_it(pocket):
+    flags = ["--search=best_first", "--cache=nested", "--order=left", "--block-length=4"]
+    sampler = Sampler(cache="nested", order="left", block_length=4)
+    choices = dict(choices=["FDEADCBE", "BAD"], weigh="chain")
+    with serving(*flags, "--steps=2", model=pocket) as served, served.client() as client:
+        for fields, settings in [
+            (choices, choices),
+            (dict(max_tokens=12, vote="text"), dict(gen_length=12, steps=3, sampler=sampler)),
+        ]:
+            wanted = route(pocket, "BADCAFED", EXAMPLES, **CIPHER, **settings)
+            found = chat(client, **fields).choices[0].routing["confidences"]
+            assert found == pytest.approx([p.average_confidence for p in wanted.placements])
+
+
 def test_like_serves_what_a_run_measured():
     run, folder = ROOT / "tests/stored/run-v1", FIXTURES / "tiny-llada"
     wanted = route(tiny(), "Italy", **read_run(run).like())

@@ -47,6 +47,7 @@ def message(role, content="x", **fields):
         (dict(max_tokens=4096), "messages", "exceed the model's 4,096"),
         (dict(temperature=-1), "temperature", "at least 0"),
         (dict(stop=["x"] * 33), "stop", "<= 32"),
+        (dict(stop="x" * 129), "stop", "<= 128"),
         (dict(search="race"), "search", "needs the model m:routed"),
         (dict(template="{input}" * 3 + "{output}"), "template", "at most twice"),
         (dict(messages=[]), "messages", ">= 1"),

@@ -2,15 +2,22 @@
 
 import dataclasses
 import itertools
+import json
 import random
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 from dllm_fast import Beam, Sampler, route
 from dllm_fast.engine.driver import complete
+from dllm_fast.models.tokens import encode
+from dllm_fast.routing.programs import routing
 from dllm_fast.routing.request import Request
 from dllm_fast.routing.settings import Settings
+from dllm_fast.serving.bodies import read_body
+from dllm_fast.serving.offer import Offer
 from dllm_fast.serving.replies import Choice
 from tests.serving.running import CHAT, TEXT, serving, turns
 
@@ -75,6 +82,41 @@ def test_only_what_the_placements_in_the_race_share_is_sent(pocket, letters):
 def test_nothing_is_sent_of_a_length_that_may_be_given_up(pocket, letters):
     model = writing(pocket, lambda _, length: letters("x" * 5 if length == 5 else "abcdefg"))
     assert shown(model, [("?", "!")], gen_length="auto") == (["abcdefg"], "abcdefg")
+
+
+def test_a_decode_that_starts_over_for_want_of_memory_sends_nothing_twice(pocket, letters):
+    script, calls = letters("abcd"), itertools.count()
+
+    def short_once(*_):
+        if next(calls) == 3:
+            raise MemoryError
+        return script
+
+    assert shown(writing(pocket, short_once), gen_length=6) == (["a", "ab", "abc", "abcd"], "abcd")
+
+
+def test_an_unseeded_stream_draws_the_same_if_it_starts_over_and_its_choices_differ(pocket):
+    fields = dict(model="m", prompt="?", max_tokens=4, temperature=50, n=2, stream=True)
+    requests = Offer(pocket, "m", {}).requests(read_body(json.dumps(fields).encode(), False), 99)
+    first, second = (complete(pocket, routing(each)).winner.tokens for each in requests)
+    assert complete(pocket, routing(requests[0])).winner.tokens == first != second
+
+
+def test_a_stream_goes_on_while_another_prompt_is_tokenized(pocket, letters):
+    begun, done = threading.Event(), threading.Event()
+
+    def slow(*_, **__):
+        begun.set()
+        return {"input_ids": [done.wait(10)]}
+
+    model = writing(pocket, lambda *_: letters("ab"))
+    choice = Choice(Request.of(model, "?", (), Settings(gen_length=3)), False, False, lambda: None)
+    with ThreadPoolExecutor(1) as other:
+        tokenizing = other.submit(encode, slow, "a long prompt")
+        assert begun.wait(10)
+        complete(model, choice.program(), choice.watch)
+        done.set()
+    assert (choice.text, tokenizing.result()) == ("ab", (True,))
 
 
 def test_under_any_search_and_sampler_each_text_extends_the_last(pocket, letters):
