@@ -65,7 +65,7 @@ def command(
                     _show(conversation.reply(message))
             except KeyboardInterrupt:
                 _note("Stopped. The conversation stands as it did before that message.")
-            except ValueError as error:
+            except (ValueError, MemoryError) as error:
                 _note(f"error: {error}")
                 failures += 1
     if failures and not sys.stdin.isatty():

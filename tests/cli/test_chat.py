@@ -1,5 +1,6 @@
 import dataclasses
 import io
+import re
 import sys
 from functools import partialmethod
 
@@ -24,13 +25,13 @@ def ids_of(model, text):
 def talk(cli, monkeypatch):
     """Returns standard output, standard error, and the rows of each reply's first pass."""
 
-    def run(model, typed, *options, reply="Yes.", stop_at=None, error=None):
+    def run(model, typed, *options, reply="Yes.", stop_at=None, stop=KeyboardInterrupt, error=None):
         ids = [*ids_of(model, reply), model.eos_ids[0]]
         model, passes = watched(saying(model, ids))
 
         def forward(rows, positions):
             if stop_at and stop_at in text_of(model, rows[0].tolist()):
-                raise KeyboardInterrupt
+                raise stop
             return model.forward(rows, positions)
 
         loaded, notes = dataclasses.replace(model, forward=forward), io.StringIO()
@@ -126,3 +127,10 @@ def test_the_length_is_found_unless_it_is_given(cli, monkeypatch):
 )
 def test_what_a_chat_cannot_use_is_refused(cli, flags, cause):
     cli("chat", *flags, error=cause)
+
+
+def test_a_message_that_does_not_fit_in_memory_leaves_the_conversation(talk):
+    model, full = chatting("llada"), dict(stop_at="Two?", stop=MemoryError)
+    _, notes, passes = talk(model, "One?\nTwo?\nThree?", **full, error="")
+    assert "out of memory" in notes
+    assert re.findall("One|Two|Three", text_of(model, passes[-1][0])) == ["One", "Three"]
