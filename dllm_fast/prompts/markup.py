@@ -24,6 +24,7 @@ class Markup:
 
     def __init__(self, tokenizer: Any, system: bool, shots: int) -> None:
         self._tokenizer, self._start = tokenizer, ["system"] * system
+        self._around: dict[int, list[str]] = {}  # the text before and after a message, by its place
         self.special = {i: str(x) for i, x in tokenizer.added_tokens_decoder.items() if x.special}
         spellings = sorted(self.special.values(), key=len, reverse=True)
         self._special = re.compile("|".join(map(re.escape, spellings)) or "(?!)")
@@ -57,7 +58,9 @@ class Markup:
         """`text` as the template writes it in a message of `role`: trimmed, for one."""
         roles = [*self._start, "user", "assistant", "user"]
         place = len(roles) - 1 if last else roles.index(role)
-        before, after = self._render(roles, place, "\ue003").split("\ue003")
+        if place not in self._around:
+            self._around[place] = self._render(roles, place, "\ue003").split("\ue003")
+        before, after = self._around[place]
         whole = self._render(roles, place, text)
         if not (whole.startswith(before) and whole[len(before) :].endswith(after)):
             raise ValueError(f"the chat template changes its markup for the message {text!r:.60}")
