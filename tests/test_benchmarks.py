@@ -1,12 +1,13 @@
 """The baselines are the official computation, and every benchmark runs at a toy size."""
 
+import json
 import re
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from benchmarks import accuracy, beds, caches, evaluation, host, memory, overhead
+from benchmarks import accuracy, beds, caches, evaluation, host, labels, memory, overhead
 from benchmarks.likelihood import plain_bound
 from benchmarks.measure import peak_bytes
 from benchmarks.plain import PlainTransformer, plain_decode, plain_route
@@ -112,3 +113,13 @@ def test_the_plain_bound_estimates_the_exact_one():
     torch.manual_seed(0)
     found = plain_bound(plain_twin(model.forward), model, context, answer, 240)
     assert found == pytest.approx(log_likelihood(model, Prompt(context), answer), rel=0.03)
+
+
+def test_the_label_tables_count_every_query(tmp_path, capsys, monkeypatch):
+    monkeypatch.setitem(labels.RENAMINGS, "sentiment", [{"p": "so"}, {"n": "no"}])
+    rows = [{"input": f"{y} {i}", "output": y} for y in "pn" for i in range(27)]
+    path = tmp_path / "sentiment.jsonl"
+    path.write_text("\n".join(map(json.dumps, rows)))
+    labels.main([str(path), *TINY[:2], "--draws=2", "--queries=2"])
+    counted = re.findall(r"^(\w+) +4 +\d+%", capsys.readouterr().out, re.MULTILINE)
+    assert counted == ["Choosing", "Reporting", "so", "no"]

@@ -15,6 +15,7 @@ import dllm_fast
 from dllm_fast import Prompt, log_likelihood
 from dllm_fast.harness import RoutedLM
 from dllm_fast.prompts.contexts import split_context
+from tests.models.checkpoints import write_adapter
 from tests.scripted import saying, watched
 from tests.support import FIXTURES, chatting, jsonl, text_of, tiny
 
@@ -392,3 +393,17 @@ def test_an_official_scripts_argument_works_or_names_ours(monkeypatch):
         RoutedLM(tiny(), remasking="random")
     with pytest.raises(ValueError, match="samples is given twice"):
         RoutedLM(tiny(), samples=4, mc_num=8)
+
+
+def test_an_adapter_on_another_base_is_quantised_as_load_does_it(tmp_path):
+    adapter = write_adapter(tmp_path, lora_alpha=0.5, base_model_name_or_path="gone/away")
+    base, question = FIXTURES / "tiny-dream", SimpleNamespace(args=("Question: 1 + 1?", " 2"))
+
+    def score(lm):
+        return lm.loglikelihood([question], disable_tqdm=True)
+
+    typed = RoutedLM.create_from_arg_string(f"pretrained={adapter},base={base},quantize=w8a8")
+    rounded, exact = (
+        RoutedLM(dllm_fast.load(adapter, base=base, quantize=kind)) for kind in ("w8a8", None)
+    )
+    assert score(typed) == score(rounded) != score(exact)
