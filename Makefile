@@ -29,7 +29,8 @@ $(BIN)/python:
 demo: .venv/routing
 	@sh examples/demo.sh $(BIN)/dllm-fast
 
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist worksteal
+# With no bytecode, every process that a test starts would compile the package and the tests again.
+PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n 2 --dist worksteal
 
 quick: install
 	$(PYTEST) -q -r fE -m "not slow and not gpu"

@@ -13,6 +13,13 @@ from dllm_fast.ops import backends, native
 from tests.support import MODERNBERT, needs_cuda, needs_gpu
 
 FAMILIES = ("llada", "dream")
+# What each of two workers starts with, so that only short tests are left to even out the end.
+# Modules that share a build, a fork server or their figures are on one worker.
+LONGEST = (
+    ("test_package", "test_gpu_code", "test_harness", "test_pocket", "test_examples"),
+    ("test_emulated", "test_reproduce", "test_docs", "test_distributed", "test_benchmarks"),
+)
+_images = {}
 
 
 class Target(NamedTuple):
@@ -40,9 +47,15 @@ def pytest_generate_tests(metafunc):
     metafunc.parametrize("backend", targets, indirect=True)
 
 
+@pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
     if config.getoption("emulate"):
         items[:] = [item for item in items if "backend" in getattr(item, "fixturenames", ())]
+    if hasattr(config, "workerinput"):  # xdist deals each worker one half of the list
+        first, second = ([x for n in names for x in items if x.path.stem == n] for names in LONGEST)
+        rest = [x for x in items if not any(x.path.stem in names for names in LONGEST)]
+        cut = max(len(items) // 2 - len(first), 0)
+        items[:] = first + rest[:cut] + second + rest[cut:]
 
 
 @pytest.fixture
@@ -72,6 +85,23 @@ def family(request):
 @pytest.fixture(scope="session")
 def modernbert():
     return dllm_fast.load(MODERNBERT, "cpu")
+
+
+@pytest.fixture(scope="module")
+def one_image_of_each_kind():
+    """Every figure is built, but laying one out is slow, and the tasks' figures are alike."""
+    from dllm_fast.analysis.figures.style import Chart
+
+    render = Chart.render
+
+    def once(chart, fmt):
+        if (key := (chart.name.split()[0], fmt)) not in _images:
+            _images[key] = render(chart, fmt)
+        return _images[key]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Chart, "render", once)
+        yield
 
 
 @pytest.fixture

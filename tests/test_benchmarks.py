@@ -15,6 +15,7 @@ from benchmarks.shapes import plain_twin
 from dllm_fast import Prompt, log_likelihood, route
 from dllm_fast.decoding.schedule import commit_counts
 from dllm_fast.models.checkpoints.layouts import DREAM, LLADA
+from tests.ranks import spawn
 from tests.support import FIXTURES, expected, tiny
 
 TINY = ["--model", str(FIXTURES / "tiny-llada"), "--device", "cpu", "--gen-length", "4"]
@@ -71,7 +72,7 @@ def test_the_memory_gauge_reads_a_model_with_packed_weights(modernbert):
 
 @pytest.mark.slow
 def test_the_overhead_table(capsys, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setattr(torch.multiprocessing, "spawn", spawn)
     overhead.main([*TINY, "--queries", "2", "--ranks", "2"])
     out = capsys.readouterr().out
     exact = re.findall(r"^(plain Auto-ICL|exhaustive|best_first)  .*100% +100%", out, re.MULTILINE)

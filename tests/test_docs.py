@@ -22,6 +22,7 @@ PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*
 LLADA = "GSAI-ML/LLaDA-8B-Base"
 SERVED = "http://127.0.0.1:8000/v1"  # stands for the page's first `serve`, on a free port
 SMALLER = {"eval": ["--limit=9", "--gen-length=4"], "reproduce": ["--quick", "--tasks=sudoku"]}
+FEWER = {"--limit": "--limit=2", "--speedups": "--speedups=1"}  # the last flag wins
 
 
 def blocks(page, language):
@@ -58,6 +59,7 @@ def test_python_prints_what_its_comments_say(page, capsys):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("one_image_of_each_kind")
 @pages(commands)
 def test_commands_succeed(page, cli):
     for arguments in commands(page):
@@ -67,6 +69,7 @@ def test_commands_succeed(page, cli):
             continue
         # GSM8K would need the hub's data sets.
         arguments = ["sudoku" if word == "gsm8k" else word for word in arguments]
+        arguments += [FEWER[word] for word in arguments if word in FEWER]
         assert cli(*arguments, *SMALLER.get(arguments[0], []) * (LLADA in arguments))
 
 

@@ -25,9 +25,10 @@ def test_python(name, output, capsys):
 
 @pytest.mark.slow
 def test_cpp_builds_against_the_installed_cmake_package(tmp_path):
+    """Unoptimised, which is much quicker to build. The ops tests run the optimised kernels."""
     kernels, prefix, example = (tmp_path / name for name in ("kernels", "prefix", "example"))
     for arguments in (
-        ["-S", ROOT, "-B", kernels, "-DDLLM_FAST_CUDA=OFF"],
+        ["-S", ROOT, "-B", kernels, "-DDLLM_FAST_CUDA=OFF", "-DCMAKE_BUILD_TYPE=None"],
         ["--build", kernels, "--parallel"],
         ["--install", kernels, "--prefix", prefix],
         ["-S", ROOT / "examples/cpp", "-B", example, f"-DCMAKE_PREFIX_PATH={prefix}"],

@@ -14,6 +14,7 @@ from tests.support import FIXTURES, ROOT, expected
 def test_a_wheel_from_the_sdist_routes_outside_the_checkout(tmp_path):
     def run(*command, check=True):
         environment = os.environ | {"DLLM_FAST_CUDA": "OFF", "PYTHONPATH": ""}
+        environment["CMAKE_BUILD_TYPE"] = "None"  # the other tests run the optimised build
         environment.pop("PYTHONDONTWRITEBYTECODE", None)  # or each command compiles torch anew
         done = subprocess.run(
             command, cwd=tmp_path, env=environment, capture_output=True, text=True
@@ -27,8 +28,17 @@ def test_a_wheel_from_the_sdist_routes_outside_the_checkout(tmp_path):
     assert {"dllm_fast/py.typed", "dllm_fast/analysis/page.html"} <= set(files)
     assert all(name.startswith("dllm_fast") for name in files)
 
-    run(sys.executable, "-m", "venv", "env")
-    run("env/bin/pip", "install", "--no-compile", "torch==2.13.0", wheel)
+    run(sys.executable, "-m", "venv", "--without-pip", "env")
+    run(
+        sys.executable,
+        "-m",
+        "pip",
+        "--python=env",
+        "install",
+        "--no-compile",
+        "torch==2.13.0",
+        wheel,
+    )
     case = expected("llada")["routes"][0]
     program = f"""
 import dllm_fast

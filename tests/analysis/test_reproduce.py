@@ -1,10 +1,9 @@
 """The grid, its estimate, and `dllm-fast reproduce` on a tiny checkpoint."""
 
 import json
+import os
 import shutil
 import socket
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -16,7 +15,9 @@ from dllm_fast.analysis.flops import read_size
 from dllm_fast.cli import app
 from dllm_fast.evaluation import read_run
 from tests.analysis.runs import grades, make_run
+from tests.ranks import spawn
 
+pytestmark = pytest.mark.usefixtures("one_image_of_each_kind")
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 ROWS = {
     "gsm8k": lambda n: {"question": f"{n} + 1?", "answer": f"#### {n + 1}"},
@@ -56,21 +57,6 @@ def quick(files, out, tasks):
     data = [f"--data={task}={files[task]}" for task in tasks if task in files]
     where = [f"--model={FIXTURES / 'tiny-llada'}", "--device=cpu", f"--out={out}"]
     return ["reproduce", "--quick", f"--tasks={','.join(tasks)}", *where, *data]
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _one_image_of_each_kind():
-    """Every figure is built, but laying one out is slow, and the tasks' figures are alike."""
-    render, images = Chart.render, {}
-
-    def once(chart, fmt):
-        if (key := (chart.name.split()[0], fmt)) not in images:
-            images[key] = render(chart, fmt)
-        return images[key]
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Chart, "render", once)
-        yield
 
 
 @pytest.fixture(scope="module")
@@ -132,16 +118,21 @@ def test_a_second_call_does_only_what_is_missing(whole, files, tmp_path):
     assert all(path.read_bytes() == content for path, content in untouched.items())
 
 
+def as_under_torchrun(rank, port, command, out):
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2")
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    Chart.render = lambda chart, fmt: b""  # `whole` draws them
+    result = CliRunner().invoke(app, command, catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    (out / f"stdout-{rank}").write_text(result.stdout)
+
+
 @pytest.mark.slow
 def test_two_ranks_share_the_grid_and_one_writes_the_page(whole, files, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    torchrun += ["--master-addr=127.0.0.1", f"--master-port={port}", "-m", "dllm_fast"]
-    command = [*torchrun, *quick(files, tmp_path, ["countdown"])]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=600)
-    assert done.returncode == 0, done.stderr
-    assert done.stdout.count("Wrote ") == 1
+    spawn(as_under_torchrun, (port, quick(files, tmp_path, ["countdown"]), tmp_path), 2)
+    assert sum(path.read_text().count("Wrote ") for path in tmp_path.glob("stdout-*")) == 1
     alone = {key: texts for key, texts in records(whole).items() if key[0].startswith("countdown")}
     assert records(tmp_path) == alone
     assert [path.read_text().count("\n") for path in tmp_path.glob("*/records-*")] == [1] * 12

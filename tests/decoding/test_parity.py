@@ -31,7 +31,7 @@ def test_decodes(family, backend):
 
 
 def test_routes(family, backend):
-    for case in expected(family)["routes"]:
+    for case in expected(family)["routes"][: 2 if backend.emulated else None]:
         arguments = (case[key] for key in ("query", "examples", "gen_length", "steps"))
         result = dllm_fast.route(tiny(family, backend.device), *arguments, backend=backend.name)
         assert result.position == case["position"]

@@ -21,7 +21,7 @@ from tests.support import FIXTURES, Largest, tiny
 )
 def test_a_row_of_a_batch_equals_that_row_alone(backend, sampler):
     model = tiny("llada", backend.device)
-    options = dict(gen_length=4, sampler=sampler, backend=backend.name)
+    options = dict(gen_length=3 if backend.emulated else 4, sampler=sampler, backend=backend.name)
     for placement in route(model, "3 + 4", EXAMPLES[:2], **options).placements:
         alone = decode(model, "3 + 4", EXAMPLES[:2], placement.position, **options)
         assert (alone.tokens, alone.unmask_step) == (placement.tokens, placement.unmask_step)
@@ -29,9 +29,10 @@ def test_a_row_of_a_batch_equals_that_row_alone(backend, sampler):
 
 
 def test_the_last_block_may_be_shorter(family, backend):
-    options = dict(sampler=Sampler(block_length=32), backend=backend.name)
-    when = decode(tiny(family, backend.device), "x", gen_length=50, steps=5, **options).unmask_step
-    assert (set(when[:32]), set(when[32:])) == ({0, 1, 2}, {3, 4})
+    block, length = (8, 13) if backend.emulated else (32, 50)
+    options = dict(gen_length=length, sampler=Sampler(block_length=block), backend=backend.name)
+    when = decode(tiny(family, backend.device), "x", steps=5, **options).unmask_step
+    assert (set(when[:block]), set(when[block:])) == ({0, 1, 2}, {3, 4})
 
 
 def test_fewer_steps_than_blocks_is_an_error_that_names_both():

@@ -6,10 +6,10 @@ import os
 
 import pytest
 import torch.distributed as dist
-import torch.multiprocessing
 
 from dllm_fast import Sampler, route
 from dllm_fast.routing.distributed import RankFailed
+from tests.ranks import spawn
 from tests.scripted import EXAMPLES, watched
 from tests.support import tiny
 
@@ -49,7 +49,5 @@ def scenarios(rank, ranks, store):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("ranks", [2, 3])
-def test_ranks_agree_with_one_process_and_fail_together(ranks, tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    torch.multiprocessing.spawn(scenarios, (ranks, tmp_path / "store"), ranks)
+def test_ranks_agree_with_one_process_and_fail_together(ranks, tmp_path):
+    spawn(scenarios, (ranks, tmp_path / "store"), ranks)
