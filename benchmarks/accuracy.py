@@ -27,7 +27,6 @@ SHORTCUTS = {
     "stop early": Shortcut(stop_early=True),
     "threshold 0.99": Shortcut(threshold=0.99),
     "threshold 0.9": Shortcut(threshold=0.9),
-    "w8a8": Shortcut(quantize="w8a8"),
     "examples cache": Shortcut(cache="examples"),
     "examples cache, refresh 8": Shortcut(cache="examples", refresh_every=8),
     "examples cache, threshold 0.99": Shortcut(cache="examples", threshold=0.99),
@@ -138,7 +137,8 @@ def plot(routed: Mapping[str, Points], static: Mapping[str, Points], path: Path)
                 axes.plot(*static[task][name], **look | {"markersize": 3})
                 axes.plot(*point, label=name, **look | {"markersize": 7})
             axes.set(title=task, xlabel="Time over one exact static decode", xscale="log")
-            axes.xaxis.set_major_formatter("{x:g}")
+            axes.set_xticks([0.1, 0.3, 1, 3], ["0.1", "0.3", "1", "3"])
+            axes.minorticks_off()
             style.percent_axis(axes)
             axes.grid(alpha=0.3)
         style.legend(figure, axes, columns=3)

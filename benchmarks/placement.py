@@ -102,7 +102,9 @@ def tables(bed: Bed, timed_queries: int) -> list[Table]:
     times = {n: f"{x:.2f}" for n, x in bed.times(timed_calls(bed, replayed), timed_queries).items()}
     lead = Lead(exact["Best static"], exact["Oracle"])
 
-    columns = exact | {"Best static of each example set": best_by_set(bed, runs["exact"])}
+    # Vanilla and Prefix are positions, and Random is a chance, which no paired test takes.
+    columns = {n: x for n, x in exact.items() if n not in ("Vanilla", "Prefix", "Random")}
+    columns["Best static of each example set"] = best_by_set(bed, runs["exact"])
     methods = [(name, *lead.cells(column), times.get(name, "")) for name, column in columns.items()]
     by_search = [
         (name, *lead.cells(one.right), f"{one.decodes:.2f}", times[name])
@@ -137,7 +139,7 @@ def main(arguments: list[str] | None = None) -> None:
     add("out", type=Path, help="a folder for the runs")
     add("--sets", type=int, default=10, help="of four examples, each with its own key")
     add("--queries", type=int, default=50, help="for each set")
-    add("--timed-queries", type=int, default=20)
+    add("--timed-queries", type=int, default=10)
     options = parser.parse_args(arguments)
     found = tables(
         constructed_bed(options.out, options.sets, options.queries), options.timed_queries
