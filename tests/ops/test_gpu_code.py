@@ -57,8 +57,11 @@ def test_every_triton_specialisation(arch):
             ):
                 ops.unmask_step(logits, tokens, when, order=order, backend="triton", **settings)
         assert census(x.name for x in launched) == KERNELS
-        # And so may a fourth id. float32 takes the most registers.
-        ops.unmask_step(logits.float(), tokens, when, top_k=1, banned=range(8), backend="triton")
+        # And so may a fourth id.
+        for dtype in (torch.float32, torch.bfloat16):
+            ops.unmask_step(
+                logits.to(dtype), tokens, when, top_k=1, banned=range(8), backend="triton"
+            )
     for binary in launched:
         assert_no_spills(binary.asm["cubin"], 1)
         assert_lean(binary.name, binary.asm["ptx"], r"\s(atom|red)\.", r"ld\.global\S*\.v4\.b32")

@@ -34,7 +34,6 @@ from dllm_fast.ops.triton_kernels.scan import (
     exp,
     gap_below,
     gather,
-    held_within,
     is_seen,
     load_merged,
     load_tile,
@@ -45,7 +44,7 @@ from dllm_fast.ops.triton_kernels.scan import (
 
 THREADS = constexpr(512)
 TILE = constexpr(THREADS.value * 16)
-CHUNK = constexpr(TILE.value // 2)  # of the piece that is read again
+CHUNK = constexpr(TILE.value // 4)  # of the piece that is read again; more spills with eight ids
 PIECES = constexpr(32)
 
 # (origin, scale, cutoff): weights of exp((logit - origin) * scale), and of 0 below the cut-off.
@@ -169,8 +168,7 @@ def _find(row: "Row", held: "Ids", softmax: "Softmax", piece: tensor, target: te
     size, found = _tiles_per_piece(row[4]) * TILE, tl.full([], -1, tl.int32)
     for begin in range(piece * size, tl.minimum((piece + 1) * size, row[4]), CHUNK):
         ids = begin + tl.arange(0, CHUNK)
-        seen = is_seen(ids, row[4], held_within(held, begin, CHUNK))
-        weights = _weight_of(gather(row, ids, seen), softmax)
+        weights = _weight_of(gather(row, ids, is_seen(ids, row[4], held)), softmax)
         last = _pick(weights, target)[0]
         found = tl.where(last < 0, found, begin + last)
         target -= tl.sum(weights, 0)

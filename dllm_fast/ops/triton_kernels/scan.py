@@ -154,15 +154,6 @@ def is_seen(ids: tensor, vocab: tensor, held: "Ids") -> tensor:
 
 
 @triton.jit
-def held_within(held: "Ids", begin: tensor, SIZE: constexpr) -> "list[tensor]":
-    """Those of the SIZE ids from `begin`, which is a multiple of it, and -1 for the others.
-
-    Against ids that a loop doesn't change, LLVM would keep a counter for each comparison.
-    """
-    return [tl.where((token & -SIZE) == begin, token, -1) for token in held]
-
-
-@triton.jit
 def _load_wide(pointer: tensor, ids: tensor, POLICY: constexpr) -> tensor:
     # The pointer is aligned already. The hint goes on a rounded copy, or it would reach all loads.
     aligned = tl.multiple_of((pointer.to(tl.int64) & -16).to(pointer.dtype), 16)
@@ -186,7 +177,9 @@ def load_tile(
         if guided:
             mixed = _guide(own, _load_wide(unconditional, ids, POLICY), weight)
     else:
-        seen = is_seen(ids, vocab, held_within(held, tile * SIZE, SIZE))
+        # Against ids that the loop doesn't change, LLVM would keep a counter for each comparison.
+        here = [tl.where((token & -SIZE) == tile * SIZE, token, -1) for token in held]
+        seen = is_seen(ids, vocab, here)
         own = tl.where(seen, tl.load(logits + ids, mask=seen).to(tl.float32), -INF)
         mixed = own
         if guided:
