@@ -138,8 +138,10 @@ def nested(shape: Shape, case: Case, rounds: int) -> list[Result]:
         sampler=Sampler(cache="block", block_length=case.block),
         score=None,
     )
+    exact = dict(gen_length=case.length, steps=case.steps, sampler=Sampler(block_length=case.block))
+    works["our exact static, float32"] = partial(decode, model, prompt, score=None, **exact)
     seconds = medians(works, "cpu", rounds, warm=False)
-    first, second, third, block, _, static = seconds
+    first, second, third, block, _, static, exact_static = seconds
     ratio = partial(_ratio, seconds, f"{case.steps} steps")
     return [
         ratio(first, block, "at most 0.65"),
@@ -148,6 +150,8 @@ def nested(shape: Shape, case: Case, rounds: int) -> list[Result]:
         ratio(third, plain),
         ratio(block, plain),
         ratio(static, plain),
+        ratio(static, exact_static),
+        ratio(first, exact_static),
     ]
 
 
