@@ -1,6 +1,7 @@
 """A lone `route` and `decode` on a CPU, against another checkout's. The two take turns."""
 
 import argparse
+import itertools
 import os
 import subprocess
 import sys
@@ -15,9 +16,9 @@ _TIMER = """
 import sys, time
 from dllm_fast import Prompt, Sampler, decode, load, route
 model = load("pocket", "cpu")
-prompt = Prompt(range(20, 46), [range(n, n + 54) for n in range(4)])
 for line in sys.stdin:
-    call, cache = line.split()
+    call, cache, query = line.split()
+    prompt = Prompt(range(20, 20 + int(query)), [range(n, n + 54) for n in range(4)])
     sampler = Sampler(cache=None if cache == "exact" else cache, block_length=8)
     start = time.perf_counter()
     {"route": route, "decode": decode}[call](model, prompt, gen_length=24, sampler=sampler)
@@ -44,13 +45,16 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--rounds", type=int, default=15)
     options, rows = parser.parse_args(arguments), []
     with _timer(Path(__file__).parents[1]) as ours, _timer(options.checkout) as theirs:
-        for work in (
-            f"{x} {y}" for x in ("decode", "route") for y in ("exact", "examples", "block")
-        ):
-            turns = [[_seconds(x, work) for x in (ours, theirs)] for _ in range(options.rounds + 1)]
-            now, then = (median(times[1:]) for times in zip(*turns, strict=True))
-            rows.append((work, f"{1000 * now:.1f}", f"{1000 * then:.1f}", f"{now / then:.2f}"))
-    columns = "Work", "Milliseconds here", "There", "Ratio"
+        for work in itertools.product(("decode", "route"), ("exact", "examples", "block")):
+            cells, rounds = [" ".join(work)], range(options.rounds + 1)
+            # Code for a product's shape is made at first sight, so a repeated length pays for none.
+            for queries in ([26 for _ in rounds], [10 + 7 * i % 41 for i in rounds]):
+                lines = [f"{cells[0]} {query}" for query in queries]
+                turns = [[_seconds(x, line) for x in (ours, theirs)] for line in lines][1:]
+                cells.append(f"{1000 * median(now for now, _ in turns):.0f}")
+                cells.append(f"{median(now / then for now, then in turns):.2f}")
+            rows.append(tuple(cells))
+    columns = "Work", "One length, ms", "Over theirs", "Varied lengths, ms", "Over theirs"
     show(Table(environment.device_name("cpu"), columns, rows))
 
 

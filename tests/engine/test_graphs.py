@@ -105,7 +105,7 @@ def test_an_arena_of_nans_changes_no_result(twins, branch, monkeypatch):
         arena.kept[: arena.spare] = torch.nan
         for start in (taken := lease(arena, rows, length)) or ():
             leases.append(start)
-            for layer in range(arena.layers):
+            for layer in range(model.forward.shape.layers):
                 arena.kept[start + layer * arena.capacity :][:length] = torch.nan
         return taken
 

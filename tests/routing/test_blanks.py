@@ -115,7 +115,7 @@ def test_the_answers_confidence_counts_each_blanks_own_tokens():
     model = writing(("12", 5), ("3", 3))
     logits = model.forward(torch.zeros(1, 1), None) * torch.linspace(0.5, 1, 8)[:, None]
     model = dataclasses.replace(model, forward=lambda ids, _: logits)
-    wanted = logits[0].softmax(-1).max(-1).values[[0, 1, 5]].mean()
+    wanted = logits[0].double().softmax(-1).max(-1).values[[0, 1, 5]].mean().item()
     assert decode(model, "q", **WORDING).scores["answer"] == pytest.approx(wanted)
 
 

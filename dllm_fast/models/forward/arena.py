@@ -39,12 +39,13 @@ class Arena:
     """
 
     def __init__(self, shape: Shape, capacity: int, like: Tensor, graphed: bool) -> None:
-        self.layers, self.capacity = shape.layers, capacity
+        self.capacity = capacity
         self.spare = max(capacity // 4 + 1, RUNGS[-1] * graphed)
         self.ranges = Ranges(self.spare, self.spare + capacity)
         self.ladder: Ladder | None = None
         tokens, heads, size = self.spare + shape.layers * capacity, shape.kv_heads, shape.head_size
         with torch.inference_mode(False):
+            self._offsets = torch.arange(shape.layers, device=like.device)[:, None] * capacity
             self.kept = like.new_empty(tokens, 2, heads, size)  # keys are rotated
             if like.is_cpu:  # head by head, or a head's keys would all fall in a few cache sets
                 self.kept = self.kept.view(2, heads, tokens, size).permute(2, 0, 1, 3)
@@ -60,8 +61,7 @@ class Arena:
 
     def by_layer(self, places: Tensor) -> Tensor:
         """Where `places` [n] of the first layer lie in each, [layers, n]."""
-        layers = torch.arange(self.layers, device=places.device)[:, None]
-        return torch.addcmul(places, layers, (places >= self.spare) * self.capacity)
+        return torch.addcmul(places, self._offsets, places >= self.spare)
 
 
 def has_flash(like: Tensor, head_size: int) -> bool:

@@ -88,10 +88,11 @@ class Transformer(PackedForward, nn.Module):
             self.head.weight = self.embedding.weight
         self.graphs: Callable[[], Recorder] | None = CudaRecorder
         self.idle: list[Arena] = []  # between calls, with their graphs
+        self._speeds: dict[torch.device, Tensor] = {}  # RoPE's; `to` would round a buffer
         self.requires_grad_(False)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"idle": []}  # a copy of a model captures anew
+        return super().__getstate__() | {"idle": [], "_speeds": {}}  # a copy captures anew
 
     @property
     def flash(self) -> bool:
@@ -122,7 +123,10 @@ class Transformer(PackedForward, nn.Module):
 
     def packed(self, flat: Flat, arena: Arena | None = None) -> Tensor:
         with _plain_mode():
-            return self.head(self._normed(flat, arena))
+            # Inference mode saves each op some host time, but the logits must stay writable.
+            with contextlib.nullcontext() if self.compiled else torch.inference_mode():
+                x = self._normed(flat, arena)
+            return self.head(x)
 
     def replayed(self, flat: Flat, ladder: Ladder) -> Tensor:
         """`packed`, for a padded pass. The head runs outside the graph, on what is wanted."""
@@ -156,13 +160,15 @@ class Transformer(PackedForward, nn.Module):
         return x
 
     def _rope(self, positions: Tensor) -> Tensor:
-        size, dtype = self.shape.head_size, self.embedding.weight.dtype
-        channels = torch.arange(0, size, 2, device=positions.device, dtype=torch.float32) / size
-        speeds, stretch = 1 / self.shape.rope_theta**channels, self.shape.rope_stretch
-        angles = positions[:, None] * (stretch(speeds) if stretch else speeds)
+        size, device, stretch = self.shape.head_size, positions.device, self.shape.rope_stretch
+        if device not in self._speeds:
+            channels = torch.arange(0, size, 2, device=device, dtype=torch.float32) / size
+            speeds = 1 / self.shape.rope_theta**channels
+            self._speeds.setdefault(device, stretch(speeds) if stretch else speeds)
+        angles = torch.outer(positions, self._speeds[device])
         cos, sin = angles.cos(), angles.sin()
         rope = torch.cat((cos, cos, -sin, sin), -1).view(-1, 2, size)
-        return rope if self.shape.rope_float32 else rope.to(dtype)
+        return rope if self.shape.rope_float32 else rope.to(self.embedding.weight.dtype)
 
 
 @contextlib.contextmanager
