@@ -5,6 +5,7 @@ On a CPU it runs a LLaDA an eighth as wide as the real one; on a GPU, the real s
 
 import argparse
 import dataclasses
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -112,46 +113,37 @@ def on_cpu(shape: Shape, long: Case, short: Case, rounds: int) -> list[Result]:
 
 def nested(shape: Shape, case: Case, rounds: int) -> list[Result]:
     """Every ratio is from one run. The plain decode is float32, whatever it is set against."""
-    forms = {
-        "float32": (torch.float32, None),
-        "w8a8, the rest in float32": (torch.float32, "w8a8"),
-        "w8a8, the rest in bfloat16": (torch.bfloat16, "w8a8"),
-    }
-    models = {name: random_model(shape, "cpu", *form) for name, form in forms.items()}
-    prompt, model, plain = prompt_of(case), models["float32"], "plain dual-cache static, float32"
+    model, rounded = (random_model(shape, "cpu", torch.float32, kind) for kind in (None, "w8a8"))
+    prompt, plain = prompt_of(case), "plain dual-cache static, float32"
 
-    def routed(model: Model, cache: str) -> Work:
+    def ours(call: Callable[..., object], model: Model, cache: str | None, **more: None) -> Work:
         sampler = Sampler(cache=cache, block_length=case.block)
-        return partial(route, model, prompt, [], case.length, case.steps, sampler=sampler)
+        size = dict(gen_length=case.length, steps=case.steps)
+        return partial(call, model, prompt, sampler=sampler, **size, **more)
 
     counts = commit_counts(model.family, case.length, case.steps, case.block)
     work = plain_twin(model.forward), prompt.row(4, case.length, model.mask_id), counts, "cpu"
-    works = {f"nested route, {name}": routed(own, "nested") for name, own in models.items()}
-    works["block route, float32"] = routed(model, "block")
-    works[plain] = partial(plain_cached_decode, *work, "block", case.block)
-    works["our block static, float32"] = partial(
-        decode,
-        *works["block route, float32"].args[:3],
-        -1,
-        case.length,
-        case.steps,
-        sampler=Sampler(cache="block", block_length=case.block),
-        score=None,
-    )
-    exact = dict(gen_length=case.length, steps=case.steps, sampler=Sampler(block_length=case.block))
-    works["our exact static, float32"] = partial(decode, model, prompt, score=None, **exact)
+    works = {
+        "nested route, float32": ours(route, model, "nested"),
+        "block route, float32": ours(route, model, "block"),
+        plain: partial(plain_cached_decode, *work, "block", case.block),
+        "nested route, w8a8": ours(route, rounded, "nested"),
+        "nested static, float32": ours(decode, model, "nested", score=None),
+        "block static, float32": ours(decode, model, "block", score=None),
+        "exact static, float32": ours(decode, model, None, score=None),
+    }
     seconds = medians(works, "cpu", rounds, warm=False)
-    first, second, third, block, _, static, exact_static = seconds
+    routed, block, _, eight_bits, static, block_static, exact = seconds
     ratio = partial(_ratio, seconds, f"{case.steps} steps")
     return [
-        ratio(first, block, "at most 0.65"),
-        ratio(first, plain, "at most 1.3"),
-        ratio(second, plain, "at most 1"),
-        ratio(third, plain),
-        ratio(block, plain),
-        ratio(static, plain),
-        ratio(static, exact_static),
-        ratio(first, exact_static),
+        Result(plain, "a second", seconds[plain]),
+        ratio(routed, block, "at most 0.65"),
+        ratio(routed, plain, "at most 1.3"),
+        ratio(eight_bits, plain, "at most 1"),
+        *(ratio(name, plain) for name in (block, static, block_static, exact)),
+        ratio(routed, static),
+        ratio(routed, exact),
+        ratio(block_static, exact),
     ]
 
 

@@ -66,7 +66,7 @@ def main(arguments: list[str] | None = None) -> None:
             rows.append((*map(str, cells), *(f"{peak / 2**20:,.0f}" for peak in peaks)))
     weights = sum(weight.nbytes for weight in model.forward.parameters())
     title = f"{options.model} in bfloat16: {weights / 2**20:,.0f} MiB of weights, and besides"
-    show(Table(title, ("Shots", "Tokens", "G", "Rows a pass", "Peak MiB", "With a cache"), rows))
+    show(Table(title, ("Shots", "Tokens", "G", "max_rows", "Peak MiB", "With a cache"), rows))
 
 
 if __name__ == "__main__":

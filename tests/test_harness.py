@@ -35,6 +35,15 @@ def first_rows(model, context, generation=None, **options):
     return [text_of(model, row) for row in passes[0]]
 
 
+# `python -m dllm_fast.harness`, less the reading of thousands of task files on each rank.
+WITHOUT_ITS_OWN_TASKS = """
+import functools, runpy
+from lm_eval.tasks import TaskManager
+TaskManager.__init__ = functools.partialmethod(TaskManager.__init__, include_defaults=False)
+runpy.run_module("dllm_fast.harness", run_name="__main__")
+"""
+
+
 @pytest.mark.slow
 def test_the_real_harness_gets_the_routed_answers_from_two_processes(tmp_path):
     queries = [("4 + 4?", "8"), ("5 + 5?", "10"), ("6 + 6?", "12")]
@@ -60,9 +69,10 @@ def test_the_real_harness_gets_the_routed_answers_from_two_processes(tmp_path):
         "metric_list": [{"metric": "exact_match"}],
     }
     (tmp_path / "sums.yaml").write_text(json.dumps(task))
+    (tmp_path / "harness.py").write_text(WITHOUT_ITS_OWN_TASKS)
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    command += ["-m", "--", "dllm_fast.harness", "--model", "dllm_fast", "--trust_remote_code"]
+    command += ["--", "harness.py", "--model", "dllm_fast", "--trust_remote_code"]
     command += ["--model_args", f"pretrained={FIXTURES / 'tiny-dream'},order=margin,dtype=auto"]
     command += ["--tasks", "sums.yaml", "--log_samples", "--output_path", "out"]
     alone = {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}

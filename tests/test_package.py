@@ -4,10 +4,23 @@ import os
 import subprocess
 import sys
 import zipfile
+from importlib.metadata import distribution
 
 import pytest
+from packaging.requirements import Requirement
 
 from tests.support import FIXTURES, ROOT, expected
+
+
+def link_requirements(name, folder, extras=()):
+    """Those of the installed `name`, and theirs. Installing and compiling them takes a minute."""
+    for wanted in map(Requirement, distribution(name).requires or ()):
+        if not wanted.marker or any(wanted.marker.evaluate({"extra": x}) for x in ("", *extras)):
+            found = distribution(wanted.name)
+            for top in {file.parts[0] for file in found.files} - {"..", "__pycache__"}:
+                if not (folder / top).exists():
+                    (folder / top).symlink_to(found.locate_file(top))
+            link_requirements(wanted.name, folder, wanted.extras)
 
 
 @pytest.mark.slow
@@ -15,7 +28,6 @@ def test_a_wheel_from_the_sdist_routes_outside_the_checkout(tmp_path):
     def run(*command, check=True):
         environment = os.environ | {"DLLM_FAST_CUDA": "OFF", "PYTHONPATH": ""}
         environment["CMAKE_BUILD_TYPE"] = "None"  # the other tests run the optimised build
-        environment.pop("PYTHONDONTWRITEBYTECODE", None)  # or each command compiles torch anew
         done = subprocess.run(
             command, cwd=tmp_path, env=environment, capture_output=True, text=True
         )
@@ -29,16 +41,8 @@ def test_a_wheel_from_the_sdist_routes_outside_the_checkout(tmp_path):
     assert all(name.startswith("dllm_fast") for name in files)
 
     run(sys.executable, "-m", "venv", "--without-pip", "env")
-    run(
-        sys.executable,
-        "-m",
-        "pip",
-        "--python=env",
-        "install",
-        "--no-compile",
-        "torch==2.13.0",
-        wheel,
-    )
+    link_requirements("dllm-fast", *tmp_path.glob("env/lib/*/site-packages"))
+    run(sys.executable, "-m", "pip", "--python=env", "install", "--no-index", wheel)
     case = expected("llada")["routes"][0]
     program = f"""
 import dllm_fast
