@@ -1,5 +1,6 @@
 """Models, and the `backend` fixture: a test that takes it is part of the conformance suite."""
 
+import gc
 import sys
 import warnings
 from typing import NamedTuple
@@ -34,6 +35,10 @@ def pytest_addoption(parser):
         metavar="triton|FILE",
         help="Run the conformance suite alone, in Triton's interpreter or on a host build of _cuda",
     )
+
+
+def pytest_configure():
+    gc.set_threshold(50_000)  # a full collection walks all of torch and transformers
 
 
 def pytest_generate_tests(metafunc):
