@@ -151,7 +151,7 @@ def main(arguments: list[str] | None = None) -> None:
     add("out", type=Path, help="a folder for the runs, and for shortcuts.png")
     add("--queries", type=int, default=500, help="a task, for the methods and the searches")
     add("--shortcut-queries", type=int, default=99)
-    add("--timed-queries", type=int, default=3)
+    add("--timed-queries", type=int, default=15)
     add("--confirm", nargs="*", default=[], choices=SHORTCUTS, help="to run on all queries too")
     add("--sudoku", type=Path, nargs="*", default=[], help="more Sudoku files, such as Dream's")
     options = parser.parse_args(arguments)
