@@ -5,9 +5,8 @@ On a CPU it runs a LLaDA an eighth as wide as the real one; on a GPU, the real s
 
 import argparse
 import dataclasses
-from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -49,31 +48,34 @@ def prompt_of(case: Case) -> Prompt:
     return Prompt(ids[: case.query], [ids[case.query + k :: 4] for k in range(4)])
 
 
-def time_case(model: Model, case: Case, wanted: list[str], rounds: int) -> dict[str, float]:
+def _ours(model: Model, case: Case) -> dict[str, Work]:
     """Static decodes skip the scoring pass, as their users would."""
-    prompt, net = prompt_of(case), plain_twin(model.forward)
-    row, device = prompt.row(4, case.length, model.mask_id), model.device
+    prompt, size = prompt_of(case), dict(gen_length=case.length, steps=case.steps)
     exact = Sampler(block_length=case.block)
     cached = dataclasses.replace(exact, cache=case.cache)
+    return {
+        "exact static": partial(decode, model, prompt, sampler=exact, score=None, **size),
+        "cached static": partial(decode, model, prompt, sampler=cached, score=None, **size),
+        "exact route": partial(route, model, prompt, sampler=exact, **size),
+        "cached route": partial(route, model, prompt, sampler=cached, **size),
+    }
 
-    def works(steps: int) -> dict[str, Any]:
-        counts = commit_counts(model.family, case.length, steps, case.block)
-        size = dict(gen_length=case.length, steps=steps)
-        every = {
-            "exact static": partial(decode, model, prompt, sampler=exact, score=None, **size),
-            "cached static": partial(decode, model, prompt, sampler=cached, score=None, **size),
-            "exact route": partial(route, model, prompt, sampler=exact, **size),
-            "cached route": partial(route, model, prompt, sampler=cached, **size),
-            "plain static": partial(plain_decode, net, row, counts, device),
-            "plain dual-cache static": partial(
-                plain_cached_decode, net, row, counts, device, "block", case.block
-            ),
-        }
-        return {name: every[name] for name in wanted}
 
+def _plain(model: Model, case: Case) -> dict[str, Work]:
+    row = prompt_of(case).row(4, case.length, model.mask_id)
+    counts = commit_counts(model.family, case.length, case.steps, case.block)
+    work = plain_twin(model.forward), row, counts, model.device
+    return {
+        "plain static": partial(plain_decode, *work),
+        "plain dual-cache static": partial(plain_cached_decode, *work, "block", case.block),
+    }
+
+
+def time_case(model: Model, case: Case, wanted: list[str], rounds: int) -> dict[str, float]:
+    works, device = _ours(model, case) | _plain(model, case), model.device
     if device == "cpu":  # one pass warms a CPU, and whole decodes are long there
-        decode(model, prompt, gen_length=case.length, steps=1)
-    return medians(works(case.steps), device, rounds, warm=device != "cpu")
+        decode(model, prompt_of(case), gen_length=case.length, steps=1)
+    return medians({name: works[name] for name in wanted}, device, rounds, warm=device != "cpu")
 
 
 def _ratio(
@@ -114,23 +116,16 @@ def on_cpu(shape: Shape, long: Case, short: Case, rounds: int) -> list[Result]:
 def nested(shape: Shape, case: Case, rounds: int) -> list[Result]:
     """Every ratio is from one run. The plain decode is float32, whatever it is set against."""
     model, rounded = (random_model(shape, "cpu", torch.float32, kind) for kind in (None, "w8a8"))
-    prompt, plain = prompt_of(case), "plain dual-cache static, float32"
-
-    def ours(call: Callable[..., object], model: Model, cache: str | None, **more: None) -> Work:
-        sampler = Sampler(cache=cache, block_length=case.block)
-        size = dict(gen_length=case.length, steps=case.steps)
-        return partial(call, model, prompt, sampler=sampler, **size, **more)
-
-    counts = commit_counts(model.family, case.length, case.steps, case.block)
-    work = plain_twin(model.forward), prompt.row(4, case.length, model.mask_id), counts, "cpu"
+    nesting, plain = case._replace(cache="nested"), "plain dual-cache static, float32"
+    by_nested, by_block = _ours(model, nesting), _ours(model, case._replace(cache="block"))
     works = {
-        "nested route, float32": ours(route, model, "nested"),
-        "block route, float32": ours(route, model, "block"),
-        plain: partial(plain_cached_decode, *work, "block", case.block),
-        "nested route, w8a8": ours(route, rounded, "nested"),
-        "nested static, float32": ours(decode, model, "nested", score=None),
-        "block static, float32": ours(decode, model, "block", score=None),
-        "exact static, float32": ours(decode, model, None, score=None),
+        "nested route, float32": by_nested["cached route"],
+        "block route, float32": by_block["cached route"],
+        plain: _plain(model, case)["plain dual-cache static"],
+        "nested route, w8a8": _ours(rounded, nesting)["cached route"],
+        "nested static, float32": by_nested["cached static"],
+        "block static, float32": by_block["cached static"],
+        "exact static, float32": by_block["exact static"],
     }
     seconds = medians(works, "cpu", rounds, warm=False)
     routed, block, _, eight_bits, static, block_static, exact = seconds

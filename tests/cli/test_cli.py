@@ -153,7 +153,8 @@ def test_doctor_runs_a_model_in_each_mode_and_catches_a_wrong_cache(cli, monkeyp
     command = "doctor", "--model", FIXTURES / "tiny-dream", "--device", "cpu"
     assert "cache block" in cli(*command)
     # Every layer now writes over the first one's keys and values.
-    monkeypatch.setattr(arena.Arena, "by_layer", lambda self, at: at.expand(9, -1))
+    right = arena.Arena.by_layer
+    monkeypatch.setattr(arena.Arena, "by_layer", lambda self, at: at.expand_as(right(self, at)))
     out = cli(*command, error="")
     modes = re.findall(r"^(eager|compiled|cache \w+) .*% +(\w+)", out, re.MULTILINE)
     assert [result for _, result in modes] == ["ok", "ok", *["MISMATCH"] * 3]
