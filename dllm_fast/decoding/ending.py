@@ -1,13 +1,17 @@
 """Where an answer ends."""
 
 import bisect
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from itertools import accumulate, groupby
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-if TYPE_CHECKING:  # it brings torch, and the command's --help imports this module
-    from dllm_fast.prompts.prompt import Blank
+from dllm_fast.models.tokens import Decode, continuing, decode, special_tokens
+
+if TYPE_CHECKING:  # they bring torch, and the command's --help imports this module
+    from dllm_fast.models.model import Model
+    from dllm_fast.prompts.prompt import Blank, Prompt
 
 MASK = "\u2591"
 _MOST_HELD = 16  # tokens that may wait for a character to end
@@ -30,8 +34,25 @@ class Ending:
 
     end_ids: Sequence[int]
     stop: Sequence[str]
-    decode: Callable[[list[int]], str] | None
+    decode: Decode | None
     mask_id: int | None = None  # it is never committed, so it marks a position that is open
+    # The special tokens that a stop string holds. `decode` spells these, and no answer does.
+    marks: Mapping[int, str] = field(default_factory=dict, kw_only=True)
+    spaces: int = field(default=0, kw_only=True)  # that the prompt's text has and its tokens lack
+
+    @staticmethod
+    def of(model: "Model", prompt: "Prompt") -> "Ending":
+        end_ids = tuple(dict.fromkeys((*model.eos_ids, *prompt.end_ids)))
+        spell, marks = None, {}
+        if (tokenizer := model.tokenizer) is not None:
+            stops = "\0".join(prompt.stop)
+            special = special_tokens(tokenizer) if stops else {}
+            marks = {i: text for i, text in special.items() if text in stops and i != model.mask_id}
+            before = (*prompt.opening, *(prompt.joint if prompt.examples else ()), *prompt.query)
+            spell = continuing(partial(decode, tokenizer, shown=marks), before)
+        if prompt.blanks:
+            return Endings(end_ids, prompt.stop, spell, model.mask_id, prompt.blanks, marks=marks)
+        return Ending(end_ids, prompt.stop, spell, model.mask_id, marks=marks)
 
     @property
     def leads(self) -> dict[int, str]:
@@ -54,7 +75,22 @@ class Ending:
             length = bisect.bisect(
                 range(length), False, key=lambda n: decode(tokens[:n]).startswith(text)
             )
-        return Answer(text.strip(), range(length), reason, {})
+        return Answer(self._unmarked(text, tokens[:length]).strip(), range(length), reason, {})
+
+    def spelled(self, tokens: list[int], final: bool = True) -> str:
+        """What continues the prompt's text, unstripped, up to the first mask, end or stop string.
+
+        Unless `tokens` are `final`, it leaves out what may yet become a character or a stop string.
+        """
+        assert self.decode is not None
+        settled = self.settled(tokens)
+        length = self._length(tokens[:settled])
+        text, cuts = self.decode(tokens[:length]), list[int]()
+        if not final and length == settled < len(tokens):
+            text = text.rstrip("\ufffd")
+            cuts += self._begun(text)
+        cuts += [] if (cut := self._cut(text)) is None else [cut]
+        return self._unmarked(text[self._repeated(text) : min(cuts, default=None)], tokens[:length])
 
     def partial(self, tokens: list[int]) -> str:
         """An answer under way, with a shaded cell for each mask."""
@@ -63,10 +99,7 @@ class Ending:
         runs = groupby(tokens[: self._length(tokens)], lambda token: token == self.mask_id)
         pieces = ((masked, list(run)) for masked, run in runs)
         text = "".join(MASK * len(run) if masked else decode(run) for masked, run in pieces)
-        return text[: self._cut(text)].strip()
-
-    def _length(self, tokens: list[int]) -> int:
-        return next((i for i, token in enumerate(tokens) if token in self.end_ids), len(tokens))
+        return self._unmarked(text[: self._cut(text)], tokens).strip()
 
     def reached(self, tokens: list[int]) -> bool:
         """Whether the answer's text is settled by the leading tokens that are committed."""
@@ -79,14 +112,30 @@ class Ending:
         if (cut := self._cut(text)) is None:
             return False
         # A longer stop string may have begun before the cut, and be completed yet.
-        return not any(
-            string.startswith(text[start:])
-            for string in self.stop
-            for start in range(max(0, len(text) - len(string)), cut)
-        )
+        return all(start >= cut for start in self._begun(text))
+
+    def _length(self, tokens: list[int]) -> int:
+        return next((i for i, token in enumerate(tokens) if token in self.end_ids), len(tokens))
+
+    def _repeated(self, text: str) -> int:
+        """How many of its first spaces are those that end the prompt's text."""
+        return min(self.spaces, len(text) - len(text.lstrip(" ")))
 
     def _cut(self, text: str) -> int | None:
-        return min((text.index(string) for string in self.stop if string in text), default=None)
+        own = self._repeated(text)  # the prompt's spaces alone make no stop
+        found = (text.find(string, 0 if string.strip(" ") else own) for string in self.stop)
+        return min((start for start in found if start >= 0), default=None)
+
+    def _begun(self, text: str) -> Iterator[int]:
+        """Where the rest of `text` is the start of a stop string."""
+        for string in self.stop:
+            starts = range(max(0, len(text) - len(string)), len(text))
+            yield from (start for start in starts if string.startswith(text[start:]))
+
+    def _unmarked(self, text: str, tokens: list[int]) -> str:
+        for token in self.marks.keys() & tokens:
+            text = text.replace(self.marks[token], "")
+        return text
 
 
 @dataclass(frozen=True)
@@ -106,7 +155,9 @@ class Endings(Ending):
     def _each(self, tokens: list[int]) -> Iterator[tuple[Ending, list[int]]]:
         for blank in self.blanks:
             own, tokens = tokens[: blank.length], tokens[blank.length :]
-            yield Ending(self.end_ids, (*blank.stop, *self.stop), self.decode, self.mask_id), own
+            stop = (*blank.stop, *self.stop)
+            spell = self.decode and continuing(self.decode, blank.lead_ids)
+            yield Ending(self.end_ids, stop, spell, self.mask_id, marks=self.marks), own
 
     def _joined(self, texts: list[str]) -> str:
         return "".join(b.lead + text for b, text in zip(self.blanks, texts, strict=True)).strip()
@@ -133,7 +184,7 @@ class Pieces:
     """The text of each token, worked out only when it is wanted. With no tokenizer, its id."""
 
     tokens: Sequence[int]
-    decode: Callable[[list[int]], str] | None
+    decode: Decode | None
 
     def __iter__(self) -> Iterator[str]:
         """A token is decoded after its neighbour, and a character goes to its last token."""

@@ -5,11 +5,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from dllm_fast.models.model import Model
-from dllm_fast.models.tokens import decode, encode
+from dllm_fast.models.tokens import encode, encode_each_after
 from dllm_fast.prompts.prompt import Prompt, answer_lead, read_query
 from dllm_fast.prompts.wording import split_template
-
-_TAIL = 8  # tokens of a query that may decide how its answer is tokenized
 
 
 @dataclass(frozen=True)
@@ -27,21 +25,10 @@ class Choices:
 def continuations(
     tokenizer: Any, query: Sequence[int], texts: Sequence[str]
 ) -> list[tuple[int, ...]]:
-    """The tokens that each text has after `query`. Alone, SentencePiece would open it with a mark.
-
-    Where one token would span the two, it has those that it has at the start of a line.
-    """
-    tail = decode(tokenizer, query[-_TAIL:])
-    afresh = tail == decode(tokenizer, query[-_TAIL:-1])  # a special token parts any two texts
-    starts = [(start, encode(tokenizer, start)) for start in ([] if afresh else [tail, "\n"])]
-
-    def ids_of(text: str) -> tuple[int, ...]:
-        for start, before in starts:
-            if (whole := encode(tokenizer, start + text))[: len(before)] == before:
-                return whole[len(before) :]
-        return encode(tokenizer, text)
-
-    return [*map(ids_of, texts)]
+    """The tokens that each text has after `query`. After an empty one, it opens the whole text."""
+    if not query:
+        return [encode(tokenizer, text) for text in texts]
+    return encode_each_after(tokenizer, query, texts)
 
 
 def check_spelled(tokenizer: Any, name: str, text: str, ids: Sequence[int]) -> None:

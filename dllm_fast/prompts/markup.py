@@ -10,6 +10,8 @@ from typing import Any
 
 from jinja2 import TemplateError
 
+from dllm_fast.models.tokens import special_tokens
+
 _STAND_IN = {"system": "\ue000", "user": "\ue001", "assistant": "\ue002"}  # private-use characters
 _MESSAGE = re.compile(f"[{_STAND_IN['user']}{_STAND_IN['assistant']}]")
 _TAG = r"<[^<>\s]+>|\[[^\[\]\s]+\]"
@@ -25,7 +27,7 @@ class Markup:
     def __init__(self, tokenizer: Any, system: bool, shots: int) -> None:
         self._tokenizer, self._start = tokenizer, ["system"] * system
         self._around: dict[int, list[str]] = {}  # the text before and after a message, by its place
-        self.special = {i: str(x) for i, x in tokenizer.added_tokens_decoder.items() if x.special}
+        self.special = special_tokens(tokenizer)
         spellings = sorted(self.special.values(), key=len, reverse=True)
         self._special = re.compile("|".join(map(re.escape, spellings)) or "(?!)")
 
