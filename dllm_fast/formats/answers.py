@@ -2,7 +2,8 @@
 
 Until the file is whole, a journal lies beside it, in JSON Lines: the settings, then each row's
 digest and answer. The file follows from the queries and the journal. So to resume is to write it
-again, comparing where it has bytes already and appending where it has none.
+again, comparing where it has bytes already and appending where it has none. A format that is
+written at once differs from one writing to the next, so its journal also gets the file's digest.
 """
 
 import fcntl
@@ -11,7 +12,7 @@ import json
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -23,6 +24,7 @@ from dllm_fast.formats.tables import csv_line
 
 _VERSION = 1  # of the journal
 _EDITED = "it has been edited; move it away, and it is written anew"
+_WRITTEN = b'{"written": '  # opens a line of the journal that holds the whole file's digest
 _APPENDED = (".csv", ".jsonl")
 _AT_ONCE = {".xlsx": (workbook_of, "openpyxl"), ".parquet": (parquet_of, "pyarrow")}
 
@@ -39,7 +41,7 @@ class AnswerFile:
             raise ValueError(f"--out {path} must end in .csv, .jsonl, .xlsx or .parquet")
         if not os.access(path.parent, os.W_OK):
             raise ValueError(f"--out {path} must be in a folder that exists and can be written")
-        if self._suffix in _AT_ONCE or not _has_content(self._journal_path):
+        if not _has_content(self._journal_path):
             self._check_free()
         self.is_table = self._suffix != ".jsonl"  # and so needs all its columns from the start
         self._columns: dict[tuple[str, int], None] = {}
@@ -70,49 +72,68 @@ class AnswerFile:
             check_sheet_holds(str(self.path), 1, len(header), header)
         whose = {"journal": _VERSION, "queries": self._queries.hexdigest(), **settings}
         with ExitStack() as files:
-            self._journal = files.enter_context(self._journal_path.open("a+b", buffering=0))
+            self._journal = files.enter_context(self._locked_journal())
+            self._needed = _has_content(self._journal_path)
+            files.callback(self._clear_unless_needed)  # before the lock is given up
             entries = self._begin(json.loads(json.dumps(whose | {"columns": self._ours})))
-            files.callback(self._clear_if_unused)
             if self._suffix in _APPENDED:
-                self._file = files.enter_context(self.path.open("a+b", buffering=0))
+                with _resumable(self.path):
+                    self._file = files.enter_context(self.path.open("a+b", buffering=0))
                 self._file.seek(0)
             # With no byte order mark, Excel takes UTF-8 for its own code page.
             self._due = "\ufeff" + csv_line(header) if self._suffix == ".csv" else ""
             yield self._replay(entries, records)
-            if self._suffix in _AT_ONCE:
-                content = _AT_ONCE[self._suffix][0](header, self._held)
-                self._check_free()
-                write_whole(self.path, content)
-            else:
-                os.fsync(self._file.fileno())
-            self._journal_path.unlink()
+            if self._suffix in _APPENDED:
+                with _resumable(self.path):
+                    os.fsync(self._file.fileno())
+            elif not self._written:
+                self._write_at_once(_AT_ONCE[self._suffix][0](header, self._held))
+            self._needed = False
 
     def write(self, record: Record, answer: Mapping[str, Any]) -> None:
         """A column that `answer` lacks stays empty."""
         self._append(self._journal, _line([_digest(record), answer]))
-        self._answered = True
+        self._needed = True
         self._put(record, answer)
 
+    @contextmanager
+    def _locked_journal(self) -> Iterator[IO[bytes]]:
+        """A writer that ends removes its journal, and another may have opened it just before."""
+        while True:
+            with _resumable(self._journal_path):
+                journal = self._journal_path.open("a+b", buffering=0)
+            with journal:
+                try:
+                    fcntl.flock(journal, fcntl.LOCK_EX | fcntl.LOCK_NB)  # freed even by kill -9
+                except BlockingIOError:
+                    raise ValueError(
+                        f"another process is writing {self.path}; wait for it"
+                    ) from None
+                if _is_at(journal, self._journal_path):
+                    yield journal
+                    return
+
     def _begin(self, whose: dict[str, Any]) -> list[bytes]:
-        """Lock the journal, and return its entries if they belong to this command."""
-        try:
-            fcntl.flock(self._journal, fcntl.LOCK_EX | fcntl.LOCK_NB)  # freed even by kill -9
-        except BlockingIOError:
-            raise ValueError(f"another process is writing {self.path}; wait for it") from None
+        """The journal's entries, if they belong to this command."""
         self._journal.seek(0)
         content = self._journal.read()
         *lines, torn = content.split(b"\n")
         if content and not _line(whose).startswith(content[: len(b'{"journal"')]):
             raise ValueError(f"--out needs the name {self._journal_path}, which is taken")
-        then = self._decoded(lines[0]) if len(lines) > 1 else whose
+        self._needed, self._written = len(lines) > 1, False
+        then = self._decoded(lines[0]) if self._needed else whose
         differing = [key for key in then | whose if then.get(key) != whose.get(key)]
         if differing and (self._suffix in _AT_ONCE or _has_content(self.path)):
             raise self._refusal(f"this command differs in its {differing[0]}")
-        self._answered = len(lines) > 1 and not differing
-        if self._answered:
+        if self._needed and not differing:
+            if self._suffix in _AT_ONCE and _has_content(self.path):
+                self._written = _written(self.path.read_bytes()) in content
+                if not self._written:
+                    self._check_free()
             self._journal.truncate(len(content) - len(torn))
-            return lines[1:]
+            return [line for line in lines[1:] if not line.startswith(_WRITTEN)]
         self._check_free()
+        self._needed = False
         self._journal.truncate(0)
         self._append(self._journal, _line(whose))
         return []
@@ -150,13 +171,16 @@ class AnswerFile:
         self._append(self._file, data[len(there) :])
 
     def _append(self, file: IO[bytes], data: bytes) -> None:
-        try:
+        with _resumable(file.name):
             while data:
                 data = data[file.write(data) :]
-        except OSError as error:
-            raise OSError(
-                f"can't write {file.name}: {error.strerror}; the same command will resume"
-            ) from None
+
+    def _write_at_once(self, content: bytes) -> None:
+        self._check_free()
+        self._append(self._journal, _written(content))
+        writer = hashlib.sha256(os.fsencode(self.path.name)).hexdigest()[:8]
+        with _resumable(self.path):
+            write_whole(self.path, content, writer)
 
     def _decoded(self, line: bytes) -> Any:
         try:
@@ -164,8 +188,8 @@ class AnswerFile:
         except ValueError:
             raise self._refusal("its journal is damaged") from None
 
-    def _clear_if_unused(self) -> None:
-        if not self._answered:
+    def _clear_unless_needed(self) -> None:
+        if not self._needed:
             self._journal_path.unlink(missing_ok=True)
 
     def _check_free(self) -> None:
@@ -232,5 +256,26 @@ def _line(value: object) -> bytes:
     return json.dumps(value).encode() + b"\n"
 
 
+def _written(content: bytes) -> bytes:
+    return _line({"written": hashlib.sha256(content).hexdigest()})
+
+
+@contextmanager
+def _resumable(name: object) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        cause = getattr(error.__cause__, "strerror", error.strerror)
+        raise OSError(f"can't write {name}: {cause}; the same command will resume") from None
+
+
+def _is_at(file: IO[bytes], path: Path) -> bool:
+    with suppress(FileNotFoundError):
+        return os.path.samestat(os.fstat(file.fileno()), path.stat())
+    return False
+
+
 def _has_content(path: Path) -> bool:
-    return path.exists() and path.stat().st_size > 0
+    with suppress(FileNotFoundError):  # another writer may remove its journal at any moment
+        return path.stat().st_size > 0
+    return False

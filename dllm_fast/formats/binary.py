@@ -285,11 +285,22 @@ def check_sheet_holds(where: str, rows: int, columns: int, cells: Iterable[Any])
 
 
 def workbook_of(names: Sequence[str], rows: Sequence[Sequence[Any]]) -> bytes:
+    """Made in memory. openpyxl would put the sheet in a temporary file, and a disk can be full."""
     from openpyxl import Workbook
     from openpyxl.cell import WriteOnlyCell
+    from openpyxl.worksheet._writer import WorksheetWriter
+    from openpyxl.writer.excel import ExcelWriter
 
-    book = Workbook(write_only=True)
+    book, xml = Workbook(write_only=True), io.BytesIO()
     sheet = book.create_sheet("Answers")
+    sheet._writer = WorksheetWriter(sheet, xml)
+    sheet._writer.write_top()
+
+    class Writer(ExcelWriter):
+        def write_worksheet(self, sheet: Any) -> None:
+            sheet.close()
+            self._archive.writestr(sheet.path.removeprefix("/"), xml.getvalue())
+            self.manifest.append(sheet)
 
     def written(source: Any) -> Any:
         if (value := _native(source)) is None:
@@ -305,7 +316,7 @@ def workbook_of(names: Sequence[str], rows: Sequence[Sequence[Any]]) -> bytes:
 
     for row in (names, *rows):
         sheet.append(list(map(written, row)))
-    book.save(file := io.BytesIO())
+    Writer(book, zipfile.ZipFile(file := io.BytesIO(), "w", zipfile.ZIP_DEFLATED)).save()
     return file.getvalue()
 
 

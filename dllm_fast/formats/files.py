@@ -5,14 +5,17 @@ import shutil
 from pathlib import Path
 
 
-def write_whole(path: str | os.PathLike[str], content: str | bytes) -> None:
-    """Replace the file only once all of `content` is on the disk, which may be full."""
+def write_whole(path: str | os.PathLike[str], content: str | bytes, writer: str = "") -> None:
+    """Replace the file only once all of `content` is on the disk, which may be full.
+
+    A sole `writer` that names itself takes over the scratch file of one that was killed.
+    """
     data = content.encode() if isinstance(content, str) else content
     if os.path.exists(path) and not os.path.isfile(path):  # a pipe or a device, such as /dev/stdout
         Path(path).write_bytes(data)
         return
     target = Path(path).resolve()  # a link stays a link
-    scratch = target.with_name(f".{os.getpid()}-{target.name[:40]}.partial")
+    scratch = target.with_name(f".{writer or os.getpid()}-{target.name[:40]}.partial")
     try:
         with scratch.open("wb") as file:
             file.write(data)

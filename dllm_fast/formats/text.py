@@ -325,7 +325,11 @@ def _record(value: Any, where: str) -> Record:
 
 
 class _Json:
-    """JSON of any length. The json module decodes each row, in a window that holds the longest."""
+    """JSON of any length. The json module decodes each row, in a window that holds the longest.
+
+    A streaming library won't do. ijson and msgspec refuse the NaN that Python writes, json-stream
+    and jiter refuse half an emoji, and none of them gives the line on which a row starts.
+    """
 
     def __init__(self, pieces: Lines, name: str) -> None:
         self._pieces, self._name = pieces, name

@@ -3,8 +3,10 @@
 import csv
 import datetime
 import decimal
+import fcntl
 import json
 import os
+import random
 import resource
 from itertools import islice
 from pathlib import Path
@@ -232,17 +234,64 @@ def test_an_edited_file_is_left_alone_and_its_answers_are_kept(write, change):
     assert answer(source, "a.csv") == ["c"]
 
 
-def test_a_full_disk_loses_no_answer(write):
-    source = write("q.csv", f"input,note\na,{'x' * 300}\nb,{'y' * 300}\nc,z\n")
+@pytest.mark.parametrize("suffix", SUFFIXES)
+@pytest.mark.parametrize("room", [50, 1000], ids=["for the journal", "for the file"])
+def test_a_full_disk_gives_one_line_and_loses_no_answer(write, suffix, room):
+    notes, out = [random.Random(i).randbytes(300).hex() for i in range(3)], f"a{suffix}"
+    source = write("q.csv", "input,note\na,{}\nb,{}\nc,{}\n".format(*notes))
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (500, limits[1]))
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
     try:
-        with pytest.raises(OSError, match=r"can't write a\.csv: .* the same command will resume"):
-            answer(source, "a.csv")
+        with pytest.raises(
+            OSError, match=f"^can't write {out}.*large; the same command will resume$"
+        ):
+            answer(source, out)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert answer(source, "a.csv") == ["c"]
-    assert grid("a.csv")[2:] == [["b", "y" * 300, "B"], ["c", "z", "C"]]
+    left = "abc" if room == 50 else "c" if suffix in (".csv", ".jsonl") else ""
+    assert answer(source, out) == list(left)
+    assert grid(out)[1:] == [[x, note, x.upper()] for x, note in zip("abc", notes, strict=True)]
+    assert sorted(os.listdir()) == [out, "q.csv"]
+
+
+@pytest.mark.parametrize("suffix", [".xlsx", ".parquet"])
+@pytest.mark.parametrize("renamed", [False, True])
+def test_a_kill_while_the_whole_file_is_written_leaves_nothing_in_the_end(
+    write, monkeypatch, suffix, renamed
+):
+    source, out = write("q.csv", QUERIES), f"a{suffix}"
+    with monkeypatch.context() as killed:  # what a kill would keep from happening
+        killed.setattr(Path, "unlink", lambda *_, **__: None)
+        killed.setattr(os, "getpid", lambda: 1)
+        if not renamed:
+            killed.setattr(Path, "replace", lambda *_: None)
+        answer(source, out)
+    assert len(os.listdir()) == 3
+    assert answer(source, out) == []
+    assert [row[-1] for row in grid(out)[1:]] == ["É", "TWO\nLINES", "C"]
+    assert sorted(os.listdir()) == [out, "q.csv"]
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
+@pytest.mark.parametrize("begun", [False, True])
+@pytest.mark.parametrize(("owner", "step"), [(AnswerFile, "survey"), (fcntl, "flock")])
+def test_a_writer_that_another_overtakes_leaves_nothing_beside_the_file(
+    write, monkeypatch, suffix, begun, owner, step
+):
+    source, out, real = write("q.csv", QUERIES), f"a{suffix}", getattr(owner, step)
+    if begun:
+        interrupted(source, out, 1)
+
+    def overtaken(*arguments):
+        monkeypatch.setattr(owner, step, real)
+        answer(source, out)
+        return real(*arguments)
+
+    monkeypatch.setattr(owner, step, overtaken)
+    with pytest.raises(ValueError, match="exists; remove it"):
+        answer(source, out)
+    assert len(grid(out)) == 4
+    assert sorted(os.listdir()) == [out, "q.csv"]
 
 
 def test_removing_the_file_starts_over_with_other_settings(write):
@@ -266,6 +315,9 @@ def test_a_file_of_the_users_is_never_written_over(write):
 
     with pytest.raises(ValueError, match=r"b\.xlsx exists"):
         saved_meanwhile()
+    with pytest.raises(ValueError, match=r"b\.xlsx exists"):
+        answer(source, "b.xlsx")
+    assert Path("b.xlsx.resume").exists()
     assert Path("a.csv.resume").read_text() == Path("b.xlsx").read_text() == "mine"
 
 

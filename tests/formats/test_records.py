@@ -72,6 +72,12 @@ def test_numbers_and_booleans_keep_their_spelling(write):
     assert read_pairs(write("a.jsonl", f'{{"input": {huge}, "output": true}}')) == [(huge, "true")]
 
 
+@pytest.mark.parametrize("frame", ["[%s]", '{"rows": [%s]}'])
+def test_what_strict_json_lacks_does_no_harm_in_an_unused_column(write, frame):
+    row = r'{"input": 1e3, "output": -0, "a": NaN, "b": -Infinity, "c": "\ud83d", "d": 1, "d": 2}'
+    assert read_pairs(write("a.json", frame % row)) == [("1e3", "-0")]
+
+
 @pytest.mark.parametrize(
     ("name", "content", "lines"),
     [

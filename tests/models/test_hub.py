@@ -1,7 +1,11 @@
-"""What is downloaded, from a hub made of folders."""
+"""What is downloaded, from a mirror on the loopback address that serves files and no listing."""
 
+import hashlib
 import json
+import re
 import shutil
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import huggingface_hub
 import pytest
@@ -12,38 +16,81 @@ from tests.models.checkpoints import IDS, ROWS, copy_of, logits_of, shard, write
 from tests.support import FIXTURES, tiny
 
 
-class Hub:
-    def __init__(self, cache):
-        self.cache, self.commits, self.folders, self.fetched = cache, {}, {}, set()
+class Files(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, body = self.server, b""
+        name, revision, file = re.fullmatch("/(.*)/resolve/(.*?)/(.*)", self.path).groups()
+        hub.asked.append(file)
+        if (commit := hub.commits.get((name, revision))) is None:
+            status, headers = 404, {"X-Error-Code": "RevisionNotFound"}
+        elif file in hub.failing:
+            status, headers = hub.failing[file], {}
+        elif (path := hub.folders[commit] / file).is_file():
+            body = path.read_bytes()
+            status, headers = 200, {"X-Repo-Commit": commit, "ETag": hashlib.sha1(body).hexdigest()}
+            hub.fetched.add(file)
+        else:
+            status, headers = 404, {"X-Repo-Commit": commit, "X-Error-Code": "EntryNotFound"}
+        self.send_response(status)
+        for header, value in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(header, value)
+        self.end_headers()
+        self.wfile.write(body if self.command == "GET" else b"")
+
+    do_HEAD = do_GET
+
+    def log_message(self, *_):
+        pass
+
+
+class Hub(ThreadingHTTPServer):
+    request_queue_size = 32
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Files)
+        self.commits, self.folders, self.failing, self.asked, self.fetched = {}, {}, {}, [], set()
 
     def push(self, name, folder, branch="main"):
         commit = f"{len(self.folders):040}"
         self.folders[commit] = folder
         self.commits |= {(name, branch): commit, (name, commit): commit}
 
-    def snapshot_download(self, name, revision, allow_patterns):
-        if (commit := self.commits.get((name, revision or "main"))) is None:
-            raise OSError(f"404 Client Error.\n\nNot Found: {name} at {revision}")
-        folder, snapshot = self.folders[commit], self.cache / commit
-        files = [str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()]
-        for file in huggingface_hub.utils.filter_repo_objects(files, allow_patterns=allow_patterns):
-            (snapshot / file).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(folder / file, snapshot / file)
-            self.fetched.add(file)
-        return snapshot
-
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    hub = Hub(tmp_path / "cache")
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", hub.snapshot_download)
-    return hub
+    with Hub() as hub:
+        url = f"http://127.0.0.1:{hub.server_port}/{{repo_id}}/resolve/{{revision}}/{{filename}}"
+        monkeypatch.setattr(huggingface_hub.constants, "HUGGINGFACE_CO_URL_TEMPLATE", url)
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+        threading.Thread(target=hub.serve_forever, args=[0.005], daemon=True).start()
+        yield hub
+        hub.shutdown()
 
 
 def test_a_hub_id_is_the_model_of_its_folder(hub, family):
     hub.push("some/model", FIXTURES / f"tiny-{family}")
     model = dllm_fast.load("some/model", "cpu")
     assert (model.name, model.fingerprint) == ("some/model", tiny(family).fingerprint)
+    hub.asked.clear()
+    dllm_fast.load("some/model", "cpu")
+    assert hub.asked == ["config.json"]  # for the branch's commit; the cache knows the rest
+
+
+def test_a_file_that_the_hub_fails_on_is_not_taken_for_absent_in_silence(hub, recwarn):
+    hub.push("some/model", FIXTURES / "tiny-llada")
+    hub.failing = {"merges.txt": 404, "vocab.json": 403}  # as a plain web server has it
+    dllm_fast.load("some/model", "cpu")
+    assert not recwarn
+    hub.failing = {"merges.txt": 507}
+    with pytest.warns(UserWarning, match="no answer for merges.txt of some/model"):
+        dllm_fast.load("some/model", "cpu")
+
+
+def test_a_repository_with_no_config_is_refused(hub, tmp_path):
+    hub.push("some/model-GGUF", tmp_path)
+    with pytest.raises(ValueError, match="is in GGUF"):
+        dllm_fast.load("some/model-GGUF")
 
 
 def test_only_the_files_that_are_needed_are_fetched(hub, tmp_path):
@@ -67,7 +114,7 @@ def test_a_revision_picks_the_model(hub, cli):
     assert logits_of("some/model", revision="v2").equal(tiny("dream").forward(IDS, ROWS))
     command = ["route", "q", "--gen-length=4", "--device=cpu", "--model"]
     assert cli(*command, "some/model", "--revision=v2") == cli(*command, FIXTURES / "tiny-dream")
-    cli(*command, "some/model", "--revision=v3", error="Not Found: some/model at v3")
+    cli(*command, "some/model", "--revision=v3", error="Revision Not Found")
 
 
 def test_an_adapter_fetches_its_base_at_the_revision_that_it_names(hub, tmp_path):
@@ -87,6 +134,8 @@ def test_an_adapter_fetches_its_base_at_the_revision_that_it_names(hub, tmp_path
         ("a/b", "SDARForCausalLM", "sdar", "SDARForCausalLM, .* block-causal"),
         ("a/b", "Fast_dLLM_QwenForCausalLM", "Fast_dLLM_Qwen", "block-causal"),
         ("a/Qwen3-0.6B-diffusion-bd3lm-v0.1", "A2DQwen3LMHeadModel", "a2d-qwen3", "block-causal"),
+        ("a/b", "DreamForCausalLM", "Dream", "DreamForCausalLM, .* block-causal"),
+        ("a/DreamReasoner-8B", "DreamModel", "Dream", "has dreamreasoner in its name"),
         ("a/b", "LlamaForCausalLM", "llama", "LlamaForCausalLM, which is not supported"),
         ("a/b", "RobertaForCausalLM", "roberta", "RobertaForCausalLM, which is not supported"),
     ],

@@ -148,7 +148,7 @@ DREAM = replace(
     shifted=True,
     trained_length=2048,
     starts_with_bos=True,
-    block_causal_twin=None,
+    block_causal_twin="dreamreasoner",
 )
 
 DQWEN3 = replace(
@@ -208,8 +208,15 @@ FIXED_IN_ALL = {
 }
 
 # How the names of their classes start, in lower case.
-BLOCK_CAUSAL = ("llada2", "sdar", "diffusiongemma", "nemotronlabsdiffusion", "fast_dllm_qwen")
-
+BLOCK_CAUSAL = (
+    "llada2",
+    "sdar",
+    "diffusiongemma",
+    "nemotronlabsdiffusion",
+    "fast_dllm_qwen",
+    "dreamreasoner",
+    "dreamforcausallm",  # DreamReasoner's, which has Dream's `model_type`
+)
 
 _WHY = "an answer can't see the examples after it, so Auto-ICL doesn't apply"
 
@@ -243,7 +250,7 @@ def refuse_block_causal(config: Config, layout: Layout | None, names: Iterable[s
         if word and word in name.lower():
             raise ValueError(
                 f"{name} has {word} in its name, which marks a block-causal model: {_WHY}; "
-                "use an mdlm checkpoint"
+                "use a bidirectional one, such as an mdlm checkpoint or Dream-v0"
             )
 
 

@@ -1,27 +1,28 @@
 """A checkpoint's files, in a folder or on the hub. Only those asked for are downloaded or read."""
 
-import contextlib
-import functools
-import glob
 import os
 import pickle
+import warnings
 from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import huggingface_hub
 import torch
-from huggingface_hub.errors import LocalEntryNotFoundError
+from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from dllm_fast.models.checkpoints.config import Config
 
 _POCKET = Path(__file__).parents[1] / "pocket"
+_DOWNLOADS = 8  # at once
+_CONFIGS = ("config.json", "adapter_config.json")
 # Small files that say what a model is. Never code, and nothing from a subfolder.
 _DESCRIPTIONS = (
-    "config.json",
-    "adapter_config.json",
+    *_CONFIGS,
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
@@ -34,6 +35,8 @@ _DESCRIPTIONS = (
 
 
 class Source:
+    """Each file is asked for by its name, since a mirror may serve no listing."""
+
     def __init__(self, name: str, revision: str | None = None) -> None:
         if name == _POCKET.name and not os.path.isdir(name):
             name = str(_POCKET)
@@ -41,8 +44,7 @@ class Source:
         self.folder = Path(name)
         self.unreached = ""  # for an error about a missing file, if only the cache could be asked
         if not self.local:
-            self.folder = self._download(*_DESCRIPTIONS)
-            self.revision = self.folder.name  # its commit, so that a push can't mix two versions
+            self._find_snapshot()
         elif revision is not None:
             raise ValueError(f"revision {revision!r} is for a hub id, and {name} is a folder")
 
@@ -64,25 +66,50 @@ class Source:
     def fetch(self, *files: str) -> list[Path]:
         """Where these files are, if they exist."""
         if not self.local:
-            self._download(*files)
+            # At a commit the cache is final, about a file that is absent too.
+            known = partial(huggingface_hub.try_to_load_from_cache, revision=self.revision)
+            with ThreadPoolExecutor(_DOWNLOADS) as threads:
+                list(threads.map(self._download, (x for x in files if not known(self.name, x))))
         return [self.folder / file for file in files]
 
-    def _download(self, *files: str) -> Path:
-        snapshot = functools.partial(
-            huggingface_hub.snapshot_download, self.name, revision=self.revision
-        )
+    def _find_snapshot(self) -> None:
+        if config := next(filter(None, map(self._download, _CONFIGS)), None):
+            self.folder = config.parent
+            self.revision = self.folder.name  # its commit, so that a push can't mix two versions
+            self.fetch(*_DESCRIPTIONS)
+        elif self.unreached:
+            raise ValueError(f"model {self.name!r} is no folder{self.unreached}")
+
+    def _download(self, file: str) -> Path | None:
+        """None if it can't be had. Whoever needs it will say so."""
         try:
-            return Path(snapshot(allow_patterns=[glob.escape(file) for file in files]))
+            path = huggingface_hub.hf_hub_download(
+                self.name, file, revision=self.revision, local_files_only=bool(self.unreached)
+            )
+        except LocalEntryNotFoundError as error:
+            self._note_failure(file, error)
+        except EntryNotFoundError:
+            pass
         except (OSError, ValueError) as error:
-            # Offline, with some of these not cached. Whoever needs one of them will say so.
-            if isinstance(error, LocalEntryNotFoundError):
-                self.unreached = "; the hub is out of reach, and its cache lacks some files"
-                with contextlib.suppress(LocalEntryNotFoundError):
-                    return Path(snapshot(allow_patterns=[], local_files_only=True))
             cause = " ".join(str(error).split())
             raise ValueError(
                 f"model {self.name!r} is no folder, and the hub gave: {cause:.300}"
             ) from error
+        else:
+            return Path(path)
+        return None
+
+    def _note_failure(self, file: str, error: Exception) -> None:
+        response = getattr(error.__cause__, "response", None)
+        if response is not None and response.status_code in (403, 404):  # a mirror's "no such file"
+            return
+        if not (self.unreached or huggingface_hub.is_offline_mode()):
+            warnings.warn(
+                f"the hub gave no answer for {file} of {self.name}, so only the files in its cache "
+                "are used",
+                stacklevel=1,
+            )
+        self.unreached = "; the hub is out of reach, and its cache lacks some files"
 
 
 # In the order that transformers tries them: saving again can leave a stale index behind.
