@@ -23,7 +23,7 @@ def main(arguments: list[str] | None = None) -> None:
         short, long = (1e6 * seconds[str(n)] / (n + 1) / passes_a_step for n in lengths)
         rows.append((search, f"{short:.0f}", f"{long:.0f}", f"{long / short:.2f}"))
     columns = ("Search", *(f"Microseconds a pass at {n} steps" for n in lengths), "Ratio")
-    show(Table(environment.device_name("cpu"), columns, rows, ["Target: best_first at most 2."]))
+    show(Table(environment.device_name("cpu"), columns, rows))
 
 
 if __name__ == "__main__":

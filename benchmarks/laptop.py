@@ -54,13 +54,13 @@ def measure(net: Transformer, tokens: int, gen_length: int, rounds: int) -> dict
     }
 
 
-def main() -> None:
+def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--dtype", choices=["bfloat16", "float32"], default="bfloat16")
     parser.add_argument("--tokens", type=int, default=300)
     parser.add_argument("--gen-length", type=int, default=32)
     parser.add_argument("--rounds", type=int, default=3)
-    options = parser.parse_args()
+    options = parser.parse_args(arguments)
     net = random_model(QWEN3_06B, "cpu", getattr(torch, options.dtype)).forward
     for name, value in measure(net, options.tokens, options.gen_length, options.rounds).items():
         print(f"{name}: {value:.3g}")

@@ -97,16 +97,16 @@ def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--queries", type=int, default=32)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--labeller", default="answerdotai/ModernBERT-base", help="a ModernBERT")
     parser.add_argument("--resident", type=int, metavar="QUERIES", help="watch memory instead")
     options = parser.parse_args(arguments)
     if options.resident:
         print("{:.0f} MB after 200 queries, and at most {:.0f}".format(*resident(options.resident)))
         return
     sizes = options.queries, options.rounds
-    found = [*on_pocket(*sizes), labelling("answerdotai/ModernBERT-base", *sizes)]
+    found = [*on_pocket(*sizes), labelling(options.labeller, *sizes)]
     rows = [(work, against, f"{ratio:.2f}") for work, against, ratio in found]
-    notes = ["Targets: 3 on short prompts, 1 with five placements, and 1 at labelling."]
-    show(Table(environment.device_name("cpu"), ("Work", "Against", "Times as fast"), rows, notes))
+    show(Table(environment.device_name("cpu"), ("Work", "Against", "Times as fast"), rows))
 
 
 if __name__ == "__main__":

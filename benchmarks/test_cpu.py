@@ -41,10 +41,9 @@ def test_one_plain_read(benchmark, logits):
     assert benchmark(logits.view(torch.float32).sum).isfinite()
 
 
-@pytest.fixture(scope="module")
-def routes():
-    """Both ways to route, on LLaDA's architecture at a sixteenth of its width. They agree."""
-    options = ["--model", "small", "--task", "toy", "--device", "cpu"]
+def routes_on(shape):
+    """Both ways to route, on random weights."""
+    options = ["--model", shape, "--task", "toy", "--device", "cpu"]
     work = workload.load(workload.parser(None).parse_args(options))
     (prompt,), length, forward = work.prompts, work.gen_length, work.plain_forward()
 
@@ -57,8 +56,15 @@ def routes():
         winner, decodes = plain_route(forward, rows, counts, "cpu", torch.float64)
         return winner, decodes[winner].tokens
 
-    assert ours() == algorithm_1()
     return {"ours": ours, "algorithm_1": algorithm_1}
+
+
+@pytest.fixture(scope="module")
+def routes():
+    """On LLaDA's architecture at a sixteenth of its width. They agree."""
+    found = routes_on("small")
+    assert found["ours"]() == found["algorithm_1"]()
+    return found
 
 
 @pytest.mark.benchmark(group="4-shot route of 4 tokens in 40, LLaDA's architecture at width 256")

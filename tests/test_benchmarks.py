@@ -1,22 +1,37 @@
 """The baselines are the official computation, and every benchmark runs at a toy size."""
 
+import dataclasses
 import json
 import re
+from unittest.mock import Mock
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file
 
-from benchmarks import accuracy, beds, caches, evaluation, host, labels, memory, overhead
-from benchmarks.likelihood import plain_bound
+from benchmarks import (
+    accuracy,
+    beds,
+    caches,
+    host,
+    labels,
+    laptop,
+    likelihood,
+    many,
+    memory,
+    overhead,
+)
+from benchmarks import test_cpu as cpu
 from benchmarks.measure import peak_bytes
 from benchmarks.plain import PlainTransformer, plain_decode, plain_route
 from benchmarks.shapes import plain_twin
 from dllm_fast import Prompt, log_likelihood, route
 from dllm_fast.decoding.schedule import commit_counts
 from dllm_fast.models.checkpoints.layouts import DREAM, LLADA
+from dllm_fast.tasks import get_task
 from tests.ranks import spawn
-from tests.support import FIXTURES, expected, tiny
+from tests.support import FIXTURES, MODERNBERT, expected, tiny
 
 TINY = ["--model", str(FIXTURES / "tiny-llada"), "--device", "cpu", "--gen-length", "4"]
 
@@ -89,8 +104,41 @@ def test_the_smaller_benchmarks(capsys):
     assert re.search(r"^best_first +\d+ +\d+ ", capsys.readouterr().out, re.MULTILINE)
     caches.main(["--toy", "--device", "cpu"])
     assert capsys.readouterr().out.count("at most") == 7
-    evaluation.main([*TINY, "--records", "7"])
-    assert "report: 7 records" in capsys.readouterr().out
+    likelihood.main(["--toy", "--device", "cpu"])
+    assert re.search(r"^\(1, 1, 1, 1\) +35 +4 +1 ", capsys.readouterr().out, re.MULTILINE)
+
+
+def test_the_laptop_benchmark_times_the_same_model_twice(capsys, monkeypatch):
+    monkeypatch.setattr(laptop, "QWEN3_06B", tiny("qwen3").forward.shape)
+    laptop.main(["--dtype=float32", "--tokens=20", "--gen-length=4", "--rounds=1"])
+    assert float(capsys.readouterr().out.partition("logit_error: ")[2]) < 1e-5
+
+
+@pytest.mark.slow
+def test_many_queries_are_timed_against_a_loop_and_a_padded_batch(tmp_path, capsys, monkeypatch):
+    transformers.AutoTokenizer.from_pretrained(MODERNBERT).save_pretrained(tmp_path)
+    sizes = dict(hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=1)
+    torch.manual_seed(0)
+    config = transformers.ModernBertConfig(**sizes)
+    transformers.ModernBertForMaskedLM(config).save_pretrained(tmp_path)
+    short = dataclasses.replace(get_task("cipher"), gen_length=1)
+    monkeypatch.setattr(many, "get_task", lambda _: short)
+    many.main(["--queries=2", "--rounds=1", f"--labeller={tmp_path}"])
+    assert len(re.findall(r"(route\(\)|batch) +\d+\.\d\d", capsys.readouterr().out)) == 4
+    assert min(many.resident(3, warm=1)) > 100  # MB: torch alone takes more
+
+
+@pytest.mark.parametrize("method", ["ours", "eager", "compiled"])
+def test_the_cpu_benchmarks_kernels_agree_with_float64(method, monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda work, dynamic: work)
+    timer, logits = Mock(), torch.randn(8, 100, generator=torch.Generator().manual_seed(0))
+    cpu.test_confidence(timer, logits, method)  # which asserts that
+    timer.assert_called_once()
+
+
+def test_the_cpu_benchmarks_two_routes_agree():
+    ours, plain = (route() for route in cpu.routes_on("toy").values())
+    assert ours == plain
 
 
 @pytest.mark.slow
@@ -112,7 +160,7 @@ def test_the_accuracy_tables_and_their_plot(tmp_path, capsys, monkeypatch):
 def test_the_plain_bound_estimates_the_exact_one():
     model, context, answer = tiny(), [5, 6], [70, 301, 95]
     torch.manual_seed(0)
-    found = plain_bound(plain_twin(model.forward), model, context, answer, 240)
+    found = likelihood.plain_bound(plain_twin(model.forward), model, context, answer, 240)
     assert found == pytest.approx(log_likelihood(model, Prompt(context), answer), rel=0.03)
 
 

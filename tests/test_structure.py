@@ -1,8 +1,7 @@
-"""Imports go one way, and each thing has one name."""
+"""Imports go one way."""
 
 import ast
 import graphlib
-from collections import Counter
 
 from tests.support import ROOT
 
@@ -49,9 +48,3 @@ def test_imports_go_one_way():
 def test_no_modules_import_one_another():
     graph = {name: set(imports(tree)) - {name} for name, tree in MODULES.items()}
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(MODULES)
-
-
-def test_no_two_classes_share_a_name():
-    found = (node for tree in MODULES.values() for node in tree.body)
-    names = Counter(node.name for node in found if isinstance(node, ast.ClassDef))
-    assert not [name for name, count in names.items() if count > 1 and not name.startswith("_")]

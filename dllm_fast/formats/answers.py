@@ -26,7 +26,8 @@ _VERSION = 1  # of the journal
 _EDITED = "it has been edited; move it away, and it is written anew"
 _WRITTEN = b'{"written": '  # opens a line of the journal that holds the whole file's digest
 _APPENDED = (".csv", ".jsonl")
-_AT_ONCE = {".xlsx": (workbook_of, "openpyxl"), ".parquet": (parquet_of, "pyarrow")}
+_AT_ONCE = {".xlsx": workbook_of, ".parquet": parquet_of}
+_LIBRARIES = {".xlsx": "openpyxl", ".parquet": "pyarrow"}
 
 
 class AnswerFile:
@@ -36,7 +37,7 @@ class AnswerFile:
         self.path, self._suffix = path, path.suffix.lower()
         self._journal_path = path.with_name(path.name + ".resume")
         if self._suffix in _AT_ONCE:
-            require(_AT_ONCE[self._suffix][1], "files")
+            require(_LIBRARIES[self._suffix], "files")
         elif self._suffix not in _APPENDED:
             raise ValueError(f"--out {path} must end in .csv, .jsonl, .xlsx or .parquet")
         if not os.access(path.parent, os.W_OK):
@@ -87,7 +88,7 @@ class AnswerFile:
                 with _resumable(self.path):
                     os.fsync(self._file.fileno())
             elif not self._written:
-                self._write_at_once(_AT_ONCE[self._suffix][0](header, self._held))
+                self._write_at_once(_AT_ONCE[self._suffix](header, self._held))
             self._needed = False
 
     def write(self, record: Record, answer: Mapping[str, Any]) -> None:

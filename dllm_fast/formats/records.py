@@ -22,7 +22,7 @@ from dllm_fast.formats.rows import (
     kind,
     listing,
 )
-from dllm_fast.formats.text import read_text
+from dllm_fast.formats.text import Lines, Numbered, read_text
 
 File = str | os.PathLike[str]
 
@@ -141,14 +141,14 @@ def _open(path: File, zipped: bool) -> Any:
     return sys.stdin.buffer
 
 
-def _decoded(file: IO[bytes], name: str) -> Iterator[tuple[int, str]]:
+def _decoded(file: IO[bytes], name: str) -> Lines:
     """Each line with its number. One that is past the limit for a row comes in pieces."""
     number = 1
     try:
         # Universal newlines, which the csv module advises against, make a CRLF in a cell an LF.
         with io.TextIOWrapper(file, encoding="utf-8") as text:
             while line := text.readline(ROW_LIMIT + 2):
-                yield number, line.removeprefix("\ufeff")  # each joined file may have a BOM
+                yield Numbered(number, line.removeprefix("\ufeff"))  # joined files have a BOM each
                 number += line.endswith("\n")
     except UnicodeDecodeError as error:
         # The decoder works a chunk ahead of the lines that it has handed over.

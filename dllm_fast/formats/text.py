@@ -28,7 +28,15 @@ from dllm_fast.formats.rows import (
     unique,
 )
 
-Lines = Iterator[tuple[int, str]]  # each with its number
+
+class Numbered(NamedTuple):
+    """A line of a file."""
+
+    number: int
+    text: str
+
+
+Lines = Iterator[Numbered]
 
 _JSON_LINES = (".jsonl", ".ndjson")
 _OPENS_JSON = re.compile(r'\s*(\{\s*("|$)|\[\s*(\{|$))')
@@ -47,7 +55,7 @@ def read_text(
     start, first = next(((number, line) for number, line in lines if line.strip()), (0, ""))
     if not first:
         return iter(())
-    lines = chain([(start, first)], lines)
+    lines = chain([Numbered(start, first)], lines)
     if suffix not in (".csv", ".tsv") and (
         suffix in (".json", *_JSON_LINES) or _OPENS_JSON.match(first)
     ):
@@ -68,10 +76,10 @@ def read_text(
 
 
 def _within_limit(lines: Lines, name: str) -> Lines:
-    for number, line in lines:
-        if len(line) > ROW_LIMIT:
-            raise too_long(f"{name}, line {number}")
-        yield number, line
+    for line in lines:
+        if len(line.text) > ROW_LIMIT:
+            raise too_long(f"{name}, line {line.number}")
+        yield line
 
 
 # A query a line
@@ -126,7 +134,7 @@ def _read_table(
     lines: Lines, name: str, delimiters: str, keys: Sequence[str], live: bool
 ) -> Iterator[Record]:
     first = next(lines)
-    if named := _NAMED_DELIMITER.fullmatch(first[1].strip("\n ")):
+    if named := _NAMED_DELIMITER.fullmatch(first.text.strip("\n ")):
         delimiters = named[1]
     else:
         lines = chain([first], lines)
@@ -153,7 +161,7 @@ def _from_header(
 
     If no line names the wanted columns, it is the first that is said to lack them.
     """
-    passed: list[tuple[int, str]] = []
+    passed: list[Numbered] = []
     for _ in range(HEADER_WITHIN):
         lines, *copies = tee(lines, 1 + len(delimiters))
         readings = {
@@ -229,9 +237,9 @@ def _tab_rows(lines: Lines, name: str, width: int, live: bool) -> Iterator[_Row]
     """Where a quote opens a cell, all later lines show what it means. A pipe's may never come."""
     unsettled = _LEAVES_CELL_OPEN if live else _OPENS_CELL
     for line in lines:
-        if unsettled.search(line[1]):
+        if unsettled.search(line.text):
             yield from _either_dialect(chain([line], lines), name, width)
-        elif '"' in line[1]:
+        elif '"' in line.text:
             yield from _either_dialect(iter([line]), name, width)
         else:
             yield from _rows(iter([line]), name, "\t", width)
@@ -278,8 +286,8 @@ _DEEPEST = 200  # well within what Python can walk
 def _json_parts(lines: Lines, name: str, *, by_line: bool) -> Iterator["_Json"]:
     if not by_line:
         return iter([_Json(lines, name)])
-    filled_lines = ((n, line.rstrip()) for n, line in _within_limit(lines, name) if line.strip())
-    return (_Json(iter([line]), name) for line in filled_lines)
+    stripped = (Numbered(n, line.rstrip()) for n, line in _within_limit(lines, name))
+    return (_Json(iter([line]), name) for line in stripped if line.text)
 
 
 def _unwrapped(
@@ -339,7 +347,7 @@ class _Json:
 
     def records(self) -> Iterator[Record]:
         while opening := self._peek():
-            for _ in self._items("[]") if opening == "[" else [None]:
+            for _ in self._items("[", "]") if opening == "[" else [None]:
                 where = self._where()
                 yield _record(self._value(), where)
 
@@ -349,7 +357,7 @@ class _Json:
         """
         where, start, pairs = self._where(), self._offset, []
         is_row, listed = False, 0
-        for _ in self._items("{}"):
+        for _ in self._items("{", "}"):
             if self._peek() != '"':
                 raise self._invalid("Expecting property name enclosed in double quotes", self._at)
             key = self._value()
@@ -357,7 +365,7 @@ class _Json:
             whole = is_row or key == "messages"
             if self._peek() and not whole and _OPENS_ROWS.match(self._text, self._at):
                 opening = self._offset
-                pairs.append((key, [self._value() for _ in self._items("[]")]))
+                pairs.append((key, [self._value() for _ in self._items("[", "]")]))
                 listed += self._offset - opening
             else:
                 pairs.append((key, self._value()))
@@ -370,14 +378,14 @@ class _Json:
     def _offset(self) -> int:
         return self._passed + self._at
 
-    def _items(self, brackets: str) -> Iterator[None]:
-        """Stop at each item between `brackets`, for the caller to take it."""
-        self._take(brackets[0])
-        if self._peek() == brackets[1]:
-            self._take(brackets[1])
+    def _items(self, opening: str, closing: str) -> Iterator[None]:
+        """Stop at each item between two brackets, for the caller to take it."""
+        self._take(opening)
+        if self._peek() == closing:
+            self._take(closing)
             return
         yield
-        while self._take("," + brackets[1]) == ",":
+        while self._take("," + closing) == ",":
             yield
 
     def _value(self) -> Any:
@@ -412,8 +420,8 @@ class _Json:
                 return self._text[self._at : self._at + 1]
             parts, size = [self._text[self._at :]], 0
             while size <= ROW_LIMIT and (piece := next(self._pieces, None)):
-                parts.append(piece[1])
-                size += len(piece[1])
+                parts.append(piece.text)
+                size += len(piece.text)
             self._ended, self._passed = size <= ROW_LIMIT, self._offset
             self._text, self._at = "".join(parts), 0
 

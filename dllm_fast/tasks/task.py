@@ -82,12 +82,14 @@ class Task(ABC):
 
     def pair(self, row: Row) -> tuple[str, str]:
         """The row's input and output, as a prompt shows them."""
-        return column(row, self.columns[0]), column(row, self.columns[1])
+        input_key, output_key = self.columns
+        return column(row, input_key), column(row, output_key)
 
     def check(self, row: Row) -> None:
         """Raise ValueError unless the row can be both shown and graded. Runs no code."""
-        if not self.grade(self.pair(row)[1], row):
-            raise ValueError(f"the row's own {self.columns[1]!r} is not a right answer to it")
+        (_, output), (_, output_key) = self.pair(row), self.columns
+        if not self.grade(output, row):
+            raise ValueError(f"the row's own {output_key!r} is not a right answer to it")
 
     @abstractmethod
     def grade(self, text: str, row: Row) -> bool:

@@ -11,7 +11,6 @@ from safetensors.torch import load_file, save_file
 from torch.utils.flop_counter import FlopCounterMode
 
 import dllm_fast
-from benchmarks import laptop
 from benchmarks.shapes import SHAPES, TOY, plain_twin, random_model
 from dllm_fast.analysis.flops import read_size
 from dllm_fast.evaluation.attention import attention_flow
@@ -243,10 +242,6 @@ def test_the_plain_baseline_gives_the_fixtures_logits(name):
 def test_qwen3s_true_shape_has_its_published_size():
     net = random_model(SHAPES["qwen3-0.6b"], "meta", torch.bfloat16).forward
     assert sum(p.numel() for p in net.parameters()) == 596_049_920
-
-
-def test_the_laptop_benchmark_times_the_same_model_twice():
-    assert laptop.measure(tiny("qwen3").forward, 20, 4, rounds=1)["logit_error"] < 1e-5
 
 
 def test_flops_count_wide_heads_as_torch_does():
