@@ -19,7 +19,8 @@ from benchmarks.stages import Figure
 from dllm_fast import Model, Prompt, Sampler, route, route_many
 from dllm_fast.decoding.schedule import commit_counts
 from dllm_fast.engine.passes import Runner
-from dllm_fast.models.forward.arena import Arena, Attention, has_flash
+from dllm_fast.models.forward.arena import Arena, has_flash
+from dllm_fast.models.forward.attention import Attention
 from dllm_fast.models.forward.flat import Flat, Line, lay_out, upload
 
 
@@ -46,7 +47,8 @@ def packed_attention(device: str, model: str, task: str) -> Iterator[Figure]:
         ]
         *arrays, stripes = lay_out(lines, shifted=False)
         flat, pairs = Flat(*upload(arrays, like.device), stripes), [*zip(rows, spans, strict=False)]
-        qkv = [torch.cat([row[i][s.start : s.stop] for row, s in pairs]) for i in range(3)]
+        q, *kv = (torch.cat([row[i][s.start : s.stop] for row, s in pairs]) for i in range(3))
+        qkv = q, torch.stack(kv, 1)
         packed, sdpa = (partial(Attention(flat, arena, x), 1, *qkv, False) for x in (flash, False))
         wanted = torch.cat([_plain_attention(*row)[s.start : s.stop] for row, s in pairs])
         deviation = float((packed() - wanted).abs().max() / wanted.abs().max())

@@ -43,7 +43,7 @@ def ours(model: Model, context: list[int], answers: list[list[int]], samples: in
     """Returns how many rows it took."""
     candidates = [Candidate(Prompt(context), 0, tuple(answer)) for answer in answers]
     estimator = Estimator("bound", Settings(), samples, greedy=True)
-    return sum(complete(model, likelihoods(candidates, estimator, model.mask_id)).rows)
+    return sum(complete(model, likelihoods(candidates, estimator, model)).rows)
 
 
 def _answers(*lengths: int) -> list[list[int]]:

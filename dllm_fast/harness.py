@@ -284,10 +284,11 @@ class RoutedLM(LM):
         return torch.initial_seed() if self.sampler.seed is None else self.sampler.seed
 
     def _estimator(self, greedy: bool) -> Estimator:
-        check_forward(self.model)
-        sampler = Sampler(seed=self._seed, guidance=self.sampler.guidance)
+        guidance, shares = self.sampler.guidance, self.sampler.share_examples
+        sampler = Sampler(seed=self._seed, guidance=guidance, share_examples=shares)
         max_rows, backend = map(self.options.get, ("max_rows", "backend"))
         settings = Settings(gen_length=1, sampler=sampler, max_rows=max_rows, backend=backend)
+        check_forward(self.model, settings)
         return Estimator(self.method, settings, self.samples, greedy)
 
     def _request(

@@ -65,6 +65,12 @@ class Sampler:
         'current block ("block"), or the first when a block starts and the second within it '
         '("nested"). Answers may change.',
     )
+    share_examples: bool = setting(
+        False,
+        "Compute the examples once for all placements and queries that have them, in place of each "
+        'row\'s first whole pass. It implies the "examples" cache, or goes with "nested". Answers '
+        "may change.",
+    )
     refresh_every: int | None = setting(
         None, "With a cache, compute the whole row at least once in this many passes."
     )
@@ -77,7 +83,7 @@ class Sampler:
             check_choice("order", self.order, ("confidence", "margin", "entropy", "random", "left"))
         check_real("temperature", self.temperature, 0)
         check_real("guidance", self.guidance, 0)
-        for name in ("ban_eos", "defer_eos", "stop_early"):
+        for name in ("ban_eos", "defer_eos", "stop_early", "share_examples"):
             check_bool(name, getattr(self, name))
         for name, low in (("block_length", 1), ("top_k", 1), ("seed", 0), ("refresh_every", 1)):
             if getattr(self, name) is not None:
@@ -86,6 +92,13 @@ class Sampler:
             check_real("threshold", self.threshold, 0, 1)
         if self.top_p is not None:
             check_real("top_p", self.top_p, 0, 1, open_low=True)
+        if self.share_examples and self.cache == "block":
+            raise ValueError(
+                'share_examples can\'t go with cache="block", which computes the examples again '
+                'for every block; use cache="nested"'
+            )
+        if self.share_examples and self.cache is None:
+            object.__setattr__(self, "cache", "examples")
         if self.cache is not None:
             check_choice("cache", self.cache, ("examples", "block", "nested"))
         elif self.refresh_every is not None:

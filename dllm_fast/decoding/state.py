@@ -4,7 +4,7 @@ Under a fixed schedule the host knows each row's progress, so nothing here waits
 until someone asks for its tokens or its `ledger`.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,6 +17,7 @@ from dllm_fast.decoding.schedule import Pass
 from dllm_fast.decoding.unmasking import Turn, Unmasking, row_seed
 from dllm_fast.models.forward.flat import Ints, Line
 from dllm_fast.prompts.prompt import Row
+from dllm_fast.prompts.sharing import Shared
 
 Leases = Sequence[int | None]  # of a row and of its twin
 
@@ -30,6 +31,7 @@ class Course:
     unmasking: Unmasking  # of the whole answer
     ending: Ending
     provisional: bool = False  # a winner that is cut short will be decoded again, with more room
+    share: Callable[[int, Row], Shared] | None = None  # of a position and its row
 
     @property
     def total(self) -> int:
@@ -40,8 +42,9 @@ class Course:
 class Decode:
     """A row whose G answer positions have the cells of `pool` from `cell` on."""
 
-    def __init__(self, row: Row, course: Course, pool: Pool, cell: int) -> None:
+    def __init__(self, position: int, row: Row, course: Course, pool: Pool, cell: int) -> None:
         self.row, self._course, self._pool, self._cell = row, course, pool, cell
+        self.shared = course.share(position, row) if course.share else None
         self._answer, self._seed = np.array(row.answer), row_seed(course.sampler, row.ids)
         self._length = self.masks = len(row.answer)
         self._block_length = course.sampler.block_length or self._length
@@ -51,7 +54,7 @@ class Decode:
         self.progress = 0  # in the weight of `History`
         self.stopped = False
         self._settled = 0  # at the last look for the answer's end, under `stop_early`
-        self._whole: int | None = None  # the latest pass over the whole row
+        self._whole: int | None = None  # the latest pass that filled the whole row
         self._wide = self._wide_block = 0  # the latest over all of the answer, and its block
 
         self._ledger = Ledger(self._length, course.total, course.sampler.threshold is not None)
@@ -93,7 +96,8 @@ class Decode:
         if (len(columns), guidance) != unmasking[:2]:
             unmasking = Unmasking(len(columns), guidance, *unmasking[2:])
         now, first = self._course.plan[self.passes], columns.start
-        lines = self._lines(self._ids, self._answer[first : columns.stop], window, leases)
+        wanted = self._answer[first : columns.stop]
+        lines = self._lines(self.passes, self._ids, wanted, window, leases)
         turn = Turn(now.commits, now.step, self._seed, first, self._cell + first)
         return Entry(lines, unmasking, turn)
 
@@ -112,12 +116,16 @@ class Decode:
         for then, window in again.items():
             since = unmask_step >= self._course.plan[then].step
             rows = self._rows(np.where(since, self._pool.mask_id, tokens))
-            yield Entry(self._lines(rows, self._answer[:1], window, leases), None)
+            yield Entry(self._lines(then, rows, self._answer[:1], window, leases), None)
 
     def _lines(
-        self, rows: list[Ints], wanted: Ints, window: range | None, leases: Leases
+        self, number: int, rows: list[Ints], wanted: Ints, window: range | None, leases: Leases
     ) -> tuple[Line, ...]:
+        """Of the pass with this number. With shared examples, the first is only a window."""
         count = len(rows) if self.masks else 1
+        if number == 0 and self.shared:
+            window, primers = self.shared
+            return tuple(Line(rows[i], wanted, window, leases[i], primers[i]) for i in range(count))
         return tuple(Line(rows[i], wanted, window, leases[i]) for i in range(count))
 
     def advance(self, entry: Entry) -> None:
@@ -125,7 +133,8 @@ class Decode:
         self.forward_passes += len(entry.lines)
         if entry.reducer is None:
             return
-        window, sampler = entry.lines[0].window, self._course.sampler
+        line, sampler = entry.lines[0], self._course.sampler
+        window = None if line.primer else line.window
         if window is None:
             self._whole = self.passes
         if window is None or window == self._query_and_answer:

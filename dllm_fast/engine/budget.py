@@ -10,7 +10,7 @@ from typing import Self
 import torch
 
 from dllm_fast.checks import check_int
-from dllm_fast.models.forward.transformer import Transformer
+from dllm_fast.models.forward.caching import CachingForward
 from dllm_fast.models.model import Model
 
 # Tokens a pass. A CPU gains nothing once a pass outgrows its caches.
@@ -65,7 +65,7 @@ class Budget:
     @classmethod
     def of(cls, model: Model, token_budget: int | None) -> Self:
         device, fitting = torch.device(model.device), sys.maxsize
-        if isinstance(model.forward, Transformer):
+        if isinstance(model.forward, CachingForward):
             fitting = max(1, _for_an_arena(device) // model.forward.bytes_a_token)
         if token_budget is not None:
             check_int("token_budget", token_budget, 1)
@@ -73,12 +73,19 @@ class Budget:
         tokens, per_pass = (
             (_CPU_TOKENS, CPU_PASS) if device.type == "cpu" else (_GPU_TOKENS, GPU_PASS)
         )
-        return cls(min(tokens, fitting), per_pass)
+        return cls(min(tokens, fitting), per_pass, fitting)
 
     @property
     def arena(self) -> int:
         """The tokens to make room for, once rows are cached."""
         return min(self.tokens, self._largest_arena)
+
+    def for_primed(self, held: int) -> int:
+        """The tokens that primed sets may have beside `held` in rows: the rest, and at least half.
+
+        They lie outside the arena, so they never get more than a quarter of the largest.
+        """
+        return min(max(self.tokens - held, self.tokens // 2), self._largest_arena // 4)
 
     @property
     def lowered(self) -> bool:

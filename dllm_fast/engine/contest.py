@@ -76,7 +76,7 @@ class Contest:
         first = pool.lease(len(self.positions) * length)
         try:
             self.decodes = {
-                p: Decode(row, self.course, pool, first + i * length)
+                p: Decode(p, row, self.course, pool, first + i * length)
                 for i, (p, row) in enumerate(self._rows.items())
             }
             for positions in self._search.rounds(self):

@@ -4,7 +4,7 @@ import bisect
 import contextlib
 import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate
 
 import numpy as np
@@ -12,10 +12,12 @@ import torch
 from torch import Tensor
 
 from dllm_fast.decoding.pool import Entry, Pool
+from dllm_fast.engine.budget import Budget
 from dllm_fast.models.forward.arena import Arena
+from dllm_fast.models.forward.caching import CachingForward
 from dllm_fast.models.forward.flat import Flat, Ints, PackedForward, computed, lay_out, upload
 from dllm_fast.models.forward.graphs import rung
-from dllm_fast.models.forward.transformer import Transformer
+from dllm_fast.models.forward.primed import Primer
 from dllm_fast.models.model import Model
 from dllm_fast.ops.step import check_logits
 
@@ -29,8 +31,20 @@ def grouped(entries: Iterable[Entry], key: Callable[[Entry], Hashable]) -> list[
 
 def tokens_of(entry: Entry) -> int:
     """The most that a pass computes for it. A shift adds one to a window."""
-    ids, _, window, _ = entry.lines[0]
-    return len(entry.lines) * (len(ids) if window is None else len(window) + 1)
+    line = entry.lines[0]
+    return len(entry.lines) * (len(line.ids) if line.window is None else len(line.window) + 1)
+
+
+def _primers(entries: Iterable[Entry]) -> list[Primer]:
+    return [line.primer for entry in entries for line in entry.lines if line.primer]
+
+
+def _neighbours(entry: Entry) -> tuple[int, ...]:
+    """Rows of one length lie side by side for SDPA, and those of one set as it is spliced."""
+    line = entry.lines[0]
+    if line.primer is None or line.window is None or line.lease is not None:
+        return (len(line.ids),)
+    return line.primer.tokens, line.primer.stand_in.start, len(line.ids), line.window.start
 
 
 def _operands(entries: Sequence[Entry]) -> Ints:
@@ -46,22 +60,26 @@ def _rung(net: PackedForward, entries: Sequence[Entry]) -> int | None:
 
 
 def _run_packed(
-    net: PackedForward, arena: Arena | None, pool: Pool, entries: Sequence[Entry]
+    net: PackedForward,
+    arena: Arena | None,
+    pool: Pool,
+    entries: Sequence[Entry],
+    primed: Mapping[Hashable, Tensor],
 ) -> None:
     """Rows of any lengths and kinds, from one copy to the device."""
     groups = grouped(entries, lambda entry: entry.reducer)
-    for group in groups:  # rows of one length side by side, which SDPA takes at once
-        group.sort(key=lambda entry: len(entry.lines[0].ids))
+    for group in groups:
+        group.sort(key=_neighbours)
     lines = [line for group in groups for entry in group for line in entry.lines]
     padded = _rung(net, entries) if arena and arena.ladder else None
     tokens, rows, wanted, stripes = lay_out(lines, net.shifted, padded)
     every = len(wanted) == tokens.shape[1] and not net.shifted
     arrays = tokens, rows, wanted, pool.holes(tokens[0]), *map(_operands, groups)
-    sent = upload(arrays, pool.device)
-    flat = Flat(sent[0], sent[1], None if every else sent[2], stripes)
-    pool.fill(flat.tokens[0], sent[3])
+    sent_tokens, sent_rows, sent_wanted, holes, *operands = upload(arrays, pool.device)
+    flat = Flat(sent_tokens, sent_rows, None if every else sent_wanted, stripes, primed)
+    pool.fill(flat.tokens[0], holes)
 
-    if arena is None or not isinstance(net, Transformer):
+    if arena is None or not isinstance(net, CachingForward):
         logits = net.packed(flat)
     elif padded and arena.ladder:
         logits = net.replayed(flat, arena.ladder)
@@ -69,14 +87,14 @@ def _run_packed(
         logits = net.packed(flat, arena if any(x.lease is not None for x in lines) else None)
 
     counts = [sum(len(line.wanted) for x in group for line in x.lines) for group in groups]
-    for group, own, packed in zip(groups, logits.split_with_sizes(counts), sent[4:], strict=True):
+    for group, own, packed in zip(groups, logits.split_with_sizes(counts), operands, strict=True):
         pool.reduce(group, own, packed)
 
 
 def shape_of(entry: Entry) -> Hashable:
     """Entries that agree in this make one `Batch`."""
-    ids, wanted, window, _ = entry.lines[0]
-    return entry.reducer, len(ids), len(wanted), window and len(window)
+    line = entry.lines[0]
+    return entry.reducer, len(line.ids), len(line.wanted), line.window and len(line.window)
 
 
 class Batch:
@@ -85,14 +103,13 @@ class Batch:
     def __init__(self, pool: Pool, entries: Sequence[Entry]) -> None:
         self._pool, self._entries = pool, entries
         lines = [line for entry in entries for line in entry.lines]
-        ids, wanted, windows, leases = zip(*lines, strict=True)
-        rows = np.array(ids)
-        window = np.array(windows if windows[0] else [], np.int64)
-        arrays = rows, np.array(wanted), window, pool.holes(rows.ravel()), _operands(entries)
+        rows, wanted = np.array([x.ids for x in lines]), np.array([x.wanted for x in lines])
+        window = np.array([line.window for line in lines if line.window], np.int64)
+        arrays = rows, wanted, window, pool.holes(rows.ravel()), _operands(entries)
         self.input_ids, self.positions, sent, holes, self._packed = upload(arrays, pool.device)
         pool.fill(self.input_ids.view(-1), holes)
-        self.window = sent if windows[0] else None
-        self.cache_rows = [i if lease is None else lease for i, lease in enumerate(leases)]
+        self.window = sent if window.size else None
+        self.cache_rows = [i if x.lease is None else x.lease for i, x in enumerate(lines)]
 
     def reduce(self, logits: Tensor) -> None:
         positions = self.positions
@@ -110,7 +127,20 @@ class Runner:
 
     def __init__(self, model: Model) -> None:
         self._forward, self.pool = model.forward, Pool(model.mask_id, model.device)
+        self._caching = model.forward if isinstance(model.forward, CachingForward) else None
+        self._model = model
         self._arena: Arena | None = None
+        self.room: int | None = None  # tokens for primed sets; by default, what memory allows
+
+    @property
+    def primed(self) -> int:
+        """The tokens of the model's primed sets."""
+        return self._caching.primed.tokens if self._caching else 0
+
+    def _room(self) -> int:
+        if self.room is None:
+            self.room = Budget.of(self._model, None).for_primed(0)
+        return self.room
 
     @property
     def capacity(self) -> int:
@@ -122,7 +152,7 @@ class Runner:
         exact = {entry.lines[0].lease is None for entry in entries}
         if self._arena and len(exact) == 2:  # beside cached rows, exact ones use the spare range
             per_pass = min(per_pass, self._arena.spare)
-        for group in [entries] if packs else grouped(entries, shape_of):
+        for group in self._by_sets(entries) if packs else grouped(entries, shape_of):
             ends = list(accumulate(map(tokens_of, group), initial=0))
             first = 0
             while first < len(group):
@@ -132,16 +162,44 @@ class Runner:
                 yield group[first:stop]
                 first = stop
 
+    def _by_sets(self, entries: list[Entry]) -> list[list[Entry]]:
+        """In groups whose primed sets fit their room together."""
+        groups: list[list[Entry]] = [[]]
+        sizes: dict[Hashable, int] = {}
+        for entry in entries:
+            if own := {primer.key: primer.tokens for primer in _primers([entry])}:
+                more = sizes and own.keys() - sizes.keys()
+                if more and sum((sizes | own).values()) > self._room():
+                    groups, sizes = [*groups, []], {}
+                sizes |= own
+            groups[-1].append(entry)
+        return groups
+
     def run(self, entries: Sequence[Entry]) -> None:
         net = self._forward
         assert net is not None
         if not isinstance(net, PackedForward):
             batch = Batch(self.pool, entries)
             return batch.reduce(net(batch.input_ids, batch.positions))
-        graphed = isinstance(net, Transformer) and net.graphed
-        if graphed and self._arena is None and _rung(net, entries):
+        if self._caching and self._caching.graphed and not self._arena and _rung(net, entries):
             self._borrow(0)  # for its graphs
-        _run_packed(net, self._arena, self.pool, entries)
+        _run_packed(net, self._arena, self.pool, entries, self._share(entries))
+
+    def _share(self, entries: Sequence[Entry]) -> dict[Hashable, Tensor]:
+        """Find or prime the rows' sets. A lease gets a copy; the others' sets are returned."""
+        net, in_place = self._caching, dict[Hashable, Tensor]()
+        if net is None or not (needed := _primers(entries)):
+            return in_place
+        net.primed.trim(self._room(), needed)
+        for line in (line for entry in entries for line in entry.lines):
+            if line.primer is None or line.window is None:
+                continue
+            kept = net.primed.get(line.primer, net.prime)
+            if line.lease is None or self._arena is None:
+                in_place[line.primer.key] = kept
+            else:
+                net.place(kept, line.window, self._arena.row(line.lease, len(line.ids)))
+        return in_place
 
     def lease(self, rows: int, length: int, capacity: int) -> list[int] | None:
         """Ranges of an arena of at least `capacity` tokens. None if others must end first."""
@@ -157,8 +215,8 @@ class Runner:
         self._arena.ranges.give_back(lease)
 
     def _borrow(self, capacity: int, budgeted: bool = False) -> None:
-        net = self._forward
-        assert isinstance(net, Transformer)
+        net = self._caching
+        assert net is not None
         if self._arena is None:
             with contextlib.suppress(IndexError):  # another thread may take the last
                 self._arena = net.idle.pop()
@@ -170,15 +228,16 @@ class Runner:
         self._arena = net.new_arena(capacity)
 
     def free(self) -> None:
-        """Drop the arena, of which nothing is leased, and those that the model keeps."""
+        """Drop the arena, of which nothing is leased, and the model's idle arenas and sets."""
         self._arena = None
-        if isinstance(self._forward, Transformer):
-            self._forward.idle.clear()
+        if self._caching:
+            self._caching.idle.clear()
+            self._caching.primed.trim(0)
 
     def close(self, keep_arena: bool) -> None:
         """The model keeps an arena that is only as large as one request needed, for the next."""
-        arena, self._arena, net = self._arena, None, self._forward
-        if keep_arena and arena and isinstance(net, Transformer):
+        arena, self._arena, net = self._arena, None, self._caching
+        if keep_arena and arena and net:
             if self.pool.device.type == "cuda":  # the next may be on another stream
                 torch.cuda.current_stream(self.pool.device).synchronize()
             arena.ranges.leased.clear()  # Ctrl-C can fall between a lease and its record

@@ -63,8 +63,6 @@ class Weighing:
     It has at least one question, and at most `most`. Each is answered once, in order.
     """
 
-    cached = False
-
     def __init__(
         self,
         questions: Iterable[Question],
@@ -72,8 +70,10 @@ class Weighing:
         length: int,
         twins: int = 1,
         max_rows: int | None = None,
+        cached: bool = False,
     ) -> None:
-        self.length, self.twins = length, twins
+        """`length` is what a row holds: without a lease, only the tokens that it computes."""
+        self.length, self.twins, self.cached = length, twins, cached
         self._source, self._most, self._max_rows = iter(questions), most, max_rows
         self._drawn: list[Question] = []  # and not yet answered
         self._answered = 0
@@ -91,7 +91,10 @@ class Weighing:
     ) -> Generator[list[Entry], None, None]:
         """Started again, it goes on from the first question that has no answer."""
         while questions := self._next(len(leases) // self.twins):
-            entries = [Entry(asked.lines, asked.reducer, asked.tokens) for asked in questions]
+            free, entries = iter(leases), []
+            for asked in questions:
+                lines = tuple(line._replace(lease=next(free)) for line in asked.lines)
+                entries.append(Entry(lines, asked.reducer, asked.tokens))
             yield entries
             for entry in entries:
                 values = pool.read(entry)

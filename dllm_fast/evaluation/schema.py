@@ -18,14 +18,14 @@ from dllm_fast.models import identity
 from dllm_fast.routing.settings import defaults
 from dllm_fast.search import SEARCHES, Conditions
 
-FORMAT, VERSION = "dllm-fast run", 3
+FORMAT, VERSION = "dllm-fast run", 4
 
 Json = dict[str, Any]
 Seconds = Annotated[float, msgspec.Meta(gt=0)]
 
 # What a run did before a setting existed. One that isn't here was at today's default.
 _BEFORE: Json = {"vote": None, "choices": None, "own_examples": None}
-_SAMPLER_BEFORE: Json = {"cache": None, "refresh_every": None, "stop_early": False}
+_SAMPLER_BEFORE: Json = dict(cache=None, refresh_every=None, stop_early=False, share_examples=False)
 
 
 class Data(TypedDict):

@@ -6,8 +6,7 @@ from typing import NamedTuple
 from dllm_fast.models.model import FAMILIES, Model
 from dllm_fast.models.tokens import encode
 from dllm_fast.prompts.markup import Markup
-
-Ids = tuple[int, ...]
+from dllm_fast.prompts.masking import Ids, without_outputs
 
 
 class Chat(NamedTuple):
@@ -21,6 +20,7 @@ class Chat(NamedTuple):
     closing: Ids
     end_ids: Ids
     stop: Sequence[str]
+    stand_in: Ids
 
 
 def read_chat(
@@ -71,8 +71,13 @@ def read_chat(
         stop = [] if markup.end_tag or not markup.joint else [markup.joint.rstrip() or markup.joint]
     if markup.end_tag and markup.end_tag not in markup.special.values():
         stop = [markup.end_tag, *stop]
+
+    def asking(text: str) -> Ids:
+        return ids_of(lead, markup.written("user", text, last=True), markup.ask)
+
+    mask_id = model.mask_id
     return Chat(
-        query=ids_of(lead, markup.written("user", query, last=True), markup.ask),
+        query=asking(query),
         examples=[example(x, y) for x, y in pairs],
         after=after,
         opening=opening,
@@ -80,4 +85,5 @@ def read_chat(
         closing=closing,
         end_ids=end_ids,
         stop=stop,
+        stand_in=without_outputs(example, pairs[0], mask_id) if pairs else (*asking(""), mask_id),
     )

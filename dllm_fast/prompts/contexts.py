@@ -11,6 +11,7 @@ from dllm_fast.models.model import FAMILIES, Model
 from dllm_fast.models.tokens import encode
 from dllm_fast.prompts.chat import read_chat
 from dllm_fast.prompts.choices import continuations
+from dllm_fast.prompts.masking import without_outputs
 from dllm_fast.prompts.prompt import Prompt, PromptTooLong, keeps_space
 
 _CHAT = '{"dllm_fast chat": '
@@ -109,8 +110,17 @@ class Contexts:
             after=self._encode(self.separator),
             opening=(*model.opening_ids, *self._encode(description)),
             closing=model.closing_ids,
+            _stand_in=self._stand_in(examples[0], pairs[0][1].strip()) if pairs else (),
         )
         return prompt, model.opening_ids, [y for _, y in pairs] or examples
+
+    def _stand_in(self, example: str, output: str) -> tuple[int, ...]:
+        if not output:
+            return ()
+        head, _, tail = example.rpartition(output)
+        return without_outputs(
+            lambda x, y: self._encode(x + y + tail), (head, output), self.model.mask_id
+        )
 
     def _signs(self, text: str) -> tuple[int, bool]:
         """How many lines the marker opens, and whether the last line's text opens an earlier one.
@@ -168,7 +178,7 @@ class Contexts:
         if not (pairs or self.last_only):
             self._check_one_turn(query)
         turns = read_chat(self.model, query, pairs, instruction, None)
-        prompt = Prompt(**turns._replace(query=turns.query + self._encode(begun))._asdict())
+        prompt = Prompt._from_turns(turns._replace(query=turns.query + self._encode(begun)))
         bare = read_chat(self.model, query, [], "", None) if instruction else turns
         return prompt, min(bare.opening, turns.opening, key=len), texts[1::2]
 

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from decimal import Decimal
 from numbers import Real
 from typing import Any, NamedTuple, Self
@@ -10,7 +10,8 @@ from typing import Any, NamedTuple, Self
 from dllm_fast.checks import check_bool, check_int
 from dllm_fast.models.model import Model, check_model
 from dllm_fast.models.tokens import decode, encode
-from dllm_fast.prompts.chat import read_chat
+from dllm_fast.prompts.chat import Chat, read_chat
+from dllm_fast.prompts.masking import without_outputs
 from dllm_fast.prompts.wording import (
     SEPARATOR,
     TEMPLATE,
@@ -74,6 +75,8 @@ class Prompt:
     stop: Sequence[str] = ()
     end_ids: Sequence[int] = ()
     blanks: Sequence[Blank] = ()
+    # What primes shared examples: the first of them with its output masked, or an empty query.
+    _stand_in: tuple[int, ...] = field(default=(), repr=False, compare=False)
 
     def __post_init__(self) -> None:
         for name in ("query", "after", "opening", "joint", "closing", "end_ids"):
@@ -150,7 +153,7 @@ class Prompt:
                 raise ValueError("blanks stand in a template, and chat=True replaces that")
             stop = None if stop is None else _stop_strings(stop)
             turns = read_chat(model, query, [(x, y) for x, y in shown], instruction, stop)
-            return cls(**turns._replace(stop=as_written(turns.stop))._asdict())
+            return cls._from_turns(turns._replace(stop=as_written(turns.stop)))
 
         *leads, after = split_template(template, blanks)
         ending = after.split("{input}")[0] or separator + leads[0].split("{input}")[0].rstrip(" ")
@@ -162,6 +165,8 @@ class Prompt:
         def example(x: str, *outputs: str) -> tuple[int, ...]:
             filled = (fill(lead, x) + y for lead, y in zip(leads, outputs, strict=True))
             return plain("".join(filled) + fill(after, x) + separator)
+
+        unasked = ("", *"a" * len(leads))  # its outputs will be masked
 
         def lead_ids(i: int) -> tuple[int, ...]:
             kept = keeps_space(tokenizer, leads[i], [(x, ys[i]) for x, *ys in shown], query)
@@ -175,12 +180,18 @@ class Prompt:
         return cls(
             query=lead_ids(0),
             examples=[example(*own) for own in shown],
+            _stand_in=without_outputs(example, shown[0] if shown else unasked, model.mask_id),
             after=plain(fill(after, query) + separator),
             opening=(*model.opening_ids, *plain(instruction + separator if instruction else "")),
             closing=model.closing_ids,
             stop=as_written(stop) if stop is not None else () if blanks else last,
             blanks=tuple(blank(i, *item) for i, item in enumerate((blanks or {}).items())),
         )
+
+    @classmethod
+    def _from_turns(cls, turns: Chat) -> Self:
+        fields = turns._asdict()
+        return cls(_stand_in=fields.pop("stand_in"), **fields)
 
 
 def _stop_at(lead: str) -> list[str]:

@@ -14,6 +14,7 @@ from torch import Tensor
 from dllm_fast.decoding.pool import Entry, Pool
 from dllm_fast.decoding.sampler import Sampler
 from dllm_fast.engine.passes import Runner
+from dllm_fast.models.forward.caching import CachingForward
 from dllm_fast.models.forward.experts import capturable, compilable
 from dllm_fast.models.forward.flat import Ints, Line
 from dllm_fast.models.forward.graphs import CudaRecorder
@@ -39,6 +40,8 @@ def _modes(model: Model) -> Iterator[tuple[str, Model, str | None]]:
     net = model.forward
     if not isinstance(net, Transformer):
         yield "eager", model, None
+        if isinstance(net, CachingForward):
+            yield "cache examples", model, "examples"
         return
 
     on_gpu = torch.device(model.device).type == "cuda"

@@ -50,7 +50,7 @@ def multiple_choice(
             yield from (Candidate(row, at, ids) for ids in answers)
 
     placements = {position: [*candidates(position)] for position in positions}
-    found = yield from _surest(placements, estimator, contexts.model.mask_id)
+    found = yield from _surest(placements, estimator, contexts.model)
     return [found[asked.index(pair)] for pair in pairs]
 
 
@@ -60,10 +60,10 @@ def nearest_positions(positions: Sequence[int] | None, shots: int) -> Sequence[i
 
 
 def _surest(
-    placements: dict[int, list[Candidate]], estimator: Estimator, mask_id: int
+    placements: dict[int, list[Candidate]], estimator: Estimator, model: Model
 ) -> Program[list[tuple[float, bool]]]:
     """The same answers at each position. One answers for all: that which least doubts its best."""
-    found = yield from likelihoods([*chain(*placements.values())], estimator, mask_id)
+    found = yield from likelihoods([*chain(*placements.values())], estimator, model)
     values = found.values.reshape(len(placements), -1)
     ranked = np.sort(finite(values))
     doubts = np.logaddexp.reduce(ranked[:, :-1], axis=1) - ranked[:, -1]  # the others' log odds
@@ -83,6 +83,9 @@ def windows(
         before, own = ids[max(0, stop - room) : start], tuple(ids[start:stop])
         prompt = Prompt(before, opening=model.opening_ids, closing=model.closing_ids)
         # Windows of one length would share their draws, and so their errors.
-        sampler = replace(estimator.settings.sampler, seed=abs(hash((estimator.seed, own))))
+        seed = abs(hash((estimator.seed, own)))
+        sampler = replace(
+            estimator.settings.sampler, seed=seed, share_examples=False
+        )  # it has none
         drawn = replace(estimator, settings=replace(estimator.settings, sampler=sampler))
-        yield likelihoods([Candidate(prompt, 0, own)], drawn, model.mask_id)
+        yield likelihoods([Candidate(prompt, 0, own)], drawn, model)

@@ -30,22 +30,21 @@ def labelling(request: Request, priors: Priors) -> Program[Decodes]:
     if not choices.asked:
         raise ValueError("the query is empty, so its choice would be a guess; fill or drop it")
     estimator = Estimator(settings.weigh or "contrast", settings)
-    passes = np.zeros(len(request.positions))
+    passes, kept = np.zeros(len(request.positions)), []
 
     def weigh(*prompts: Prompt) -> Program[list[Floats]]:
         """For each prompt, [placements, choices]."""
         each = product(prompts, request.positions, choices.ids)
-        found = yield from likelihoods(
-            [*starmap(Candidate, each)], estimator, request.model.mask_id
-        )
+        found = yield from likelihoods([*starmap(Candidate, each)], estimator, request.model)
         shape = len(prompts), len(request.positions), len(choices.ids)
         passes[:] += np.reshape(found.rows, shape).sum((0, 2))
+        kept.append(min(found.found))
         return list(finite(found.values).reshape(shape))
 
     if estimator.method != "contrast" or len(choices.lengths) == 1:
         (weights,) = yield from weigh(request.prompt)
     else:
-        if (key := (choices, request.positions, settings.sampler.guidance)) in priors:
+        if (key := (choices, request.positions, settings.sampler)) in priors:
             (weights,) = yield from weigh(request.prompt)
             if (prior := priors.get(key)) is None:  # who began on them is behind, or has failed
                 (prior,) = yield from weigh(choices.blank)
@@ -57,10 +56,12 @@ def labelling(request: Request, priors: Priors) -> Program[Decodes]:
         priors[key] = prior
         weights = (weights - prior) / [len(own) for own in choices.ids]
     odds = np.exp(weights - weights.max(1, keepdims=True))
-    return _decodes(request, choices, odds / odds.sum(1, keepdims=True), passes)
+    return _decodes(request, choices, odds / odds.sum(1, keepdims=True), passes, min(kept))
 
 
-def _decodes(request: Request, choices: Choices, probabilities: Floats, passes: Floats) -> Decodes:
+def _decodes(
+    request: Request, choices: Choices, probabilities: Floats, passes: Floats, found: int
+) -> Decodes:
     """Each score of a placement, and all of its trace, is the probability of its choice."""
     length, mask_id = request.gen_length, request.model.mask_id
     placements = [request.unstarted(position) for position in range(request.shots + 1)]
@@ -92,5 +93,6 @@ def _decodes(request: Request, choices: Choices, probabilities: Floats, passes: 
             scores=dict.fromkeys(SCORES, p),
             finish_reason="choice",
             probabilities=dict(zip(choices.texts, shares.tolist(), strict=True)),
+            _found=found,
         )
     return Decodes(placements, histories)

@@ -19,12 +19,13 @@ from dllm_fast.decoding.history import Floats
 from dllm_fast.decoding.sampler import Sampler
 from dllm_fast.engine.driver import Program, complete
 from dllm_fast.engine.weighing import LogProbabilities, Question, Weighing
+from dllm_fast.models.forward.caching import CachingForward
 from dllm_fast.models.forward.flat import Ints, Line
-from dllm_fast.models.forward.transformer import Transformer
 from dllm_fast.models.model import Model
 from dllm_fast.ops.step import MAX_LENGTH
 from dllm_fast.prompts.choices import check_spelled, continuations
-from dllm_fast.prompts.prompt import Example, Prompt, PromptTooLong, Row, answer_lead, read_examples
+from dllm_fast.prompts.prompt import Example, Prompt, PromptTooLong, answer_lead, read_examples
+from dllm_fast.prompts.sharing import shared
 from dllm_fast.prompts.wording import SEPARATOR, TEMPLATE
 from dllm_fast.routing.request import Request, check_forward
 from dllm_fast.routing.settings import METHODS, Settings, settings_among, takes_settings
@@ -45,6 +46,7 @@ def log_likelihood(
     samples: int = SAMPLES,
     seed: int = 0,
     guidance: float = 0.0,
+    share_examples: bool = False,
     template: str = TEMPLATE,
     separator: str = SEPARATOR,
     instruction: str = "",
@@ -65,6 +67,7 @@ def log_likelihood(
         samples: The most rows for the bound. It is exact if they are 2^L - 1 for L tokens.
         seed: Fixes the draws of a bound that isn't exact.
         guidance: As in `Sampler`.
+        share_examples: As in `Sampler`: each row computes only the query and the answer.
 
     >>> from dllm_fast import load
     >>> model, examples = load("pocket"), [("DECADEBF", "EBADEBFC"), ("FACEBEAD", "CDABFBDE")]
@@ -76,11 +79,11 @@ def log_likelihood(
         **settings_among(locals()),
         gen_length=1,
         positions=[position],
-        sampler=Sampler(seed=seed, guidance=guidance),
+        sampler=Sampler(seed=seed, guidance=guidance, share_examples=share_examples),
     )
     check_choice("method", method, METHODS)
     estimator, pairs = Estimator(method, settings, samples), read_examples(examples, template)
-    check_forward(model)
+    check_forward(model, settings)
     if isinstance(query, Prompt) and query.blanks:
         raise ValueError("log_likelihood scores one answer, so its Prompt can't have blanks")
     request = Request.of(model, query, pairs, settings)
@@ -95,7 +98,7 @@ def log_likelihood(
         ids = _answer_ids(model, answer)
     _check_room(request, len(ids))
     candidate = Candidate(request.prompt, request.positions[0], ids)
-    return float(complete(model, likelihoods([candidate], estimator, model.mask_id)).values[0])
+    return float(complete(model, likelihoods([candidate], estimator, model)).values[0])
 
 
 def _answer_ids(model: Model, answer: Sequence[int]) -> tuple[int, ...]:
@@ -103,7 +106,12 @@ def _answer_ids(model: Model, answer: Sequence[int]) -> tuple[int, ...]:
         raise ValueError(f"answer must be text or a list of token ids, got {answer!r:.80}")
     if not answer:
         raise ValueError("the answer is empty: it has no token ids")
-    last = model.forward.shape.vocab - 1 if isinstance(model.forward, Transformer) else None
+    if any(isinstance(token, str) for token in answer):
+        raise ValueError(
+            "answer is a list of texts, and log_likelihood scores one; call it for each, or "
+            "compare them with route(..., choices=[...])"
+        )
+    last = model.forward.shape.vocab - 1 if isinstance(model.forward, CachingForward) else None
     for token in answer:
         check_int("a token id of the answer", token, 0, last)
     if model.mask_id in answer:
@@ -126,7 +134,7 @@ class Estimator:
     """A method, or "contrast" for its part in that way of weighing: l(S) with all masked."""
 
     method: str
-    settings: Settings  # for the seed, the guidance, `max_rows` and the backend
+    settings: Settings  # for the seed, the guidance, sharing, `max_rows` and the backend
     samples: int = SAMPLES
     greedy: bool = False  # whether to find out if each answer is the greedy one
 
@@ -181,31 +189,40 @@ class Likelihoods(NamedTuple):
     values: Floats
     greedy: list[bool]  # all False unless the estimator asks
     rows: list[float]  # its share of those that went through the model
+    found: list[int]  # tokens of its row that somebody else had primed
 
 
 def likelihoods(
-    candidates: Sequence[Candidate], estimator: Estimator, mask_id: int
+    candidates: Sequence[Candidate], estimator: Estimator, model: Model
 ) -> Program[Likelihoods]:
     """A row that several candidates need is computed once."""
     members = defaultdict(list)
     for i, (prompt, position, ids) in enumerate(candidates):
         members[prompt, position, len(ids)].append(i)
     gaps = [
-        _Gap(prompt.row(at, size, mask_id), [candidates[i].ids for i in own], estimator, mask_id)
-        for (prompt, at, size), own in members.items()
+        _Gap(model, prompt, position, [candidates[i].ids for i in own], estimator)
+        for (prompt, position, _), own in members.items()
     ]
-    longest, settings = max(len(gap.row) for gap in gaps), estimator.settings
+    # One call of flash attention needs each row's keys in one range, so there a row gets a lease.
+    # Elsewhere it reads its set in place, and holds only its window.
+    settings, net = estimator.settings, model.forward
+    leased = settings.sampler.share_examples and isinstance(net, CachingForward) and net.flash
+    held = max(len(gap.shared.window if gap.shared and not leased else gap.row) for gap in gaps)
     rounds = [gap.rounds() for gap in gaps]
     while due := [*filter(None, (next(own, None) for own in rounds))]:
         most, questions = zip(*due, strict=True)
-        yield Weighing(chain(*questions), sum(most), longest, settings.twins, settings.max_rows)
+        yield Weighing(
+            chain(*questions), sum(most), held, settings.twins, settings.max_rows, leased
+        )
 
     count = len(candidates)
-    found = Likelihoods(np.empty(count), [False] * count, [0.0] * count)
+    found = Likelihoods(np.empty(count), [False] * count, [0.0] * count, [0] * count)
     for gap, own in zip(gaps, members.values(), strict=True):
         found.values[own] = gap.totals
+        primed, kept = (gap.shared.passes, gap.shared.found) if gap.shared else (0, 0)
         for i, greedy in zip(own, gap.greedy.tolist(), strict=True):
-            found.greedy[i], found.rows[i] = greedy, gap.computed / len(own)
+            found.greedy[i], found.found[i] = greedy, kept
+            found.rows[i] = (gap.computed + primed) / len(own)
     return found
 
 
@@ -213,8 +230,16 @@ class _Gap:
     """K answers of one length, for the masks of one row."""
 
     def __init__(
-        self, row: Row, answers: Sequence[Sequence[int]], estimator: Estimator, mask_id: int
+        self,
+        model: Model,
+        prompt: Prompt,
+        position: int,
+        answers: Sequence[Sequence[int]],
+        estimator: Estimator,
     ) -> None:
+        mask_id, shares = model.mask_id, estimator.settings.sampler.share_examples
+        row = prompt.row(position, len(answers[0]), mask_id)
+        self.shared = shared(model, prompt, position, row) if shares else None
         self.row, self._places = np.array(row.ids), np.array(row.answer)
         self._answers, self._estimator, self._mask_id = np.array(answers), estimator, mask_id
         self.totals, self.computed = np.zeros(len(answers)), 0
@@ -260,6 +285,7 @@ class _Gap:
             if estimator.greedy:
                 self._step(shown[members[0]], wanted, values[:, -2], values[:, -1])
 
+        window, primers = self.shared or (None, (None, None))
         alike = defaultdict(list)
         for i, answer in enumerate(shown):
             alike[answer.tobytes()].append(i)
@@ -269,7 +295,10 @@ class _Gap:
             rows = np.full((settings.twins, len(self.row)), self._mask_id)  # a twin has no prompt
             rows[0], rows[:, self._places] = self.row, answer
             yield Question(
-                tuple(Line(ids, self._places[wanted]) for ids in rows),
+                tuple(
+                    Line(ids, self._places[wanted], window, primer=primers[i])
+                    for i, ids in enumerate(rows)
+                ),
                 self._answers[members].T[wanted],
                 LogProbabilities(
                     len(members), settings.sampler.guidance, estimator.greedy, settings.backend

@@ -82,11 +82,14 @@ def _placement(
     if (decode := contest.decodes.get(position)) is None:
         return placement, None
     ledger, (tokens, unmask_step) = decode.ledger, decode.cells().tolist()
+    primed, kept = (decode.shared.passes, decode.shared.found) if decode.shared else (0, 0)
     found = dict(
+        input_ids=decode.row.ids,
         tokens=tokens,
         unmask_step=unmask_step,
-        forward_passes=decode.forward_passes,
+        forward_passes=decode.forward_passes + primed,
         trace=ledger.trace,
+        _found=kept,
     )
     if not contest.finished(position):
         return dataclasses.replace(placement, **found), None

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Self
+from typing import Self, cast
 
 import numpy as np
 import torch
@@ -21,12 +21,13 @@ from dllm_fast.decoding.state import Course
 from dllm_fast.decoding.unmasking import Unmasking
 from dllm_fast.engine.budget import check_memory
 from dllm_fast.models import tokens
-from dllm_fast.models.forward.transformer import Transformer
+from dllm_fast.models.forward.caching import CachingForward
 from dllm_fast.models.model import Model, check_model
 from dllm_fast.ops.backends import get_backend
 from dllm_fast.ops.step import MAX_LENGTH
 from dllm_fast.prompts.choices import Choices, with_choices
 from dllm_fast.prompts.prompt import Example, Prompt, PromptTooLong, read_examples
+from dllm_fast.prompts.sharing import shared
 from dllm_fast.prompts.wording import Wording
 from dllm_fast.routing.length import LONGEST, first_length
 from dllm_fast.routing.results import Placement
@@ -137,7 +138,7 @@ class Request:
             finished=False,
             average_confidence=None,
             decoded_confidence=None,
-            input_ids=self.prompt.row(position, length, mask_id).ids,
+            input_ids=cast(list[int], partial(_row_ids, self.prompt, position, length, mask_id)),
             tokens=[mask_id] * length,
             unmask_step=[-1] * length,
             answer_length=0,
@@ -184,18 +185,27 @@ class Request:
             ending.end_ids,
             settings.backend,
         )
-        return Course(self.plan, settings.sampler, unmasking, ending, self.gen_length < self.limit)
+        provisional = self.gen_length < self.limit
+        share = (
+            partial(shared, self.model, self.prompt) if settings.sampler.share_examples else None
+        )
+        return Course(self.plan, settings.sampler, unmasking, ending, provisional, share)
+
+
+def _row_ids(prompt: Prompt, position: int, length: int, mask_id: int) -> list[int]:
+    return prompt.row(position, length, mask_id).ids
 
 
 def check_forward(model: Model, settings: Settings | None = None) -> None:
     check_model(model)
     if model.forward is None:
         raise ValueError("this model has no forward; give it one, or drive a Router yourself")
-    cache = settings and settings.sampler.cache
-    if cache and not isinstance(model.forward, Transformer):
+    if settings and settings.sampler.cache and not isinstance(model.forward, CachingForward):
+        sampler = settings.sampler
+        name = "share_examples" if sampler.share_examples else f"cache={sampler.cache!r}"
         raise ValueError(
-            f"cache={cache!r} needs a forward that keeps keys and values, and this model's keeps "
-            "none; load() a diffusion model, drive a Router with your own cache, or drop the cache"
+            f"{name} needs a forward that keeps keys and values, and this model's keeps none; "
+            "load() a diffusion model or ModernBERT, drive a Router with your own cache, or drop it"
         )
 
 
@@ -227,7 +237,7 @@ def _check_length(model: Model, prompt: Prompt, gen_length: int) -> None:
 
 def _check_ids(model: Model, prompt: Prompt) -> None:
     """On a GPU, an id with no embedding would end the process's use of the device."""
-    if isinstance(model.forward, Transformer):
+    if isinstance(model.forward, CachingForward):
         vocab, most = model.forward.shape.vocab, max(prompt.row(0, 1, model.mask_id).ids)
         if most >= vocab:
             raise ValueError(f"the prompt has token id {most}, and the model's end at {vocab - 1}")

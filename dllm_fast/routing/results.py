@@ -30,7 +30,8 @@ class Placement:
         tokens: All G answer positions, uncut. One that was never committed holds the mask.
         unmask_step: The step that committed each of them, or -1.
         answer_length: How many of `tokens` make up the answer. Count throughput in these.
-        forward_passes: Rows that went through the model for this placement.
+        forward_passes: Rows that went through the model for this placement. With shared examples
+            they include those that primed them, unless they were found.
         trace: [steps + 1, G]: the largest probability at each position, in each step reached.
         scores: Each score that is known, by the name that `score=` takes.
         finish_reason: Why the text ended: "eos", "stop" (a stop string), "length" (it filled every
@@ -57,6 +58,7 @@ class Placement:
     fields: dict[str, str] = field(default_factory=dict, repr=False)
     _pieces: Iterable[str] = field(default=(), repr=False, compare=False)  # of the answer's tokens
     _leads: dict[int, str] = field(default_factory=dict, repr=False, compare=False)  # `Ending`'s
+    _found: int = field(default=0, repr=False, compare=False)  # tokens, primed for somebody else
 
     @property
     def gen_length(self) -> int:
@@ -70,6 +72,26 @@ class Placement:
 
     def _repr_html_(self) -> str:
         return render([self], self)
+
+
+class _MadeWhenRead:
+    """A field that may be given a function. N+1 rows of N examples are too many to make unasked."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, owner: object, kind: type | None = None) -> Any:
+        if owner is None:
+            return self
+        if callable(value := vars(owner)[self._name]):
+            value = vars(owner)[self._name] = value()
+        return value
+
+    def __set__(self, owner: object, value: object) -> None:
+        vars(owner)[self._name] = value
+
+
+Placement.input_ids = _MadeWhenRead("input_ids")  # type: ignore[assignment]
 
 
 @dataclass(frozen=True)
@@ -103,6 +125,11 @@ class RouteResult:
     def forward_passes(self) -> int:
         """Rows that went through the model: a pass over five placements counts five."""
         return sum(placement.forward_passes for placement in self.placements)
+
+    @property
+    def _found(self) -> int:
+        """Tokens of the prompt that no placement had to compute."""
+        return min((p._found for p in self.placements if p.forward_passes), default=0)
 
     def to_dict(self) -> dict[str, Any]:
         """The attributes, ready for JSON."""

@@ -63,6 +63,11 @@ class Router:
                 'the rows of a Router keep one length, so gen_length="auto" can\'t apply; give a '
                 "number, or use route()"
             )
+        if settings.sampler.share_examples:
+            raise ValueError(
+                "share_examples needs our forward, and a Router leaves the keys and values to "
+                'yours; use cache="examples", or route()'
+            )
         if not isinstance(prompt, Prompt):
             raise ValueError(f"prompt must be a dllm_fast.Prompt, got {prompt!r:.80}")
         self._request = Request.of(model, prompt, (), settings)

@@ -106,8 +106,9 @@ class Settings(Wording, Decoding):
             texts and len(choices) > 1 and all(isinstance(c, str) and c.strip() for c in choices)
         ):
             raise ValueError(f"choices must be a list of two or more texts, got {choices!r:.80}")
+        plain = Sampler(share_examples=self.sampler.share_examples)
         for field in dataclasses.fields(Sampler):
-            changed = getattr(self.sampler, field.name) != field.default
+            changed = getattr(self.sampler, field.name) != getattr(plain, field.name)
             if changed and field.name not in ("seed", "guidance"):
                 raise ValueError(
                     f"choices are weighed and not decoded, so {field.name} can't apply"

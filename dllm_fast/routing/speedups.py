@@ -6,13 +6,15 @@ from collections.abc import Iterator, Sequence
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from dllm_fast.models.forward.transformer import Transformer
+from dllm_fast.models.forward.caching import CachingForward
 from dllm_fast.routing.programs import Progress, decode_one
 from dllm_fast.routing.request import Request
 from dllm_fast.routing.results import choose
 from dllm_fast.routing.settings import Settings
 
-_EXACT: dict[str, Any] = dict(cache=None, refresh_every=None, threshold=None, stop_early=False)
+_EXACT: dict[str, Any] = dict(
+    cache=None, share_examples=False, refresh_every=None, threshold=None, stop_early=False
+)
 _SHORTCUTS: list[dict[str, Any]] = [
     dict(stop_early=True),
     dict(threshold=0.9),
@@ -42,7 +44,7 @@ def _settings(request: Request) -> Iterator[tuple[str, Settings]]:
     yield "exact route", changed({})
     yield "exact static decode", changed({}).static()
     for changes in _SHORTCUTS:
-        if "cache" not in changes or isinstance(request.model.forward, Transformer):
+        if "cache" not in changes or isinstance(request.model.forward, CachingForward):
             flags = (f"--{name.replace('_', '-')} {value}" for name, value in changes.items())
             yield " ".join(flags).replace(" True", ""), changed(changes)
 

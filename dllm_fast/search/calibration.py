@@ -27,7 +27,7 @@ from dllm_fast.search.base import Conditions, Rounds, Scoreboard, Search
 from dllm_fast.search.replay import Histories, Replay
 from dllm_fast.search.searches import CHECKPOINTS, Beam, BestFirst, Exhaustive, Race, deficits
 
-FORMAT, VERSION = "dllm-fast calibration", 2
+FORMAT, VERSION = "dllm-fast calibration", 3
 _FIRST_ROUND = 0.7  # about its share of `fit`'s time
 
 SHORTCUTS: dict[str, Search] = {

@@ -51,7 +51,7 @@ def test_names_are_no_formula_or_markup(cli, tmp_path):
 
 def test_a_newer_format_and_a_stray_folder_are_named(cli, tmp_path):
     cli("report", tmp_path, error="is not a run")
-    (tmp_path / "manifest.json").write_text('{"format": "dllm-fast run", "version": 4}')
+    (tmp_path / "manifest.json").write_text('{"format": "dllm-fast run", "version": 99}')
     cli("report", tmp_path, error="upgrade dllm-fast")
 
 

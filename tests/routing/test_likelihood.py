@@ -117,7 +117,7 @@ def test_the_batch_does_not_change_the_number(method):
     answers, prompt = [(70, 71, 72, 73), (70, 71, 90, 91), (70,), (80, 81)], Prompt([5, 6], [[7]])
     sampler, candidates = Sampler(seed=3, guidance=0.5), [Candidate(prompt, 1, x) for x in answers]
     estimator = Estimator(method, Settings(sampler=sampler), samples=5)
-    together = complete(tiny(), likelihoods(candidates, estimator, tiny().mask_id)).values
+    together = complete(tiny(), likelihoods(candidates, estimator, tiny())).values
     options = dict(method=method, samples=5, seed=3, guidance=0.5, max_rows=2)
     alone = [log_likelihood(tiny(), prompt, answer, **options) for answer in answers]
     assert together == pytest.approx(alone, abs=1e-4)
@@ -132,7 +132,7 @@ def test_an_answer_is_greedy_if_a_decode_gives_it(method, samples, guidance):
         tokens = decode(model, prompt, gen_length=4, sampler=sampler).tokens
         near = [[*tokens[:i], tokens[i] % 5 + 1, *tokens[i + 1 :]] for i in range(4)]
         candidates = [Candidate(prompt, 0, tuple(ids)) for ids in (*near, tokens)]
-        found = complete(model, likelihoods(candidates, estimator, 0))
+        found = complete(model, likelihoods(candidates, estimator, model))
         assert found.greedy == [False] * 4 + [True]
 
 

@@ -80,7 +80,8 @@ def test_version_1_keeps_opening(calibration):
     stored = Calibration.load(STORED)
     then, now = json.loads(STORED.read_text()), json.loads(json.dumps(stored.to_dict()))
     then["conditions"]["sampler"] |= dict(cache=None, refresh_every=None, stop_early=False)
-    assert now == then | {"version": 2, "conditions": then["conditions"] | {"dtype": ""}}
+    then["conditions"]["sampler"]["share_examples"] = False
+    assert now == then | {"version": 3, "conditions": then["conditions"] | {"dtype": ""}}
     assert stored.margin == pytest.approx(calibration.margin, rel=1e-3)
     assert route(tiny(), "q", EXAMPLES, 8, search=str(STORED)).forward_passes < 45
 
@@ -90,7 +91,7 @@ def test_version_1_keeps_opening(calibration):
     [
         (lambda text: text[:50], "no usable calibration"),
         (lambda text: "[]", "not written by"),
-        (lambda text: text.replace('"version": 1', '"version": 3'), "version 3"),
+        (lambda text: text.replace('"version": 1', '"version": 99'), "version 99"),
         (lambda text: text.replace('"margin": ', '"margin": -'), "margin"),
         (lambda text: text.replace('"conditions"', '"c"'), "no 'conditions'"),
     ],

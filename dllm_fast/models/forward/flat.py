@@ -1,13 +1,16 @@
 """A pass as flat data. Rows of any lengths lie end to end, and only attention parts them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping, Sequence
+from types import MappingProxyType
 from typing import NamedTuple, Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+
+from dllm_fast.models.forward.primed import Primer
 
 Ints = NDArray[np.int64]
 
@@ -22,6 +25,7 @@ class Line(NamedTuple):
     wanted: Ints  # the positions to predict
     window: range | None = None  # the positions to compute, or None for all
     lease: int | None = None  # where its keys and values are kept; an exact row keeps none
+    primer: Primer | None = None  # whose set has the keys and values around the window
 
 
 class Stripe(NamedTuple):
@@ -32,6 +36,16 @@ class Stripe(NamedTuple):
     wanted: int
     keys: int
     first_key: int
+    starts: tuple[int, ...] = (0,)  # the position of each row's first query
+    spliced: Line | None = None  # a lone row with only its own keys there; its set has the rest
+
+    def joined(self, row: "Stripe") -> "Stripe | None":
+        """With one more row, if that is its like and its neighbour."""
+        alike = (self.queries, self.wanted, self.keys) == (row.queries, row.wanted, row.keys)
+        beside = self.first_key + self.rows * self.keys == row.first_key
+        if not (alike and beside) or self.spliced or row.spliced:
+            return None
+        return self._replace(rows=self.rows + 1, starts=self.starts + row.starts)
 
 
 class Flat(NamedTuple):
@@ -41,6 +55,7 @@ class Flat(NamedTuple):
     rows: Tensor  # [4, R + 1]: the first query, the first wanted one, the first key, the key count
     wanted: Tensor | None  # [M] of the N tokens, row by row; None for all
     stripes: Sequence[Stripe]
+    primed: Mapping[Hashable, Tensor] = MappingProxyType({})  # the sets that are spliced, by key
 
     @classmethod
     def of_batch(cls, input_ids: Tensor, wanted: Tensor | None) -> Self:
@@ -94,26 +109,33 @@ def lay_out(
     table, tokens, wanted = [], 0, 0
     stripes: list[Stripe] = []
     for line, span in zip(lines, spans, strict=True):
-        shape = len(span), len(line.wanted), len(line.ids)
-        key = tokens if line.lease is None else line.lease
-        table.append((tokens, wanted, key, shape[2], tokens - span.start, shape[0], shape[1]))
-        tokens, wanted = tokens + shape[0], wanted + shape[1]
-        last = stripes[-1] if stripes else None
-        if last and last[1:4] == shape and last.first_key + last.rows * last.keys == key:
-            stripes[-1] = Stripe(last.rows + 1, *last[1:])
+        own = Stripe(
+            rows=1,
+            queries=len(span),
+            wanted=len(line.wanted),
+            keys=len(line.ids),
+            first_key=tokens if line.lease is None else line.lease,
+            starts=(span.start,),
+            spliced=line if line.primer and line.lease is None else None,
+        )
+        key, origin = own.first_key - span.start * bool(own.spliced), tokens - span.start
+        table.append((tokens, wanted, key, own.keys, origin, own.queries, own.wanted))
+        tokens, wanted = tokens + own.queries, wanted + own.wanted
+        if stripes and (both := stripes[-1].joined(own)):
+            stripes[-1] = both
         else:
-            stripes.append(Stripe(1, *shape, key))
+            stripes.append(own)
     columns = np.array([*table, (tokens, wanted, 0, 0, 0, 0, 0)]).T
-    first_key, (origin, counts, wanted_counts) = columns[2], columns[4:]
+    _, _, first_key, _, origins, counts, wanted_counts = columns
 
     flat = np.empty((3, tokens), np.int64)
     pieces = [line.ids[span.start : span.stop] for line, span in zip(lines, spans, strict=True)]
     np.concatenate(pieces, out=flat[0])
-    flat[1] = np.arange(tokens) - origin.repeat(counts)
+    flat[1] = np.arange(tokens) - origins.repeat(counts)
     flat[2] = flat[1] + first_key.repeat(counts)
     positions = np.concatenate([line.wanted for line in lines])
     rows = np.maximum(positions - 1, 0) if shifted else positions
-    return flat, columns[:4], rows + origin.repeat(wanted_counts), stripes
+    return flat, columns[:4], rows + origins.repeat(wanted_counts), stripes
 
 
 def upload(arrays: Sequence[Ints], device: torch.device) -> list[Tensor]:

@@ -10,18 +10,23 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dllm_fast.checks import is_out_of_memory
-from dllm_fast.models.forward.arena import Arena, Attention, has_flash
+from dllm_fast.models.forward.arena import Arena, has_flash
+from dllm_fast.models.forward.attention import Attention
+from dllm_fast.models.forward.caching import CachingForward
 from dllm_fast.models.forward.compiling import compile_rowwise
 from dllm_fast.models.forward.experts import Experts
-from dllm_fast.models.forward.flat import Flat, PackedForward
+from dllm_fast.models.forward.flat import Flat
 from dllm_fast.models.forward.graphs import CudaRecorder, Ladder, Recorder
 from dllm_fast.models.forward.shape import Shape
 
 
-def rotate(x: Tensor, rope: Tensor) -> Tensor:
-    """RoPE on [N, heads, size]. `rope` is [N, 2, size]: cos, cos and -sin, sin."""
+def rotate(x: Tensor, rope: Tensor) -> None:
+    """RoPE on [N, heads, size], in place. `rope` is [N, 2, size]: cos, cos and -sin, sin."""
     (cos, sin), wide = rope.chunk(2, 1), x.to(rope.dtype)
-    return wide.roll(x.shape[-1] // 2, -1).mul_(sin).add_(wide * cos).to(x.dtype)
+    swapped = wide.roll(x.shape[-1] // 2, -1).mul_(sin)
+    wide.mul_(cos).add_(swapped)
+    if wide is not x:
+        x.copy_(wide)
 
 
 class RMSNorm(nn.Module):
@@ -51,15 +56,17 @@ class Block(nn.Module):
             self.gate_up = nn.Linear(shape.width, 2 * shape.mlp, bias=shape.mlp_bias)
             self.down = nn.Linear(shape.mlp, shape.width, bias=shape.mlp_bias)
 
-    def project(self, x: Tensor, rope: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """[N, width] to rotated queries and keys, and values, [N, heads, head_size] each."""
+    def project(self, x: Tensor, rope: Tensor) -> tuple[Tensor, Tensor]:
+        """[N, width] to queries, [N, heads, size], and keys and values, [N, 2, heads, size].
+
+        Keys and values lie side by side, as in the arena, so one copy takes them there.
+        """
         qkv = self.qkv(self.attention_norm(x)).unflatten(-1, (-1, self.head_size))
         if self.q_norm is not None and self.k_norm is not None:
             q, k, v = qkv.split([self.heads, self.kv_heads, self.kv_heads], 1)
-            return rotate(self.q_norm(q), rope), rotate(self.k_norm(k), rope), v
-        qk, v = qkv.split([self.heads + self.kv_heads, self.kv_heads], 1)
-        q, k = rotate(qk, rope).split([self.heads, self.kv_heads], 1)
-        return q, k, v
+            qkv = torch.cat((self.q_norm(q), self.k_norm(k), v), 1)
+        rotate(qkv[:, : self.heads + self.kv_heads], rope)
+        return qkv[:, : self.heads], qkv[:, self.heads :].unflatten(1, (2, -1))
 
     def mix(self, x: Tensor, attended: Tensor) -> Tensor:
         """Add attention's result and the MLP to `x`, all [N, width]."""
@@ -73,12 +80,12 @@ class Block(nn.Module):
 _HALVES: tuple[Callable, Callable] = Block.project, Block.mix
 
 
-class Transformer(PackedForward, nn.Module):
+class Transformer(CachingForward, nn.Module):
     """`compiled` fuses each half of a block and, on a GPU, turns on CUDA graphs."""
 
     def __init__(self, shape: Shape, compiled: bool = False) -> None:
-        super().__init__()
-        self.shape, self.compiled, self.shifted = shape, compiled, shape.shifted
+        super().__init__(shape)
+        self.compiled = compiled
         self.quantization: str | None = None
         self.embedding = nn.Embedding(shape.vocab, shape.width)
         self.blocks = nn.ModuleList(Block(shape) for _ in range(shape.layers))
@@ -87,35 +94,32 @@ class Transformer(PackedForward, nn.Module):
         if shape.tied:
             self.head.weight = self.embedding.weight
         self.graphs: Callable[[], Recorder] | None = CudaRecorder
-        self.idle: list[Arena] = []  # between calls, with their graphs
         self._speeds: dict[torch.device, Tensor] = {}  # RoPE's; `to` would round a buffer
         self.requires_grad_(False)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"idle": [], "_speeds": {}}  # a copy captures anew
+        return super().__getstate__() | {"_speeds": {}}
+
+    @property
+    def like(self) -> Tensor:
+        return self.embedding.weight
 
     @property
     def flash(self) -> bool:
-        return has_flash(self.embedding.weight, self.shape.head_size)
+        return has_flash(self.like, self.shape.head_size)
 
     @property
     def graphed(self) -> bool:
         return self.compiled and self.graphs is not None and self.flash
 
-    @property
-    def bytes_a_token(self) -> int:
-        """In an arena, with a layer more for the spare range."""
-        return (self.shape.layers + 1) * 2 * self.shape.kv_width * self.embedding.weight.itemsize
-
     def new_arena(self, capacity: int) -> Arena:
-        like = self.embedding.weight
-        arena = Arena(self.shape, capacity, like, self.graphed)
+        arena = super().new_arena(capacity)
         if self.graphed and self.graphs is not None:
             work = functools.partial(self._normed, arena=arena)
             try:
                 with _plain_mode():
                     keys = max(capacity, arena.spare)
-                    arena.ladder = Ladder(work, self.graphs(), keys, like.device)
+                    arena.ladder = Ladder(work, self.graphs(), keys, self.like.device)
             except RuntimeError as error:
                 if not is_out_of_memory(error):  # graphs take memory, and are only a shortcut
                     raise
@@ -141,21 +145,23 @@ class Transformer(PackedForward, nn.Module):
         return x.unflatten(0, input_ids.shape)
 
     def _normed(self, flat: Flat, arena: Arena | None) -> Tensor:
-        return self.norm(self._layers(flat, Attention(flat, arena, self.flash), self.compiled))
+        attention = Attention(flat, arena, self.flash, self)
+        return self.norm(self._layers(flat, attention, self.compiled))
 
     def _layers(self, flat: Flat, attention: Attention, compiled: bool) -> Tensor:
         """The hidden states of the wanted tokens."""
         x, rope = self.embedding(flat.tokens[0]), self._rope(flat.tokens[1])
+        rope = rope if self.shape.rope_float32 else rope.to(x.dtype)
         kind = self.shape, self.quantization, x.dtype, x.device
         project, mix = _compiled_halves(*kind) if compiled else _HALVES
         for layer, block in enumerate(self.blocks):
-            q, k, v = project(block, x, rope)
+            q, kv = project(block, x, rope)
             # In the last layer, the other tokens serve only as keys and values.
             wanted = flat.wanted if layer == self.shape.layers - 1 else None
             if wanted is not None:
                 x, q = x.index_select(0, wanted), q.index_select(0, wanted)
-            attended = attention(layer, q, k, v, wanted is not None)
-            del q, k, v  # the MLP is the peak of a pass
+            attended = attention(layer, q, kv, wanted is not None)
+            del q, kv  # the MLP is the peak of a pass
             x = mix(block, x, attended)
         return x
 
@@ -167,8 +173,18 @@ class Transformer(PackedForward, nn.Module):
             self._speeds.setdefault(device, stretch(speeds) if stretch else speeds)
         angles = torch.outer(positions, self._speeds[device])
         cos, sin = angles.cos(), angles.sin()
-        rope = torch.cat((cos, cos, -sin, sin), -1).view(-1, 2, size)
-        return rope if self.shape.rope_float32 else rope.to(self.embedding.weight.dtype)
+        return torch.cat((cos, cos, -sin, sin), -1).view(-1, 2, size)
+
+    def turns(self, distance: int) -> Tensor:
+        rope = self._rope(torch.full((1,), distance, device=self.like.device))
+        return rope.expand(self.shape.layers, 1, 2, -1)
+
+    def turn(self, keys: Tensor, turns: Tensor, out: Tensor) -> None:
+        """Unlike `rotate`, it makes no temporary: a set is all layers of all the examples."""
+        cos, sin = turns.chunk(2, -2)
+        halves = torch.mul(keys, cos, out=out).chunk(2, -1)
+        for half, other, own in zip(halves, keys.chunk(2, -1)[::-1], sin.chunk(2, -1), strict=True):
+            half.addcmul_(other, own)
 
 
 @contextlib.contextmanager
