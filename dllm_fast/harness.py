@@ -321,9 +321,7 @@ class RoutedLM(LM):
         if isinstance(job.outcome, Exception):
             raise job.outcome
         assert job.request is not None
-        winner, stop = choose(job.outcome, job.request.settings).winner, job.request.prompt.stop
-        text = tokens.decode(self.model.tokenizer, winner.tokens[: winner.answer_length])
-        return text[: min((text.index(s) for s in stop if s in text), default=None)]
+        return job.request.ending.spelled(choose(job.outcome, job.request.settings).winner.tokens)
 
 
 def _in_our_names(given: dict[str, Any]) -> dict[str, Any]:

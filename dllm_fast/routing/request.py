@@ -13,14 +13,13 @@ import torch
 
 from dllm_fast.checks import check_choice, check_int
 from dllm_fast.declare import values_of
-from dllm_fast.decoding.ending import Ending, Endings
+from dllm_fast.decoding.ending import Ending
 from dllm_fast.decoding.sampler import Decoding, steps_within
 from dllm_fast.decoding.schedule import Pass, plan_passes
 from dllm_fast.decoding.scores import SCORES
 from dllm_fast.decoding.state import Course
 from dllm_fast.decoding.unmasking import Unmasking
 from dllm_fast.engine.budget import check_memory
-from dllm_fast.models import tokens
 from dllm_fast.models.forward.caching import CachingForward
 from dllm_fast.models.model import Model, check_model
 from dllm_fast.ops.backends import get_backend
@@ -168,12 +167,7 @@ class Request:
 
     @property
     def ending(self) -> Ending:
-        model, prompt = self.model, self.prompt
-        decode = None if model.tokenizer is None else partial(tokens.decode, model.tokenizer)
-        end_ids = tuple(dict.fromkeys((*model.eos_ids, *prompt.end_ids)))
-        if prompt.blanks:
-            return Endings(end_ids, prompt.stop, decode, model.mask_id, prompt.blanks)
-        return Ending(end_ids, prompt.stop, decode, model.mask_id)
+        return Ending.of(self.model, self.prompt)
 
     @property
     def course(self) -> Course:
