@@ -91,6 +91,7 @@ if(DLLM_FAST_PYTHON)
     target_link_libraries(_${name} PRIVATE dllm_fast_${name})
     install(TARGETS _${name} DESTINATION . COMPONENT python)
   endforeach()
+  target_include_directories(_cpu PRIVATE kernels)
   if(TARGET _cuda)
     # Keep our static CUDA runtime's symbols apart from those of torch's shared one.
     target_link_options(_cuda PRIVATE LINKER:--exclude-libs,ALL)

@@ -1,4 +1,5 @@
 #include "arguments.h"
+#include "cpu/rounding.h"
 
 using namespace dllm_fast;
 using namespace dllm_fast::python;
@@ -27,6 +28,17 @@ PYBIND11_MODULE(_cpu, module) {
          int isa) {
         cpu::unmask_step(to_logits(logits), to_step(step), pointer<void>(workspace), threads,
                          cpu::Isa{isa});
+      },
+      WithoutGil());
+  module.def(
+      "round_rotated",
+      [](uintptr_t data, int dtype, int64_t rows, int64_t width, int64_t stride, uintptr_t gain,
+         float epsilon, uintptr_t gate_scale, uintptr_t bytes, uintptr_t scale, int32_t top,
+         int32_t zero, uintptr_t workspace, int threads, int isa) {
+        cpu::round_rotated({pointer<void>(data), DType{dtype}, rows, width, stride,
+                            pointer<void>(gain), epsilon, pointer<float>(gate_scale)},
+                           {pointer<uint8_t>(bytes), pointer<float>(scale), top, zero},
+                           pointer<float>(workspace), threads, cpu::Isa{isa});
       },
       WithoutGil());
 }

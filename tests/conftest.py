@@ -6,7 +6,6 @@ import warnings
 from typing import NamedTuple
 
 import pytest
-import torch
 
 import dllm_fast
 from dllm_fast.cli import main
@@ -63,14 +62,25 @@ def pytest_collection_modifyitems(config, items):
         items[:] = first + rest[:cut] + second + rest[cut:]
 
 
+def cpu_path(isa, monkeypatch):
+    cpu = backends.cpu_kernels()
+    if native.ISAS.index(isa) > cpu.extension.best_isa():
+        pytest.skip(f"this CPU has no {isa}")
+    monkeypatch.setattr(cpu, "isa", native.ISAS.index(isa))
+    return cpu
+
+
+@pytest.fixture(params=native.ISAS)
+def cpu_kernels(request, monkeypatch):
+    """The conformance suite of a kernel that only the CPU has."""
+    return cpu_path(request.param, monkeypatch)
+
+
 @pytest.fixture
 def backend(request, monkeypatch):
     name, where = request.param.split("-")
     if name == "cpu":
-        cpu = backends.get_backend("cpu", torch.device("cpu"))
-        if native.ISAS.index(where) > cpu.extension.best_isa():
-            pytest.skip(f"this CPU has no {where}")
-        monkeypatch.setattr(cpu, "isa", native.ISAS.index(where))
+        cpu_path(where, monkeypatch)
     if request.param == "cuda-host":
         from tests.ops import cuda_shim
 

@@ -16,6 +16,10 @@ from dllm_fast.models.tokens import encode
 _SAMPLES = 256
 _PART = re.compile(r"\+(\w+):(\w+)")
 _UNKNOWN_TO_VERSION_1 = ("config", "tokenizer", "files")
+_SAID = {
+    "files": "weights",
+    "rounding": "w8a8 rounding, which depends on the release and on whether the CPU has VNNI",
+}
 # Saving a model again rewrites these, and none changes an answer. The dtype is compared apart.
 _INCIDENTAL = ("_name_or_path", "transformers_version", "dtype", "torch_dtype", "use_cache")
 _PROBE = " Caf\u00e9 AU lait,\tit's 1234.5!\r\n\n  \uff21\u4e16\u754c "  # shows how text is split
@@ -104,4 +108,4 @@ def differing_part(stored_name: str, stored: str, name: str, given: str) -> str 
             return "name"
         now = {key: value for key, value in now.items() if key not in _UNKNOWN_TO_VERSION_1}
     first = next((key for key in then | now if then.get(key) != now.get(key)), None)
-    return "weights" if first == "files" else first
+    return first and _SAID.get(first, first)

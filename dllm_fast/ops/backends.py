@@ -3,7 +3,7 @@
 import functools
 import importlib
 from types import ModuleType
-from typing import Protocol
+from typing import Protocol, cast
 
 import torch
 from torch import Tensor
@@ -46,6 +46,10 @@ def _load(name: str) -> tuple[Backend, tuple[str, ...]]:
     cause = "it needs Triton, which runs on Linux only; choose backend 'cuda' or 'torch'"
     module = _import(name, "dllm_fast.ops.triton_ops", cause)
     return module, ("cpu", "cuda") if module.INTERPRETED else ("cuda",)
+
+
+def cpu_kernels() -> native.Cpu:
+    return cast(native.Cpu, _load("cpu")[0])
 
 
 def get_backend(name: str | None, device: torch.device) -> Backend:

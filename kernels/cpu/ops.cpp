@@ -107,4 +107,15 @@ void unmask_step(const Logits& logits, const Step& step, void* workspace, int th
   for (int64_t b = 0; b < logits.batch; ++b) commit(step, b, length, candidates + b * length);
 }
 
+void round_rotated(const Activations& x, const Rounded& out, float* workspace, int threads,
+                   Isa isa) {
+  const int shares = x.rows * x.width < kThreadedEntries ? 1 : threads;
+#pragma omp parallel for num_threads(threads) if (shares > 1)
+  for (int share = 0; share < shares; ++share) {
+    for (int64_t row = x.rows * share / shares; row < x.rows * (share + 1) / shares; ++row) {
+      path_for(isa).round(x, out, row, workspace + share * padded_width(x.width));
+    }
+  }
+}
+
 }  // namespace dllm_fast::cpu

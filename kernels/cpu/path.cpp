@@ -3,6 +3,7 @@
 #include "cpu/path.h"
 
 #include "cpu/reader.h"
+#include "cpu/rotation.h"
 #include "cpu/scan.h"
 
 namespace dllm_fast::cpu::DLLM_ISA {
@@ -48,8 +49,13 @@ Verdict decide(const Logits& logits, const Step& step, int64_t b, int32_t positi
   });
 }
 
+void round(const Activations& x, const Rounded& out, int64_t row, float* workspace) {
+  const FlushSubnormals flush;
+  with_dtype(x.dtype, [&](auto element) { round_row<decltype(element)>(x, out, row, workspace); });
+}
+
 }  // namespace
 
-const Path path = {summarize, decide};
+const Path path = {summarize, decide, round};
 
 }  // namespace dllm_fast::cpu::DLLM_ISA

@@ -1,7 +1,8 @@
-// The work on one position. path.cpp is compiled once for each namespace here.
+// The work on one row. path.cpp is compiled once for each namespace here.
 #pragma once
 
 #include "common/verdict.h"
+#include "cpu/rounding.h"
 
 namespace dllm_fast::cpu {
 
@@ -10,6 +11,7 @@ struct Path {
   // The choice means nothing unless the position is eligible.
   Verdict (*decide)(const Logits& logits, const Step& step, int64_t b, int32_t position,
                     bool eligible);
+  void (*round)(const Activations& x, const Rounded& out, int64_t row, float* workspace);
 };
 
 namespace portable {

@@ -160,6 +160,22 @@ class FlushSubnormals {
 #endif
 };
 
+// kLanes values, in their order.
+DLLM_INLINE Floats load_floats(const float* x) { return load<Floats>(x); }
+
+DLLM_INLINE Floats load_floats(const Float16* x) { return load_halves(x); }
+
+DLLM_INLINE Floats load_floats(const BFloat16* x) {
+#if defined(__AVX512F__)
+  const auto words = bit_cast<Words>(_mm512_maskz_cvtepu16_epi32(0xffff, load<__m256i>(x)));
+#elif defined(__AVX2__)
+  const auto words = bit_cast<Words>(_mm256_cvtepu16_epi32(load<__m128i>(x)));
+#else
+  const Words words = {x[0].bits, x[1].bits, x[2].bits, x[3].bits};
+#endif
+  return bit_cast<Floats>(words << 16);
+}
+
 // 2 * kLanes logits, in no particular order.
 struct Pair {
   Floats a, b;

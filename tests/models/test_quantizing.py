@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import pickle
+import re
 import subprocess
 import sys
 
@@ -15,10 +16,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import dllm_fast
 from benchmarks import quantized, quantized_accuracy
 from benchmarks.shapes import SHAPES, TOY, random_model
-from dllm_fast.models.checkpoints import tensors
+from dllm_fast.models.checkpoints import loading, tensors
 from dllm_fast.models.forward import onednn
-from dllm_fast.models.forward.w8a8 import W8A8Linear, cpu_weight_top
+from dllm_fast.models.forward.fp8 import Fp8Linear
+from dllm_fast.models.forward.w8a8 import W8A8Linear, activation_top
+from dllm_fast.models.identity import differing_part
+from dllm_fast.ops.step import DTYPES
 from tests.models.checkpoints import IDS, ROWS, copy_of, logits_of, write_adapter
+from tests.ops.oracle import noise, rotated
 from tests.support import FIXTURES, MODEL, needs_gpu, small, tiny, with_cache
 
 kinds = pytest.mark.parametrize("kind", ["int8", "w8a8", "fp8"])
@@ -26,6 +31,7 @@ kinds = pytest.mark.parametrize("kind", ["int8", "w8a8", "fp8"])
 
 def rounded(x, kind, top=127):
     """Each row, to what eight bits and one scale can hold."""
+    x = rotated(x).float() if kind == "w8a8" else x
     largest = x.abs().amax(-1, keepdim=True)
     if kind == "int8":
         return (x / largest * 127.5).round().clamp(-128, 127) * largest / 127.5
@@ -44,8 +50,8 @@ def test_a_product_rounds_the_weights_and_except_in_int8_each_token_too(kind):
     layer = dllm_fast.load(FIXTURES / "tiny-dream", "cpu", quantize=kind).forward.blocks[0].qkv
     x = torch.randn(9, 64, generator=torch.Generator().manual_seed(0))
     x *= 10.0 ** torch.arange(-4, 5)[:, None]
-    weight = rounded(plain.weight, kind, cpu_weight_top())
-    wanted = (x if kind == "int8" else rounded(x, kind)) @ weight.T + plain.bias
+    inputs = x if kind == "int8" else rounded(x, kind, activation_top(x.device))
+    wanted = inputs @ rounded(plain.weight, kind).T + plain.bias
     assert distance(layer(x), wanted) < distance(plain(x), wanted) / 5
     torch.testing.assert_close(layer(x)[3:4], layer(x[3:4]))
     torch.testing.assert_close(layer(0 * x)[0], plain.bias.data)
@@ -73,9 +79,35 @@ def test_int8_products_do_not_overflow_float16(kind):
     assert distance(found, tiny().forward.blocks[0].down(x)) < 0.02
 
 
-def test_in_w8a8_no_row_affects_another_packed_or_not():
-    generator = torch.Generator().manual_seed(0)
-    weight, x = torch.randn(48, 64, generator=generator), torch.randn(99, 64, generator=generator)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_fp8_gives_the_bits_of_torchao(dtype):
+    from torchao import quantization as ao
+    from torchao.float8.inference import Float8MMConfig
+    from torchao.quantization.quantize_.workflows import QuantizeTensorToFloat8Kwargs
+
+    weight, x, bias = (noise(n, n, 64).to(dtype) for n in (64, 9, 1))
+    theirs = ao.Float8Tensor.from_hp(
+        weight, mm_config=Float8MMConfig(), act_quant_kwargs=QuantizeTensorToFloat8Kwargs()
+    )
+    layer = Fp8Linear(weight, bias[0])
+    assert layer(x).equal(torch.nn.functional.linear(x, theirs, bias[0]))
+    assert layer(0 * x).equal(bias.expand(9, -1))
+
+
+def test_w8a8_keeps_the_small_channels_beside_a_few_large_ones():
+    weight, x = noise(0, 48, 1024), noise(1, 40, 1024)
+    x[:, ::300] *= 100
+    weight[:, ::300] = 0  # so that the answer is all in the small ones
+    steps = x.abs().amax(1, keepdim=True) / activation_top(x.device)
+    unrotated = distance((x / steps).round() * steps @ weight.T, x @ weight.T)
+    plain = W8A8Linear(weight, None)
+    for layer in (plain, onednn.PackedW8A8(plain)):
+        assert distance(layer(x), x @ weight.T) < unrotated / 4
+
+
+@pytest.mark.parametrize("width", [64, 100])
+def test_in_w8a8_no_row_affects_another_packed_or_not(width):
+    weight, x = noise(0, 48, width), noise(1, 99, width)
     x[0], x[1] = 1e20, math.nan
     plain = W8A8Linear(weight, None)
     for layer in (plain, onednn.PackedW8A8(plain)):
@@ -199,6 +231,17 @@ def test_a_run_knows_its_quantisation(cli, tmp_path):
     cli(*command, "--quantize=w8a8")
     cli(*command, error="differs in its quantization")
     cli(*command, "--quantize=fp8", error="differs in its quantization")
+    manifest = tmp_path / "manifest.json"  # as it was stored before w8a8 rotated its inputs
+    manifest.write_text(re.sub(r"\+rounding:\w+", "", manifest.read_text()))
+    cli(*command, "--quantize=w8a8", error="differs in its w8a8 rounding")
+
+
+def test_w8a8_with_seven_bit_activations_is_another_model(monkeypatch):
+    def fingerprint(top):
+        monkeypatch.setattr(loading, "activation_top", lambda device: top)
+        return dllm_fast.load(FIXTURES / "tiny-llada", "cpu", quantize="w8a8").fingerprint
+
+    assert "VNNI" in differing_part("", fingerprint(127), "", fingerprint(63))
 
 
 def test_what_cannot_be_quantised_is_named(tmp_path, monkeypatch):
@@ -213,7 +256,8 @@ def test_what_cannot_be_quantised_is_named(tmp_path, monkeypatch):
     with pytest.raises(ValueError, match="mixture of experts; use 'int8'"):
         dllm_fast.load(FIXTURES / "tiny-llada-moe", "cpu", quantize="w8a8")
     monkeypatch.setitem(sys.modules, "torchao.quantization", None)
-    dllm_fast.load(FIXTURES / "tiny-llada", "cpu", quantize="w8a8")
+    for kind in ("w8a8", "fp8"):
+        dllm_fast.load(FIXTURES / "tiny-llada", "cpu", quantize=kind)
     with pytest.raises(ImportError, match="'quantize' extra"):
         dllm_fast.load(FIXTURES / "tiny-llada", "cpu", quantize="int8")
 

@@ -123,3 +123,10 @@ def oracle_step(
 
 def noise(seed, *shape):
     return torch.randn(*shape, generator=torch.Generator().manual_seed(seed))
+
+
+def rotated(x):
+    """[N, K], padded with zeros, each run of 64 times the orthogonal Hadamard matrix."""
+    signs = [[(-1) ** (i & j).bit_count() for j in range(64)] for i in range(64)]
+    runs = torch.nn.functional.pad(x.double(), (0, -x.shape[1] % 64)).unflatten(1, (-1, 64))
+    return (runs @ torch.tensor(signs).double() / 8).flatten(1)

@@ -12,8 +12,10 @@ from dllm_fast.models.checkpoints.diffusion import load_diffusion
 from dllm_fast.models.checkpoints.huggingface import load_masked_lm
 from dllm_fast.models.checkpoints.origin import Origin
 from dllm_fast.models.forward.quantizing import QUANTIZATIONS
+from dllm_fast.models.forward.w8a8 import activation_top
 from dllm_fast.models.model import Model
 from dllm_fast.notices import announce, hush_torchao
+from dllm_fast.ops.rounding import ROTATED
 
 _DTYPES = ("float32", "bfloat16", "float16")
 
@@ -37,8 +39,8 @@ def load(
             default the checkpoint's own.
         compile: Whether to compile a diffusion model's block. By default, on a GPU.
         quantize: Eight bits for a diffusion model, which can change answers. "w8a8" multiplies in
-            int8, for speed. "fp8" does so in FP8, on a recent GPU. "int8" only saves memory. The
-            last two need the `quantize` extra.
+            int8, for speed. "fp8" does so in FP8, on a recent GPU. "int8" only saves memory, and
+            needs the `quantize` extra.
         revision: A branch, tag or commit of a hub id.
         base: The hub id or folder of an adapter's base model, in place of the one that it names.
 
@@ -86,6 +88,8 @@ def _read(
         model = load_masked_lm(origin, device, precision)
     known = model.fingerprint + (origin.adapter.fingerprint() if origin.adapter else "")
     known += identity.part("quantization", quantize) if quantize else ""
+    if quantize == "w8a8":
+        known += identity.part("rounding", {"rotated": ROTATED, "top": activation_top(device)})
     return dataclasses.replace(model, name=origin.named.label, fingerprint=known)
 
 

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dllm_fast.models.forward.w8a8 import W8A8Linear, onednn_product, round_rows
+from dllm_fast.models.forward.w8a8 import W8A8Linear, onednn_product
+from dllm_fast.ops.backends import cpu_kernels
 
 _onednn = torch.ops.mkldnn  # the ops that torch.compile lowers a frozen model's linear layers to
 _USUAL_ROWS = 256
@@ -18,14 +19,17 @@ def _has_bfloat16() -> bool:
     return _onednn._is_mkldnn_bf16_supported()
 
 
-def _padded(x: Tensor) -> Tensor:
-    """[N, width] with N rounded up to one of 16 counts an octave, so by a sixteenth at most.
+def _spare_rows(rows: int, width: int) -> int:
+    """What rounds `rows` up to one of 16 counts an octave, so by a sixteenth at most.
 
     For each shape oneDNN spends some milliseconds on code, and keeps about half a megabyte. That
     outweighs a narrow layer, which gets half as many counts.
     """
-    rows, width = x.shape[0], x.shape[-1]
-    spare = -rows % (1 << max(rows.bit_length() - 5 + (width < _NARROW), 0))
+    return -rows % (1 << max(rows.bit_length() - 5 + (width < _NARROW), 0))
+
+
+def _padded(x: Tensor) -> Tensor:
+    spare = _spare_rows(x.shape[0], x.shape[-1])
     return torch.cat((x, x.new_zeros(spare, *x.shape[1:]))) if spare else x
 
 
@@ -65,36 +69,45 @@ class PackedLinear(nn.Module):
 
 
 class PackedW8A8(PackedLinear):
-    """A `W8A8Linear`. The CPU's instructions take unsigned activations, so they get 128 added."""
+    """A `W8A8Linear`. The CPU's instructions take unsigned activations, so they get a zero."""
 
     def __init__(self, layer: W8A8Linear) -> None:
         super().__init__(layer)
-        self.scale = layer.scale
-        self._offset = -128 * layer.weight.sum(1, dtype=torch.int32) * layer.scale
+        self.scales, self._top, self._zero = layer.scales, layer.top, layer.top + 1
+        sums = torch.cat([rows.sum(1, dtype=torch.int32) for rows in layer.weight.split(256)])
+        self._offset = -self._zero * sums * layer.scales
 
     @property
     def weight(self) -> Tensor:
         return self._packed.to_dense().T.contiguous()
 
-    def forward(self, x: Tensor) -> Tensor:
-        values, scale = round_rows(x)
-        unsigned = _padded(values).view(torch.uint8).bitwise_xor_(128)
+    def unscaled(self, x: Tensor, **made: Any) -> tuple[Tensor, Tensor]:
+        """The product without its bias, and the scales [N, 1] that its rows still lack.
+
+        `made` tells the kernel how to make the layer's input from `x`.
+        """
+        spare = _spare_rows(len(x), self._packed.shape[0])
+        values, scale = cpu_kernels().round_rotated(x, self._top, self._zero, spare=spare, **made)
         narrow = x.dtype == torch.bfloat16 and _has_bfloat16()  # float16 would overflow
         dtype = x.dtype if narrow else torch.float32
-        y = onednn_product(unsigned, self._packed, self.scale, self._offset, dtype)
-        y = y[: len(x)].mul_(scale.to(dtype))
+        y = onednn_product(values.view(torch.uint8), self._packed, self.scales, self._offset, dtype)
+        return y[: len(x)] if spare else y, scale
+
+    def forward(self, x: Tensor, **made: Any) -> Tensor:
+        y, scale = self.unscaled(x, **made)
+        y = y.mul_(scale.to(y.dtype))
         return (y if self.bias is None else y.add_(self.bias)).to(x.dtype)
 
     def unpacked(self) -> nn.Module:
-        return W8A8Linear(self.weight * self.scale[:, None], self.bias)
+        return W8A8Linear(self.weight, self.bias, self.scales)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _round_and_pack, (self.weight, self.scale, self.bias)
+        return _pack_rounded, (self.weight, self.bias, self.scales)
 
 
-def _round_and_pack(values: Tensor, scale: Tensor, bias: Tensor | None) -> PackedW8A8:
-    """Rounded again, since this CPU may take fewer bits than the one that pickled them."""
-    return PackedW8A8(W8A8Linear(values * scale[:, None], bias))
+def _pack_rounded(weight: Tensor, bias: Tensor | None, scales: Tensor) -> PackedW8A8:
+    """For this CPU, whose activations may have fewer bits than those of the one that pickled it."""
+    return PackedW8A8(W8A8Linear(weight, bias, scales))
 
 
 class PaddedLinear(nn.Linear):

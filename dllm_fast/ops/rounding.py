@@ -1,0 +1,30 @@
+"""Rows to int8 by way of a rotation, in plain PyTorch. `native.Cpu.round_rotated` is the kernel.
+
+Real models have a few very large channels, which one scale a row can't follow. An orthogonal
+Hadamard matrix H spreads each over 64, and changes no product: (x H)(w H)^T = x w^T.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+ROTATED = 64  # channels
+
+
+def padded_width(width: int) -> int:
+    return width + -width % ROTATED
+
+
+def round_rotated(x: Tensor, top: int) -> tuple[Tensor, Tensor]:
+    """[N, K] with zeros up to `padded_width`, rotated, as int8 in -top..top and its scales [N, 1].
+
+    The rotation is six rounds of sums and differences, with no product that a compiler would have
+    to leave to a library.
+    """
+    x = F.pad(x.float(), (0, -x.shape[1] % ROTATED))
+    sign = 1 - 2 * torch.arange(2, device=x.device).unsqueeze(1)
+    for apart in (1, 2, 4, 8, 16, 32):
+        low, high = x.unflatten(1, (-1, 2, apart)).chunk(2, 2)
+        x = torch.addcmul(low, high, sign).flatten(1)
+    step = x.abs().amax(1, keepdim=True).clamp(min=1e-30) / top
+    return (x * step.reciprocal()).round().to(torch.int8), step / 8  # which makes H orthogonal
