@@ -67,10 +67,11 @@ def test_head_norms_experts_and_eight_bits_compile_whole(device, name, quantize,
         dllm_fast.load(folder, device, "bfloat16", compile=flag, quantize=quantize).forward
         for flag in (True, False)
     )
+    unpack_linears(eager)  # the layers that are compiled; test_quantizing.py has the packed ones
     for length in (16, 23):
         ids = torch.arange(2 * length, device=device).view(2, length)
         found, wanted = (net(ids, ids[:, :4] % length).float() for net in (compiled, eager))
-        assert (found - wanted).norm() < 0.05 * wanted.norm()
+        assert (found - wanted).norm() <= (0.05 if device == "cuda" else 0.01) * wanted.norm()
 
 
 @torch._dynamo.config.patch(recompile_limit=2)  # monkeypatch would undo it by deleting it
