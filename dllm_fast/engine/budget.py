@@ -81,11 +81,11 @@ class Budget:
         return min(self.tokens, self._largest_arena)
 
     def for_primed(self, held: int) -> int:
-        """The tokens that primed sets may have beside `held` in rows: the rest, and at least half.
+        """The tokens that primed sets may have beside `held` in rows: the rest, or a quarter.
 
         They lie outside the arena, so they never get more than a quarter of the largest.
         """
-        return min(max(self.tokens - held, self.tokens // 2), self._largest_arena // 4)
+        return min(max(self.tokens - held, self.tokens // 4), self._largest_arena // 4)
 
     @property
     def lowered(self) -> bool:

@@ -5,24 +5,35 @@ import contextlib
 import queue
 import threading
 from concurrent.futures import CancelledError, Future
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from dllm_fast.engine.budget import Budget
-from dllm_fast.engine.driver import Driver, Job, Program, Watch
+from dllm_fast.engine.driver import Driver, is_device_lost
+from dllm_fast.engine.jobs import Job, Program, Share, Watch
 from dllm_fast.models.model import Model
 
 T = TypeVar("T")
 
 
+class _Order(NamedTuple):
+    future: Future
+    program: Program
+    watch: Watch | None
+    share: Share | None
+
+
 class Worker:
-    """A future stays pending until its result is set, so that it can be cancelled until then."""
+    """A future stays pending until its result is set, so that it can be cancelled until then.
+
+    `lost` gets the error that shows that the device has failed, before any other future does.
+    """
 
     def __init__(self, model: Model, budget: Budget) -> None:
         # On this thread, even a callback's SystemExit has nowhere to go but its own future.
         self.driver = Driver(model, budget, faults=BaseException)
         # What is submitted, or a future that is cancelled, or None to look at the flags.
-        self._inbox: queue.SimpleQueue[tuple[Future, Program, Watch | None] | Future | None]
-        self._inbox = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[_Order | Future | None] = queue.SimpleQueue()
+        self.lost: Future[BaseException] = Future()
         self._jobs: dict[Future, Job] = {}
         self._futures: dict[Job, Future] = {}
         self._lock, self._closed, self._cancelling = threading.RLock(), False, False
@@ -31,12 +42,14 @@ class Worker:
         self._thread.start()
         atexit.register(self._abandon)
 
-    def submit(self, program: Program[T], watch: Watch | None = None) -> "Future[T]":
+    def submit(
+        self, program: Program[T], watch: Watch | None = None, share: Share | None = None
+    ) -> "Future[T]":
         future: Future[T] = Future()
         with self._lock:
             if self._closed:
                 raise RuntimeError("this Engine is closed; submit within its `with` block")
-            self._inbox.put((future, program, watch))
+            self._inbox.put(_Order(future, program, watch, share))
         future.add_done_callback(self._notice)
         return future
 
@@ -66,10 +79,12 @@ class Worker:
             while self._receive():
                 try:
                     if self._cancelling:
-                        self._drop_all(CancelledError())
+                        self.driver.drop_all(CancelledError())
                     self.driver.turn()
                 except BaseException as error:  # of the device, so every request shares it
-                    self._drop_all(error)
+                    if is_device_lost(error) and not self.lost.done():
+                        self.lost.set_result(error)
+                    self.driver.drop_all(error)
                 self._hand_out()
                 if not self._jobs:  # whatever took the memory may be gone by the next request
                     self.driver.budget.restore()
@@ -87,17 +102,11 @@ class Worker:
                 message = self._inbox.get(block=idle and not closed)
             except queue.Empty:
                 return not idle
-            if isinstance(message, tuple):
-                future, program, watch = message
-                job = self._jobs[future] = self.driver.add(program, watch)
-                self._futures[job] = future
+            if isinstance(message, _Order):
+                job = self.driver.enter(message.program, message.watch, message.share)
+                self._jobs[message.future], self._futures[job] = job, message.future
             elif message in self._jobs and not self._jobs[message].done:
                 self.driver.drop(self._jobs[message])
-
-    def _drop_all(self, error: BaseException) -> None:
-        for job in self._jobs.values():
-            if not job.done:
-                self.driver.drop(job, error)
 
     def _hand_out(self) -> None:
         for job in self.driver.take_ended():

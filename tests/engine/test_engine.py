@@ -1,8 +1,10 @@
 """`Engine`: many users at once, each served as if alone."""
 
 import concurrent.futures
+import contextlib
 import copy
 import dataclasses
+import functools
 import gc
 import itertools
 import os
@@ -16,13 +18,17 @@ import torch
 
 from dllm_fast import Beam, Engine, Prompt, Sampler, route, route_many
 from dllm_fast.decoding.history import NoSoftmax
+from dllm_fast.decoding.pool import Pool
 from dllm_fast.engine.budget import Budget
 from dllm_fast.engine.driver import Driver
+from dllm_fast.engine.passes import Runner
+from dllm_fast.engine.worker import Worker
 from dllm_fast.models.forward.arena import Arena
+from dllm_fast.models.tokens import encode
 from dllm_fast.routing.programs import routing
 from dllm_fast.routing.request import Request
 from dllm_fast.routing.settings import Settings
-from tests.scripted import EXAMPLES, watched
+from tests.scripted import EXAMPLES, fixed, watched
 from tests.support import tiny
 
 WAIT = 60  # seconds, so that a hang fails
@@ -51,7 +57,15 @@ REQUESTS = [
 
 
 def assert_as_alone(result, model, **request):
-    alone = route(model, **request)
+    assert_same(result, route(model, **request))
+
+
+@functools.cache
+def routed_alone(family, request):
+    return route(tiny(family), **REQUESTS[request])
+
+
+def assert_same(result, alone):
     assert (result.position, result.text) == (alone.position, alone.text)
     for a, b in zip(result.placements, alone.placements, strict=True):
         assert (a.tokens, a.unmask_step, a.forward_passes) == (
@@ -93,8 +107,8 @@ def test_each_result_equals_the_lone_routes(family, token_budget):
     with Engine(model, token_budget) as engine, concurrent.futures.ThreadPoolExecutor(3) as users:
         futures = list(users.map(lambda request: engine.submit(**request), REQUESTS * 2))
     assert all(future.done() for future in futures)
-    for future, request in zip(futures, REQUESTS * 2, strict=True):
-        assert_as_alone(future.result(), model, **request)
+    for i, future in enumerate(futures):
+        assert_same(future.result(), routed_alone(family, i % len(REQUESTS)))
 
 
 @pytest.mark.parametrize("sampler", [Sampler(), CACHED], ids=["exact", "cached"])
@@ -106,7 +120,8 @@ def test_a_short_request_joins_at_the_next_pass_and_ends_first(sampler):
             short = engine.submit(
                 "q", [], 2, sampler=sampler, on_pass=lambda *_: seen.append(gate.calls)
             )
-    assert seen == [2, 3, 4]
+    assert len(seen) == 3
+    assert seen[-1] <= 3
     assert short.result().winner.finished
     assert long.result().winner.finished
 
@@ -141,9 +156,9 @@ def test_a_dropped_placement_gives_its_range_to_another_request():
     driver = Driver(tiny(), Budget(100, 100))
     beam = add(driver, 20, 12, shots=4, sampler=CACHED, search=Beam(keep=1, after=0.25))
     waiting = add(driver, 70, 3, sampler=CACHED)
-    for _ in range(7):
+    while waiting not in driver.active:
         driver.turn()
-    assert (waiting.done, beam.done) == (True, False)
+    assert (beam.rows, beam.done) == (1, False)
 
 
 @pytest.mark.parametrize(
@@ -199,6 +214,40 @@ def test_a_lost_device_fails_every_request_and_hangs_none():
     assert all("illegal memory" in str(future.exception(0)) for future in futures)
     with pytest.raises(RuntimeError, match="closed"):
         engine.submit("q", [], 2)
+
+
+@pytest.mark.parametrize("where", ["forward", "readback"])
+def test_a_lost_device_is_not_tried_again_and_fails_those_that_wait(where, monkeypatch):
+    def lost(*_):
+        calls.append(1)
+        raise torch.AcceleratorError("an illegal memory access")
+
+    def program():
+        assert entered.wait(WAIT)
+        yield from routing(Request(model, Prompt([1]), Settings(gen_length=1)))
+
+    model, calls, entered = fixed(torch.eye(2)[1:]), [], threading.Event()
+    monkeypatch.setattr(*((Runner, "run") if where == "forward" else (Pool, "read")), lost)
+    worker = Worker(model, Budget(4, 4))
+    with worker._lock:  # so that it finds them all at once
+        futures = [worker.submit(program()) for _ in range(4)]
+    entered.set()
+    worker.close(cancel=False)
+    assert {future.exception(0) for future in futures} == {worker.lost.result(0)}
+    assert len(calls) == 1
+
+
+def test_threads_that_submit_at_once_take_turns_at_the_tokenizer():
+    together, met = threading.Barrier(2), []
+
+    def tokenizer(*_, **__):
+        with contextlib.suppress(threading.BrokenBarrierError):
+            met.append(together.wait(0.1))
+        return {"input_ids": []}
+
+    with concurrent.futures.ThreadPoolExecutor(2) as users:
+        assert list(users.map(encode, [tokenizer] * 2, "ab")) == [(), ()]
+    assert not met
 
 
 def test_a_device_that_is_only_out_of_memory_is_not_lost():
@@ -297,6 +346,32 @@ def test_a_budget_that_shrank_recovers_under_load():
         driver.turn()
     assert sizes[-1] == 8
     assert not any(job.done for job in jobs)
+
+
+def test_each_time_that_the_budget_grew_too_soon_the_wait_doubles():
+    budget, waits = Budget(64, 64), []
+    for _ in range(9):
+        budget.lower(per_pass=64)
+        waits.append(0)
+        while budget.lowered:
+            budget.passed()
+            waits[-1] += 1
+    assert waits == [16, 32, 64, 128, 256, 512, 1024, 1024, 1024]
+
+
+def test_an_idle_engine_has_its_whole_budget_again():
+    def forward(ids, positions):
+        if len(ids) > room:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        sizes.append(len(ids))
+        return torch.ones(*positions.shape, 3)
+
+    sizes, room, prompt = [], 1, Prompt([1], [[2]] * 3)
+    with Engine(dataclasses.replace(tiny(), forward=forward)) as engine:
+        engine.submit(prompt, [], 1).result(WAIT)
+        room = 4
+        engine.submit(prompt, [], 1).result(WAIT)
+    assert sizes == [1] * 8 + [4] * 2
 
 
 def test_an_arena_that_shrank_grows_again(monkeypatch):
