@@ -1,6 +1,7 @@
 import dataclasses
 import gc
 import ipaddress
+import re
 import socket
 import warnings
 from collections.abc import Callable
@@ -36,8 +37,16 @@ def command(
         str | None, Option(envvar=_KEY, help="Requests to /v1 must bring this key.")
     ] = None,
     max_queue: Annotated[
-        int, Option(min=1, help="Past this many choices, waiting or running, the reply is 429.")
+        int, Option(min=1, help="Past this many requests, waiting or running, the reply is 429.")
     ] = 256,
+    allow_origin: Annotated[
+        list[str] | None,
+        Option(
+            metavar="ORIGIN",
+            help="Let pages of this origin, such as http://localhost:3000, call the server from a "
+            "browser (CORS). Repeatable; * allows every page.",
+        ),
+    ] = None,
     token_budget: TokenBudget = None,
     like: Annotated[
         Path | None,
@@ -58,6 +67,7 @@ def command(
     """
     if api_key is not None and (not api_key or api_key != api_key.strip()):
         raise ValueError("the API key is empty or has whitespace at an end, so it can't be sent")
+    origins = [*map(_origin, allow_origin or ())]
     load_model: Callable[[], Model] = model.load
     if like is None:
         seeded = "seed" in typed_options(context)
@@ -77,6 +87,7 @@ def command(
     from dllm_fast.engine.budget import Budget
     from dllm_fast.engine.worker import Worker
     from dllm_fast.serving.offer import Offer
+    from dllm_fast.serving.warming import warm_up
 
     with _bound(host, port) as listener:  # a port in use shows before the weights are read
         address, port = listener.getsockname()[:2]
@@ -86,9 +97,10 @@ def command(
             check_examples_fit(loaded, pairs, {"gen_length": "auto"} | options)
         offer = Offer(loaded, model.model or loaded.loading["name"], options, pairs)
         worker = Worker(loaded, Budget.of(loaded, token_budget))
-        gc.freeze()  # or each full collection walks torch's objects, and holds up every client
         try:
-            server = serving.Server(offer, worker, api_key, max_queue)
+            warm_up(offer, worker)
+            server = serving.Server(offer, worker, api_key, max_queue, origins)
+            gc.freeze()  # or each full collection walks torch's objects, and holds up every client
             listener.listen()
             url = f"http://{f'[{address}]' if ':' in address else address}:{port}/v1"
             print(f"Serving {offer.name} and {offer.routed_name} at {url}", flush=True)
@@ -96,6 +108,18 @@ def command(
         finally:
             worker.close(cancel=True)
             gc.unfreeze()
+    if worker.lost.done():
+        raise OSError(f"the device has failed, so the server has stopped: {worker.lost.result()}")
+
+
+def _origin(text: str) -> str:
+    """As a browser sends it, which is in lower case and with no path."""
+    origin = text.lower().removesuffix("/")
+    if not re.fullmatch(r"\*|null|[a-z][a-z\d+.-]*://[^/\s*,]+", origin):
+        raise ValueError(
+            f"--allow-origin takes a scheme and a host, as http://localhost:3000, got {text!r:.80}"
+        )
+    return re.sub(r"^(http://.+):80$|^(https://.+):443$", r"\1\2", origin)
 
 
 def warn_if_open(address: str, key: str | None) -> None:

@@ -3,17 +3,25 @@
 from collections.abc import Iterator
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
-from prometheus_client.core import GaugeMetricFamily, Metric, SummaryMetricFamily
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    Metric,
+    SummaryMetricFamily,
+)
 from prometheus_client.registry import Collector
 
 from dllm_fast.engine.driver import Driver
+from dllm_fast.models.forward.caching import CachingForward
+from dllm_fast.models.model import Model
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 250)
 
 
 class Gauges(Collector):
-    def __init__(self, driver: Driver) -> None:
+    def __init__(self, driver: Driver, model: Model) -> None:
         self._driver, self.registry = driver, CollectorRegistry()
+        self._sets = model.forward.primed if isinstance(model.forward, CachingForward) else None
         self.registry.register(self)
         ProcessCollector(registry=self.registry)
 
@@ -29,9 +37,14 @@ class Gauges(Collector):
         self.first_text_seconds = clock("first_text_seconds", "To a stream's first chunk.")
 
     def collect(self) -> Iterator[Metric]:
-        driver = self._driver
-        yield GaugeMetricFamily("dllm_fast_waiting", "Choices with no room.", len(driver.waiting))
-        yield GaugeMetricFamily("dllm_fast_running", "Choices under way.", len(driver.active))
+        driver, running = self._driver, len(self._driver.active)
+        waiting = max(0, driver.unfinished - running)  # the engine's thread moves between the two
+        yield GaugeMetricFamily("dllm_fast_waiting", "Choices with no room.", waiting)
+        yield GaugeMetricFamily("dllm_fast_running", "Choices under way.", running)
         yield SummaryMetricFamily(
             "dllm_fast_pass_rows", "Rows in a pass.", driver.passes_run, driver.rows_run
         )
+        if (sets := self._sets) is not None:
+            yield GaugeMetricFamily("dllm_fast_shared_tokens", "In primed sets.", sets.tokens)
+            yield CounterMetricFamily("dllm_fast_primed_tokens", "Computed for sets.", sets.primed)
+            yield CounterMetricFamily("dllm_fast_found_tokens", "Read from sets.", sets.found)

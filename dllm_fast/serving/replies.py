@@ -1,19 +1,19 @@
-"""A request under way: the text that may be sent so far, and the reply as JSON.
+"""A request under way: the text that may be sent so far, and how each answer ended.
 
 The engine's thread only ever replaces a choice's text. The event loop sends what is new when it
 gets to it, so a slow reader costs the engine nothing.
 """
 
 import asyncio
+import dataclasses
 import os
-import time
-import uuid
+import secrets
 from collections.abc import AsyncIterator, Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from dllm_fast.decoding.ending import Ending
 from dllm_fast.engine.contest import Contest
-from dllm_fast.engine.driver import Program, Work
+from dllm_fast.engine.jobs import Program, Share, Work
 from dllm_fast.engine.worker import Worker
 from dllm_fast.routing.programs import routing
 from dllm_fast.routing.request import Request
@@ -23,102 +23,118 @@ from dllm_fast.serving.bodies import Body
 Json = dict[str, Any]
 
 
-def spelled(ending: Ending, tokens: list[int], mask_id: int, final: bool) -> str:
-    """The text up to the first mask, end or stop string, unstripped.
-
-    Unless `tokens` are `final`, it leaves out what may yet become a character or a stop string.
-    """
-    assert ending.decode is not None
-    ends = (i for i, token in enumerate(tokens) if token == mask_id or token in ending.end_ids)
-    length = next(ends, len(tokens))
-    text = ending.decode(tokens[:length])
-    cuts = [len(text)]
-    if not final and tokens[length : length + 1] == [mask_id]:
-        text = text.rstrip("\ufffd")
-        cuts = [len(text)] + [
-            start
-            for stop in ending.stop
-            for start in range(max(0, len(text) - len(stop)), len(text))
-            if stop.startswith(text[start:])
-        ]
-    return text[: min(cuts + [text.index(stop) for stop in ending.stop if stop in text])]
-
-
-def certain(contest: Contest, mask_id: int, strip: bool) -> str:
+def certain(contest: Contest, strip: bool) -> str:
     """How the reply begins, whichever placement wins."""
     ending, texts = contest.course.ending, []
     for position, decode in contest.decodes.items():
         if position in contest.alive or contest.finished(position):
             tokens = decode.cells()[0].tolist()
-            if contest.course.provisional and not _ends(ending, tokens, mask_id):
+            if contest.course.provisional and not _ends(ending, tokens):
                 return ""  # if this one wins, all may be decoded again
-            text = spelled(ending, tokens, mask_id, final=False)
+            text = ending.spelled(tokens, final=False)
             texts.append(text.strip() if strip else text)
             if not texts[-1]:
                 break
     return os.path.commonprefix(texts)  # noqa: RUF071 (these are not paths)
 
 
-def _ends(ending: Ending, tokens: list[int], mask_id: int) -> bool:
-    committed = tokens[: [*tokens, mask_id].index(mask_id)]
-    return not set(tokens).isdisjoint(ending.end_ids) or ending.reached(committed)
+def _ends(ending: Ending, tokens: list[int]) -> bool:
+    return not set(tokens).isdisjoint(ending.end_ids) or ending.reached(tokens)
 
 
+class Outcome(NamedTuple):
+    """All that a reply keeps of a result, whose traces are far larger."""
+
+    cut_short: bool
+    tokens: int
+    cached: int  # tokens of the prompt that another request had primed
+    extras: Json  # our own fields of a choice
+
+    @classmethod
+    def of(cls, result: RouteResult, score: object) -> "Outcome":
+        winner, extras = result.winner, Json()
+        if winner.probabilities:
+            extras["probabilities"] = winner.probabilities
+        if score is not None:
+            confidences = [placement.scores.get(str(score)) for placement in result.placements]
+            extras["routing"] = {"position": result.position, "confidences": confidences}
+        return cls(winner.finish_reason == "length", winner.answer_length, result._found, extras)
+
+
+@dataclasses.dataclass(eq=False)
 class Choice:
-    """One of a reply's answers. A continuation keeps its outer whitespace, unlike `route`."""
+    """One of a reply's answers. One that `continues` keeps its outer whitespace, unlike `route`."""
 
-    def __init__(
-        self, request: Request, continues: bool, diffusing: bool, changed: Callable[[], object]
-    ) -> None:
-        self.request, self._continues = request, continues
-        self._diffusing, self._changed = diffusing, changed
-        self.text = ""
-        self.result: RouteResult | None = None  # set after the last `text`
+    request: Request
+    changed: Callable[[], object]
+    draw: int = 0  # which of the prompt's answers it is
+    continues: bool = False
+    diffusing: bool = False
+    text: str = ""
+    outcome: Outcome | None = None  # set after the last `text`
 
     def program(self) -> Program[None]:
-        request = self.request
+        request = self._seeded()
         result = yield from routing(request)
-        self.text = (
-            spelled(request.ending, result.winner.tokens, request.model.mask_id, final=True)
-            if self._continues and request.choices is None
-            else result.text
-        )
-        self.result = result
+        as_spelled = self.continues and request.choices is None
+        self.text = request.ending.spelled(result.winner.tokens) if as_spelled else result.text
+        self.outcome = Outcome.of(result, request.settings.score)
+
+    def _seeded(self) -> Request:
+        """What is drawn has a seed: if the engine starts a stream over, it must write the same."""
+        settings, sampler = self.request.settings, self.request.settings.sampler
+        draws = sampler.temperature or sampler.order == "random"
+        if not (draws if sampler.seed is None else self.draw):
+            return self.request
+        seed = secrets.randbits(64) if sampler.seed is None else sampler.seed + self.draw
+        sampler = dataclasses.replace(sampler, seed=seed)
+        return self.request.under(dataclasses.replace(settings, sampler=sampler))
 
     def watch(self, work: Work) -> None:
         if isinstance(work, Contest) and work.alive:
-            if self._diffusing:
+            if self.diffusing:
                 text = work.leader()[1]
             else:
-                text = certain(work, self.request.model.mask_id, strip=not self._continues)
                 # It falls back when the engine starts over, or a tokenizer rereads a run of bytes.
-                text = max(self.text, text, key=len)
+                text = max(self.text, certain(work, strip=not self.continues), key=len)
             if text != self.text:
                 self.text = text
-                self._changed()
+                self.changed()
+
+
+class Update(NamedTuple):
+    choice: int
+    before: str  # the text of its last update
+    text: str
+    outcome: Outcome | None  # in its last update
+
+
+class Usage(NamedTuple):
+    prompt: int
+    completion: int
+    cached: int
 
 
 class Reply:
-    """Submits `requests` at once. Make it, and use it, on the event loop."""
+    """Submits `n` choices for each of `requests` at once. Make and use it on the event loop."""
 
     def __init__(
-        self, worker: Worker, body: Body, requests: Sequence[Request], routed: bool, continues: bool
+        self, worker: Worker, body: Body, requests: Sequence[Request], continues: bool
     ) -> None:
-        self._body, self._routed, self._changed = body, routed, asyncio.Event()
-        self._head = {
-            "id": f"{'chatcmpl' if body.chat else 'cmpl'}-{uuid.uuid4().hex}",
-            "created": int(time.time()),
-            "model": body.model,
-        }
-        loop = asyncio.get_running_loop()
+        loop, event, share = asyncio.get_running_loop(), asyncio.Event(), Share(evicts=True)
 
         def changed(_: object = None) -> None:
-            loop.call_soon_threadsafe(self._changed.set)
+            loop.call_soon_threadsafe(event.set)
 
-        self._choices = [Choice(each, continues, body.diffusing, changed) for each in requests]
+        self._changed, self._requests = event, requests
+        self.choices = [
+            Choice(request, changed, draw, continues, body.diffusing)
+            for request in requests
+            for draw in range(body.n)
+        ]
         self._futures = [
-            worker.submit(choice.program(), choice.watch if body.stream else None)
-            for choice in self._choices
+            worker.submit(choice.program(), choice.watch if body.stream else None, share)
+            for choice in self.choices
         ]
         for future in self._futures:
             future.add_done_callback(changed)
@@ -128,63 +144,28 @@ class Reply:
         for future in self._futures:
             future.cancel()
 
-    async def whole(self) -> Json:
-        while any(choice.result is None for choice in self._choices):
-            await self._change()
-        choices = []
-        for index, choice in enumerate(self._choices):
-            message = {"role": "assistant", "content": choice.text}
-            content = {"message": message} if self._body.chat else {"text": choice.text}
-            choices.append(self._choice(index, content, choice.result))
-        return self._envelope("chat.completion", choices) | {"usage": self.usage}
-
-    async def chunks(self) -> AsyncIterator[Json]:
-        """None comes before there is text, since clients time the first."""
-        body, kind = self._body, "chat.completion.chunk"
-        sent = dict.fromkeys(range(len(self._choices)), "")  # of those that are unfinished
+    async def updates(self) -> AsyncIterator[Update]:
+        """Until every choice has ended. One's failure is the whole reply's."""
+        sent = dict.fromkeys(range(len(self.choices)), "")  # of those that are unfinished
         while sent:
-            await self._change()
+            await self._changed.wait()
+            self._changed.clear()
             for index, before in list(sent.items()):
-                result, text = self._choices[index].result, self._choices[index].text
-                if result is None and text == before:
-                    continue
-                sent[index], news = text, text if body.diffusing else text[len(before) :]
-                if result is not None:
+                if self._futures[index].done():
+                    self._futures[index].result()
+                outcome, text = self.choices[index].outcome, self.choices[index].text
+                if outcome is not None:
                     del sent[index]
-                delta = ({} if before else {"role": "assistant"}) | {"content": news}
-                content = {"delta": delta} if body.chat else {"text": news}
-                yield self._envelope(kind, [self._choice(index, content, result)])
-        if body.include_usage:
-            yield self._envelope(kind, []) | {"usage": self.usage}
+                elif text == before:
+                    continue
+                else:
+                    sent[index] = text
+                yield Update(index, before, text, outcome)
 
     @property
-    def usage(self) -> dict[str, int]:
+    def usage(self) -> Usage:
         """A prompt counts once, however many placements and choices it has."""
-        prompt = sum(choice.request.prompt.length for choice in self._choices[:: self._body.n])
-        answer = sum(c.result.winner.answer_length for c in self._choices if c.result)
-        return dict(prompt_tokens=prompt, completion_tokens=answer, total_tokens=prompt + answer)
-
-    async def _change(self) -> None:
-        """Wait for new text or a result. A choice's failure is the whole reply's."""
-        await self._changed.wait()
-        self._changed.clear()
-        for future in self._futures:
-            if future.done():
-                future.result()
-
-    def _envelope(self, kind: str, choices: list[Json]) -> Json:
-        kind = kind if self._body.chat else "text_completion"
-        return {**self._head, "object": kind, "choices": choices}
-
-    def _choice(self, index: int, content: Json, result: RouteResult | None) -> Json:
-        choice = {"index": index, **content, "logprobs": None, "finish_reason": None}
-        if result is None:
-            return choice
-        choice["finish_reason"] = "length" if result.winner.finish_reason == "length" else "stop"
-        if result.winner.probabilities:
-            choice["probabilities"] = result.winner.probabilities
-        if self._routed:
-            score = self._choices[index].request.settings.score
-            confidences = [placement.scores.get(str(score)) for placement in result.placements]
-            choice["routing"] = {"position": result.position, "confidences": confidences}
-        return choice
+        prompt = sum(request.prompt.length for request in self._requests)
+        ended = [(choice.draw, choice.outcome) for choice in self.choices if choice.outcome]
+        cached = sum(outcome.cached for draw, outcome in ended if not draw)
+        return Usage(prompt, sum(outcome.tokens for _, outcome in ended), cached)

@@ -2,31 +2,40 @@
 
 import asyncio
 import contextlib
+import functools
 import hmac
 import logging
 import signal
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from types import FrameType
 
 import fastapi
 import msgspec
 import prometheus_client
-import torch
 import uvicorn
+from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import Response, StreamingResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
+from dllm_fast.engine.budget import NoRoom
 from dllm_fast.engine.worker import Worker
-from dllm_fast.serving.bodies import MOST_BYTES, Body, Refusal, read_body
+from dllm_fast.serving.bodies import MOST_BYTES, Body, read_body
+from dllm_fast.serving.completions import Completions
+from dllm_fast.serving.fields import Api
 from dllm_fast.serving.gauges import Gauges
 from dllm_fast.serving.offer import Offer
+from dllm_fast.serving.refusal import Refusal
 from dllm_fast.serving.replies import Json, Reply
+from dllm_fast.serving.responses import Responses
 
-BODY_SECONDS = 30.0  # a stalled upload must not hold up the exit
+# A client that stalls must hold neither the queue nor the exit.
+BODY_SECONDS = 30.0  # to send its request
+READ_SECONDS = 30.0  # to take what has been written to it
 _KEEP_ALIVE = 75  # seconds: longer than a client or nginx keeps an idle connection
 _LEFT = 499
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
@@ -34,26 +43,52 @@ _UNBUFFERED = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 
 class Server(uvicorn.Server):
-    """`max_queue` bounds the choices that wait or run. `run` returns once it has been stopped."""
+    """`max_queue` bounds the requests that wait or run. Pages of `origins` may call it.
 
-    def __init__(self, offer: Offer, worker: Worker, key: str | None, max_queue: int) -> None:
-        self.offer, self.worker, self.gauges = offer, worker, Gauges(worker.driver)
-        # One thread: tokenizers take turns anyway, and more would starve the engine's.
-        self.tokenizing = ThreadPoolExecutor(1, "dllm-fast tokenizer")
+    `run` returns once it has been stopped, or the device has failed.
+    """
+
+    def __init__(
+        self,
+        offer: Offer,
+        worker: Worker,
+        key: str | None,
+        max_queue: int,
+        origins: Sequence[str] = (),
+    ) -> None:
+        self.offer, self.worker, self.gauges = offer, worker, Gauges(worker.driver, offer.model)
+        # Two threads, so that one slow request stalls nobody. More would starve the engine's.
+        self.preparing = ThreadPoolExecutor(2, "dllm-fast tokenizer")
         self._key, self._max_queue, self._held = key, max_queue, 0
-        self._device_lost, self._began = False, int(time.time())
+        self._began = int(time.time())
 
-        app = fastapi.FastAPI(openapi_url=None, exception_handlers={HTTPException: _no_route})
-        app.add_route("/v1/chat/completions", self._completions, ["POST"])
-        app.add_route("/v1/completions", self._completions, ["POST"])
-        app.add_route("/v1/models", self._models)
-        app.add_route("/health", self._health)
-        app.add_route("/metrics", self._metrics)
-        super().__init__(
-            uvicorn.Config(
-                app, log_level="warning", access_log=False, timeout_keep_alive=_KEEP_ALIVE
+        app = fastapi.FastAPI(openapi_url=None, exception_handlers={HTTPException: self._no_route})
+        self._routes = {
+            "POST /v1/chat/completions": functools.partial(self._exchange, "chat"),
+            "POST /v1/completions": functools.partial(self._exchange, "completions"),
+            "POST /v1/responses": functools.partial(self._exchange, "responses"),
+            "GET /v1/models": self._models,
+            "GET /v1/models/NAME": self._models,
+            "GET /health": self._health,
+            "GET /metrics": self._metrics,
+        }
+        for route, handler in self._routes.items():
+            method, path = route.replace("NAME", "{name:path}").split()
+            app.add_route(path, handler, [method])  # type: ignore[arg-type]
+        if origins:
+            app.add_middleware(
+                CORSMiddleware,
+                allow_origins=origins,
+                allow_methods=["GET", "POST"],
+                allow_headers=["*"],
+                expose_headers=["Retry-After"],
             )
+        config = uvicorn.Config(
+            app, http=_Link, log_level="warning", access_log=False, timeout_keep_alive=_KEEP_ALIVE
         )
+        super().__init__(config)
+        # A replica that fails at once would attract all of a proxy's traffic.
+        worker.lost.add_done_callback(lambda _: setattr(self, "should_exit", True))
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """As uvicorn's own, but the signal isn't raised again, so a clean exit has status 0."""
@@ -69,59 +104,74 @@ class Server(uvicorn.Server):
             raise Refusal(message, status=401, code="invalid_api_key")
 
     @contextlib.contextmanager
-    def holding(self, choices: int) -> Iterator[None]:
-        if choices > self._max_queue:
-            raise Refusal(f"{choices} choices exceed the whole queue, of {self._max_queue}", "n")
-        if self._held + choices > self._max_queue:
+    def holding_a_place(self) -> Iterator[None]:
+        if self._held >= self._max_queue:
             raise Refusal("the queue is full; try again", status=429, code="rate_limit_exceeded")
-        self._held += choices
+        self._held += 1
         try:
             yield
         finally:
-            self._held -= choices
+            self._held -= 1
 
-    def refusal(self, error: Exception) -> Refusal:
-        if isinstance(error, Refusal):
-            return error
-        if isinstance(error, ValueError | MemoryError):  # ours, which say what to change
-            return Refusal(str(error))
-        self._device_lost |= isinstance(error, torch.AcceleratorError)
-        logging.getLogger("uvicorn.error").error("A request failed", exc_info=error)
-        return Refusal("the model failed; the server's log has the cause", status=500)
-
-    async def _completions(self, http: fastapi.Request) -> Response:
-        return _Exchange(self, http)
+    async def _exchange(self, api: Api, http: fastapi.Request) -> Response:
+        return _Exchange(self, api, http)
 
     async def _models(self, http: fastapi.Request) -> Response:
+        facts = {"object": "model", "created": self._began, "owned_by": "dllm-fast"}
         try:
             self.check_key(http)
+            if name := http.path_params.get("name"):
+                self.offer.is_routed(name)
+                return _json({"id": name, **facts})
         except Refusal as refusal:
             return _refused(refusal)
-        facts = {"object": "model", "created": self._began, "owned_by": "dllm-fast"}
         names = self.offer.name, self.offer.routed_name
         return _json({"object": "list", "data": [{"id": name, **facts} for name in names]})
 
     async def _health(self, _: fastapi.Request) -> Response:
-        if self._device_lost:
-            return _refused(Refusal("the device has failed; restart the server", status=503))
+        if self.worker.lost.done():
+            return _refused(Refusal("the device has failed, and the server is ending", status=503))
         return _json({"status": "ok"})
 
     async def _metrics(self, _: fastapi.Request) -> Response:
         text = prometheus_client.generate_latest(self.gauges.registry)
         return Response(text, media_type=prometheus_client.CONTENT_TYPE_LATEST)
 
+    async def _no_route(self, _: fastapi.Request, error: HTTPException) -> Response:
+        message = f"{error.detail}; the routes are {', '.join(self._routes)}"
+        refusal = Refusal(message, status=error.status_code)
+        return _json(refusal.to_dict(), refusal.status, dict(error.headers or {}))
+
+
+class _Link(H11Protocol):
+    """A connection that is dropped once something has lain unsent for `READ_SECONDS`."""
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        transport.set_write_buffer_limits(0)  # closing waits for even one byte
+        self._stalled: asyncio.TimerHandle | None = None
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._stalled = self.loop.call_later(READ_SECONDS, self.transport.abort)
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        if self._stalled is not None:
+            self._stalled.cancel()
+
 
 class _Exchange(Response):
-    """One request for completions, from its first byte until it is answered or its client left."""
+    """One request for a reply, from its first byte until it is answered or its client has left."""
 
-    def __init__(self, server: Server, http: fastapi.Request) -> None:
-        self._server, self._http, self._began = server, http, time.perf_counter()
-        self._status = _LEFT
+    def __init__(self, server: Server, api: Api, http: fastapi.Request) -> None:
+        self._server, self._api, self._http = server, api, http
+        self._status, self._began = _LEFT, time.perf_counter()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             self._server.check_key(self._http)
-            body = read_body(await _upload(self._http), scope["path"].endswith("chat/completions"))
+            body = read_body(await _upload(self._http), self._api)
             answering = asyncio.create_task(self._answer(body, send))
             leaving = asyncio.create_task(_departure(receive))
             leaving.add_done_callback(lambda _: answering.cancel())
@@ -132,50 +182,64 @@ class _Exchange(Response):
         except (ClientDisconnect, asyncio.CancelledError):
             pass  # nobody is left to tell
         except Exception as error:
-            refusal = self._server.refusal(error)
-            self._status = refusal.status
-            await _refused(refusal)(scope, receive, send)
+            await _refused(self._refusal(error))(scope, receive, send)
         finally:
             self._server.gauges.requests.labels(self._status).inc()
 
     async def _answer(self, body: Body, send: Send) -> None:
         server, offer, loop = self._server, self._server.offer, asyncio.get_running_loop()
-        routed, share = offer.is_routed(body), server.worker.driver.budget.tokens // 2
-        with server.holding(len(body.queries) * body.n):
-            requests = await loop.run_in_executor(server.tokenizing, offer.requests, body, share)
-            reply = Reply(server.worker, body, requests, routed, offer.continues(body))
+        offer.is_routed(body.model)  # an unknown name takes no place
+        writer = Responses(body) if body.api == "responses" else Completions(body)
+        with server.holding_a_place():
+            requests = [  # one by one, so that requests take turns here too
+                await loop.run_in_executor(server.preparing, offer.request, body, query)
+                for query in body.queries
+            ]
+            reply = Reply(server.worker, body, requests, offer.continues(body))
             try:
                 if body.stream:
-                    events = self._events(reply)
+                    events = self._events(reply, writer)
                     response = StreamingResponse(events, 200, _UNBUFFERED, "text/event-stream")
                     await response.stream_response(send)
                 else:
-                    whole = await reply.whole()
+                    updates = [update async for update in reply.updates()]
+                    updates.sort(key=lambda update: update.choice)
+                    ended = [update for update in updates if update.outcome]
+                    whole = _json(writer.whole(ended, reply.usage))
                     self._finished(reply)
-                    await _json(whole)(self._http.scope, self._http.receive, send)
+                    await whole(self._http.scope, self._http.receive, send)
             finally:
                 reply.cancel()
 
-    async def _events(self, reply: Reply) -> AsyncIterator[bytes]:
+    async def _events(self, reply: Reply, writer: Completions | Responses) -> AsyncIterator[bytes]:
         first = True
         try:
-            async for chunk in reply.chunks():
+            yield b"".join(writer.opening())
+            async for update in reply.updates():
                 if first:
                     self._server.gauges.first_text_seconds.observe(self._seconds())
                 first = False
-                yield _event(chunk)
+                yield b"".join(writer.events(update))
             self._finished(reply)
+            yield b"".join(writer.closing(reply.usage))
         except Exception as error:  # the status line has gone, so this is an event
-            refusal = self._server.refusal(error)
-            self._status = refusal.status
-            yield _event(refusal.to_dict())
-        yield b"data: [DONE]\n\n"
+            yield b"".join(writer.failure(self._refusal(error)))
+
+    def _refusal(self, error: Exception) -> Refusal:
+        """A client's faults are found before its request reaches the engine, but for its size."""
+        if isinstance(error, NoRoom):
+            error = Refusal(str(error))
+        elif not isinstance(error, Refusal):
+            logging.getLogger("uvicorn.error").error("A request failed", exc_info=error)
+            error = Refusal("the model failed; the server's log has the cause", status=500)
+        self._status = error.status
+        return error
 
     def _finished(self, reply: Reply) -> None:
-        gauges, usage, self._status = self._server.gauges, reply.usage, 200
+        gauges, self._status = self._server.gauges, 200
         gauges.reply_seconds.observe(self._seconds())
-        for kind in ("prompt", "completion"):
-            gauges.tokens.labels(kind).inc(usage[f"{kind}_tokens"])
+        for kind, tokens in reply.usage._asdict().items():
+            gauges.tokens.labels(kind).inc(tokens)
 
     def _seconds(self) -> float:
         return time.perf_counter() - self._began
@@ -200,18 +264,9 @@ async def _departure(receive: Receive) -> None:
         pass
 
 
-async def _no_route(_: fastapi.Request, error: HTTPException) -> Response:
-    refusal = Refusal(error.detail, status=error.status_code)
-    return _json(refusal.to_dict(), refusal.status, dict(error.headers or {}))
-
-
 def _refused(refusal: Refusal) -> Response:
     return _json(refusal.to_dict(), refusal.status, _HEADERS.get(refusal.status))
 
 
 def _json(content: Json, status: int = 200, headers: dict[str, str] | None = None) -> Response:
     return Response(msgspec.json.encode(content), status, headers, "application/json")
-
-
-def _event(content: Json) -> bytes:
-    return b"data: " + msgspec.json.encode(content) + b"\n\n"

@@ -13,9 +13,10 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from dllm_fast.cli import app
 from dllm_fast.cli.options import ModelOptions
+from dllm_fast.serving import warming
 from dllm_fast.serving.server import Server
 
-CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
+CHAT, TEXT, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
 
 
 class Running:
@@ -47,9 +48,10 @@ def read(connection):
     response = connection.getresponse()
     kind, text = response.headers["content-type"], response.read().decode()
     if kind.startswith("text/event-stream"):
-        *events, done, rest = text.split("\n\n")
-        assert (done, rest) == ("data: [DONE]", "")
-        return response.status, [json.loads(event.removeprefix("data: ")) for event in events]
+        *events, rest = text.split("\n\n")
+        assert rest == ""
+        assert text.startswith("event: ") or events.pop() == "data: [DONE]"
+        return response.status, [json.loads(event.split("data: ", 1)[1]) for event in events]
     return response.status, json.loads(text) if kind == "application/json" else text
 
 
@@ -67,8 +69,8 @@ def turns(query, examples=(), instruction=None):
 
 
 @contextlib.contextmanager
-def serving(*flags, model=None):
-    """A given `model` is served under the name "m"."""
+def serving(*flags, model=None, warm=False):
+    """A given `model` is served under the name "m". It has had no pass, unless it is `warm`."""
     started, run = queue.SimpleQueue(), Server.run
     flags = [*map(str, flags), *["--model", "m"] * bool(model), "--host=127.0.0.1", "--port=0"]
 
@@ -84,7 +86,11 @@ def serving(*flags, model=None):
 
     thread = threading.Thread(target=command, daemon=True)
     load = (lambda _: model) if model else ModelOptions.load
-    with mock.patch.object(Server, "run", announced), mock.patch.object(ModelOptions, "load", load):
+    with (
+        mock.patch.object(Server, "run", announced),
+        mock.patch.object(ModelOptions, "load", load),
+        mock.patch.object(warming, "warm_up", warming.warm_up if warm else lambda *_: None),
+    ):
         thread.start()
         if isinstance(running := started.get(timeout=120), Exception):
             raise running

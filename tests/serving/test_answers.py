@@ -7,11 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
-import torch
 
 from benchmarks import serving as benchmark
 from dllm_fast import Sampler, decode, route
 from dllm_fast.evaluation import read_run
+from dllm_fast.serving.bodies import read_body
+from dllm_fast.serving.offer import Offer
 from tests.scripted import watched
 from tests.serving.running import CHAT, serving, turns
 from tests.support import FIXTURES, ROOT, jsonl, tiny
@@ -32,6 +33,9 @@ def chat(client, model="m:routed", messages=MESSAGES, **fields):
 
 def test_there_are_two_names_and_no_other(client):
     assert [model.id for model in client.models.list()] == ["m", "m:routed"]
+    assert client.models.retrieve("m:routed").id == "m:routed"
+    with pytest.raises(openai.NotFoundError, match="'org/m'"):
+        client.models.retrieve("org/m")
     with pytest.raises(openai.NotFoundError, match="m:routed") as refusal:
         chat(client, "gpt-4")
     assert (refusal.value.code, refusal.value.param) == ("model_not_found", "model")
@@ -43,6 +47,7 @@ def test_there_are_two_names_and_no_other(client):
         ({}, dict(gen_length="auto"), "stop"),
         (dict(max_tokens=4, top_p=1, stop=[]), dict(gen_length=4), "length"),
         (dict(max_completion_tokens=9, stop="A"), dict(gen_length=9, stop="A"), "stop"),
+        (dict(max_tokens=10**6), dict(gen_length="auto"), "stop"),
         (dict(max_tokens=5, gen_length="auto"), dict(gen_length=5), "length"),
         (dict(max_tokens=500, gen_length=9, steps=2), dict(gen_length=9, steps=2), "stop"),
         (
@@ -89,15 +94,50 @@ def test_the_plain_name_keeps_the_conversation_in_order(pocket):
     assert usage.total_tokens == len(row) - 2
 
 
-def test_a_short_reply_does_not_set_the_next_ones_length(pocket):
-    def forward(ids, positions):
-        lengths.append(positions.shape[1])
-        return 9.0 * torch.nn.functional.one_hot(positions * 0 + pocket.eos_ids[0], 385)
+@pytest.mark.parametrize(
+    ("flags", "fields", "masks"),
+    [
+        ([], dict(max_tokens=1024), 12),  # what the earlier replies need
+        ([], dict(max_tokens=-1), 12),
+        ([], dict(max_tokens=5), 5),
+        ([], dict(max_tokens=99, gen_length=20), 20),
+        ([], dict(max_tokens=20, ban_eos=True), 20),
+        ([], dict(max_tokens=20, ignore_eos=True), 20),
+        ([], dict(ignore_eos=True), 256),
+        ([], dict(max_tokens=20, prompt="A", suffix="B"), 20),
+        (["gen_length"], dict(max_tokens=99), 7),
+        (["gen_length"], dict(max_tokens=5), 5),
+    ],
+)
+def test_max_tokens_is_a_cap_unless_the_masks_must_be_filled(pocket, flags, fields, masks):
+    api, chatting = ("completions", {}) if "prompt" in fields else ("chat", {"messages": MESSAGES})
+    body = read_body(json.dumps(dict(model="m", **chatting, **fields)).encode(), api)
+    request = Offer(pocket, "m", dict.fromkeys(flags, 7)).request(body, body.queries[0])
+    assert request.gen_length == masks
+    assert (request.limit > masks) == (masks == 12)
 
-    lengths = []
-    with serving("--steps=1", model=dataclasses.replace(pocket, forward=forward)) as served:
-        served.ask(CHAT, dict(model="m", messages=turns("Go on.", [("Hello", "A")])))
-    assert lengths == [64, 64 + 16]
+
+def test_ignore_eos_gives_exactly_max_tokens(client):
+    for name in ("m", "m:routed"):
+        reply = chat(client, name, max_tokens=14, steps=2, ignore_eos=True)
+        assert (reply.usage.completion_tokens, reply.choices[0].finish_reason) == (14, "length")
+        assert reply.choices[0].message.content.startswith("FDEADCBE")
+
+
+def test_shared_examples_show_in_the_usage_and_the_metrics(pocket):
+    messages = turns("BADCAFED", EXAMPLES, f"{INSTRUCTION} Go.")  # which nobody else has primed
+    wording = CIPHER | {"instruction": messages[0]["content"]}
+    with serving("--share-examples", model=pocket) as served, served.client() as client:
+        before = served.metric("primed_tokens_total")
+        first, second = (chat(client, messages=messages, max_tokens=3) for _ in range(2))
+        primed = served.metric("primed_tokens_total") - before
+        assert min(served.metric("shared_tokens"), served.metric("found_tokens_total")) >= primed
+        assert chat(client, max_tokens=1, cache="block").choices  # the flag gives way
+    cached = [reply.usage.prompt_tokens_details.cached_tokens for reply in (first, second)]
+    assert 0 == cached[0] < cached[1] <= min(primed, second.usage.prompt_tokens)
+    wanted = route(pocket, "BADCAFED", EXAMPLES, 3, sampler=Sampler(share_examples=True), **wording)
+    scores = [placement.average_confidence for placement in wanted.placements]
+    assert second.choices[0].routing["confidences"] == pytest.approx(scores)
 
 
 def test_choice_i_is_drawn_with_the_seed_plus_i_and_no_seed_means_none(client, pocket):
@@ -128,24 +168,23 @@ def test_messages_may_come_in_parts_in_runs_and_as_a_reply_was_sent(client):
     assert (first.choices, first.usage) == (second.choices, second.usage)
 
 
-@pytest.mark.filterwarnings("ignore:.*is plain text")
 def test_an_instruction_stands_before_the_system_message(client):
     both = chat(client, instruction="Be brief.", max_tokens=2)
     joined = turns("BADCAFED", EXAMPLES, f"Be brief.\n\n{INSTRUCTION}")
     assert both.choices == chat(client, messages=joined, max_tokens=2).choices
 
 
-def test_a_special_tokens_spelling_stays_text(pocket):
+@pytest.mark.filterwarnings("ignore:.*is plain text")
+def test_a_special_tokens_spelling_in_a_message_stays_text(pocket):
     model, passes = watched(pocket)
     spelled = "<|mdm_mask|><|eot_id|>\n<|assistant|>\n<|endoftext|>{output}"
     with serving("--gen-length=1", model=model) as served, served.client() as client:
         for text in ("plain", spelled):
             chat(client, "m", turns(text, [(text, text)], text))
-            client.completions.create(model="m", prompt=text, suffix=text)
     special = set(pocket.tokenizer.added_tokens_decoder)
     specials = [[token for token in row if token in special] for (row,) in passes]
-    assert specials[:2] == specials[2:]
-    assert pocket.tokenizer.decode(passes[2][0]).count(spelled) == 4
+    assert specials[0] == specials[1]
+    assert pocket.tokenizer.decode(passes[1][0]).count(spelled) == 4
 
 
 def test_a_prompt_is_text_or_ids_or_a_list_and_its_continuation_keeps_its_space(client, pocket):
@@ -154,7 +193,7 @@ def test_a_prompt_is_text_or_ids_or_a_list_and_its_continuation_keeps_its_space(
     wanted = ["FDEADCBE\n\n", "FBBCEBDE\n\n"]
     for prompt, count in ((texts[0], 1), (ids[0], 1), (texts, 2), (ids, 2)):
         reply = client.completions.create(
-            model="m", prompt=prompt, max_tokens=12, n=2, extra_body={"steps": 2}
+            model="m", prompt=prompt, n=2, extra_body={"steps": 2, "gen_length": 12}
         )
         assert [choice.text for choice in reply.choices] == [
             x for x in wanted[:count] for _ in "12"
@@ -193,9 +232,9 @@ def test_the_flags_are_defaults_and_the_examples_serve_who_brings_none(pocket, t
             (chat(client, messages=turns("FACE")), EXAMPLES, {}),
             (client.completions.create(model="m:routed", prompt="FACE"), EXAMPLES, {}),
             (
-                chat(client, messages=turns("FACE", EXAMPLES[1:], "Go."), max_tokens=4),
+                chat(client, messages=turns("FACE", EXAMPLES[1:], "Go."), max_tokens=2),
                 EXAMPLES[1:],
-                dict(instruction="Go.", gen_length=4),
+                dict(instruction="Go.", gen_length=2),
             ),
         ]
     for reply, examples, changes in asked:

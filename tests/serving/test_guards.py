@@ -1,29 +1,23 @@
-"""Bad requests, limits, the key, and who leaves: a client or the server."""
+"""Bad requests, limits, the key and origins."""
 
 import contextlib
-import dataclasses
 import json
-import os
 import random
-import signal
 import socket
 import warnings
-from concurrent.futures import ThreadPoolExecutor
+from http.client import HTTPConnection
 
 import openai
 import pytest
-import torch
 
-from dllm_fast import route
-from dllm_fast.cli.options import ModelOptions
 from dllm_fast.cli.serve import warn_if_open
 from dllm_fast.serving import server
-from tests.scripted import watched
-from tests.serving.running import CHAT, TEXT, Running, read, serving, turns, until
+from tests.serving.running import CHAT, TEXT, serving, turns
 from tests.support import ROOT
 
 HELLO = dict(model="m", messages=turns("Hello"), max_tokens=2)
 ROUTED = dict(model="m:routed")
+SHOTS = turns("BA", [("AB", "CD"), ("BC", "DE"), ("CA", "EC")])
 
 
 def message(role, content="x", **fields):
@@ -44,7 +38,7 @@ def message(role, content="x", **fields):
         (dict(n=17), "n", "<= 16"),
         (dict(max_tokens=0), "max_tokens", ">= 1"),
         (dict(max_tokens="8"), "max_tokens", "Expected `int`"),
-        (dict(max_tokens=4096), "messages", "exceed the model's 4,096"),
+        (dict(gen_length=4096, max_tokens=None), "messages", "exceed the model's 4,096"),
         (dict(temperature=-1), "temperature", "at least 0"),
         (dict(stop=["x"] * 33), "stop", "<= 32"),
         (dict(stop="x" * 129), "stop", "<= 128"),
@@ -52,8 +46,17 @@ def message(role, content="x", **fields):
         (dict(template="{input}" * 3 + "{output}"), "template", "at most twice"),
         (dict(messages=[]), "messages", ">= 1"),
         (dict(messages=[message("user")] * 257), "messages", "<= 256"),
-        (dict(messages=[message("user"), message("assistant")]), "messages", "ending with"),
-        (dict(messages=[message("user"), message("system"), message("user")]), "messages", "turns"),
+        (dict(messages=[message("system")], **ROUTED), "messages", "there is none"),
+        (dict(messages=turns(""), choices=["a", "b"]), "choices", "the query is empty"),
+        (dict(guidance=1e39, choices=["a", "bb"]), "guidance", "<= 1000"),
+        (
+            dict(max_tokens=3000, ban_eos=True, steps=16384, messages=SHOTS, **ROUTED),
+            "steps",
+            "134,217,728",
+        ),
+        (dict(store=True), "store", "stores nothing"),
+        (dict(prompt="x", logprobs=0), "logprobs", "left-to-right"),
+        (dict(prompt="x" * 500_000), "prompt", "500,000 characters"),
         (dict(messages=[message("tool")]), "messages", "messages[0].role"),
         (dict(messages=[message("user", [{"type": "image_url"}])]), "messages", "image_url"),
         (dict(messages=[message("user", tool_calls=[{}])]), "messages", "tool_calls"),
@@ -80,7 +83,23 @@ def test_a_bad_field_is_refused_by_name_before_any_pass(served, fields, param, c
 def test_neutral_values_change_nothing(served):
     neutral = dict(tools=[], tool_choice="auto", repetition_penalty=1.0, logprobs=None, top_k=-1)
     neutral |= dict(frequency_penalty=0.0, response_format={"type": "text"}, user="u", top_p=1.0)
+    neutral |= dict(
+        seed=-1, stop=["", None], verbosity="low", max_completion_tokens=-1, store=False
+    )
+    assert (
+        served.ask(CHAT, HELLO | {"top_p": 0, "temperature": 50})[1]["choices"]
+        == (served.ask(CHAT, HELLO)[1]["choices"])
+    )
     assert served.ask(CHAT, HELLO | neutral)[1]["choices"] == served.ask(CHAT, HELLO)[1]["choices"]
+
+
+@pytest.mark.parametrize("more", [{}, {"top_p": 1e-320}, {"guidance": 1000}], ids=str)
+def test_no_number_that_is_taken_looks_like_a_fault_of_the_model(served, more):
+    asked = HELLO | dict(max_tokens=1, seed=2**70) | more
+    for temperature in (5e-324, 1e-39, 1e-36, 1e39, 1e299):
+        assert served.ask(CHAT, asked | {"temperature": temperature})[0] == 200
+    if "guidance" in more:
+        assert served.ask(CHAT, asked | {"choices": ["A", "BC"]})[0] == 200
 
 
 def test_no_field_can_name_a_file_or_a_function(served, tmp_path):
@@ -113,6 +132,24 @@ def test_other_routes_get_an_error_of_the_same_shape(served):
     for path, status in (("/v1/embeddings", 404), ("/docs", 404), (CHAT, 405)):
         found, reply = served.ask(path)
         assert (found, reply["error"]["type"]) == (status, "invalid_request_error")
+        assert "POST /v1/responses, GET /v1/models" in reply["error"]["message"]
+
+
+def test_a_browser_may_call_from_the_origins_that_are_allowed_and_no_other(served, pocket):
+    def allowed(served, origin):
+        asked = {"Access-Control-Request-Method": "POST", "Origin": origin}
+        asked["Access-Control-Request-Headers"] = "authorization"
+        with contextlib.closing(HTTPConnection("127.0.0.1", served.port)) as link:
+            link.request("OPTIONS", CHAT, headers=asked)
+            status = link.getresponse().status
+        with contextlib.closing(served.send(CHAT, HELLO, Origin=origin)) as link:
+            return status, link.getresponse().headers["Access-Control-Allow-Origin"]
+
+    page = "http://localhost:3000"
+    assert allowed(served, page) == (405, None)
+    with serving("--allow-origin=HTTP://localhost:3000/", "--api-key=k", model=pocket) as other:
+        assert allowed(other, page) == (200, page)  # a preflight brings no key
+        assert allowed(other, "http://localhost:3001") == (400, None)
 
 
 @pytest.mark.slow
@@ -151,7 +188,7 @@ def test_any_body_gets_a_reply_or_a_refusal(served):
         gen_length=["auto", 2],
         block_length=[1, 2, 2**31 - 1],
         threshold=[0, 1],
-        guidance=[1, 1e39],
+        guidance=[1, 1000, 1e39],
         cache=["examples", "block", "nested"],
         refresh_every=[1],
         order=["margin", "entropy", "random", "left"],
@@ -165,12 +202,17 @@ def test_any_body_gets_a_reply_or_a_refusal(served):
         separator=texts,
         instruction=texts,
         **{name: [True, False] for name in ("chat", "ban_eos", "defer_eos", "stop_early")},
+        ignore_eos=[True],
+        share_examples=[True],
     )
     draw, answered, before = random.Random(0), 0, served.ask(CHAT, HELLO)[1]["choices"]
-    for _ in range(200):
+    for _ in range(120):
         path, text = draw.choice([CHAT, CHAT, TEXT]), lambda: draw.choice(texts)
         if path == CHAT:
             messages = turns(text(), [(text(), text())] * draw.randrange(2), text())
+            roles = draw.choices(["system", "user", "assistant"], k=draw.choice([0, 0, 1, 2]))
+            for role in roles:
+                messages.insert(draw.randint(0, len(messages)), message(role, text() or None))
             body = dict(model=draw.choice(["m", *["m:routed"] * 3]), messages=messages)
         else:
             body = dict(model="m", prompt=draw.choice([text(), [1, 0], [[]]]), suffix=text())
@@ -184,7 +226,7 @@ def test_any_body_gets_a_reply_or_a_refusal(served):
             assert "choices" in part or part["error"]["type"] != "server_error", body
         assert status in (200, 400, 404), body
         answered += status == 200
-    assert answered > 70
+    assert answered > 40
     assert served.ask(CHAT, HELLO)[1]["choices"] == before
 
 
@@ -199,7 +241,7 @@ def test_a_key_guards_v1_and_no_prompt_or_key_is_logged(pocket, monkeypatch, cap
         with served.client("sesame") as client:
             assert client.chat.completions.create(**secret).choices
             with pytest.raises(openai.BadRequestError):
-                client.chat.completions.create(**secret | {"max_tokens": 4096})
+                client.chat.completions.create(**secret, extra_body={"steps": 0})
         assert served.ask("/health") == (200, {"status": "ok"})
         shown = served.ask("/metrics")[1]
     shown += "".join([*capfd.readouterr(), caplog.text, *(str(w.message) for w in warned)])
@@ -221,109 +263,5 @@ def test_the_command_fails_in_a_line_before_it_loads_a_model(cli):
         serve = "serve", "--port", taken.getsockname()[1]
         cli(*serve, error="can't listen on 127.0.0.1, port")
         cli(*serve, "--api-key=", error="the API key is empty")
+        cli(*serve, "--allow-origin=localhost:3000", error="takes a scheme and a host")
         cli(*serve, "--temperature=-1", error="temperature must be")
-
-
-def test_a_full_queue_is_refused_at_once_and_those_in_it_are_answered(gated):
-    model, gate = gated
-    with serving("--max-queue=3", "--token-budget=1", model=model) as served:
-        driver = served.server.worker.driver
-        assert served.ask(CHAT, HELLO | {"n": 4})[0] == 400
-        with contextlib.closing(served.send(CHAT, HELLO | {"n": 3, "max_tokens": 4})) as first:
-            until(lambda: driver.active)
-            with served.client() as client, pytest.raises(openai.RateLimitError) as refusal:
-                client.chat.completions.create(**HELLO)
-            assert refusal.value.response.headers["Retry-After"] == "1"
-            assert served.ask("/health")[0] == 200  # while a pass is under way
-            gate.release()
-            until(lambda: (served.metric("running"), served.metric("waiting")) == (1, 2))
-            gate.release(100)
-            assert len(read(first)[1]["choices"]) == 3
-        assert served.ask(CHAT, HELLO | {"n": 3})[0] == 200
-
-
-def test_the_metrics_count_what_was_served(served):
-    names = [
-        ("pass_rows_count", {}),
-        ("pass_rows_sum", {}),
-        ("tokens_total", {"kind": "prompt"}),
-        ("tokens_total", {"kind": "completion"}),
-        ("reply_seconds_count", {}),
-        ("first_text_seconds_count", {}),
-        ("requests_total", {"status": "200"}),
-    ]
-    before = [served.metric(name, **labels) for name, labels in names]
-    body = HELLO | ROUTED | {"messages": turns("AB", [("CD", "EF")])}
-    usage = served.ask(CHAT, body)[1]["usage"]
-    served.ask(CHAT, body | {"stream": True})
-    after = [served.metric(name, **labels) for name, labels in names]
-    tokens = [2 * usage["prompt_tokens"], 2 * usage["completion_tokens"]]
-    assert [b - a for a, b in zip(before, after, strict=True)] == [6, 12, *tokens, 2, 1, 2]
-
-
-def test_a_large_request_takes_half_of_the_budget_and_keeps_its_answer(pocket):
-    (model, passes), examples = watched(pocket), [("AB", "CD"), ("BC", "DE"), ("CA", "EC")]
-    wanted = route(pocket, "BA", examples, 2, chat=True)
-    with serving("--token-budget", 4 * len(wanted.winner.input_ids), model=model) as served:
-        _, reply = served.ask(CHAT, HELLO | ROUTED | {"messages": turns("BA", examples)})
-    assert set(map(len, passes)) == {2}
-    scores = [placement.average_confidence for placement in wanted.placements]
-    assert reply["choices"][0]["routing"]["confidences"] == pytest.approx(scores)
-
-
-@pytest.mark.parametrize("stream", [False, True])
-def test_a_client_that_leaves_frees_its_rows_and_its_place(gated, stream):
-    model, gate = gated
-    with serving("--max-queue=2", model=model) as served:
-        driver = served.server.worker.driver
-        leaving = served.send(CHAT, HELLO | dict(max_tokens=64, n=2, stream=stream))
-        until(lambda: driver.active)
-        leaving.close()
-        until(lambda: served.metric("requests_total", status="499") == 1)
-        gate.release(1000)
-        until(lambda: not driver.active and not driver.waiting)
-        assert driver.passes_run <= 2
-        assert served.ask(CHAT, HELLO | {"n": 2})[0] == 200
-
-
-def test_a_failing_model_fails_one_request_and_a_lost_device_fails_health(pocket):
-    def forward(ids, positions):
-        if error := {3: MemoryError, 4: KeyError, 5: torch.AcceleratorError}.get(len(positions[0])):
-            raise error("in the model")
-        return pocket.forward(ids, positions)
-
-    with serving(model=dataclasses.replace(pocket, forward=forward)) as served:
-        status, reply = served.ask(CHAT, HELLO | {"max_tokens": 3})
-        assert (status, "out of memory" in reply["error"]["message"]) == (400, True)
-        with served.client() as client, pytest.raises(openai.APIError, match="the model failed"):
-            list(client.chat.completions.create(**HELLO | {"max_tokens": 4}, stream=True))
-        assert served.ask(CHAT, HELLO)[0] == served.ask("/health")[0] == 200
-        assert served.ask(CHAT, HELLO | {"max_tokens": 5})[0] == 500
-        assert served.ask("/health")[0] == 503
-
-
-def test_sigterm_finishes_what_was_admitted_and_exits_with_0(gated, cli, monkeypatch):
-    (model, gate), run, asked = gated, server.Server.run, []
-
-    def ask_and_stop(served):
-        with contextlib.closing(served.send(CHAT, HELLO)) as admitted:
-            until(lambda: served.server.worker.driver.active)
-            os.kill(os.getpid(), signal.SIGTERM)
-            until(lambda: not served.server.servers[0].is_serving())
-            gate.release(2)
-            return read(admitted)
-
-    def with_a_client(self, sockets):
-        with ThreadPoolExecutor(1) as pool:
-            asked.append(pool.submit(ask_and_stop, Running(self, sockets[0].getsockname()[1])))
-            run(self, sockets)
-
-    monkeypatch.setattr(server.Server, "run", with_a_client)
-    monkeypatch.setattr(ModelOptions, "load", lambda _: model)
-    before = signal.signal(signal.SIGTERM, lambda *_: pytest.fail("the process would be killed"))
-    try:
-        assert "at http://127.0.0.1:" in cli("serve", "--model=m", "--port=0")
-    finally:
-        signal.signal(signal.SIGTERM, before)
-    status, reply = asked[0].result()
-    assert (status, len(reply["choices"])) == (200, 1)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import json
 import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -13,11 +12,8 @@ import torch
 from dllm_fast import Beam, Sampler, route
 from dllm_fast.engine.driver import complete
 from dllm_fast.models.tokens import encode
-from dllm_fast.routing.programs import routing
 from dllm_fast.routing.request import Request
 from dllm_fast.routing.settings import Settings
-from dllm_fast.serving.bodies import read_body
-from dllm_fast.serving.offer import Offer
 from dllm_fast.serving.replies import Choice
 from tests.serving.running import CHAT, TEXT, serving, turns
 
@@ -41,7 +37,7 @@ def writing(pocket, script):
 def shown(model, examples=(), continues=False, **settings):
     """Each text that could be sent, in order, and the final one."""
     request, texts = Request.of(model, "?", examples, Settings(**settings)), []
-    choice = Choice(request, continues, False, lambda: texts.append(choice.text))
+    choice = Choice(request, lambda: texts.append(choice.text), continues=continues)
     complete(model, choice.program(), choice.watch)
     return texts, choice.text
 
@@ -95,11 +91,17 @@ def test_a_decode_that_starts_over_for_want_of_memory_sends_nothing_twice(pocket
     assert shown(writing(pocket, short_once), gen_length=6) == (["a", "ab", "abc", "abcd"], "abcd")
 
 
-def test_an_unseeded_stream_draws_the_same_if_it_starts_over_and_its_choices_differ(pocket):
-    fields = dict(model="m", prompt="?", max_tokens=4, temperature=50, n=2, stream=True)
-    requests = Offer(pocket, "m", {}).requests(read_body(json.dumps(fields).encode(), False), 99)
-    first, second = (complete(pocket, routing(each)).winner.tokens for each in requests)
-    assert complete(pocket, routing(requests[0])).winner.tokens == first != second
+def test_an_unseeded_stream_draws_the_same_if_it_starts_over_and_the_next_one_differs(pocket):
+    def short_once(*_):
+        if next(calls) == 6:
+            raise MemoryError
+        return []
+
+    model, calls = writing(pocket, short_once), itertools.count()
+    hot = Sampler(temperature=50, order="left", ban_eos=True)
+    (texts, first), (_, second) = (shown(model, gen_length=12, sampler=hot) for _ in range(2))
+    assert all(map(first.startswith, texts))
+    assert (len(texts) > 3, first != second) == (True, True)
 
 
 def test_a_stream_goes_on_while_another_prompt_is_tokenized(pocket, letters):
@@ -110,7 +112,7 @@ def test_a_stream_goes_on_while_another_prompt_is_tokenized(pocket, letters):
         return {"input_ids": [done.wait(10)]}
 
     model = writing(pocket, lambda *_: letters("ab"))
-    choice = Choice(Request.of(model, "?", (), Settings(gen_length=3)), False, False, lambda: None)
+    choice = Choice(Request.of(model, "?", (), Settings(gen_length=3)), lambda: None)
     with ThreadPoolExecutor(1) as other:
         tokenizing = other.submit(encode, slow, "a long prompt")
         assert begun.wait(10)
@@ -185,6 +187,7 @@ def test_the_chunks_add_up_to_the_plain_reply(served, path, body):
     usage = dict(stream=True, stream_options={"include_usage": True})
     _, (*chunks, last) = served.ask(path, body | usage)
     assert (last["choices"], last["usage"]) == ([], plain["usage"])
+    assert all(chunk["usage"] is None for chunk in chunks)
     assert len({chunk["id"] for chunk in chunks}) == 1
     for wanted in plain["choices"]:
         own = [c for chunk in chunks for c in chunk["choices"] if c["index"] == wanted["index"]]

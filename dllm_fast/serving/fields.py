@@ -1,0 +1,150 @@
+"""What a request's JSON may hold. A field that isn't listed here is refused by name."""
+
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from dllm_fast.ops.step import MAX_LENGTH
+from dllm_fast.search import SEARCHES
+from dllm_fast.serving.messages import ChatMessage, InputItem
+from dllm_fast.serving.refusal import Refusal
+
+MOST_MESSAGES = 256
+MOST_N = 16
+MOST_GUIDANCE = 1000  # far more overflows the logits, which would look like the model's fault
+
+Api = Literal["chat", "completions", "responses"]
+
+
+class StreamOptions(Struct):
+    include_usage: bool | None = None
+
+
+class _Reasoning(Struct):
+    effort: Literal["none"] | None = None
+
+
+class _PlainText(Struct):
+    type: Literal["text"]
+
+
+class _Text(Struct):
+    format: _PlainText | None = None
+
+
+_Cap = Annotated[int, Meta(ge=1)]
+_Count = Annotated[int, Meta(ge=-1, lt=2**31)]
+_Short = Annotated[str, Meta(max_length=1024)]
+_Stop = Annotated[str, Meta(max_length=128)]  # a stream looks for each one's start in every pass
+_SOME = Meta(min_length=1, max_length=MOST_MESSAGES)
+
+# Ours, which check their own ranges. `search` alone could take a path, so it takes only names, and
+# `vote` runs no task's code.
+SETTINGS: dict[str, Any] = {
+    "gen_length": Annotated[int, Meta(ge=1, le=MAX_LENGTH)] | Literal["auto"],
+    "stop": _Stop | Annotated[list[_Stop | None], Meta(max_length=32)],
+    "choices": Annotated[list[_Short], Meta(max_length=128)],
+    "positions": Annotated[list[int], Meta(max_length=MOST_MESSAGES)],
+    "search": Literal[*SEARCHES],
+    "vote": Literal["text"],
+    "guidance": Annotated[float, Meta(le=MOST_GUIDANCE)],
+    "seed": int,
+    "instruction": str,
+    **dict.fromkeys(("template", "separator", "score", "weigh", "order", "cache"), _Short),
+    **dict.fromkeys(("steps", "block_length", "top_k", "refresh_every"), _Count),
+    **dict.fromkeys(("temperature", "top_p", "threshold"), float),
+    **dict.fromkeys(("chat", "ban_eos", "defer_eos", "stop_early", "share_examples"), bool),
+}
+_SHARED: dict[str, Any] = {
+    **SETTINGS,
+    "model": str,
+    "stream_options": StreamOptions,
+    **dict.fromkeys(("stream", "ignore_eos"), bool),
+}
+_COMPLETIONS: dict[str, Any] = {
+    **_SHARED,
+    "n": Annotated[int, Meta(ge=1, le=MOST_N)],
+    "diffusing": bool,
+    **dict.fromkeys(("max_tokens", "max_completion_tokens"), _Cap),
+}
+_TYPES: dict[Api, dict[str, Any]] = {
+    "chat": _COMPLETIONS | {"messages": Annotated[list[ChatMessage], _SOME]},
+    "completions": _COMPLETIONS | {"prompt": str | list[str | int | list[int]], "suffix": str},
+    "responses": {
+        **_SHARED,
+        "input": str | Annotated[list[InputItem], _SOME],
+        "instructions": str,
+        "max_output_tokens": _Cap,
+        "metadata": dict[str, Any],
+        "reasoning": _Reasoning,
+        "text": _Text,
+    },
+}
+
+# What we can't honour, and the values at which it asks for nothing. Any field may be null.
+_NEUTRAL: dict[str, list[Any]] = {
+    **{name: [0] for name in ("frequency_penalty", "presence_penalty", "top_logprobs")},
+    **{name: [0] for name in ("min_p", "top_a", "min_tokens")},
+    **{name: [1] for name in ("best_of", "repetition_penalty", "repeat_penalty", "n")},
+    **{name: [1] for name in ("length_penalty", "typical_p")},
+    **{name: [False] for name in ("echo", "logprobs", "store", "background", "use_beam_search")},
+    **{name: [[]] for name in ("tools", "functions", "stop_token_ids", "context_management")},
+    **{name: ["none", "auto"] for name in ("tool_choice", "function_call")},
+    **{name: [{}] for name in ("logit_bias", "chat_template_kwargs")},
+    "include": [[], ["reasoning.encrypted_content"]],
+    "modalities": [["text"]],
+    "reasoning_effort": ["none"],
+    "response_format": [{"type": "text"}],
+    "skip_special_tokens": [True],
+    "truncation": ["disabled"],
+}
+_NO_LIMIT = {"max_tokens", "max_completion_tokens", "max_output_tokens"}  # at -1
+_IDLE = {  # hints and labels, which a reply need not heed
+    *("user", "metadata", "safety_identifier", "service_tier", "verbosity", "prediction"),
+    *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
+    *("parallel_tool_calls", "max_tool_calls"),
+}
+_STORED = {"store", "background", "previous_response_id", "conversation", "prompt"}
+_STATELESS = "; this server stores nothing, so send the whole conversation each time"
+_LIKELIHOODS = (
+    "; a diffusion model has no left-to-right log probabilities, so for lm-eval's likelihoods "
+    "run python -m dllm_fast.harness"
+)
+
+
+def read_fields(data: bytes, api: Api) -> dict[str, Any]:
+    """Those that ask for something, each as its type."""
+    try:
+        given = msgspec.json.decode(data, type=dict[str, Any])
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise Refusal(f"the body must be a JSON object in UTF-8: {error}") from None
+    fields, types = {}, _TYPES[api]
+    for name, value in given.items():
+        if value is None or (name in _NO_LIMIT and value == -1):
+            continue
+        if name in types:
+            try:
+                fields[name] = msgspec.convert(value, types[name])
+            except msgspec.ValidationError as error:
+                message = f"{name}: {str(error).replace('`$', f'`{name}'):.200}"
+                raise Refusal(message + _STATELESS * ("item_reference" in message), name) from None
+        elif name not in _IDLE and not _is_neutral(name, value):
+            raise Refusal(_unsupported(name, api), name[:60])
+    return fields
+
+
+def _is_neutral(name: str, value: object) -> bool:
+    """To Python 0 is False, but `logprobs: 0` asks for those of the chosen tokens."""
+    neutral = _NEUTRAL.get(name, ())
+    return any(value == x and isinstance(value, bool) == isinstance(x, bool) for x in neutral)
+
+
+def _unsupported(name: str, api: Api) -> str:
+    advice = _LIKELIHOODS if name in ("echo", "logprobs") else ""
+    if name in _STORED and (api == "responses" or name == "store"):
+        advice = _STATELESS
+    if name not in _NEUTRAL:
+        return f"this route takes no {name!r:.60}{advice}"
+    neutral = msgspec.json.encode(_NEUTRAL[name][0]).decode()
+    return f"{name} is not supported, other than as {neutral}{advice}"

@@ -1,0 +1,46 @@
+"""Small requests of each kind, so that no client pays for compiling kernels or capturing graphs."""
+
+import contextlib
+import dataclasses
+
+from dllm_fast.decoding.sampler import Sampler
+from dllm_fast.engine.jobs import Program
+from dllm_fast.engine.worker import Worker
+from dllm_fast.models.forward.caching import CachingForward
+from dllm_fast.prompts.prompt import Prompt
+from dllm_fast.routing.likelihood import Candidate, Estimator, likelihoods
+from dllm_fast.routing.programs import routing
+from dllm_fast.routing.request import Request
+from dllm_fast.routing.settings import Settings
+from dllm_fast.serving.bodies import read_body
+from dllm_fast.serving.offer import Offer
+from dllm_fast.serving.refusal import Refusal
+
+_PROBED = 96  # masks: enough for an automatic length to ask the model
+
+
+def warm_up(offer: Offer, worker: Worker) -> None:
+    """A fault of the model's is raised here, before any client meets it."""
+    model, own, backend = offer.model, offer.settings.sampler, offer.settings.backend
+    prompt = Prompt(query=[model.mask_id] * 4, examples=[[model.mask_id] * 4])
+    samplers = [own, *(dataclasses.replace(own, temperature=1.0, top_p=p) for p in (None, 0.9))]
+    if isinstance(model.forward, CachingForward) and model.forward.graphed:
+        # The first cached request has the whole arena made, and its graphs captured.
+        samplers.insert(0, Sampler(cache="examples"))
+
+    def decode(longest: int = 1, **settings: object) -> Program:
+        checked = Settings(**settings, backend=backend)  # type: ignore[arg-type]
+        return routing(Request(model, prompt, checked, longest=longest))
+
+    programs = [decode(gen_length=2, sampler=sampler) for sampler in samplers]
+    programs.append(decode(gen_length=1, positions=[-1]))  # one row is compiled apart from many
+    if model.eos_ids:
+        programs.append(decode(_PROBED, gen_length="auto", steps=1, positions=[-1], score=None))
+    estimator = Estimator("chain", Settings(gen_length=1, backend=backend))
+    programs.append(likelihoods([Candidate(prompt, 0, (0,))], estimator, model))
+    for program in programs:
+        worker.submit(program).result()
+
+    chat = read_body(b'{"model": "", "input": "?"}', "responses")
+    with contextlib.suppress(Refusal):  # the chat template is compiled too
+        offer.request(dataclasses.replace(chat, model=offer.routed_name), chat.queries[0])
