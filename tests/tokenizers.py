@@ -36,7 +36,7 @@ def _of_bytes(splitter):
 def _sentencepiece():
     """Llama 2's: a newline, and any rare character, falls back on its bytes."""
     tokenizer = Tokenizer(models.BPE(byte_fallback=True))
-    tokenizer.pre_tokenizer = pre.Metaspace(prepend_scheme="first")
+    tokenizer.pre_tokenizer = pre.Sequence([pre.Metaspace(), pre.Punctuation()])
     trainer = trainers.BpeTrainer(show_progress=False, special_tokens=SPECIAL + _BYTES)
     tokenizer.train_from_iterator("".join(_CORPUS).split("\n"), trainer)
     trained = Tokenizer(tokenizer.model)  # in which the bytes are no special tokens

@@ -52,7 +52,9 @@ class Ending:
             spell = continuing(partial(decode, tokenizer, shown=marks), before)
         if prompt.blanks:
             return Endings(end_ids, prompt.stop, spell, model.mask_id, prompt.blanks, marks=marks)
-        return Ending(end_ids, prompt.stop, spell, model.mask_id, marks=marks)
+        return Ending(
+            end_ids, prompt.stop, spell, model.mask_id, marks=marks, spaces=prompt._spaces
+        )
 
     @property
     def leads(self) -> dict[int, str]:

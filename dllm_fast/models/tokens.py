@@ -50,6 +50,14 @@ def encode_parts(tokenizer: Any, parts: Sequence[str], *, markup: bool = False) 
     return [ids[start:stop] for start, stop in pairwise([0, *cuts, len(ids)])]
 
 
+def encode_between(
+    tokenizer: Any, before: str, text: str, then: str = "", *, markup: bool = False
+) -> Ids | None:
+    """The ids that `text` has between two others, or None if a token spans its start."""
+    head, own, _ = encode_parts(tokenizer, [before, text, then], markup=markup)
+    return own if head == encode(tokenizer, before, markup=markup) else None
+
+
 def encode_after(
     tokenizer: Any, before: Sequence[int], text: str, *, markup: bool = False, then: str = ""
 ) -> Ids:
@@ -71,12 +79,10 @@ def encode_each_after(
     """Where one token would span the join, a text has the ids that it has at a line's start."""
     special = special_tokens(tokenizer)
     tail = decode(tokenizer, before[-_TAIL:], shown=special) or "a"
-    alone = functools.cache(functools.partial(encode, tokenizer))
 
     def following(text: str, markup: bool) -> Ids:
         for start in (tail, "\n"):
-            head, own, _ = encode_parts(tokenizer, [start, text, then], markup=markup)
-            if head == alone(start, markup=markup):
+            if (own := encode_between(tokenizer, start, text, then, markup=markup)) is not None:
                 return own
         return encode(tokenizer, text, markup=markup)
 

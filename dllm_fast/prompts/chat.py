@@ -1,12 +1,13 @@
 """A conversation as token ids, in turns that can be put in any order."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 from dllm_fast.models.model import FAMILIES, Model
-from dllm_fast.models.tokens import encode
+from dllm_fast.models.tokens import Ids, encode, encode_after, encode_between, unspelled
 from dllm_fast.prompts.markup import Markup
-from dllm_fast.prompts.masking import Ids, without_outputs
+from dllm_fast.prompts.masking import without_outputs
 
 
 class Chat(NamedTuple):
@@ -21,6 +22,7 @@ class Chat(NamedTuple):
     end_ids: Ids
     stop: Sequence[str]
     stand_in: Ids
+    spaces: int
 
 
 def read_chat(
@@ -42,48 +44,63 @@ def read_chat(
     def specials(ids: Ids) -> list[int]:
         return [token for token in ids if token in markup.special]
 
-    def ids_of(*parts: str) -> Ids:
-        """Markup and users' text by turns: in one piece, unless the text spells a special token."""
+    def ids_of(before: str, *parts: str) -> Ids:
+        """Markup and users' text by turns, after the markup `before`.
+
+        They are tokenized in one piece, unless the text spells a special token.
+        """
+        whole = encode_between(tokenizer, before, "".join(parts), markup=True)
+        whole = encode(tokenizer, "".join(parts), markup=True) if whole is None else whole
         each = (encode(tokenizer, part, markup=i % 2 == 0) for i, part in enumerate(parts))
-        apart, whole = sum(each, ()), encode(tokenizer, "".join(parts), markup=True)
-        return whole if specials(whole) == specials(apart) else apart
+        if specials(whole) == specials(sum(each, ())):
+            return whole
+        ids = start = encode(tokenizer, before, markup=True)
+        for i, part in enumerate(parts):
+            own = partial(encode_after, tokenizer, ids) if ids else partial(encode, tokenizer)
+            ids += own(part, markup=i % 2 == 0)
+        return ids[len(start) :]
 
     between = markup.joint[len(trail) :].removesuffix(lead)
-    joint = ids_of(between)
+    head, joint = markup.head.removesuffix(lead), ids_of(trail, between)
+    # The markup before each turn, with the query last.
+    *befores, before_query = [head, *[trail + between] * len(pairs)]
 
-    def example(x: str, y: str) -> Ids:
+    def example(before: str, x: str, y: str) -> Ids:
         """With the joint in view, since whitespace is split by what follows it."""
         turn = lead, markup.written("user", x), markup.reply, markup.written("assistant", y)
-        ids = ids_of(*turn, trail + between)
+        ids = ids_of(before, *turn, trail + between)
         length = len(ids) - len(joint)
-        return ids[:length] if ids[length:] == joint else ids_of(*turn, trail)
+        return ids[:length] if ids[length:] == joint else ids_of(before, *turn, trail)
 
     system = markup.written("system", instruction) if instruction else ""
-    opening = ids_of(markup.before_system, system, markup.head.removesuffix(lead))
+    opening = ids_of("", markup.before_system, system, head)
     # With no examples the row ends at the masks, as in the official samplers.
-    after, closing = (ids_of(trail), ids_of(markup.tail[len(trail) :])) if pairs else ((), ())
+    after = encode_after(tokenizer, (), trail, markup=True) if pairs else ()
+    closing = ids_of(trail, markup.tail[len(trail) :]) if pairs else ()
 
     if FAMILIES[model.family].opens_chats:
         opening = model.opening_ids + opening
 
-    end_ids = tuple(specials(ids_of(markup.joint))[:1])
+    end_ids = tuple(specials(encode(tokenizer, markup.joint, markup=True))[:1])
     if stop is None:
         stop = [] if markup.end_tag or not markup.joint else [markup.joint.rstrip() or markup.joint]
     if markup.end_tag and markup.end_tag not in markup.special.values():
         stop = [markup.end_tag, *stop]
 
     def asking(text: str) -> Ids:
-        return ids_of(lead, markup.written("user", text, last=True), markup.ask)
+        return ids_of(before_query, lead, markup.written("user", text, last=True), markup.ask)
 
-    mask_id = model.mask_id
+    mask_id, another = model.mask_id, partial(example, before_query)
+    asked = asking(query)
     return Chat(
-        query=asking(query),
-        examples=[example(x, y) for x, y in pairs],
+        query=asked,
+        spaces=unspelled(tokenizer, markup.ask, asked),
+        examples=[example(before, *pair) for before, pair in zip(befores, pairs, strict=True)],
         after=after,
         opening=opening,
         joint=joint,
         closing=closing,
         end_ids=end_ids,
         stop=stop,
-        stand_in=without_outputs(example, pairs[0], mask_id) if pairs else (*asking(""), mask_id),
+        stand_in=without_outputs(another, pairs[0], mask_id) if pairs else (*asking(""), mask_id),
     )

@@ -1,13 +1,13 @@
 """Given answers, and closed sets of them, as token ids."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
-from dllm_fast.models.model import Model
+from dllm_fast.models.model import Model, check_model
 from dllm_fast.models.tokens import encode, encode_each_after
-from dllm_fast.prompts.prompt import Prompt, answer_lead, read_query
-from dllm_fast.prompts.wording import split_template
+from dllm_fast.prompts.prompt import Prompt, answer_lead
+from dllm_fast.prompts.wording import Wording
 
 
 @dataclass(frozen=True)
@@ -49,21 +49,13 @@ def with_choices(
     wording: dict[str, Any],
 ) -> tuple[Prompt, Choices]:
     """The choices are the answers, so they decide who brings the space before one."""
-    blank, tokenizer, lead = Prompt.from_text(model, "", pairs, **wording), model.tokenizer, ""
-    query = read_query(model, query, wording["template"])
-    if wording["chat"]:
-        whole = Prompt.from_text(model, query, pairs, **wording)
-    else:
-        template = wording["template"]
-        lead = answer_lead(tokenizer, template, [("", text) for text in texts], "")
-        before, after = split_template(template)
-        before, after = before.removesuffix(lead), after + wording["separator"]
-        blank = replace(blank, query=encode(tokenizer, before.replace("{input}", "")))
-        whole = replace(
-            blank,
-            query=encode(tokenizer, before.replace("{input}", query)),
-            after=encode(tokenizer, after.replace("{input}", query)),
-        )
+    check_model(model)
+    words, tokenizer = Wording(**wording), model.tokenizer
+    keep = None
+    if tokenizer is not None and not words.chat:
+        keep = not answer_lead(tokenizer, words.template, [("", text) for text in texts], "")
+    blank, whole = (Prompt._worded(model, text, pairs, words, keep) for text in ("", query))
+    lead = " " * whole._spaces
     ids = tuple(continuations(tokenizer, whole.query, [lead + text for text in texts]))
     seen: dict[tuple[int, ...], str] = {}
     for text, own in zip(texts, ids, strict=True):
@@ -74,4 +66,4 @@ def with_choices(
                 "reword one"
             )
         seen[own] = text
-    return whole, Choices(tuple(texts), ids, blank, bool(query.strip()))
+    return whole, Choices(tuple(texts), ids, blank, bool(str(query).strip()))

@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from dllm_fast.models.model import FAMILIES, Model
-from dllm_fast.models.tokens import encode
+from dllm_fast.models.tokens import Ids, unspelled
 from dllm_fast.prompts.chat import read_chat
 from dllm_fast.prompts.choices import continuations
+from dllm_fast.prompts.cutting import FewShot
 from dllm_fast.prompts.masking import without_outputs
-from dllm_fast.prompts.prompt import Prompt, PromptTooLong, keeps_space
+from dllm_fast.prompts.prompt import Prompt, PromptTooLong, continued, keeps_space
 
 _CHAT = '{"dllm_fast chat": '
 
@@ -83,16 +84,13 @@ class Contexts:
     def scored(self, context: str, texts: list[str]) -> Continued:
         model, is_chat, bare = self.model, context.startswith(_CHAT), context.rstrip()
         prompt, bare_opening, outputs = (self._chat if is_chat else self._plain)(bare)
-        spaced = [context[len(bare) :] + text for text in texts]
+        spaced = [" " * prompt._spaces + context[len(bare) :] + text for text in texts]
         ids = continuations(model.tokenizer, prompt.query, spaced)
         _check_continuations(model, texts, ids)
         end = model.eos_ids[:1] if FAMILIES[model.family].ends_scored else ()
         prompt = self._fitted(prompt, bare_opening, max(map(len, ids)) + len(end))
         last = dataclasses.replace(prompt, after=end, closing=() if is_chat else prompt.closing)
         return Continued(prompt, last, ids, len(outputs))
-
-    def _encode(self, text: str) -> tuple[int, ...]:
-        return encode(self.model.tokenizer, text)
 
     def _plain(self, context: str) -> tuple[Prompt, tuple[int, ...], list[str]]:
         model = self.model
@@ -104,22 +102,27 @@ class Contexts:
         pairs = [("", example.partition(cue)[2]) for example in examples if cue]
         asked = query.removeprefix(self.marker).removesuffix(cue)
         kept = keeps_space(model.tokenizer, query, pairs, asked.strip())
+        asking = query if kept else query.rstrip(" ")
+        ids = FewShot(model.tokenizer, description, examples, asking, exact=True)
+        outputs = [y for _, y in pairs]
         prompt = Prompt(
-            query=self._encode(query if kept else query.rstrip(" ")),
-            examples=[*map(self._encode, examples)],
-            after=self._encode(self.separator),
-            opening=(*model.opening_ids, *self._encode(description)),
+            query=ids.query,
+            examples=ids.examples,
+            after=ids.after(self.separator),
+            opening=(*model.opening_ids, *ids.opening),
+            joint=ids.joint,
             closing=model.closing_ids,
-            _stand_in=self._stand_in(examples[0], pairs[0][1].strip()) if pairs else (),
+            _stand_in=self._stand_in(ids, examples[0], outputs[0].strip()) if outputs else (),
+            _spaces=unspelled(model.tokenizer, query, ids.query),
         )
-        return prompt, model.opening_ids, [y for _, y in pairs] or examples
+        return prompt, model.opening_ids, outputs or examples
 
-    def _stand_in(self, example: str, output: str) -> tuple[int, ...]:
+    def _stand_in(self, ids: FewShot, example: str, output: str) -> Ids:
         if not output:
             return ()
         head, _, tail = example.rpartition(output)
         return without_outputs(
-            lambda x, y: self._encode(x + y + tail), (head, output), self.model.mask_id
+            lambda x, y: ids.another(x + y + tail), (head, output), self.model.mask_id
         )
 
     def _signs(self, text: str) -> tuple[int, bool]:
@@ -178,7 +181,7 @@ class Contexts:
         if not (pairs or self.last_only):
             self._check_one_turn(query)
         turns = read_chat(self.model, query, pairs, instruction, None)
-        prompt = Prompt._from_turns(turns._replace(query=turns.query + self._encode(begun)))
+        prompt = continued(self.model, Prompt._from_turns(turns), begun)
         bare = read_chat(self.model, query, [], "", None) if instruction else turns
         return prompt, min(bare.opening, turns.opening, key=len), texts[1::2]
 

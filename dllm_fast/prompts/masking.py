@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from itertools import takewhile
 from operator import eq
 
-Ids = tuple[int, ...]
+from dllm_fast.models.tokens import Ids
 
 
-def _alike(first: Ids, second: Ids) -> int:
+def shared_start(first: Ids, second: Ids) -> int:
     """How many tokens they start with in common."""
     return sum(takewhile(bool, map(eq, first, second)))
 
@@ -21,7 +21,7 @@ def without_outputs(ids_of: Callable[..., Ids], example: Sequence[str], mask_id:
         kind = "123" if output[:1].isdigit() else "xyz"
         unlike = next(c for c in kind if c not in (output[:1] + output[-1:]).lower())
         other = ids_of(*example[:i], unlike, *example[i + 1 :])
-        start = _alike(ids, other)
-        stop = len(ids) - _alike(ids[start:][::-1], other[start:][::-1])
+        start = shared_start(ids, other)
+        stop = len(ids) - shared_start(ids[start:][::-1], other[start:][::-1])
         masked[start:stop] = [mask_id] * (stop - start)
     return tuple(masked)

@@ -2,26 +2,27 @@
 
 import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from numbers import Real
 from typing import Any, NamedTuple, Self
 
 from dllm_fast.checks import check_bool, check_int
 from dllm_fast.models.model import Model, check_model
-from dllm_fast.models.tokens import decode, encode
+from dllm_fast.models.tokens import Ids, decode, encode, encode_after, unspelled
 from dllm_fast.prompts.chat import Chat, read_chat
+from dllm_fast.prompts.cutting import CONTEXT, FewShot
 from dllm_fast.prompts.masking import without_outputs
 from dllm_fast.prompts.wording import (
     SEPARATOR,
     TEMPLATE,
+    Wording,
     checked_blanks,
     split_template,
     warn_of_unfilled,
 )
 
 _MAX_CHARACTERS_A_TOKEN = 100  # text past this times the context is refused untokenized
-_CONTEXT = 32  # characters on either side that may decide how a space is tokenized
 
 Example = Sequence[Any] | Mapping[str, Any]
 
@@ -77,6 +78,8 @@ class Prompt:
     blanks: Sequence[Blank] = ()
     # What primes shared examples: the first of them with its output masked, or an empty query.
     _stand_in: tuple[int, ...] = field(default=(), repr=False, compare=False)
+    # How much whitespace ends the query's text and not its ids. The answer may bring it.
+    _spaces: int = field(default=0, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         for name in ("query", "after", "opening", "joint", "closing", "end_ids"):
@@ -124,29 +127,47 @@ class Prompt:
         stop: str | Sequence[str] | None = None,
         chat: bool = False,
     ) -> Self:
-        """Tokenize each piece alone. The arguments are those of `route`."""
+        """Tokenize the whole text, and cut it into pieces. The arguments are those of `route`."""
+        wording = Wording(
+            template=template,
+            blanks=blanks,
+            separator=separator,
+            instruction=instruction,
+            stop=stop,
+            chat=chat,
+        )
+        return cls._worded(model, query, examples, wording)
+
+    @classmethod
+    def _worded(
+        cls,
+        model: Model,
+        query: str,
+        examples: Iterable[Example],
+        wording: Wording,
+        keep_space: bool | None = None,
+    ) -> Self:
+        """Unless `keep_space` says who brings the space before an answer, the examples show it."""
         check_model(model)
-        check_bool("chat", chat)
-        tokenizer = model.tokenizer
+        check_bool("chat", wording.chat)
+        tokenizer, template, stop = model.tokenizer, wording.template, wording.stop
         if tokenizer is None:
             raise ValueError("this model has no tokenizer; give the query as a Prompt of token ids")
-        blanks = checked_blanks(template, blanks)
+        blanks = checked_blanks(template, wording.blanks)
         shown, query = read_examples(examples, template, blanks), read_query(model, query, template)
-        instruction, separator = _text("instruction", instruction), _text("separator", separator)
+        instruction = _text("instruction", wording.instruction)
+        separator = _text("separator", wording.separator)
         _refuse_huge(
             model, [query, instruction, *(text for own in shown for text in own)], len(shown)
         )
 
-        def plain(text: str) -> tuple[int, ...]:
-            return encode(tokenizer, text)
-
         def as_written(strings: str | Sequence[str]) -> list[str]:
             """Also as this tokenizer gives them back: WordPiece drops newlines and case."""
             strings = _stop_strings(strings)
-            echoes = (decode(tokenizer, plain(string)) for string in strings)
+            echoes = (decode(tokenizer, encode(tokenizer, string)) for string in strings)
             return list(dict.fromkeys([*strings, *filter(str.strip, echoes)]))
 
-        if chat:
+        if wording.chat:
             if (template, separator) != (TEMPLATE, SEPARATOR):
                 raise ValueError("with chat, the chat template replaces template and separator")
             if blanks:
@@ -162,36 +183,54 @@ class Prompt:
         def fill(part: str, text: str) -> str:
             return part.replace("{input}", text)
 
-        def example(x: str, *outputs: str) -> tuple[int, ...]:
+        def example(x: str, *outputs: str) -> str:
             filled = (fill(lead, x) + y for lead, y in zip(leads, outputs, strict=True))
-            return plain("".join(filled) + fill(after, x) + separator)
+            return "".join(filled) + fill(after, x) + separator
 
-        unasked = ("", *"a" * len(leads))  # its outputs will be masked
-
-        def lead_ids(i: int) -> tuple[int, ...]:
-            kept = keeps_space(tokenizer, leads[i], [(x, ys[i]) for x, *ys in shown], query)
-            return plain(fill(leads[i] if kept else leads[i].rstrip(" "), query))
+        def asking(i: int) -> str:
+            if (kept := keep_space) is None:
+                kept = keeps_space(tokenizer, leads[i], [(x, ys[i]) for x, *ys in shown], query)
+            return fill(leads[i] if kept else leads[i].rstrip(" "), query)
 
         def blank(i: int, name: str, length: int) -> Blank:
             ends = as_written(_stop_at(leads[i + 1])) if leads[i + 1 :] else last
-            lead = (fill(leads[i], query), lead_ids(i)) if i else ("", ())
+            lead = (
+                (fill(leads[i], query), encode_after(tokenizer, (), asking(i))) if i else ("", ())
+            )
             return Blank(name, length, tuple(ends), *lead)
 
+        description, texts = instruction and instruction + separator, [example(*x) for x in shown]
+        ids = FewShot(tokenizer, description, texts, asking(0), exact=False)
+
+        def another(*own: str) -> Ids:
+            return ids.another(example(*own))
+
+        unasked = ("", *"a" * len(leads))  # its outputs will be masked
         return cls(
-            query=lead_ids(0),
-            examples=[example(*own) for own in shown],
-            _stand_in=without_outputs(example, shown[0] if shown else unasked, model.mask_id),
-            after=plain(fill(after, query) + separator),
-            opening=(*model.opening_ids, *plain(instruction + separator if instruction else "")),
+            query=ids.query,
+            examples=ids.examples,
+            after=ids.after(fill(after, query) + separator),
+            opening=(*model.opening_ids, *ids.opening),
+            joint=ids.joint,
             closing=model.closing_ids,
             stop=as_written(stop) if stop is not None else () if blanks else last,
             blanks=tuple(blank(i, *item) for i, item in enumerate((blanks or {}).items())),
+            _stand_in=without_outputs(another, shown[0] if shown else unasked, model.mask_id),
+            _spaces=unspelled(tokenizer, fill(leads[0], query), ids.query),
         )
 
     @classmethod
     def _from_turns(cls, turns: Chat) -> Self:
         fields = turns._asdict()
-        return cls(_stand_in=fields.pop("stand_in"), **fields)
+        return cls(_stand_in=fields.pop("stand_in"), _spaces=fields.pop("spaces"), **fields)
+
+
+def continued(model: Model, prompt: Prompt, text: str) -> Prompt:
+    """`prompt`, with its answer begun by `text`."""
+    if not text:
+        return prompt
+    ids = (*prompt.query, *encode_after(model.tokenizer, prompt.query, " " * prompt._spaces + text))
+    return replace(prompt, query=ids, _spaces=unspelled(model.tokenizer, text, ids))
 
 
 def _stop_at(lead: str) -> list[str]:
@@ -228,10 +267,10 @@ def keeps_space(tokenizer: Any, before: str, pairs: Sequence[Sequence[str]], que
     answers = [y for _, y in pairs if y] or ([] if any(map(str.isalpha, query)) else [query])
     if any(answer[:1].isalpha() for answer in answers):
         answers.append("the")  # the examples' words may be rare ones, and the answer a common one
-    lead = before.replace("{input}", query)[-_CONTEXT:]
+    lead = before.replace("{input}", query)[-CONTEXT:]
     spaced = encode(tokenizer, lead)
     return any(answers) and all(
-        encode(tokenizer, lead + answer[:_CONTEXT])[: len(spaced)] == spaced for answer in answers
+        encode(tokenizer, lead + answer[:CONTEXT])[: len(spaced)] == spaced for answer in answers
     )
 
 
