@@ -219,7 +219,7 @@ class Runner:
         assert net is not None
         if self._arena is None:
             with contextlib.suppress(IndexError):  # another thread may take the last
-                self._arena = net.idle.pop()
+                self._arena = net.idle.pop().moved_in()
         if self._arena is not None and self._arena.capacity >= capacity:
             return
         if self._arena and self._arena.ladder and not budgeted:  # so that captures soon stop
@@ -235,10 +235,16 @@ class Runner:
             self._caching.primed.trim(0)
 
     def close(self, keep_arena: bool) -> None:
-        """The model keeps an arena that is only as large as one request needed, for the next."""
+        """The model keeps an arena that is only as large as one request needed, for the next.
+
+        Of one that was sized from a budget, it keeps just the graphs.
+        """
         arena, self._arena, net = self._arena, None, self._caching
-        if keep_arena and arena and net:
-            if self.pool.device.type == "cuda":  # the next may be on another stream
-                torch.cuda.current_stream(self.pool.device).synchronize()
-            arena.ranges.leased.clear()  # Ctrl-C can fall between a lease and its record
-            net.idle.append(arena)
+        if not (arena and net and (keep_arena or arena.ladder)):
+            return
+        if self.pool.device.type == "cuda":  # the next may be on another stream
+            torch.cuda.current_stream(self.pool.device).synchronize()
+        arena.ranges.leased.clear()  # Ctrl-C can fall between a lease and its record
+        if not keep_arena or arena.vacated_at is not None:
+            arena.vacate()
+        net.idle.append(arena)

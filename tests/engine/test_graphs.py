@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import gc
+import itertools
 import random
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -18,9 +19,9 @@ from dllm_fast import Model, Prompt, Sampler, route, route_many
 from dllm_fast.engine.budget import Budget
 from dllm_fast.engine.driver import Driver
 from dllm_fast.engine.passes import Runner
-from dllm_fast.models.forward import transformer
+from dllm_fast.models.forward import graphs, transformer
 from dllm_fast.models.forward.arena import Arena, has_flash
-from dllm_fast.models.forward.graphs import RUNGS, CudaRecorder
+from dllm_fast.models.forward.graphs import RUNGS, CudaRecorder, NoStream
 from dllm_fast.models.forward.transformer import Transformer
 from dllm_fast.routing.programs import routing
 from dllm_fast.routing.request import Request
@@ -97,6 +98,43 @@ def test_lone_routes_share_one_models_graphs_and_two_threads_do_not_mix(twins):
     assert not copy.copy(graphed.forward).idle
 
 
+@pytest.mark.parametrize("memory", ["free", "taken", "full"])
+def test_a_later_call_keeps_the_graphs_if_it_gets_their_memory_again(memory, monkeypatch):
+    monkeypatch.setattr(graphs, "RUNGS", RUNGS[:2])
+    with graphed_twins("llada", monkeypatch) as (plain, graphed, recorders):
+        wanted, net = list(route_many(plain, mixed(2, SAMPLERS[1:]))), graphed.forward
+        assert not plain.forward.idle
+        assert_same(route_many(graphed, mixed(2, SAMPLERS[1:]), token_budget=400), wanted)
+        storage = net.idle[0].kept.untyped_storage()
+        if memory == "taken":
+            net.idle[0].vacated_at = 4096
+        if memory == "full":
+            storage.resize_ = mock.Mock(side_effect=torch.OutOfMemoryError("CUDA out of memory"))
+        assert_same(route_many(graphed, mixed(2, SAMPLERS[1:]), token_budget=400), wanted)
+        route(graphed, Prompt([1]), gen_length=2, sampler=SAMPLERS[1])
+    assert [recorder.captures for recorder in recorders] == [2] * (1 + (memory != "free"))
+    assert [arena.kept.untyped_storage().nbytes() for arena in net.idle] == [0]
+
+
+def test_no_two_living_ladders_share_a_stream(monkeypatch):
+    class Graph:
+        capture_begin = capture_end = replay = lambda *_, **__: None
+
+    monkeypatch.setattr(torch, "cuda", cuda := mock.MagicMock(CUDAGraph=Graph))
+    cuda.Stream.side_effect = itertools.cycle([mock.Mock() for _ in range(32)])
+
+    def ladder():
+        replay, _ = CudaRecorder().capture(lambda: 0, torch.device("cuda"))
+        return replay, cuda.stream.call_args.args[0]
+
+    living = [ladder()]
+    assert living[0][1] not in [ladder()[1] for _ in range(40)]
+    living += [ladder() for _ in range(31)]
+    assert len({stream for _, stream in living}) == 32
+    with pytest.raises(NoStream):
+        ladder()
+
+
 @pytest.mark.parametrize("branch", ["cpu", "cuda"])
 def test_an_arena_of_nans_changes_no_result(twins, branch, monkeypatch):
     model, lease, leases = twins[branch == "cuda"], Arena.lease, []
@@ -127,12 +165,13 @@ def test_a_replay_that_differs_is_an_error(twins, fault):
         route(twins[1], Prompt([1]), gen_length=2)
 
 
-@pytest.mark.parametrize("kind", [torch.OutOfMemoryError, torch.AcceleratorError])
-def test_a_capture_that_runs_out_of_memory_leaves_the_plain_pass(twins, kind):
+@pytest.mark.parametrize("kind", [torch.OutOfMemoryError, torch.AcceleratorError, NoStream])
+def test_a_capture_that_runs_out_of_memory_or_streams_leaves_the_plain_pass(twins, kind):
     class Full(StandIn):
         def capture(self, work, device):
             tries.append(1)
-            raise kind("CUDA error: out of memory")  # the second comes from outside the allocator
+            # The second comes from outside the allocator.
+            raise kind("" if kind is NoStream else "CUDA error: out of memory")
 
     tries, twins[1].forward.graphs = [], Full
     assert_same(*([route(model, Prompt([1]), gen_length=4)] for model in twins[:2]))
@@ -258,3 +297,9 @@ def test_real_graphs_replay_and_change_no_token(name, sampler):
         first, second = (route(m, random_prompt(length, 12), **options) for m in (graphed, plain))
         assert [p.tokens for p in first.placements] == [p.tokens for p in second.placements]
     assert graphed.forward.idle[0].ladder is not None
+    queries, ladders = [random_prompt(41, 12)], []
+    for _ in range(2):
+        (result,) = route_many(graphed, queries, token_budget=2**17, **options)
+        assert [p.tokens for p in result.placements] == [p.tokens for p in first.placements]
+        ladders.append(graphed.forward.idle[0].ladder)
+    assert ladders[0] is ladders[1]

@@ -1,5 +1,6 @@
 """Eight-bit models, against rounding written out by hand."""
 
+import copy
 import dataclasses
 import math
 import pickle
@@ -14,11 +15,12 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import dllm_fast
-from benchmarks import quantized, quantized_accuracy
+from benchmarks.floors import weight_bytes
 from benchmarks.shapes import SHAPES, TOY, random_model
 from dllm_fast.models.checkpoints import loading, tensors
 from dllm_fast.models.forward import onednn
 from dllm_fast.models.forward.fp8 import Fp8Linear
+from dllm_fast.models.forward.transformer import Block
 from dllm_fast.models.forward.w8a8 import W8A8Linear, activation_top
 from dllm_fast.models.identity import differing_part
 from dllm_fast.ops.step import DTYPES
@@ -206,7 +208,7 @@ def test_one_block_at_most_is_ever_resident_in_full(monkeypatch):
 def test_int8_brings_llada_under_9_gib():
     one_block = dataclasses.replace(SHAPES["llada-8b"], layers=1)
     net = random_model(one_block, "meta", torch.bfloat16, "int8").forward
-    total = quantized.weight_bytes(net) + 31 * quantized.weight_bytes(net.blocks[0])
+    total = weight_bytes(net) + 31 * weight_bytes(net.blocks[0])
     assert 8 < total / 2**30 < 9
 
 
@@ -262,21 +264,16 @@ def test_what_cannot_be_quantised_is_named(tmp_path, monkeypatch):
         dllm_fast.load(FIXTURES / "tiny-llada", "cpu", quantize="int8")
 
 
-@pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:.*gold answers")
-def test_the_accuracy_benchmark_at_toy_size(tmp_path):
-    name = str(FIXTURES / "tiny-llada")
-    exact, *_, fp8 = quantized_accuracy.measure(name, tmp_path, 1, steps=1).rows
-    assert exact == ("float32", *["0.0% (100.0%)"] * 3)  # random weights answer nothing
-    assert fp8[1:] != exact[1:]  # and rounding changes what they say
-
-
-def test_the_benchmark_at_toy_size():
-    found = quantized.measure(TOY, 40, 4, "cpu", rounds=1)
-    assert 0 < found["int8"]["logit_error"] < found["fp8"]["logit_error"] < 0.2
-    assert found["int8"]["logit_error"] < found["w8a8"]["logit_error"] < found["fp8"]["logit_error"]
-    assert (
-        max(found[kind]["weights_gib"] for kind in ("w8a8", "fp8"))
-        < found["bfloat16"]["weights_gib"]
-    )
-    assert all(seconds > 0 for seconds in quantized.cpu_pass(TOY, 40, rounds=1).values())
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("biased", [False, True])
+def test_a_packed_block_is_the_plain_one_with_its_norms_and_gate_fused(biased, dtype):
+    shape = dataclasses.replace(TOY, mlp=100, qkv_bias=biased, out_bias=biased, mlp_bias=biased)
+    packed = random_model(shape, "cpu", dtype, "w8a8").forward.blocks[0]
+    for norm in (packed.attention_norm, packed.mlp_norm):
+        norm.weight.copy_(5 * noise(0, 64))
+    onednn.unpack_linears(plain := copy.deepcopy(packed))
+    assert (type(packed), type(plain)) == (onednn.W8A8Block, Block)
+    x, attended = (noise(1, 2, 67, 64) / 8).to(dtype)
+    most = 2e-3 if dtype == torch.float32 else 0.04  # a last bit can tip a rounding to int8
+    assert distance(packed.normed_qkv(x), plain.normed_qkv(x)) < most
+    assert distance(packed.mix(x, attended), plain.mix(x, attended)) < most

@@ -1,10 +1,12 @@
 """The keys and values of every cached row, in one tensor."""
 
 import bisect
+from typing import Self
 
 import torch
 from torch import Tensor
 
+from dllm_fast.checks import is_out_of_memory
 from dllm_fast.models.forward.graphs import RUNGS, Ladder
 from dllm_fast.models.forward.shape import Shape
 
@@ -54,6 +56,7 @@ class Arena:
         with torch.inference_mode(False):
             self._offsets = torch.arange(shape.layers, device=like.device)[:, None] * capacity
             self.kept = empty_keys(shape, like, 1, self.spare + shape.layers * capacity)[0]
+        self.vacated_at: int | None = None  # its address, if it has ever given its memory back
 
     def lease(self, rows: int, length: int) -> list[int] | None:
         """The start of a range for each row, or None if they don't all fit."""
@@ -69,9 +72,42 @@ class Arena:
         layers = self.kept[self.spare :].unflatten(0, (len(self._offsets), self.capacity))
         return layers.narrow(1, lease - self.spare, length)
 
+    def write(self, places: Tensor, kv: Tensor) -> Tensor:
+        """Copy [N, 2, heads, size] to `places` [N], and return all that is kept.
+
+        torch looks up a place for each element, so the elements are made as wide as they can be.
+        """
+        word = torch.int32 if kv.shape[-1] * kv.itemsize % 8 else torch.int64
+        self.kept.view(word).index_copy_(0, places, kv.view(word))
+        return self.kept
+
+    def vacate(self) -> None:
+        """Give its memory back to torch's allocator, for anybody, and keep its graphs."""
+        self.vacated_at = _address(self.kept)
+        self.kept.untyped_storage().resize_(0)
+
+    def moved_in(self) -> Self | None:
+        """Itself, with its memory. None unless that is the very memory that its graphs know.
+
+        The allocator gives the same again, if nothing else has taken it meanwhile.
+        """
+        if self.vacated_at is None:
+            return self
+        try:
+            self.kept.untyped_storage().resize_(self.kept.nbytes)
+        except RuntimeError as error:
+            if is_out_of_memory(error):
+                return None
+            raise
+        return self if _address(self.kept) == self.vacated_at else None
+
     def by_layer(self, places: Tensor) -> Tensor:
         """Where `places` [n] of the first layer lie in each, [layers, n]."""
         return torch.addcmul(places, self._offsets, places >= self.spare)
+
+
+def _address(x: Tensor) -> int:
+    return x.data_ptr() if x.is_cuda else 0  # nothing else holds on to one
 
 
 def has_flash(like: Tensor, head_size: int) -> bool:

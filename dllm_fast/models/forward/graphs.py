@@ -4,6 +4,7 @@ import bisect
 import contextlib
 import gc
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Protocol
 
@@ -18,6 +19,12 @@ RUNGS = (32, 64, 96, 128, 160, 192, 256, 320, 384, 448, 512, 640, 768)
 
 Replay = Callable[[], object]
 _CAPTURING = threading.Lock()  # CUDA takes one capture at a time in a process
+_CAPTURED_ON: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # graph: stream
+_STREAMS = 32
+
+
+class NoStream(RuntimeError):
+    """Each of torch's streams has a ladder already."""
 
 
 @contextlib.contextmanager
@@ -43,6 +50,19 @@ class Recorder(Protocol):
         """What replays `work`, and the buffer that each replay writes its result to."""
 
 
+def _unused_stream(device: torch.device) -> Any:
+    """One that no living graph was captured on.
+
+    In torch 2.13, freeing a graph frees its stream's cuBLAS workspace under any other graph there.
+    torch hands out 32 streams of a priority in turn; users' own graphs take the default priority's.
+    """
+    used = set(_CAPTURED_ON.values())
+    for stream in (torch.cuda.Stream(device, priority=-1) for _ in range(_STREAMS)):
+        if stream not in used:
+            return stream
+    raise NoStream
+
+
 class CudaRecorder:
     """All its graphs share one memory pool, so they hold what the largest pass needs."""
 
@@ -53,17 +73,18 @@ class CudaRecorder:
     def capture(self, work: Callable[[], Tensor], device: torch.device) -> tuple[Replay, Tensor]:
         # Not `torch.cuda.graph`, which empties the allocator's cache at each capture.
         graph, current = torch.cuda.CUDAGraph(), torch.cuda.current_stream(device)
-        self._side = self._side or torch.cuda.Stream(device)
-        self._side.wait_stream(current)
-        with _capturing(), torch.cuda.device(device), torch.cuda.stream(self._side):
-            if self._latest is None:
-                work()  # cuBLAS sets up a workspace for each new stream
-            pool = None if self._latest is None else self._latest.pool()
-            graph.capture_begin(pool, capture_error_mode="thread_local")
-            try:
-                output = work()
-            finally:
-                graph.capture_end()
+        with _capturing(), torch.cuda.device(device):
+            _CAPTURED_ON[graph] = self._side = self._side or _unused_stream(device)
+            self._side.wait_stream(current)
+            with torch.cuda.stream(self._side):
+                if self._latest is None:
+                    work()  # cuBLAS sets up a workspace for each new stream
+                pool = None if self._latest is None else self._latest.pool()
+                graph.capture_begin(pool, capture_error_mode="thread_local")
+                try:
+                    output = work()
+                finally:
+                    graph.capture_end()
         current.wait_stream(self._side)
         self._latest = graph
         return graph.replay, output
@@ -76,11 +97,7 @@ class _Graph(NamedTuple):
 
 
 class Ladder:
-    """A graph of `work` for each rung, all captured at once.
-
-    They are freed together too: in torch 2.13, freeing one graph frees a cuBLAS workspace that the
-    others of its stream still use.
-    """
+    """A graph of `work` for each rung. They share a stream, so they are made and freed together."""
 
     def __init__(
         self, work: Callable[[Flat], Tensor], recorder: Recorder, keys: int, device: torch.device

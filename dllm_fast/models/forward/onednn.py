@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dllm_fast.models.forward.transformer import Block
 from dllm_fast.models.forward.w8a8 import W8A8Linear, onednn_product
 from dllm_fast.ops.backends import cpu_kernels
 
@@ -98,6 +99,11 @@ class PackedW8A8(PackedLinear):
         y = y.mul_(scale.to(y.dtype))
         return (y if self.bias is None else y.add_(self.bias)).to(x.dtype)
 
+    def added_to(self, residual: Tensor, x: Tensor, **made: Any) -> Tensor:
+        y, scale = self.unscaled(x, **made)
+        y = torch.addcmul(residual, y, scale.to(y.dtype), out=y)
+        return (y if self.bias is None else y.add_(self.bias)).to(residual.dtype)
+
     def unpacked(self) -> nn.Module:
         return W8A8Linear(self.weight, self.bias, self.scales)
 
@@ -108,6 +114,26 @@ class PackedW8A8(PackedLinear):
 def _pack_rounded(weight: Tensor, bias: Tensor | None, scales: Tensor) -> PackedW8A8:
     """For this CPU, whose activations may have fewer bits than those of the one that pickled it."""
     return PackedW8A8(W8A8Linear(weight, bias, scales))
+
+
+class W8A8Block(Block):
+    """A block of `PackedW8A8` layers. Its norms and its gate are made as the kernel reads."""
+
+    qkv: Any
+    out: Any
+    gate_up: Any
+    down: Any
+
+    def normed_qkv(self, x: Tensor) -> Tensor:
+        return self.qkv(x, norm=(self.attention_norm.weight, self.attention_norm.eps))
+
+    def mix(self, x: Tensor, attended: Tensor) -> Tensor:
+        x, norm = self.out.added_to(x, attended), (self.mlp_norm.weight, self.mlp_norm.eps)
+        if self.gate_up.bias is None:
+            gate_up, scale = self.gate_up.unscaled(x, norm=norm)
+        else:
+            gate_up, scale = self.gate_up(x, norm=norm), x.new_ones(len(x), 1)
+        return self.down.added_to(x, gate_up, gate_scale=scale)
 
 
 class PaddedLinear(nn.Linear):
@@ -153,10 +179,15 @@ def pack_linears(net: nn.Module, even_for_amx: bool = False) -> None:
         else:
             packed = PackedW8A8 if isinstance(layer, W8A8Linear) else PackedLinear
             net.set_submodule(name, packed(layer))
+    for block in net.modules():
+        if isinstance(block, Block) and isinstance(block.qkv, PackedW8A8):
+            block.__class__ = W8A8Block
 
 
 def unpack_linears(module: nn.Module) -> None:
     """The reverse, for the compiler, which can't read a packed weight."""
+    if isinstance(module, W8A8Block):
+        module.__class__ = Block  # type: ignore[assignment]
     for name, child in list(module.named_children()):
         if isinstance(child, PackedLinear):
             setattr(module, name, child.unpacked())

@@ -16,7 +16,7 @@ from dllm_fast.models.forward.caching import CachingForward
 from dllm_fast.models.forward.compiling import compile_rowwise
 from dllm_fast.models.forward.experts import Experts
 from dllm_fast.models.forward.flat import Flat
-from dllm_fast.models.forward.graphs import CudaRecorder, Ladder, Recorder
+from dllm_fast.models.forward.graphs import CudaRecorder, Ladder, NoStream, Recorder
 from dllm_fast.models.forward.shape import Shape
 
 
@@ -56,12 +56,15 @@ class Block(nn.Module):
             self.gate_up = nn.Linear(shape.width, 2 * shape.mlp, bias=shape.mlp_bias)
             self.down = nn.Linear(shape.mlp, shape.width, bias=shape.mlp_bias)
 
+    def normed_qkv(self, x: Tensor) -> Tensor:
+        return self.qkv(self.attention_norm(x))
+
     def project(self, x: Tensor, rope: Tensor) -> tuple[Tensor, Tensor]:
         """[N, width] to queries, [N, heads, size], and keys and values, [N, 2, heads, size].
 
         Keys and values lie side by side, as in the arena, so one copy takes them there.
         """
-        qkv = self.qkv(self.attention_norm(x)).unflatten(-1, (-1, self.head_size))
+        qkv = self.normed_qkv(x).unflatten(-1, (-1, self.head_size))
         if self.q_norm is not None and self.k_norm is not None:
             q, k, v = qkv.split([self.heads, self.kv_heads, self.kv_heads], 1)
             qkv = torch.cat((self.q_norm(q), self.k_norm(k), v), 1)
@@ -75,9 +78,6 @@ class Block(nn.Module):
             return x + self.experts(self.mlp_norm(x))
         gate, up = self.gate_up(self.mlp_norm(x)).chunk(2, -1)
         return x + self.down(F.silu(gate).mul_(up))
-
-
-_HALVES: tuple[Callable, Callable] = Block.project, Block.mix
 
 
 class Transformer(CachingForward, nn.Module):
@@ -120,8 +120,8 @@ class Transformer(CachingForward, nn.Module):
                 with _plain_mode():
                     keys = max(capacity, arena.spare)
                     arena.ladder = Ladder(work, self.graphs(), keys, self.like.device)
-            except RuntimeError as error:
-                if not is_out_of_memory(error):  # graphs take memory, and are only a shortcut
+            except RuntimeError as error:  # graphs are only a shortcut
+                if not (is_out_of_memory(error) or isinstance(error, NoStream)):
                     raise
         return arena
 
@@ -153,7 +153,8 @@ class Transformer(CachingForward, nn.Module):
         x, rope = self.embedding(flat.tokens[0]), self._rope(flat.tokens[1])
         rope = rope if self.shape.rope_float32 else rope.to(x.dtype)
         kind = self.shape, self.quantization, x.dtype, x.device
-        project, mix = _compiled_halves(*kind) if compiled else _HALVES
+        eager: Any = type(self.blocks[0])
+        project, mix = _compiled_halves(*kind) if compiled else (eager.project, eager.mix)
         for layer, block in enumerate(self.blocks):
             q, kv = project(block, x, rope)
             # In the last layer, the other tokens serve only as keys and values.
