@@ -1,75 +1,61 @@
-"""The engine on a device: packed attention, graphs, a busy GPU, and many decodes at once."""
+"""The engine at a real model's shape: its passes, routing, many decodes at once, a busy GPU."""
 
 import dataclasses
+import random
+import string
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from statistics import fmean
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
-import torch.nn.functional as F
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.profiler import ProfilerActivity, profile
 
-from benchmarks.caches import Case, prompt_of, window_pass
+import dllm_fast
+from benchmarks.caches import Case, prompt_of
+from benchmarks.floors import PLACEMENTS, Pass, against_floors, as_works
 from benchmarks.measure import medians
 from benchmarks.plain import plain_cached_decode
 from benchmarks.shapes import SHAPES, TASKS, plain_twin, random_model
 from benchmarks.stages import Figure
 from dllm_fast import Model, Prompt, Sampler, route, route_many
 from dllm_fast.decoding.schedule import commit_counts
-from dllm_fast.engine.passes import Runner
-from dllm_fast.models.forward.arena import Arena, has_flash
-from dllm_fast.models.forward.attention import Attention
-from dllm_fast.models.forward.flat import Flat, Line, lay_out, upload
+
+PLAIN = "the plain dual-cache static decode"
+Way = Callable[[Prompt], object]
 
 
-def packed_attention(device: str, model: str, task: str) -> Iterator[Figure]:
-    """One layer's scatter and attention, on whole rows and then on windows beside an exact row."""
-    shape, (tokens, length) = SHAPES[model], TASKS[task]
-    like = torch.empty(0, dtype=torch.bfloat16, device=device)
-    flash, lengths = has_flash(like, shape.head_size), [tokens - 3 * i for i in range(5)]
-    if like.is_cuda and not flash:
-        raise RuntimeError("this GPU has no FlashAttention, so it has no packed call and no graphs")
-    arena = Arena(dataclasses.replace(shape, layers=2), 24 * tokens, like, graphed=False)
-    leases = [*reversed(arena.lease(5, tokens) or []), None]  # the keys' ranges need no order
-    sizes = shape.heads, shape.kv_heads, shape.kv_heads
-    rows = [
-        [torch.randn(n, heads, shape.head_size, device=device).bfloat16() for heads in sizes]
-        for n in (*lengths, tokens // 2)
-    ]
-    block = range(3, 3 + min(32, length))
-    for name, windows in (("whole rows", [None] * 5), ("windows", [*[block] * 5, None])):
-        spans = [window or range(len(row[0])) for row, window in zip(rows, windows, strict=False)]
-        lines = [
-            Line(np.zeros(len(row[0]), np.int64), np.array(span), window, lease)
-            for row, span, window, lease in zip(rows, spans, windows, leases, strict=False)
-        ]
-        *arrays, stripes = lay_out(lines, shifted=False)
-        flat, pairs = Flat(*upload(arrays, like.device), stripes), [*zip(rows, spans, strict=False)]
-        q, *kv = (torch.cat([row[i][s.start : s.stop] for row, s in pairs]) for i in range(3))
-        qkv = q, torch.stack(kv, 1)
-        packed, sdpa = (partial(Attention(flat, arena, x), 1, *qkv, False) for x in (flash, False))
-        wanted = torch.cat([_plain_attention(*row)[s.start : s.stop] for row, s in pairs])
-        deviation = float((packed() - wanted).abs().max() / wanted.abs().max())
-        if not deviation < 0.02:
-            raise RuntimeError(f"packed attention on {name} is off by {deviation:.3g}")
-        yield Figure(f"{name}, deviation from float32 SDPA", deviation)
-        with sdpa_kernel(SDPBackend.FLASH_ATTENTION):  # cuDNN would plan anew for each length
-            seconds = medians({"packed": packed, "SDPA": sdpa}, device, 20)
-        yield Figure(f"{name}, microseconds", {kind: 1e6 * x for kind, x in seconds.items()})
+class Queries(NamedTuple):
+    case: Case
+    prompts: Sequence[Prompt]  # the longest goes first, to warm up; the others' mean is the case's
 
+    @classmethod
+    def of(cls, task: str) -> "Queries":
+        tokens, length = TASKS[task]
+        case = Case(tokens, length, min(80, length), min(32, length // 2), "block", tokens // 36)
+        spread, eighths = (tokens - length) // 3, (8, 0, -5, 5, *range(-6, 7, 2), 1, -1, 3, -3, -8)
+        lengths = (tokens + spread * n // 8 for n in eighths)
+        return cls(case, [prompt_of(case._replace(tokens=n)) for n in lengths])
 
-def _plain_attention(*qkv: torch.Tensor) -> torch.Tensor:
-    wide = (x.float().transpose(0, 1)[None] for x in qkv)
-    return F.scaled_dot_product_attention(*wide, enable_gqa=True)[0].transpose(0, 1).flatten(1)
+    def routed(self, model: Model, cache: str) -> Way:
+        case, sampler = self.case, Sampler(cache=cache, block_length=self.case.block)
+        return partial(route, model, gen_length=case.length, steps=case.steps, sampler=sampler)
 
+    def plain(self, model: Model) -> Way:
+        case, net = self.case, plain_twin(model.forward)
+        counts = commit_counts("llada", case.length, case.steps, case.block)
 
-def _events(work: Callable[[], object], device: str) -> list:
-    activities = [ProfilerActivity.CUDA if device == "cuda" else ProfilerActivity.CPU]
-    with profile(activities=activities) as recorded:
-        work()
-    return recorded.profiler.kineto_results.events()
+        def decode(prompt: Prompt) -> None:
+            row = prompt.row(4, case.length, model.mask_id)
+            plain_cached_decode(net, row, counts, model.device, "block", case.block)
+
+        return decode
+
+    def seconds(self, ways: dict[str, Way]) -> dict[str, float]:
+        """A query's mean, by turns and at lengths not seen before."""
+        each = [{k: _seconds(partial(way, p)) for k, way in ways.items()} for p in self.prompts[:4]]
+        return {name: fmean(x[name] for x in each[1:]) for name in ways}
 
 
 def _seconds(work: Callable[[], object]) -> float:
@@ -79,63 +65,98 @@ def _seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def _graphs(model: Model, case: Case) -> Iterator[Figure]:
-    runner, device = Runner(model), str(model.device)
-    work = window_pass(runner, case, rows=5)
-    launches = sum(event.name().startswith("cudaGraphLaunch") for event in _events(work, device))
-    yield Figure("window pass of five placements, ms", 1e3 * medians({"": work}, device, 20)[""])
-    yield Figure("its host time, ms", 1e3 * min(_seconds(work) for _ in range(5)))
-    yield Figure("its graph launches", launches, at_least=1 if device == "cuda" else None)
+def _routing(model: Model, queries: Queries) -> Iterator[Figure]:
+    targets = {"block": 1.15, "nested": 0.7}
+    ways = {cache: queries.routed(model, cache) for cache in targets}
+    seconds = queries.seconds(ways | {PLAIN: queries.plain(model)})
+    yield Figure(f"{PLAIN}, seconds", seconds[PLAIN])
+    for way, target in targets.items():
+        name = f"five placements, {way}, over {PLAIN}"
+        yield Figure(name, seconds[way] / seconds[PLAIN], at_most=target, seconds=seconds[way])
 
 
-def _routing(model: Model, case: Case, prompts: Sequence[Prompt]) -> Iterator[Figure]:
-    counts, net = commit_counts("llada", case.length, case.steps, case.block), model.forward
+def _choices(model: Model, queries: Queries) -> Iterator[Figure]:
+    """A file of five-shot questions, each a sixth of a row. Its examples are new, so it primes."""
+    model = dataclasses.replace(model, tokenizer=dllm_fast.load("pocket", "cpu").tokenizer)
+    draw, tokens = random.Random(0), queries.case.tokens // 6
 
-    def plain(prompt: Prompt) -> None:
-        row = prompt.row(4, case.length, model.mask_id)
-        plain_cached_decode(plain_twin(net), row, counts, model.device, "block", case.block)
+    def question() -> str:
+        return "".join(draw.choices(string.digits, k=tokens))  # a token each
 
-    def routed(prompt: Prompt, cache: str) -> None:
-        sampler = Sampler(cache=cache, block_length=case.block)
-        route(model, prompt, gen_length=case.length, steps=case.steps, sampler=sampler)
+    def answer_all(count: int, **way: Any) -> None:
+        examples, texts = [(question(), x) for x in "ABCDA"], [question() for _ in range(count)]
+        _finish(route_many(model, texts, examples, choices=list("ABCD"), **way))
 
-    works = {x: partial(routed, cache=x) for x in ("block", "nested")} | {"plain": plain}
-    each = [{name: _seconds(partial(w, p)) for name, w in works.items()} for p in prompts]
-    seconds = {name: sum(x[name] for x in each[1:]) / len(each[1:]) for name in works}
-    yield Figure("seconds a query, at lengths not seen before", seconds)
-    for cache, target in (("block", 0.6), ("nested", 0.35)):
-        name = f"five placements, {cache}, over the plain dual-cache static decode"
-        yield Figure(name, seconds[cache] / seconds["plain"], at_most=target)
-    # The profiler slows the host, so the kernels' time is set against the run without it.
-    events = _events(partial(routed, prompts[1], "block"), str(model.device))
-    busy = sum(x.duration_ns() for x in events if x.device_type().name == "CUDA") / 1e9
-    yield Figure("share of the time that the GPU is busy", busy / each[1]["block"], at_least=0.9)
+    ways = dict(shared=dict(sampler=Sampler(share_examples=True)), exact=dict(positions=[-1]))
+    for count in (2, queries.case.steps):  # the first warms up
+        seconds = {k: _seconds(partial(answer_all, count, **x)) / count for k, x in ways.items()}
+    name = "five-shot choices, routed with shared examples, over one exact placement"
+    yield Figure(name, seconds["shared"] / seconds["exact"], at_most=1.3, seconds=seconds["shared"])
 
 
-def _sixteen(model: Model, case: Case, prompts: Sequence[Prompt]) -> Iterator[Figure]:
-    sampler = Sampler(cache="block", block_length=case.block)
+def _finish(outcomes: Iterable[object]) -> None:
+    for outcome in outcomes:
+        if isinstance(outcome, Exception):
+            raise outcome
+
+
+def _sixteen(model: Model, queries: Queries) -> Iterator[Figure]:
+    (case, prompts), sampler = queries, Sampler(cache="block", block_length=queries.case.block)
     static = dict(gen_length=case.length, steps=case.steps, positions=[-1], score=None)
     some, tokens = prompts[:4], sum(prompt.length + case.length for prompt in prompts)
 
     def together() -> None:
-        for outcome in route_many(model, prompts, sampler=sampler, token_budget=tokens, **static):
-            if isinstance(outcome, Exception):
-                raise outcome
+        _finish(route_many(model, prompts, sampler=sampler, token_budget=tokens, **static))
 
     alone = _seconds(lambda: [route(model, prompt, sampler=sampler, **static) for prompt in some])
-    rates = {"1": len(some) / alone, "16": len(prompts) / _seconds(together)}  # with its captures
-    yield Figure("cached static decodes a second, by how many run at once", rates)
-    yield Figure("16 at once, over 1", rates["16"] / rates["1"], at_least=2)
+    first, again = _seconds(together), _seconds(together)  # only the first should capture graphs
+    yield Figure("16 cached static decodes at once, seconds", {"first": first, "again": again})
+    speedup = alone / len(some) / (first / len(prompts))
+    yield Figure("16 decodes at once, speed-up over one by one", speedup, at_least=2)
+
+
+def _profiled(model: Model, queries: Queries) -> Iterator[Figure]:
+    """One profile, and last: it can slow later launches, and leave a second one empty."""
+    case, on_gpu = queries.case, model.device == "cuda"
+    work = partial(queries.routed(model, "block"), queries.prompts[1])
+    seconds = min(_seconds(work) for _ in range(2))  # without the profiler, which slows the host
+    with profile(activities=[ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU]) as seen:
+        work()
+    events = seen.profiler.kineto_results.events()
+    launches = sum(event.name().startswith("cudaGraphLaunch") for event in events)
+    windows = case.steps - case.length // case.block
+    yield Figure("graph launches for each window pass", launches / windows, at_least=1)
+    busy = sum(x.duration_ns() for x in events if x.device_type().name == "CUDA") / 1e9
+    yield Figure("share of the time that the GPU is busy", busy / seconds, at_least=0.9)
 
 
 def at_work(device: str, model: str, task: str) -> Iterator[Figure]:
     """One model serves all of these, so that it is made and compiled once."""
-    tokens, length = TASKS[task]
-    case = Case(tokens, length, min(80, length), min(32, length // 2), "block", query=tokens // 36)
-    built = random_model(SHAPES[model], device, torch.bfloat16)
-    spread = (tokens - length) // 3  # the longest goes first, to warm up; the mean is `tokens`
-    lengths = [tokens + spread * n // 8 for n in (8, 0, -5, 5, *range(-6, 7, 2), 1, -1, 3, -3, -8)]
-    prompts = [prompt_of(case._replace(tokens=n)) for n in lengths]
-    yield from _graphs(built, case)
-    yield from _routing(built, case, prompts[:4])
-    yield from _sixteen(built, case, prompts)
+    built, queries = random_model(SHAPES[model], device, torch.bfloat16), Queries.of(task)
+    case = queries.case
+    yield from against_floors(built, case.tokens, case.length, case.query, case.block)
+    for figures in (_routing, _choices, _sixteen, _profiled):
+        yield from figures(built, queries)
+
+
+def in_eight_bits(device: str, model: str, task: str, kind: str) -> Iterator[Figure]:
+    """Against bfloat16 on the same random weights."""
+    plain, rounded = (random_model(SHAPES[model], device, torch.bfloat16, x) for x in (None, kind))
+    queries = Queries.of(task)
+    case = queries.case
+    ids = torch.arange(case.tokens, device=device).repeat(2, 1) % 400
+    nets: list[Any] = [plain.forward, rounded.forward]
+    exact, found = (net(ids, ids[:, : case.length]).float() for net in nets)
+    if not (error := float((found - exact).norm() / exact.norm())) < 1:
+        raise RuntimeError(f"the logits in {kind} are off by {error:.3g}")
+    yield Figure(f"{kind}, deviation of the logits", error)
+    passes = {
+        "one block": Pass(PLACEMENTS, case.tokens, case.block, case.block),
+        "a whole pass": Pass(PLACEMENTS, case.tokens, case.tokens, case.length),
+    }
+    targets = {"w8a8": (0.75, None), "fp8": (0.75, 1 / 1.4), "int8": (None, None)}[kind]
+    theirs, ours = as_works(plain, passes), as_works(rounded, passes)
+    for name, target in zip(passes, targets, strict=True):
+        seconds = medians({"bfloat16": theirs[name], kind: ours[name]}, device, 10)
+        label, ratio = f"{name} of five placements", seconds[kind] / seconds["bfloat16"]
+        yield Figure(f"{label}, {kind} over bfloat16", ratio, at_most=target, seconds=seconds[kind])

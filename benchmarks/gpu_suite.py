@@ -1,20 +1,24 @@
 """Conformance and the benchmarks on a GPU, into one JSON file. It needs no network or weights."""
 
 import argparse
+import pkgutil
+import re
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from benchmarks import instructions, launch, step
+from benchmarks import step
 from benchmarks.stages import Figure, Stage, run
 from dllm_fast import environment
 from dllm_fast.ops.selfcheck import find_fault
 
 ROOT = Path(__file__).parents[1]
+_ON_A_GPU = re.compile(r"needs_gpu|needs_cuda|gpu_backends|def test_\w+\([^)]*\bbackend\b")
 
 
 def smoke(device: str) -> Iterator[Figure]:
@@ -28,133 +32,93 @@ def tests(device: str, selection: Sequence[str]) -> Iterator[Figure]:
     """pytest's own output streams through."""
     step.backends_on(device)  # or a missing CUDA backend would only be skipped
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
-    subprocess.run([*command, *selection], cwd=ROOT, check=True)
+    subprocess.run([*command, "--continue-on-collection-errors", *selection], cwd=ROOT, check=True)
     yield Figure("passed", True)
 
 
-def routing(device: str, model: str, task: str) -> Iterator[Figure]:
-    from benchmarks import overhead, passes, workload  # transformers takes seconds to import
-
-    options = ["--model", model, "--task", task, "--device", device]
-    work = workload.load(workload.parser(None).parse_args(options))
-    targets = {
-        "of_matmul_peak": dict(at_least=0.75),
-        "exhaustive_to_static": dict(at_most=len(work.prompts[0].examples) + 1),
-        "outside_forward": dict(at_most=0.02),
-    }
-    for name, value in passes.measure(work).items():
-        yield Figure(name, value, **targets.get(name, {}))
-    for row in overhead.measure(work):
-        method = row.pop("method")
-        yield Figure(method, row)
-        if method == "beam 1 after 1/16":
-            yield Figure(f"{method}, over plain static", row["to_plain_static"], at_most=1)
+def _call(device: str, function: str, **options: Any) -> Iterator[Figure]:
+    return pkgutil.resolve_name(function)(device, **options)
 
 
-def cached(device: str, toy: bool) -> Iterator[Figure]:
-    from benchmarks import caches
-
-    for result in caches.measure(device, toy):
-        bound, _, number = result.target.rpartition(" ")
-        target = {bound.replace(" ", "_"): float(number)} if bound else {}
-        yield Figure(f"{result.work}, over {result.against}", result.ratio, **target)
+def _stage(
+    name: str, seconds: float, function: str, needs: Sequence[str] = (), **options: Any
+) -> Stage:
+    """Its `function` is imported in its own process, so that no stage needs another's packages."""
+    return Stage(name, seconds, partial(_call, function=f"benchmarks.{function}", **options), needs)
 
 
-def eight_bits(device: str, model: str, task: str) -> Iterator[Figure]:
-    from benchmarks import quantized, shapes
-
-    for name, row in quantized.measure(shapes.SHAPES[model], *shapes.TASKS[task], device).items():
-        yield Figure(name, row)
-        if name == "fp8":
-            yield Figure("fp8, speed-up over bfloat16", row["speedup"], at_least=1.4)
-
-
-def eight_bit_windows(device: str, model: str, task: str) -> Iterator[Figure]:
-    from benchmarks import quantized, shapes
-
-    seconds = quantized.window_pass(shapes.SHAPES[model], *shapes.TASKS[task], device)
-    yield Figure("seconds for a window pass", seconds)
-    for kind in ("w8a8", "fp8"):
-        yield Figure(f"{kind}, over bfloat16", seconds[kind] / seconds["bfloat16"], at_most=0.75)
-
-
-def packed(device: str, model: str, task: str) -> Iterator[Figure]:
-    from benchmarks import engine
-
-    return engine.packed_attention(device, model, task)
-
-
-def at_work(device: str, model: str, task: str) -> Iterator[Figure]:
-    from benchmarks import engine
-
-    return engine.at_work(device, model, task)
-
-
-LLADA, DREAM, SHORT = step.LLADA_STEP, (9, 512, 152064), (5, 24, 126464)
-OPS_TESTS = ["-m", "gpu", "tests/ops"]
-POCKET_TESTS = str(ROOT / "tests/models/test_pocket.py")
-
-
-def gpu_tests(*, that_evaluate: bool) -> list[str]:
-    """By file, since collecting one that evaluates imports packages that the machine may lack."""
-    files = (
-        x
-        for folder in ("decoding", "engine", "models")
-        for x in ROOT.glob(f"tests/{folder}/test_*.py")
+def _tests(name: str, seconds: float, files: Sequence[str], *needs: str) -> Stage:
+    return _stage(
+        name,
+        seconds,
+        "gpu_suite:tests",
+        ["pytest", "transformers", *needs],
+        selection=["-m", "gpu", *files],
     )
-    texts = {str(file): file.read_text() for file in sorted(files) if str(file) != POCKET_TESTS}
-    wanted = (x for x, text in texts.items() if "gpu" in text or "backend" in text)
-    return [
-        "-m",
-        "gpu",
-        *(x for x in wanted if ("dllm_fast.evaluation" in texts[x]) == that_evaluate),
-    ]
 
 
-# The most telling first: the first four take five minutes at most.
-# A stage is a name, a limit in seconds, and a function of the device.
+def gpu_test_files() -> list[str]:
+    """No others are collected, since they may import packages that the machine lacks."""
+    files = sorted(ROOT.glob("tests/*/test_*.py"))
+    return [str(x.relative_to(ROOT)) for x in files if _ON_A_GPU.search(x.read_text())]
+
+
+_POCKET, _FAMILIES = ["tests/models/test_pocket.py"], ["tests/models/test_families.py"]
+_OPS = [file for file in gpu_test_files() if file.startswith("tests/ops")]
+_DECODING = [file for file in gpu_test_files() if file not in (*_OPS, *_POCKET, *_FAMILIES)]
+_LLADA, _DREAM = (dict(model=model, task="gsm8k") for model in ("llada-8b", "dream-7b"))
+_DREAM_STEP = 9, 512, 152064
+
+# The most telling first. Their limits leave 80 s of eight minutes to the build.
+DEFAULT = [
+    _stage("smoke", 50, "gpu_suite:smoke"),
+    _stage("replays", 70, "replays:measure", model="llada-8b"),
+    _stage("packed", 25, "packed:measure", beyond=2**32, **_LLADA),
+    _stage("engine", 135, "engine:at_work", ["transformers"], **_LLADA),
+    _stage("fp8", 90, "engine:in_eight_bits", kind="fp8", **_LLADA),
+    _stage("bandwidth", 30, "step:against_bandwidth", shape=step.LLADA_STEP),
+]
 STAGES = [
-    Stage("smoke", 60, smoke),
-    Stage("packed", 30, partial(packed, model="llada-8b", task="gsm8k")),
-    Stage("bandwidth", 45, partial(step.against_bandwidth, shape=LLADA)),
-    Stage("engine", 165, partial(at_work, model="llada-8b", task="gsm8k")),
-    Stage("sampling", 60, partial(step.against_greedy, shape=LLADA)),
-    Stage("sweep", 60, partial(step.sweep, shape=LLADA)),
-    Stage("conformance", 240, partial(tests, selection=OPS_TESTS), ["pytest"]),
-    Stage(
-        "pocket", 180, partial(tests, selection=["-m", "gpu", POCKET_TESTS]), ["pytest", "msgspec"]
-    ),
-    Stage("caches", 240, partial(cached, toy=False)),
-    Stage("routing-llada-sudoku", 180, partial(routing, model="llada-8b", task="sudoku")),
-    Stage("rivals", 90, partial(step.against_rivals, shape=LLADA)),
-    Stage("latency", 30, partial(step.latency, shape=SHORT)),
-    Stage("launch", 30, launch.measure),
-    Stage("decoding", 300, partial(tests, selection=gpu_tests(that_evaluate=False)), ["pytest"]),
-    Stage(
-        "families",
+    *DEFAULT,
+    _tests("conformance", 240, _OPS),
+    _tests("decoding", 420, _DECODING),
+    _tests("pocket", 180, _POCKET, "msgspec"),
+    _tests("families", 180, _FAMILIES, "msgspec"),
+    _stage("w8a8", 150, "engine:in_eight_bits", kind="w8a8", **_LLADA),
+    _stage("int8", 150, "engine:in_eight_bits", ["torchao"], kind="int8", **_LLADA),
+    _stage("sampling", 60, "step:against_greedy", shape=step.LLADA_STEP),
+    _stage("sweep", 60, "step:sweep", shape=step.LLADA_STEP),
+    _stage("rivals", 90, "step:against_rivals", shape=step.LLADA_STEP),
+    _stage("latency", 30, "step:latency", shape=(5, 24, 126464)),
+    _stage("launch", 30, "launch:measure"),
+    _stage("instructions", 60, "instructions:figures"),
+    _stage(
+        "routing-llada-sudoku",
         180,
-        partial(tests, selection=gpu_tests(that_evaluate=True)),
-        ["pytest", "msgspec"],
+        "routing:measure",
+        ["transformers"],
+        model="llada-8b",
+        task="sudoku",
     ),
-    Stage("eight-bits", 240, partial(eight_bits, model="llada-8b", task="gsm8k"), ["torchao"]),
-    Stage(
-        "eight-bit-windows",
-        240,
-        partial(eight_bit_windows, model="llada-8b", task="gsm8k"),
-        ["torchao"],
+    _stage("routing-llada-gsm8k", 360, "routing:measure", ["transformers"], **_LLADA),
+    _stage(
+        "routing-dream-sudoku",
+        180,
+        "routing:measure",
+        ["transformers"],
+        model="dream-7b",
+        task="sudoku",
     ),
-    Stage("packed-dream", 30, partial(packed, model="dream-7b", task="gsm8k")),
-    Stage("routing-llada-gsm8k", 360, partial(routing, model="llada-8b", task="gsm8k")),
-    Stage("routing-dream-sudoku", 180, partial(routing, model="dream-7b", task="sudoku")),
-    Stage("bandwidth-dream", 60, partial(step.against_bandwidth, shape=DREAM)),
-    Stage("rivals-dream", 90, partial(step.against_rivals, shape=DREAM)),
-    Stage("instructions", 60, instructions.figures),
+    _stage("replays-dream", 70, "replays:measure", model="dream-7b"),
+    _stage("packed-dream", 30, "packed:measure", beyond=2**32, **_DREAM),
+    _stage("bandwidth-dream", 60, "step:against_bandwidth", shape=_DREAM_STEP),
+    _stage("rivals-dream", 90, "step:against_rivals", shape=_DREAM_STEP),
 ]
 
 # What --toy puts in place of a stage's keyword arguments.
 TOY = dict(
     shape=(2, 4, 512),
-    toy=True,
+    beyond=2**18,
     model="toy",
     task="toy",
     selection=["-k", "ties and torch-cpu", "tests/ops/test_confidence.py"],
@@ -163,15 +127,14 @@ NEEDS_GPU = {"sweep"}
 
 
 def toy(stage: Stage) -> Stage:
-    if not isinstance(stage.figures, partial):
-        return stage
     smaller = {name: TOY[name] for name in stage.figures.keywords if name in TOY}
     return stage._replace(figures=partial(stage.figures, **smaller))
 
 
 def main(arguments: list[str] | None = None) -> int:
     names = [stage.name for stage in STAGES]
-    parser = argparse.ArgumentParser(description=__doc__, epilog=f"Stages: {', '.join(names)}.")
+    epilog = f"Stages, of which the first {len(DEFAULT)} run by default: {', '.join(names)}."
+    parser = argparse.ArgumentParser(description=__doc__, epilog=epilog)
     add = parser.add_argument
     add(
         "--out",
@@ -185,7 +148,7 @@ def main(arguments: list[str] | None = None) -> int:
     if not options.toy and not torch.cuda.is_available():
         parser.error("torch sees no GPU; --toy runs the same code on the CPU")
 
-    stages = [stage for stage in STAGES if stage.name in (options.only or names)]
+    stages = [stage for stage in STAGES if stage.name in options.only] if options.only else DEFAULT
     if options.toy:
         stages = [toy(stage) for stage in stages if stage.name not in NEEDS_GPU]
     device = "cpu" if options.toy else "cuda"

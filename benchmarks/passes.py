@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
+from benchmarks.floors import matmul_peak
 from benchmarks.measure import Stopwatch, medians
 from benchmarks.plain import plain_decode
 from benchmarks.shapes import plain_twin, random_model
@@ -24,14 +25,6 @@ def pass_flops(shape: Shape, tokens: int, gen_length: int) -> tuple[int, int]:
     with FlopCounterMode(display=False) as plain:
         plain_twin(net)(ids)
     return ours.get_total_flops(), plain.get_total_flops()
-
-
-def matmul_peak(like: Tensor) -> float:
-    """FLOP/s of a large square product of random numbers, which draw the power that weights do."""
-    n = 8192 if like.is_cuda else 1024
-    a, b, out = torch.randn(3, n, n, device=like.device, dtype=like.dtype)
-    work = {"mm": lambda: torch.mm(a, b.T, out=out)}
-    return 2 * n**3 / medians(work, like.device, 50)["mm"]
 
 
 def measure(work: Workload, rounds: int = 3) -> dict[str, float]:

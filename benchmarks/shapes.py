@@ -6,9 +6,9 @@ import torch
 
 from benchmarks.plain import PlainTransformer
 from dllm_fast import Model, Prompt
-from dllm_fast.models.checkpoints.diffusion import prepare
 from dllm_fast.models.checkpoints.layouts import DREAM, LLADA, LLADA_MOE, QWEN3
 from dllm_fast.models.checkpoints.tensors import slots
+from dllm_fast.models.forward.preparing import prepare
 from dllm_fast.models.forward.quantizing import quantize_block
 from dllm_fast.models.forward.transformer import Shape, Transformer
 

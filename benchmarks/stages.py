@@ -17,12 +17,15 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from dllm_fast.formats.tables import Table, markdown
+
 
 class Figure(NamedTuple):
     name: str
     value: Any  # whatever JSON holds; a number if there is a target
     at_least: float | None = None
     at_most: float | None = None
+    seconds: float | None = None  # the time of which it is a ratio
 
     @property
     def met(self) -> bool | None:
@@ -30,12 +33,22 @@ class Figure(NamedTuple):
             return self.value >= self.at_least
         return None if self.at_most is None else self.value <= self.at_most
 
+    @property
+    def shown(self) -> str:
+        value = f"{self.value:.4g}" if isinstance(self.value, float) else json.dumps(self.value)
+        return value if self.seconds is None else f"{value}, in {1e3 * self.seconds:,.1f} ms"
+
+    @property
+    def verdict(self) -> str:
+        target = (
+            f"most {self.at_most:.3g}" if self.at_least is None else f"least {self.at_least:.3g}"
+        )
+        return f"at {target}; {'met' if self.met else 'MISSED'}"
+
     def __str__(self) -> str:
-        shown = f"{self.value:.4g}" if isinstance(self.value, float) else json.dumps(self.value)
-        if self.met is None:
-            return f"{self.name}: {shown}"
-        target = f"most {self.at_most:g}" if self.at_least is None else f"least {self.at_least:g}"
-        return f"{self.name}: {shown} (target: at {target}; {'met' if self.met else 'MISSED'})"
+        return f"{self.name}: {self.shown}" + (
+            "" if self.met is None else f" (target: {self.verdict})"
+        )
 
     def to_dict(self) -> dict[str, Any]:
         fields = self._asdict() | {"met": self.met}
@@ -44,7 +57,7 @@ class Figure(NamedTuple):
 
 class Stage(NamedTuple):
     name: str
-    seconds: float  # its time limit
+    seconds: float  # its time limit, to which is added what earlier stages left of theirs
     figures: Callable[[str], Iterable[Figure]]  # of a device; it must pickle, so no lambda
     needs: Sequence[str] = ()  # optional packages, without which it is skipped
 
@@ -84,6 +97,23 @@ def _run_stage(stage: Stage, device: str, keep: Callable[[Figure], None]) -> str
         process.join()
 
 
+def _summary(results: dict[str, Any], machine: dict[str, Any]) -> Table:
+    """Each figure that has a target, and each stage that didn't finish."""
+    rows = []
+    for stage, result in results.items():
+        for name, fields in result["figures"].items():
+            figure = Figure(name, **{key: x for key, x in fields.items() if key != "met"})
+            if figure.met is not None:
+                rows.append((stage, name, figure.shown, figure.verdict))
+        if result["failure"] or "skipped" in result:
+            why = result["failure"] or result["skipped"]
+            rows.append(
+                (stage, why.splitlines()[-1], "", "FAILED" if result["failure"] else "skipped")
+            )
+    title = ", ".join(x if key == "device" else f"{key} {x}" for key, x in machine.items() if x)
+    return Table(title, ("Stage", "Figure", "Measured", "Target"), rows)
+
+
 def run(stages: Sequence[Stage], device: str, out: Path, machine: dict[str, Any]) -> int:
     """Returns how many stages failed. A missed target is a finding, and no failure.
 
@@ -104,13 +134,16 @@ def run(stages: Sequence[Stage], device: str, out: Path, machine: dict[str, Any]
         result["figures"][figure.name] = figure.to_dict()
         save()
 
+    deadline = time.monotonic()
     for stage in stages:
+        deadline = max(deadline, time.monotonic()) + stage.seconds
         if missing := [name for name in stage.needs if importlib.util.find_spec(name) is None]:
             why = f"{' and '.join(missing)} can't be imported"
             print(f"{stage.name} is skipped: {why}", flush=True)
             results[stage.name] = {"figures": {}, "failure": None, "skipped": why}
             save()
             continue
+        stage = stage._replace(seconds=round(deadline - time.monotonic()))
         print(f"{stage.name} (at most {stage.seconds:g} s)", flush=True)
         result = results[stage.name] = {"figures": {}, "failure": "it was interrupted"}
         save()
@@ -124,4 +157,5 @@ def run(stages: Sequence[Stage], device: str, out: Path, machine: dict[str, Any]
     met = [x.get("met") for stage in stages for x in results[stage.name]["figures"].values()]
     print(f"{met.count(True)} targets met and {met.count(False)} missed; saved in {out}")
     print(f"Failed: {', '.join(failed)}" if failed else "No stage failed")
+    print(f"\n{markdown(_summary(results, machine))}")
     return len(failed)

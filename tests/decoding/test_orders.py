@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from dllm_fast import Calibration, Prompt, Sampler, calibrate, decode, route, route_many
-from dllm_fast.evaluation import evaluate, read_run
 from tests.scripted import EXAMPLES, fixed
 from tests.support import MODEL, tiny
 
@@ -153,6 +152,8 @@ def test_a_calibration_holds_for_its_function_alone(tmp_path):
 
 
 def test_a_run_keeps_a_functions_name_and_asks_for_it_again(tmp_path, cli):
+    from dllm_fast.evaluation import evaluate, read_run  # the GPU tests here need no msgspec
+
     sampler = Sampler(order=rightmost)
     run = evaluate(tiny(), data=EXAMPLES, shots=1, gen_length=3, sampler=sampler, out=tmp_path)
     assert run.like()["sampler"].order is rightmost

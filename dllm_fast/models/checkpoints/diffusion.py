@@ -11,9 +11,8 @@ from dllm_fast.models.checkpoints.layouts import Layout, read_shape
 from dllm_fast.models.checkpoints.origin import Origin
 from dllm_fast.models.checkpoints.sources import Source, locate
 from dllm_fast.models.checkpoints.tensors import read_transformer
-from dllm_fast.models.forward import experts, quantizing
-from dllm_fast.models.forward.onednn import pack_linears
-from dllm_fast.models.forward.transformer import Transformer
+from dllm_fast.models.forward import quantizing
+from dllm_fast.models.forward.preparing import prepare
 from dllm_fast.models.model import Model
 from dllm_fast.models.tokens import enclosing_ids, end_ids
 
@@ -56,19 +55,6 @@ def load_diffusion(
         dtype=str(net.embedding.weight.dtype).removeprefix("torch."),
         fingerprint=identity.fingerprint(weights, config.values, tokenizer),
     )
-
-
-def prepare(net: Transformer, compile: bool | None) -> None:
-    """Choose how `net` runs where it lies: compiled, as CUDA graphs, or on packed weights."""
-    like = net.embedding.weight
-    compilable = experts.compilable(net.shape, like)
-    if compile and not compilable:
-        raise ValueError("torch compiles experts in bfloat16 only; drop compile=True, or set dtype")
-    net.compiled = like.is_cuda and compilable if compile is None else compile
-    if not experts.capturable(net.shape, like):
-        net.graphs = None
-    if not net.compiled:
-        pack_linears(net)
 
 
 def _read_tokenizer(source: Source, layout: Layout) -> Any:

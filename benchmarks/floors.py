@@ -1,0 +1,104 @@
+"""Cached passes as the engine runs them, each against the least that the device could take."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from benchmarks.measure import Work, medians
+from benchmarks.stages import Figure
+from dllm_fast import Model
+from dllm_fast.decoding.pool import Entry
+from dllm_fast.engine.passes import Runner
+from dllm_fast.models.forward.flat import Line
+from dllm_fast.models.forward.onednn import PackedLinear
+from dllm_fast.models.forward.shape import Shape
+
+PLACEMENTS = 5
+
+
+class Pass(NamedTuple):
+    rows: int
+    tokens: int  # of a row, as are the next two
+    computed: int
+    wanted: int
+
+    def flops(self, shape: Shape) -> int:
+        """Past its keys and values, the last layer computes the wanted tokens alone."""
+        project = shape.width * (shape.q_width + 2 * shape.kv_width)
+        mix = shape.q_width * (2 * self.tokens + shape.width) + 3 * shape.width * shape.mlp
+        layers = self.computed * (shape.layers * project + (shape.layers - 1) * mix)
+        return 2 * self.rows * (layers + self.wanted * (mix + shape.width * shape.vocab))
+
+    def bytes(self, net: Any) -> int:
+        """The weights, and each row's keys and values, once."""
+        kept = self.rows * self.tokens * net.shape.layers * 2 * net.shape.kv_width
+        return weight_bytes(net.blocks) + weight_bytes(net.head) + kept * net.norm.weight.itemsize
+
+
+def weight_bytes(net: nn.Module) -> int:
+    def size(x: Any) -> int:
+        if hasattr(x, "__tensor_flatten__"):  # a quantised tensor's values and scales
+            return sum(size(getattr(x, name)) for name in x.__tensor_flatten__()[0])
+        return x.nbytes
+
+    packed = (x.weight for x in net.modules() if isinstance(x, PackedLinear))
+    return sum(map(size, net.parameters())) + sum(map(size, packed))
+
+
+def as_works(model: Model, passes: dict[str, Pass]) -> dict[str, Work]:
+    """Without their steps, on random keys and values."""
+    net: Any = model.forward
+    longest, runner = max(each.tokens for each in passes.values()), Runner(model)
+    net.idle.append(net.new_arena(PLACEMENTS * longest))
+    net.idle[-1].kept.normal_()
+    leases, works = runner.lease(PLACEMENTS, longest, 0) or [], {}
+    for name, (rows, tokens, computed, wanted) in passes.items():
+        ids, window = np.arange(tokens) % 400, None if computed == tokens else range(computed)
+        lines = (Line(ids, np.arange(wanted), window, lease) for lease in leases[:rows])
+        works[name] = partial(runner.run, [Entry((line,), None) for line in lines])
+    return works
+
+
+def matmul_peak(like: Tensor) -> float:
+    """FLOP/s of a large square product of random numbers, which draw the power that weights do."""
+    n, rounds = (8192, 50) if like.is_cuda else (1024, 5)
+    a, b, out = torch.randn(3, n, n, device=like.device, dtype=like.dtype)
+    work = {"mm": lambda: torch.mm(a, b.T, out=out)}
+    return 2 * n**3 / medians(work, like.device, rounds)["mm"]
+
+
+def bandwidth(device: torch.device | str) -> float:
+    """Bytes a second: the better of a plain read and a copy."""
+    source, target = torch.ones(
+        2, 2**28 if torch.device(device).type == "cuda" else 2**20, device=device
+    )
+    seconds = medians({"read": source.sum, "copy": lambda: target.copy_(source)}, device, 20)
+    return source.nbytes * max(1 / seconds["read"], 2 / seconds["copy"])
+
+
+def against_floors(
+    model: Model, tokens: int, length: int, query: int, block: int
+) -> Iterator[Figure]:
+    """A floor is the longer of a pass's bytes at the bandwidth and its FLOPs at the peak."""
+    net: Any = model.forward
+    five, one = "one block of five placements", "one block of one placement"
+    passes = {
+        five: Pass(PLACEMENTS, tokens, block, block),
+        one: Pass(1, tokens, block, block),
+        "the query and answer of five placements": Pass(PLACEMENTS, tokens, query + length, length),
+        "a whole pass of five placements": Pass(PLACEMENTS, tokens, tokens, length),
+    }
+    rate, peak = bandwidth(model.device), matmul_peak(net.norm.weight)
+    yield Figure("the device", {"GB/s": rate / 1e9, "TFLOP/s": peak / 1e12})
+    seconds = {}
+    for name, work in as_works(model, passes).items():
+        seconds |= medians({name: work}, model.device, 10)
+        floor = max(passes[name].bytes(net) / rate, passes[name].flops(net.shape) / peak)
+        yield Figure(
+            f"{name}, over its floor", seconds[name] / floor, at_most=1.3, seconds=seconds[name]
+        )
+    yield Figure(f"{five}, over one", seconds[five] / seconds[one], at_most=1.25)

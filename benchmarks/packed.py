@@ -1,0 +1,63 @@
+"""The packed attention call, checked against float32 SDPA and timed against SDPA row by row."""
+
+import dataclasses
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from benchmarks.measure import medians
+from benchmarks.shapes import SHAPES, TASKS
+from benchmarks.stages import Figure
+from dllm_fast.models.forward.arena import Arena, has_flash
+from dllm_fast.models.forward.attention import Attention
+from dllm_fast.models.forward.flat import Flat, Line, lay_out, upload
+
+
+def _plain_attention(q: Tensor, kv: Tensor) -> Tensor:
+    wide = (x.float().transpose(0, 1)[None] for x in (q, *kv.unbind(1)))
+    return F.scaled_dot_product_attention(*wide, enable_gqa=True)[0].transpose(0, 1).flatten(1)
+
+
+def measure(device: str, model: str, task: str, beyond: int) -> Iterator[Figure]:
+    """One layer's scatter and attention, on whole rows and then on windows beside an exact row.
+
+    The leases lie past element `beyond` of the arena, and the exact row at its start.
+    """
+    shape, (tokens, length) = dataclasses.replace(SHAPES[model], layers=2), TASKS[task]
+    like = torch.empty(0, dtype=torch.bfloat16, device=device)
+    flash, lengths = has_flash(like, shape.head_size), [tokens - 3 * i for i in range(5)]
+    if like.is_cuda and not flash:
+        raise RuntimeError("this GPU has no FlashAttention, so it has no packed call and no graphs")
+    # The second layer starts after the first, and after a spare range of a quarter of that.
+    arena = Arena(shape, max(24 * tokens, beyond // (2 * shape.kv_width) * 4 // 5 + 1), like, False)
+    leases = [*reversed(arena.lease(5, tokens) or []), None]  # the keys' ranges need no order
+    yield Figure("elements before the leases", arena.kept[: arena.spare + arena.capacity].numel())
+    sizes = (shape.heads, shape.head_size), (2, shape.kv_heads, shape.head_size)
+    rows = [
+        [torch.randn(n, *size, device=device).bfloat16() for size in sizes]
+        for n in (*lengths, tokens // 2)
+    ]
+    block = range(3, 3 + min(32, length))
+    for name, windows in (("whole rows", [None] * 5), ("windows", [*[block] * 5, None])):
+        spans = [window or range(len(row[0])) for row, window in zip(rows, windows, strict=False)]
+        lines = [
+            Line(np.zeros(len(row[0]), np.int64), np.array(span), window, lease)
+            for row, span, window, lease in zip(rows, spans, windows, leases, strict=False)
+        ]
+        *arrays, stripes = lay_out(lines, shifted=False)
+        flat, pairs = Flat(*upload(arrays, like.device), stripes), [*zip(rows, spans, strict=False)]
+        qkv = [torch.cat([row[i][s.start : s.stop] for row, s in pairs]) for i in range(2)]
+        packed, sdpa = (partial(Attention(flat, arena, x), 1, *qkv, False) for x in (flash, False))
+        wanted = torch.cat([_plain_attention(*row)[s.start : s.stop] for row, s in pairs])
+        deviation = float((packed() - wanted).abs().max() / wanted.abs().max())
+        if not deviation < 0.02:
+            raise RuntimeError(f"packed attention on {name} is off by {deviation:.3g}")
+        yield Figure(f"{name}, deviation from float32 SDPA", deviation)
+        with sdpa_kernel(SDPBackend.FLASH_ATTENTION):  # cuDNN would plan anew for each length
+            seconds = medians({"packed": packed, "SDPA": sdpa}, device, 20)
+        yield Figure(f"{name}, microseconds", {kind: 1e6 * x for kind, x in seconds.items()})
