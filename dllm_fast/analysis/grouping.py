@@ -17,7 +17,7 @@ EXAMPLES: Varied = ("examples", "own_examples")
 SHOTS: Varied = (*EXAMPLES, "shots")
 LENGTH: Varied = ("gen_length", "steps")
 TASK: Varied = (
-    *("task", "data", "template", "separator", "instruction", "stop"),
+    *("task", "data", "template", "separator", "instruction", "stop", "tokenization"),
     *EXAMPLES,
     *LENGTH,
 )
