@@ -284,10 +284,10 @@ class RoutedLM(LM):
         return torch.initial_seed() if self.sampler.seed is None else self.sampler.seed
 
     def _estimator(self, greedy: bool) -> Estimator:
-        guidance, shares = self.sampler.guidance, self.sampler.share_examples
-        sampler = Sampler(seed=self._seed, guidance=guidance, share_examples=shares)
-        max_rows, backend = map(self.options.get, ("max_rows", "backend"))
-        settings = Settings(gen_length=1, sampler=sampler, max_rows=max_rows, backend=backend)
+        given = self.sampler._given & {"guidance", "share_examples"}
+        sampler = Sampler(seed=self._seed, **{name: getattr(self.sampler, name) for name in given})
+        own = {n: x for n, x in self.options.items() if n in ("max_rows", "backend", "fast")}
+        settings = Settings(gen_length=1, sampler=sampler, **own)
         check_forward(self.model, settings)
         return Estimator(self.method, settings, self.samples, greedy)
 

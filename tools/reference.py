@@ -32,7 +32,8 @@ def _signature(name: str, value: Any) -> str:
             words.append("*")
         default = f"{type(p.default).__name__}()" if dataclasses.is_dataclass(p.default) else None
         bare = str(p.replace(annotation=p.empty))
-        words += [] if p.name == "self" else [f"{p.name}={default}" if default else bare]
+        if p.name != "self" and not p.name.startswith("_"):
+            words.append(f"{p.name}={default}" if default else bare)
     return f"{name}({', '.join(words)})"
 
 

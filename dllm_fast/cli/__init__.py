@@ -12,6 +12,7 @@ import typer
 from dllm_fast import __version__
 from dllm_fast.checks import is_out_of_memory
 from dllm_fast.cli import calibrate, chat, doctor, evaluate, report, reproduce, route, serve
+from dllm_fast.cli.help import Sectioned
 from dllm_fast.cli.options import with_groups
 from dllm_fast.formats.tables import printable
 from dllm_fast.notices import announce_imports, hush_torchao
@@ -34,7 +35,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "doctor": doctor.command,
 }
 for name, command in COMMANDS.items():
-    app.command(name)(with_groups(command))
+    app.command(name, cls=Sectioned)(with_groups(command))
 
 
 def _print_version(asked: bool) -> None:

@@ -33,11 +33,17 @@ def command(
         Path | None, Option(help="Use a stored exhaustive run instead; it needs no model.")
     ] = None,
     out: Annotated[Path | None, Option(help="Save the calibration here, for --search.")] = None,
-    coverage: Annotated[float, Option(help="How often the winner should survive.")] = 0.9,
+    coverage: Annotated[
+        float, Option(help="How often the winner, or with --speedups its answer, should survive.")
+    ] = 0.9,
     checkpoints: Checkpoints = None,
     speedups: Annotated[
         int,
-        Option(min=0, metavar="N", help="Also time caches and thresholds on the first N queries."),
+        Option(
+            min=0,
+            metavar="N",
+            help="Also time the shortcuts on the first N queries, and advise one.",
+        ),
     ] = 0,
     as_json: Annotated[bool, Option("--json", help="Print the calibration as JSON.")] = False,
     model: ModelOptions,
@@ -77,22 +83,21 @@ def command(
                 loaded, texts, pairs, progress=progress, **options | race
             )
         if speedups:
-            timed = _time_speedups(loaded, texts[:speedups], pairs, options)
+            timed = _time_speedups(loaded, texts[:speedups], pairs, options, calibration)
     else:
         raise ValueError("give either --queries FILE or --run RUN")
 
+    count = min(speedups, calibration.queries)
+    advice = _advice(timed, count, coverage) if timed else None
     if as_json:
-        print(
-            json.dumps(
-                calibration.to_dict()
-                | ({"speedups": [s._asdict() for s in timed]} if timed else {})
-            )
-        )
+        more = {"speedups": [s._asdict() for s in timed], "advice": advice} if timed else {}
+        print(json.dumps(calibration.to_dict() | more))
     else:
         show(_tradeoffs(calibration))
         if timed:
             print()
-            show(_speedups(timed, min(speedups, calibration.queries)))
+            show(_speedups(timed, count))
+            print(f"\n{_in_words(advice, count, coverage)}")
     if out is not None:
         calibration.save(out)
 
@@ -129,14 +134,50 @@ def _tradeoffs(calibration: "Calibration") -> Table:
 
 
 def _time_speedups(
-    model: "Model", texts: list[str], pairs: list[tuple[str, ...]], options: dict[str, Any]
+    model: "Model",
+    texts: list[str],
+    pairs: list[tuple[str, ...]],
+    options: dict[str, Any],
+    calibration: "Calibration",
 ) -> list["Speedup"]:
     from dllm_fast.routing.request import Request
     from dllm_fast.routing.speedups import compare_speedups
 
-    requests = [Request.of(model, text, pairs, Settings(**options)) for text in texts]
+    settings = Settings(**{name: value for name, value in options.items() if name != "fast"})
+    requests = [Request.of(model, text, pairs, settings) for text in texts]
+    race = dllm_fast.Race(float(f"{calibration.margin:.4g}"), calibration.checkpoints)
+    flags = f"--search race --margin {race.margin:g}"
+    if race.checkpoints != dllm_fast.Race.checkpoints:
+        flags += f" --checkpoints {','.join(f'{x:g}' for x in race.checkpoints)}"
     with progress_bar("Timing") as progress:
-        return compare_speedups(requests, progress)
+        return compare_speedups(requests, {flags: race}, progress)
+
+
+def _advice(timed: list["Speedup"], queries: int, share: float) -> dict[str, Any] | None:
+    from dllm_fast.evaluation.statistics import wilson
+    from dllm_fast.routing.speedups import advised
+
+    if (best := advised(timed, share)) is None:
+        return None
+    return {
+        "flags": best.setting,
+        "times_as_fast": timed[0].seconds / best.seconds,
+        "same_answer": best.same_answer,
+        "interval": wilson(best.same_answer, queries),
+    }
+
+
+def _in_words(advice: dict[str, Any] | None, queries: int, share: float) -> str:
+    if advice is None:
+        return (
+            f"Advice: stay exact. No faster setting kept the exact answer {share:.0%} of the time."
+        )
+    low, high = advice["interval"]
+    return (
+        f"Advice: {advice['flags']}\nIt was {advice['times_as_fast']:.1f} times as fast as the "
+        f"exact route, and kept its answer on {advice['same_answer']:.0%} of {queries} queries "
+        f"(95% interval {low:.0%} to {high:.0%}).{' Time more queries to be sure.' * (low < share)}"
+    )
 
 
 def _speedups(timed: list["Speedup"], queries: int) -> Table:

@@ -89,7 +89,8 @@ class Conversation:
 
         prompt, dropped = self._prompt(message)
         outputs = [output for _, output in self._examples]
-        request = Request(self._model, prompt, self._settings, outputs=outputs)
+        replies = [reply for _, reply in self._turns[dropped:]]
+        request = Request(self._model, prompt, self._settings, outputs=outputs, replies=replies)
         with live_answer("Replying", routed=bool(self._examples)) as callbacks:
             result = complete(self._model, routing(request), watching(*callbacks))
         self._turns = [*self._turns[dropped:], (message, result.text)]

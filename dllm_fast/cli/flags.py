@@ -13,7 +13,7 @@ from dllm_fast.cli.options import given, listed
 from dllm_fast.decoding.sampler import Sampler
 from dllm_fast.extras import FUNCTION, load_if_function
 from dllm_fast.prompts.wording import unescape
-from dllm_fast.routing.settings import FIELDS, Settings, from_flat
+from dllm_fast.routing.settings import FIELDS, SAMPLER_NAMES, Settings, from_flat
 
 
 def _cells(text: str) -> list[str]:
@@ -74,6 +74,7 @@ class _Flags:
     def arguments(self) -> dict[str, Any]:
         """The flags that were given, parsed."""
         typed = given(**vars(self))
+        typed = {n: v for n, v in typed.items() if v is not False or n not in SAMPLER_NAMES}
         return given(
             **{n: _SPELLINGS[n].parse(v) if n in _SPELLINGS else v for n, v in typed.items()}
         )

@@ -170,8 +170,11 @@ class ExampleOptions(KeyOptions):
 @dataclass(frozen=True)
 class SearchOptions:
     search: Annotated[
-        str, Option(help="exhaustive, best_first, beam, race, or a calibration file.")
-    ] = "exhaustive"
+        str | None,
+        Option(
+            help="exhaustive, best_first, beam, race, or a calibration file. [default: exhaustive]"
+        ),
+    ] = None
     width: Annotated[int | None, Option(help="best_first: rows at once. [default: 1]")] = None
     keep: Annotated[int | None, Option(help="beam: placements kept. [default: 2]")] = None
     after: Annotated[
@@ -192,5 +195,7 @@ class SearchOptions:
         changes |= given(checkpoints=checkpoints)
         for name in changes:
             if self.search not in SEARCHES or not hasattr(search, name):
-                raise ValueError(f"--{name} does not apply to --search {self.search}")
-        return {"search": dataclasses.replace(search, **changes)}
+                raise ValueError(
+                    f"--{name} does not apply to --search {self.search or 'exhaustive'}"
+                )
+        return {"search": dataclasses.replace(search, **changes)} if self.search else {}

@@ -42,7 +42,8 @@ class QueryFile:
     def print_lines(self, whole: bool) -> int:
         first, records = self._read()
         failures, settings = 0, Settings(**self.options)
-        optional = {"fields": bool(settings.blanks), "gen_length": settings.gen_length == "auto"}
+        optional = {"fields": bool(settings.blanks), "gen_length": _finds_lengths(settings)}
+        optional["settings"] = settings.fast
         for record, outcome in self._routed(self.load(), chain([first], records)):
             failures += isinstance(outcome, Exception)
             print(_line(record, outcome, self.keys.input_key, whole, optional), flush=True)
@@ -82,12 +83,16 @@ class QueryFile:
 
     def _identity(self, model: "Model", settings: Settings) -> dict[str, Any]:
         """All that decides a row's answer, by the name that a refusal gives it."""
+        stored = settings.stored()
+        for within, name in ((stored, "fast"), (stored["sampler"], "share_examples")):
+            if not within[name]:  # so that a journal from before they existed still resumes
+                del within[name]
         return {
             "model": model.fingerprint or model.name,
             "dtype": model.dtype,
             "column names": [fold_key(self.keys.input_key), fold_key(self.keys.output_key)],
             "examples": self.examples,
-            **settings.stored(),
+            **stored,
         }
 
     def _routed(
@@ -121,6 +126,10 @@ class QueryFile:
             yield record, fault or outcome
 
 
+def _finds_lengths(settings: Settings) -> bool:
+    return settings.gen_length == "auto" or (settings.fast and settings.choices is None)
+
+
 def _answer_columns(settings: Settings) -> dict[str, Callable[["RouteResult"], Any] | None]:
     """The columns that `--out` adds, and how each is read from a result."""
     score = str(settings.score or Settings.score)
@@ -135,7 +144,7 @@ def _answer_columns(settings: Settings) -> dict[str, Callable[["RouteResult"], A
         "position": lambda result: result.position,
         "confidence": lambda result: result.winner.scores[score],
         "finish_reason": lambda result: result.winner.finish_reason,
-        **({"gen_length": attrgetter("gen_length")} if settings.gen_length == "auto" else {}),
+        **({"gen_length": attrgetter("gen_length")} if _finds_lengths(settings) else {}),
         "error": None,
         **{f"p({choice})": share(choice) for choice in settings.choices or ()},
     }

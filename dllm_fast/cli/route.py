@@ -120,7 +120,7 @@ def _placements(result: "RouteResult", score: str, automatic: bool) -> Table:
         else:
             rows.append((label, "unfinished", ""))
     notes = [f"* chosen; {result.forward_passes} forward passes"]
-    if automatic:
+    if automatic or "gen_length" in result.settings:
         notes[0] += f"; length {result.gen_length}"
     if shares := result.winner.probabilities:
         notes.append(", ".join(f"{choice} {p:.1%}" for choice, p in shares.items()))

@@ -1,8 +1,9 @@
 """The settings of a decode."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import InitVar, dataclass, fields, replace
 from typing import TYPE_CHECKING, Any, Literal
 
 from dllm_fast.checks import check_bool, check_choice, check_int, check_real
@@ -21,7 +22,20 @@ def steps_within(most: int | None, length: int, block_length: int | None) -> int
     return max(min(most or length, length), math.ceil(length / (block_length or length)))
 
 
+def _remembering(kind: Any) -> Any:
+    """Note the keywords of each call, since a default that is written out wins over `fast`."""
+    init = kind.__init__
+
+    @functools.wraps(init)
+    def remember(self: Any, **keywords: Any) -> None:
+        init(self, **{"_named": frozenset(keywords)} | keywords)
+
+    kind.__init__ = remember
+    return kind
+
+
 @documented
+@_remembering
 @dataclass(frozen=True, kw_only=True)
 class Sampler:
     """How each pass picks tokens and positions. The default is greedy, exact and KV-free.
@@ -77,8 +91,10 @@ class Sampler:
     stop_early: bool = setting(
         False, "End a placement once its text, up to the first EOS or stop string, is committed."
     )
+    _named: InitVar[frozenset[str]] = frozenset()  # no field, yet `replace` passes it on
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, _named: frozenset[str]) -> None:
+        object.__setattr__(self, "_named", _named)
         if not (callable(self.order) or is_function(self.order)):
             check_choice("order", self.order, ("confidence", "margin", "entropy", "random", "left"))
         check_real("temperature", self.temperature, 0)
@@ -103,6 +119,13 @@ class Sampler:
             check_choice("cache", self.cache, ("examples", "block", "nested"))
         elif self.refresh_every is not None:
             raise ValueError("refresh_every needs a cache; with none, every pass is whole")
+
+    @property
+    def _given(self) -> set[str]:
+        """The fields that the user set. A cache that sharing only implies is not among them."""
+        implied = {"cache"} if self.share_examples and self.cache == "examples" else set()
+        changed = {f.name for f in fields(self) if getattr(self, f.name) != f.default}
+        return (changed - implied) | vars(self)["_named"]
 
 
 def as_stored(sampler: Sampler) -> Sampler:

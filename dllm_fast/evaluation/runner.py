@@ -12,7 +12,8 @@ from typing import Any, NamedTuple, TypeVar
 import torch.distributed as dist
 
 from dllm_fast import environment
-from dllm_fast.declare import function_name
+from dllm_fast.declare import function_name, values_of
+from dllm_fast.decoding.sampler import Sampler
 from dllm_fast.evaluation import schema, store
 from dllm_fast.evaluation.experiment import Experiment, warn_of_unreachable_golds
 from dllm_fast.evaluation.recording import records
@@ -20,8 +21,12 @@ from dllm_fast.evaluation.schema import Entry, Json, Manifest, is_scored, winner
 from dllm_fast.evaluation.selection import Query, Selection
 from dllm_fast.models.identity import differing_part
 from dllm_fast.models.model import Model
+from dllm_fast.prompts.prompt import PromptTooLong
 from dllm_fast.routing.distributed import gather
+from dllm_fast.routing.fast import CHOSEN
+from dllm_fast.routing.length import LONGEST
 from dllm_fast.routing.request import check_forward
+from dllm_fast.search import read_search
 
 T = TypeVar("T")
 Progress = Callable[[int, int, int, int], object]  # done, in all, scored, right
@@ -56,6 +61,10 @@ def evaluate(
         everywhere(
             lambda: None if rank else stack.enter_context(store.sole_writer(experiment.folder))
         )
+        if (asked := experiment).settings.fast:
+            choices = everywhere(lambda: None if rank else _choices_of_fast(asked, load()))[0]
+            settings = dataclasses.replace(asked.settings, **choices or {})
+            experiment = dataclasses.replace(asked, settings=settings)
         manifests = everywhere(lambda: _manifest(experiment, load(), ranks))
         if len({(m["data"]["digest"], m["settings"]["own_examples"]) for m in manifests}) > 1:
             raise ValueError("the ranks read different data; give them one file, and no pipe")
@@ -96,6 +105,22 @@ def evaluate(
         everywhere(work_aloud)
 
 
+def _choices_of_fast(experiment: Experiment, model: Model) -> Json:
+    """One sampler and search for a whole run: once it has begun, its own, whatever we'd choose."""
+    asked, folder, first = experiment.settings, experiment.folder, experiment.selection.queries[0]
+    try:
+        now = experiment.request(model, first).settings
+    except PromptTooLong:
+        now = experiment.request(model).settings
+    sampler, search = values_of(now.sampler, Sampler), now.search
+    if (folder / store.MANIFEST).exists() and store.record_files(folder):
+        then = store.read_manifest(folder)["settings"]
+        if then["fast"]:
+            sampler |= {name: then["sampler"][name] for name in CHOSEN - asked.sampler._given}
+            search = asked.search or read_search(then["search"])
+    return {"sampler": Sampler(**sampler), "search": search}
+
+
 def _manifest(experiment: Experiment, model: Model, ranks: int) -> Manifest:
     request = experiment.request(model)  # it checks every setting before any is stored
     settings, selection = experiment.settings, experiment.selection
@@ -113,6 +138,7 @@ def _manifest(experiment: Experiment, model: Model, ranks: int) -> Manifest:
             **experiment.draw,
             "own_examples": selection.own_digest,
             "attention": experiment.attention,
+            **({"longest": request.longest or LONGEST} if settings.fast else {}),
             **({"traces": True} if experiment.traces else {}),
             **({"field": experiment.field} if experiment.field else {}),
         },

@@ -19,7 +19,7 @@ from dllm_fast.evaluation.store import read_entries, read_manifest
 from dllm_fast.evaluation.traces import ONLY_WITH_TRACES, from_traces, history, restore
 from dllm_fast.routing.results import Placement, own_score
 from dllm_fast.routing.settings import Keywords, defaults, takes_settings
-from dllm_fast.search import SEARCHES, Conditions
+from dllm_fast.search import Conditions, read_search
 from dllm_fast.tasks import Row
 
 if TYPE_CHECKING:
@@ -201,14 +201,16 @@ def _route_arguments(run: Run, functions: Json) -> Json:
                     + (", or give --order FILE.py:NAME" if name == "order" else "")
                 )
             found[name] = functions[name]
-    search, order = dict(found["search"]), found.pop("order")
+    order = found.pop("order")
+    if found["fast"]:  # all that it chose is spelled out, so it only caps the length
+        found["gen_length"] = run.settings["longest"]
     every = len(found["positions"]) == run.settings["shots"] + 1
     if run.settings["own_examples"]:  # new queries may bring more, or fewer
         found["positions"] = [-1 if p == run.settings["shots"] else p for p in found["positions"]]
     return found | {
         "examples": [tuple(example) for example in run.manifest["examples"]],
         "sampler": Sampler(**found["sampler"] | {"order": order}),
-        "search": SEARCHES[search.pop("name")](**search),
+        "search": read_search(found["search"]),
         "positions": None if every else list(found["positions"]),
     }
 

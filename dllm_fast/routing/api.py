@@ -36,6 +36,7 @@ def route(
     gen_length: Length = 256,
     steps: int | None = None,
     *,
+    fast: bool = False,
     template: str = TEMPLATE,
     blanks: Mapping[str, int] | None = None,
     separator: str = SEPARATOR,
@@ -45,7 +46,7 @@ def route(
     sampler: Sampler = Sampler(),
     score: Scoring = "average",
     positions: Sequence[int] | None = None,
-    search: SearchLike = "exhaustive",
+    search: SearchLike | None = None,
     vote: str | Extract | None = None,
     choices: Sequence[str] | None = None,
     weigh: str | None = None,
@@ -78,7 +79,7 @@ def route(
     settings, watch = settings_among(locals()), watching(progress, on_pass)
 
     def ask() -> Request:
-        return Request.of(model, query, examples, Settings(**settings))
+        return Request.of(model, query, examples, Settings(**settings), whole=group is not None)
 
     if group is not None and gen_length == "auto":
         raise ValueError(
@@ -99,6 +100,7 @@ def decode(
     gen_length: Length = 256,
     steps: int | None = None,
     *,
+    fast: bool = False,
     template: str = TEMPLATE,
     blanks: Mapping[str, int] | None = None,
     separator: str = SEPARATOR,
@@ -136,6 +138,7 @@ def route_many(
     gen_length: Length = 256,
     steps: int | None = None,
     *,
+    fast: bool = False,
     template: str = TEMPLATE,
     blanks: Mapping[str, int] | None = None,
     separator: str = SEPARATOR,
@@ -145,7 +148,7 @@ def route_many(
     sampler: Sampler = Sampler(),
     score: Scoring = "average",
     positions: Sequence[int] | None = None,
-    search: SearchLike = "exhaustive",
+    search: SearchLike | None = None,
     vote: str | Extract | None = None,
     choices: Sequence[str] | None = None,
     weigh: str | None = None,

@@ -51,7 +51,7 @@ def calibrate(
     queries, examples = list(queries), read_examples(examples, settings.template, settings.blanks)
     conformal_rank(len(queries), coverage)
     Race(checkpoints=checkpoints)
-    requests = [Request.of(model, query, examples, settings) for query in queries]
+    requests = [Request.of(model, query, examples, settings, whole=True) for query in queries]
     conditions, *others = {request.conditions for request in requests}
     if others:
         raise ValueError("every Prompt must have the same number of examples")

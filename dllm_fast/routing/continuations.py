@@ -34,7 +34,8 @@ def multiple_choice(
     if len(fullest.examples) < read[0].shots or not any(texts):
         positions = nearest_positions(positions, len(fullest.examples))
     settings = replace(estimator.settings, positions=positions)
-    positions = Request(contexts.model, fullest, settings).positions
+    request = Request(contexts.model, fullest, settings, whole=True)
+    positions, estimator = request.positions, replace(estimator, settings=request.settings)
     if len(asked) == 1 and len(positions) > 1:
         warnings.warn(
             "a lone continuation has no rival to be sure against, so it is not routed: the "

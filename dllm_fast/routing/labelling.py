@@ -94,5 +94,6 @@ def _decodes(
             finish_reason="choice",
             probabilities=dict(zip(choices.texts, shares.tolist(), strict=True)),
             _found=found,
+            _settings=request.choices_of_fast,
         )
     return Decodes(placements, histories)

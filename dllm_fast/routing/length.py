@@ -5,6 +5,7 @@ at the end of its masks, and one that hasn't doesn't.
 """
 
 import math
+import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -22,15 +23,20 @@ from dllm_fast.models.tokens import encode
 from dllm_fast.prompts.prompt import Prompt
 
 LONGEST = 2048
-_FIRST, _STRIDE, _WINDOW, _ENOUGH, _SPARE = 64, 8, 32, 0.5, 16  # DAEDAL's
-_MOST_AT_ONCE = 8  # lengths in one pass
+_PROBED = (64, 128, 256, 512)
+_WINDOW, _ENOUGH = 32, 0.5  # DAEDAL's
 _LEAST_MARGIN = 4
+
+
+def can_end(model: Model, prompt: Prompt) -> bool:
+    """Whether an answer can show where it ends."""
+    return bool(model.eos_ids or prompt.end_ids or (prompt.stop and model.tokenizer is not None))
 
 
 def first_length(model: Model, outputs: Sequence[str]) -> int:
     """The longest output and a quarter more, which is also room for the text that ends it."""
     if not outputs:
-        return _FIRST
+        return _PROBED[0]
     longest = max(len(encode(model.tokenizer, output)) for output in outputs)
     return longest + max(_LEAST_MARGIN, math.ceil(longest / 4))
 
@@ -61,24 +67,37 @@ def probing(
     end_ids: Sequence[int],
     limit: int,
     backend: str | None,
-    max_rows: int | None,
+    hint: int | None = None,
 ) -> Program[tuple[int, int]]:
-    """The length to start from, and how many rows it took to find, with the query last."""
+    """The length to start from, and how many rows it took to find, with the query last.
 
-    def question(length: int) -> Question:
-        row = prompt.row(len(prompt.examples), length, model.mask_id)
-        line, reducer = (
-            Line(np.array(row.ids), np.array(row.answer)),
-            _Predicted(len(end_ids), backend),
-        )
-        return Question((line,), np.tile(end_ids, (length, 1)), reducer, answers.append)
+    It tries the `hint` and then `_PROBED`, a row each, within `limit` and the trained length.
+    """
 
-    lengths, tried = range(_FIRST, limit - _SPARE, _STRIDE), 0
-    while batch := lengths[tried : tried + min(tried + 1, _MOST_AT_ONCE)]:
-        answers: list[Floats] = []
-        yield _Probe(map(question, batch), len(batch), prompt.length + batch[-1], max_rows=max_rows)
-        tried += len(batch)
-        for length, answer in zip(batch, answers, strict=True):
-            if answer[answer > 0][-_WINDOW:].sum() / _WINDOW >= _ENOUGH:
-                return length + _SPARE, tried
-    return limit, tried
+    def ends(length: int) -> Program[Floats]:
+        """The probability of each position that predicts an end."""
+        row, found = prompt.row(len(prompt.examples), length, model.mask_id), list[Floats]()
+        line = Line(np.array(row.ids), np.array(row.answer))
+        reducer, tokens = _Predicted(len(end_ids), backend), np.tile(end_ids, (length, 1))
+        yield _Probe([Question((line,), tokens, reducer, found.append)], 1, len(row.ids))
+        return found[0][found[0] > 0]
+
+    most = min(limit, max(_PROBED[0], (model.trained_length or sys.maxsize) - prompt.length))
+    lengths = {min(length, most) for length in _PROBED if length > (hint or 0)}
+    lengths |= {min(hint, limit)} if hint else set()
+    if len(lengths) == 1:
+        return min(lengths), 0
+    sureness: dict[int, float] = {}
+    for length in sorted(lengths):
+        predicted, window = (yield from ends(length)), _WINDOW
+        if length == hint:  # it has no more than its margin to spare
+            window = min(window, max(1, length // 8))
+        sureness[length] = predicted[-window:].sum() / window
+        if sureness[length] >= _ENOUGH:
+            needed = length - len(predicted) + _WINDOW
+            return min(length, max(needed, _PROBED[0])), len(sureness)
+    # Where more room makes the model little surer of an end, it isn't room that it lacks.
+    best = max(sureness.values())
+    return min((n for n, sure in sureness.items() if sure > best / 2), default=max(lengths)), len(
+        lengths
+    )

@@ -46,7 +46,8 @@ def log_likelihood(
     samples: int = SAMPLES,
     seed: int = 0,
     guidance: float = 0.0,
-    share_examples: bool = False,
+    share_examples: bool | None = None,
+    fast: bool = False,
     template: str = TEMPLATE,
     separator: str = SEPARATOR,
     instruction: str = "",
@@ -68,6 +69,7 @@ def log_likelihood(
         seed: Fixes the draws of a bound that isn't exact.
         guidance: As in `Sampler`.
         share_examples: As in `Sampler`: each row computes only the query and the answer.
+        fast: Share the examples if the model can, unless `share_examples` is False.
 
     >>> from dllm_fast import load
     >>> model, examples = load("pocket"), [("DECADEBF", "EBADEBFC"), ("FACEBEAD", "CDABFBDE")]
@@ -75,18 +77,18 @@ def log_likelihood(
     >>> log_likelihood(model, "BADCAFED", "FDEADCBE", examples, method="chain", **cipher) > -1
     True
     """
-    settings = Settings(
-        **settings_among(locals()),
-        gen_length=1,
-        positions=[position],
-        sampler=Sampler(seed=seed, guidance=guidance, share_examples=share_examples),
-    )
+    sampler = Sampler(seed=seed, guidance=guidance)
+    if share_examples is not None:
+        sampler = Sampler(seed=seed, guidance=guidance, share_examples=share_examples)
+    settings = Settings(**settings_among(locals()), gen_length=1, positions=[position])
     check_choice("method", method, METHODS)
-    estimator, pairs = Estimator(method, settings, samples), read_examples(examples, template)
+    check_int("samples", samples, 1)
+    pairs = read_examples(examples, template)
     check_forward(model, settings)
     if isinstance(query, Prompt) and query.blanks:
         raise ValueError("log_likelihood scores one answer, so its Prompt can't have blanks")
-    request = Request.of(model, query, pairs, settings)
+    request = Request.of(model, query, pairs, settings, whole=True)
+    estimator = Estimator(method, request.settings, samples)
     if isinstance(answer, str):
         if model.tokenizer is None:
             raise ValueError("this model has no tokenizer; give the answer as token ids")
@@ -126,7 +128,9 @@ def _check_room(request: Request, length: int) -> None:
             f"the answer has {length:,} tokens, and {room:,} fit beside this {prompt.length:,}-"
             "token prompt; drop examples or score the answer in parts"
         )
-    request.under(replace(request.settings, gen_length=length))  # warns past the trained length
+    request.under(
+        replace(request.settings, gen_length=length, steps=None)
+    )  # warns past the trained length
 
 
 @dataclass(frozen=True)
@@ -137,9 +141,6 @@ class Estimator:
     settings: Settings  # for the seed, the guidance, sharing, `max_rows` and the backend
     samples: int = SAMPLES
     greedy: bool = False  # whether to find out if each answer is the greedy one
-
-    def __post_init__(self) -> None:
-        check_int("samples", self.samples, 1)
 
     def terms(self, length: int) -> tuple[int, Iterable["_Term"]]:
         """At most how many, and the terms whose sum is the value, those with most masks first."""

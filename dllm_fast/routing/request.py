@@ -5,8 +5,8 @@ import sys
 import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
-from typing import Self, cast
+from functools import cached_property, partial
+from typing import Any, Self, cast
 
 import numpy as np
 import torch
@@ -28,7 +28,8 @@ from dllm_fast.prompts.choices import Choices, with_choices
 from dllm_fast.prompts.prompt import Example, Prompt, PromptTooLong, read_examples
 from dllm_fast.prompts.sharing import shared
 from dllm_fast.prompts.wording import Wording
-from dllm_fast.routing.length import LONGEST, first_length
+from dllm_fast.routing.fast import chosen
+from dllm_fast.routing.length import LONGEST, can_end, first_length
 from dllm_fast.routing.results import Placement
 from dllm_fast.routing.settings import Settings, length_of_blanks, name_of
 from dllm_fast.search import Conditions, Search, get_search
@@ -42,8 +43,14 @@ class Request:
     choices: Choices | None = None
     # For an automatic length:
     outputs: Sequence[str] = ()  # of the examples, where they are known
-    longest: int = LONGEST
+    longest: int | None = None  # by default `LONGEST`
     gen_length: int = 0  # the one to try now; set here unless it is automatic and given
+    replies: Sequence[
+        str
+    ] = ()  # of a conversation so far, which only hint at the next one's length
+    # For `fast`, whose choices replace it in `settings`:
+    whole: bool = False  # it may neither grow the length nor drop a placement
+    was_fast: bool = False
     positions: tuple[int, ...] = field(init=False)
     plan: Sequence[Pass] = field(init=False, repr=False)
 
@@ -52,10 +59,13 @@ class Request:
         check_model(model)
         if not isinstance(prompt, Prompt):
             raise ValueError(f"prompt must be a dllm_fast.Prompt, got {prompt!r:.80}")
+        if settings.fast:
+            settings = self._choose()
         length, steps, sampler = settings.gen_length, settings.steps, settings.sampler
         if length == "auto":
             self._check_can_end()
-            length = min(self.gen_length or first_length(model, self.outputs), self.limit)
+            known = (*self.outputs, *self.replies)
+            length = min(self.gen_length or first_length(model, known), self.limit)
             steps = steps_within(steps, length, sampler.block_length)
         plan = plan_passes(model.family, length, steps or length, sampler)
         object.__setattr__(self, "gen_length", length)
@@ -73,11 +83,32 @@ class Request:
         if (sampler.ban_eos or sampler.defer_eos) and not self.ending.end_ids:
             raise ValueError("ban_eos and defer_eos need a model with eos_ids")
 
+    def _choose(self) -> Settings:
+        expected = first_length(self.model, self.outputs) if self.outputs else None
+        settings = chosen(self.model, self.prompt, self.settings, expected, self.whole)
+        if self.settings.gen_length != "auto":
+            cap = min(self.longest or MAX_LENGTH, self.settings.gen_length)
+            object.__setattr__(self, "longest", cap)
+        object.__setattr__(self, "gen_length", 0)
+        object.__setattr__(self, "settings", settings)
+        object.__setattr__(self, "was_fast", True)
+        return settings
+
+    @cached_property
+    def choices_of_fast(self) -> dict[str, Any]:
+        """Arguments of `route` that give the same answer without `fast`. Empty with no `fast`."""
+        settings = self.settings
+        found: dict[str, Any] = {"sampler": settings.sampler}
+        if settings.choices is None:
+            found |= {"gen_length": self.gen_length, "steps": self.plan[-1].step}
+        if len(self.positions) > 1:
+            found["search"] = self.search
+        return found if self.was_fast else {}
+
     def _check_can_end(self) -> None:
-        ending = self.ending
         if self.settings.sampler.ban_eos:
             raise ValueError('gen_length="auto" looks for the EOS that ban_eos bans; drop one')
-        if not (ending.end_ids or (ending.stop and ending.decode)):
+        if not can_end(self.model, self.prompt):
             raise ValueError(
                 'gen_length="auto" must see where an answer ends; give the model eos_ids, or a '
                 "tokenizer and a stop string"
@@ -90,7 +121,8 @@ class Request:
         query: str | Prompt,
         examples: Iterable[Example],
         settings: Settings,
-        longest: int = LONGEST,
+        longest: int | None = None,
+        whole: bool = False,
     ) -> Self:
         """For a query as `route` takes it. `longest` bounds an automatic length."""
         wording = values_of(settings, Wording)
@@ -104,14 +136,15 @@ class Request:
         if not isinstance(query, Prompt):
             shown = read_examples(examples, settings.template, settings.blanks)
             prompt = Prompt.from_text(model, query, shown, **wording)
-            return cls(model, prompt, settings, None, [example[-1] for example in shown], longest)
+            outputs = [example[-1] for example in shown]
+            return cls(model, prompt, settings, None, outputs, longest, whole=whole)
         if list(examples) or Wording(**wording) != Wording():
             raise ValueError(f"a Prompt is complete, so it takes no examples, {', '.join(wording)}")
         if query.blanks:
             length = length_of_blanks(settings.gen_length, [b.length for b in query.blanks])
             steps = None if settings.steps == settings.gen_length else settings.steps
             settings = dataclasses.replace(settings, gen_length=length, steps=steps)
-        return cls(model, query, settings, longest=longest)
+        return cls(model, query, settings, longest=longest, whole=whole)
 
     def under(self, settings: Settings) -> Self:
         return dataclasses.replace(self, settings=settings)
@@ -126,7 +159,7 @@ class Request:
         if self.settings.gen_length != "auto":
             return self.settings.gen_length
         room = (self.model.max_length or sys.maxsize) - self.prompt.length
-        return max(1, min(self.longest, MAX_LENGTH, room))
+        return max(1, min(self.longest or LONGEST, MAX_LENGTH, room))
 
     def unstarted(self, position: int) -> Placement:
         """A placement that got no pass."""
@@ -143,6 +176,7 @@ class Request:
             answer_length=0,
             forward_passes=0,
             trace=np.empty((0, length), np.float32),
+            _settings=self.choices_of_fast,
         )
 
     @property
@@ -165,7 +199,7 @@ class Request:
             **decoding,
         )
 
-    @property
+    @cached_property
     def ending(self) -> Ending:
         return Ending.of(self.model, self.prompt)
 

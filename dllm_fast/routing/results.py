@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from dllm_fast.decoding.history import History
 from dllm_fast.decoding.scores import SCORES, best, elect
 from dllm_fast.routing.notebook import render
-from dllm_fast.routing.settings import Settings, extractor
+from dllm_fast.routing.settings import Settings, as_json, extractor
 
 
 @dataclass(frozen=True)
@@ -59,6 +59,12 @@ class Placement:
     _pieces: Iterable[str] = field(default=(), repr=False, compare=False)  # of the answer's tokens
     _leads: dict[int, str] = field(default_factory=dict, repr=False, compare=False)  # `Ending`'s
     _found: int = field(default=0, repr=False, compare=False)  # tokens, primed for somebody else
+    _settings: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """What `fast=True` chose, as arguments that give this answer without it; else empty."""
+        return dict(self._settings)
 
     @property
     def gen_length(self) -> int:
@@ -127,6 +133,11 @@ class RouteResult:
         return sum(placement.forward_passes for placement in self.placements)
 
     @property
+    def settings(self) -> dict[str, Any]:
+        """What `fast=True` chose, as arguments that give this answer without it; else empty."""
+        return self.winner.settings
+
+    @property
     def _found(self) -> int:
         """Tokens of the prompt that no placement had to compute."""
         return min((p._found for p in self.placements if p.forward_passes), default=0)
@@ -134,6 +145,7 @@ class RouteResult:
     def to_dict(self) -> dict[str, Any]:
         """The attributes, ready for JSON."""
         return {
+            **({"settings": as_json(self.settings)} if self.settings else {}),
             "text": self.text,
             "fields": self.fields,
             "position": self.position,

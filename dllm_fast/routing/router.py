@@ -50,7 +50,7 @@ class Router:
         sampler: Sampler = Sampler(),
         score: Scoring = "average",
         positions: Sequence[int] | None = None,
-        search: SearchLike = "exhaustive",
+        search: SearchLike | None = None,
         vote: str | Extract | None = None,
         choices: Sequence[str] | None = None,
         weigh: str | None = None,

@@ -30,8 +30,16 @@ METHODS = ("bound", "chain", "confident")  # of estimating a likelihood
 class Settings(Wording, Decoding):
     """A field here, or in `Wording`, `Decoding` or `Sampler`, is a setting everywhere."""
 
-    search: SearchLike = setting(
-        "exhaustive", "exhaustive, best_first, beam or race, their settings, or a calibration."
+    fast: bool = setting(
+        False,
+        "Pick shared examples, a cache, blocks, a threshold, the early stop and a search to suit "
+        "the model and the request, and take the length as a cap on an automatic one. A setting "
+        "that you give wins. Answers may change.",
+    )
+    search: SearchLike | None = setting(
+        None,
+        "exhaustive, best_first, beam or race, their settings, or a calibration. By default "
+        "exhaustive.",
     )
     vote: str | Extract | None = setting(
         None,
@@ -66,13 +74,17 @@ class Settings(Wording, Decoding):
         if is_function(order := self.sampler.order):
             raise ValueError(f"order {order!r} is only the name of a function; give the function")
         check_bool("chat", self.chat)
+        check_bool("fast", self.fast)
         gen_length = resolve_length(self.gen_length)
         if blanks := checked_blanks(self.template, self.blanks):
             if self.chat or self.choices is not None:
                 other = "chat=True replaces the template" if self.chat else "choices fill one"
                 raise ValueError(f"blanks can't apply, since {other}; drop one of the two")
             gen_length = length_of_blanks(gen_length, blanks.values())
+        # What `fast` may choose stays unset, until a request does.
         steps = resolve_steps(gen_length, self.steps, self.sampler)
+        steps = None if self.fast and self.steps is None else steps
+        search = None if self.fast and self.search is None else get_search(self.search)
         if self.score is not None and not callable(self.score):
             check_choice("score", self.score, SCORES)
         if self.weigh is not None:
@@ -82,17 +94,10 @@ class Settings(Wording, Decoding):
         if self.max_rows is not None:
             name = "with guidance, max_rows" if self.sampler.guidance else "max_rows"
             check_int(name, self.max_rows, self.twins)
-        search = get_search(self.search)
         if self.vote is not None:
             extractor(self.vote)
-        wholes = {
-            "vote": self.vote,
-            "choices": self.choices,
-            "a score function": callable(self.score) or None,
-        }
-        for name, value in wholes.items():
-            if value is not None and not isinstance(search, Exhaustive):
-                raise ValueError(f"{name} needs every placement, so search must be 'exhaustive'")
+        if (name := self.needs_every_placement) and not isinstance(search, Exhaustive | None):
+            raise ValueError(f"{name} needs every placement, so search must be 'exhaustive'")
         resolved: dict[str, Any] = {"gen_length": gen_length, "steps": steps, "search": search}
         resolved["blanks"] = blanks
         if self.choices is not None:
@@ -114,6 +119,13 @@ class Settings(Wording, Decoding):
                     f"choices are weighed and not decoded, so {field.name} can't apply"
                 )
         return tuple(choices)
+
+    @property
+    def needs_every_placement(self) -> str | None:
+        """The setting that does, if any."""
+        own_score = callable(self.score) or None
+        wholes = {"vote": self.vote, "choices": self.choices, "a score function": own_score}
+        return next((name for name, value in wholes.items() if value is not None), None)
 
     @property
     def twins(self) -> int:
@@ -147,12 +159,13 @@ class DecodingKeywords(TypedDict, total=False):
     positions: Sequence[int] | None
     max_rows: int | None
     backend: str | None
+    fast: bool
 
 
 class Keywords(DecodingKeywords, total=False):
     """And all of them. A test holds these, and each public call's keywords, to `Settings`."""
 
-    search: SearchLike
+    search: SearchLike | None
     vote: str | Extract | None
     choices: Sequence[str] | None
     weigh: str | None
@@ -189,11 +202,15 @@ def name_of(value: Any) -> Any:
 
 def _stored(values: Mapping[str, Any]) -> dict[str, Any]:
     kept = {field.name: name_of(values[field.name]) for field in FIELDS if field.metadata["stored"]}
-    sampler, search = (
-        dataclasses.asdict(as_stored(kept["sampler"])),
-        describe(get_search(kept["search"])),
-    )
-    return kept | {"sampler": sampler, "search": search}
+    return as_json(kept)
+
+
+def as_json(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Arguments of `route`, with the sampler and any search spelled out."""
+    spelled = {"sampler": dataclasses.asdict(as_stored(arguments["sampler"]))}
+    if "search" in arguments:
+        spelled["search"] = describe(get_search(arguments["search"]))
+    return {**arguments, **spelled}
 
 
 def defaults() -> dict[str, Any]:

@@ -20,10 +20,10 @@ SEARCHES: dict[str, type[Search]] = {
 SearchLike = str | os.PathLike[str] | Search
 
 
-def get_search(search: SearchLike) -> Search:
+def get_search(search: SearchLike | None) -> Search:
     """A search from its name, its settings or the path of a calibration file."""
-    if isinstance(search, Search):
-        return search
+    if search is None or isinstance(search, Search):
+        return search or Exhaustive()
     if isinstance(search, str) and search in SEARCHES:
         return SEARCHES[search]()
     if isinstance(search, str | os.PathLike) and os.path.isfile(search):
@@ -32,6 +32,11 @@ def get_search(search: SearchLike) -> Search:
         f"unknown search {search!r}; choose from {', '.join(SEARCHES)}, "
         "or give the path of a calibration file"
     )
+
+
+def read_search(described: dict[str, Any]) -> Search:
+    """The reverse of `describe`."""
+    return SEARCHES[described["name"]](**{n: x for n, x in described.items() if n != "name"})
 
 
 def describe(search: Any) -> dict[str, Any]:

@@ -2,13 +2,25 @@
 
 import dataclasses
 import json
+from itertools import groupby
 from types import SimpleNamespace
 
 import pytest
 import torch
 
 from benchmarks import length as benchmark
-from dllm_fast import Engine, Model, Prompt, Router, Sampler, calibrate, decode, route, route_many
+from dllm_fast import (
+    Engine,
+    Model,
+    Prompt,
+    Router,
+    Sampler,
+    calibrate,
+    decode,
+    load,
+    route,
+    route_many,
+)
 from dllm_fast.engine.driver import complete
 from dllm_fast.evaluation import read_run
 from dllm_fast.routing.programs import routing
@@ -70,20 +82,22 @@ def test_the_result_is_that_of_the_length_found_through_every_call():
 
 
 @pytest.mark.parametrize(
-    ("count", "eos", "others", "length"),
+    ("count", "eos", "others", "lengths"),
     [
-        (3, 0.99, 1, 64 + 16),
-        (100, 0.99, 1, 120 + 16),  # 12 of 32 positions predict EOS at 112, and 20 at 120
-        (100, 0.55, 2, 136 + 16),  # 28 x 0.55 is under 16
-        (3, 0.49, 1, 200),  # EOS is never the prediction
+        (3, 0.99, 1, [64]),
+        (100, 0.99, 1, [64, 128]),  # 28 of 32 positions predict EOS
+        (150, 0.99, 1, [64, 128, 256, 150 + 32]),
+        (100, 0.55, 2, [64, 128, 256, 100 + 32]),  # 28 x 0.55 is under 16
+        (3, 0.4, 2, [64, 128, 256, 512, 64]),  # never sure, and no surer with more room
+        (300, 0.4, 2, [64, 128, 256, 512]),
     ],
 )
-def test_with_no_examples_the_model_is_asked(count, eos, others, length):
-    model, seen = sevens(count, eos, others, max_length=201)
+def test_with_no_examples_the_model_is_asked(count, eos, others, lengths):
+    model, seen = sevens(count, eos, others)
     shares = []
     result = route(model, Prompt([5]), gen_length="auto", sampler=AT_ONCE, progress=shares.append)
-    assert result.gen_length == length
-    assert result.forward_passes == len(seen)
+    assert [length for length, _ in groupby(seen)] == lengths
+    assert (result.gen_length, result.forward_passes) == (lengths[-1], len(seen))
     assert (shares[0], shares[-1]) == (0, 1)
 
 
@@ -94,7 +108,26 @@ def test_an_eos_that_is_not_predicted_counts_for_nothing():
         return p.log()
 
     model = Model(mask_id=0, forward=forward, eos_ids=(1,), max_length=101)
-    assert route(model, Prompt([2]), gen_length="auto", steps=1).gen_length == 100
+    assert route(model, Prompt([2]), gen_length="auto", steps=1).forward_passes == 2 + 2
+
+
+def test_the_probe_stays_within_the_trained_length():
+    model, seen = sevens(90, trained_length=101)
+    assert route(model, Prompt([5]), gen_length="auto", steps=1).gen_length == 100
+    assert tried(seen) == [64, 100]
+
+
+@pytest.mark.parametrize(("count", "lengths"), [(18, [25]), (40, [25, 64])])
+def test_earlier_replies_are_a_first_guess_that_the_model_must_confirm(count, lengths):
+    model, seen = sevens(count)
+    settings = Settings(gen_length="auto", sampler=AT_ONCE)
+    request = Request(model, Prompt([5]), settings, replies=[y for _, y in EXAMPLES])
+    assert (complete(model, routing(request)).text, tried(seen)) == ("7" * count, lengths)
+
+
+@pytest.mark.parametrize("text", ["Hello", "BADCAFED"])
+def test_a_model_that_is_never_sure_of_an_end_does_not_run_away(text):
+    assert route(load("pocket"), text, gen_length="auto", chat=True).forward_passes <= 4 + 65
 
 
 def test_a_limit_stops_the_doubling_and_a_watcher_knows_which_contest_is_the_last():

@@ -22,7 +22,7 @@ CALLS = {  # how each starts, and the settings that it leaves out
     "route(model, 'q'": (route, ()),
     "decode(model, 'q'": (dllm_fast.decode, ("search", "positions", "vote")),
     "route_many(model, ['q']": (dllm_fast.route_many, ()),
-    "Router(model, Prompt([1])": (dllm_fast.Router, ()),
+    "Router(model, Prompt([1])": (dllm_fast.Router, ("fast",)),
     "Engine(model).submit('q'": (dllm_fast.Engine.submit, ()),
     "calibrate(model, ['q']": (dllm_fast.calibrate, ("search", "vote", "choices", "weigh")),
     "evaluation.evaluate(model, out='o'": (dllm_fast.evaluation.evaluate, ()),
