@@ -16,6 +16,7 @@ from dllm_fast.cli.options import KeyOptions
 from dllm_fast.formats.answers import AnswerFile, own_columns
 from dllm_fast.formats.records import example_keys, own_examples, query_of, read_query_rows
 from dllm_fast.formats.rows import EXAMPLES, Record, as_json, fold_key
+from dllm_fast.prompts.cutting import how_tokenized
 from dllm_fast.prompts.wording import TEMPLATE, checked_blanks
 from dllm_fast.routing.settings import Settings
 
@@ -93,6 +94,7 @@ class QueryFile:
             "column names": [fold_key(self.keys.input_key), fold_key(self.keys.output_key)],
             "examples": self.examples,
             **stored,
+            **how_tokenized(model.tokenizer, settings),
         }
 
     def _routed(

@@ -21,6 +21,7 @@ from dllm_fast.evaluation.schema import Entry, Json, Manifest, is_scored, winner
 from dllm_fast.evaluation.selection import Query, Selection
 from dllm_fast.models.identity import differing_part
 from dllm_fast.models.model import Model
+from dllm_fast.prompts.cutting import how_tokenized
 from dllm_fast.prompts.prompt import PromptTooLong
 from dllm_fast.routing.distributed import gather
 from dllm_fast.routing.fast import CHOSEN
@@ -31,6 +32,7 @@ from dllm_fast.search import read_search
 T = TypeVar("T")
 Progress = Callable[[int, int, int, int], object]  # done, in all, scored, right
 
+_WORDS = ("template", "separator", "instruction", "chat")
 _CHANGED_SINCE_VERSION_1 = {
     "instruction": r"--instruction no longer turns \n, \t and \\ into other characters",
     "data": "that run counted every column, used or not, and read each cell as it was encoded",
@@ -139,6 +141,7 @@ def _manifest(experiment: Experiment, model: Model, ranks: int) -> Manifest:
             "own_examples": selection.own_digest,
             "attention": experiment.attention,
             **({"longest": request.longest or LONGEST} if settings.fast else {}),
+            **how_tokenized(model.tokenizer, settings),
             **({"traces": True} if experiment.traces else {}),
             **({"field": experiment.field} if experiment.field else {}),
         },
@@ -233,6 +236,12 @@ def _refuse_other_run(
         raise ValueError(
             f"{folder} holds a run that didn't use the rows' own examples, and this one would; "
             "choose another folder, or rename the 'examples' column to resume without them"
+        )
+    if "tokenization" in now.keys() - then.keys() and all(then[n] == now[n] for n in _WORDS):
+        raise ValueError(
+            f"{folder} can't be resumed: its examples were tokenized one by one, and this "
+            "tokenizer gives the whole prompt other tokens; report still opens it, and a new run "
+            "needs another folder"
         )
     given = _identity(manifest)
     if stored["data"]["digest"] == selection.whole_digest:

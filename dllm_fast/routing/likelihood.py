@@ -24,7 +24,7 @@ from dllm_fast.models.forward.flat import Ints, Line
 from dllm_fast.models.model import Model
 from dllm_fast.ops.step import MAX_LENGTH
 from dllm_fast.prompts.choices import check_spelled, continuations
-from dllm_fast.prompts.prompt import Example, Prompt, PromptTooLong, answer_lead, read_examples
+from dllm_fast.prompts.prompt import Example, Prompt, PromptTooLong, read_examples
 from dllm_fast.prompts.sharing import shared
 from dllm_fast.prompts.wording import SEPARATOR, TEMPLATE
 from dllm_fast.routing.request import Request, check_forward
@@ -92,8 +92,7 @@ def log_likelihood(
     if isinstance(answer, str):
         if model.tokenizer is None:
             raise ValueError("this model has no tokenizer; give the answer as token ids")
-        worded = answer and not (chat or isinstance(query, Prompt))
-        lead = answer_lead(model.tokenizer, template, pairs, str(query)) if worded else ""
+        lead = " " * request.prompt._spaces if answer and not isinstance(query, Prompt) else ""
         (ids,) = continuations(model.tokenizer, request.prompt.query, [lead + answer])
         check_spelled(model.tokenizer, "answer", answer, ids)
     else:

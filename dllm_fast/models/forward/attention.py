@@ -42,7 +42,7 @@ class Attention:
         `q` may have the wanted tokens alone, unless a `band` limits how far each one sees.
         """
         if (arena := self._arena) is not None:
-            kv = arena.kept.index_copy_(0, self._targets[layer], kv)
+            kv = arena.write(self._targets[layer], kv)
         if self._flash:
             return self._packed(layer, q, kv, wanted_only).flatten(1)
         return self._by_stripes(layer, q, kv, wanted_only, band).flatten(1)
