@@ -29,7 +29,7 @@ class Sectioned(TyperCommand):
         parameters = self.get_params(ctx)
         if len(parameters) <= _FEW:
             return super().format_options(ctx, formatter)
-        sections, order = defaultdict(list), [*_PLACES, *(p.name for p in parameters)]
+        sections, order = defaultdict[str, list](list), [*_PLACES, *(p.name for p in parameters)]
         for parameter in sorted(parameters, key=lambda p: order.index(p.name)):
             if record := parameter.get_help_record(ctx):
                 flag = parameter.param_type_name == "option"

@@ -96,8 +96,8 @@ class Settings(Wording, Decoding):
             check_int(name, self.max_rows, self.twins)
         if self.vote is not None:
             extractor(self.vote)
-        if (name := self.needs_every_placement) and not isinstance(search, Exhaustive | None):
-            raise ValueError(f"{name} needs every placement, so search must be 'exhaustive'")
+        if (cause := self.needs_every_placement) and not isinstance(search, Exhaustive | None):
+            raise ValueError(f"{cause} needs every placement, so search must be 'exhaustive'")
         resolved: dict[str, Any] = {"gen_length": gen_length, "steps": steps, "search": search}
         resolved["blanks"] = blanks
         if self.choices is not None:

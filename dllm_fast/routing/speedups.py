@@ -60,8 +60,8 @@ def _settings(request: Request, searches: Mapping[str, Search]) -> Iterator[tupl
     yield STATIC, exact.static()
     for changes in _SHORTCUTS:
         if Sampler(**changes).cache is None or isinstance(request.model.forward, CachingForward):
-            flags = (f"--{name.replace('_', '-')} {value}" for name, value in changes.items())
-            yield " ".join(flags).replace(" True", ""), changed(**changes)
+            each = (f"--{name.replace('_', '-')} {value}" for name, value in changes.items())
+            yield " ".join(each).replace(" True", ""), changed(**changes)
     for flags, search in {**_SEARCHES, **searches}.items():
         if search != BestFirst() or SCORES[str(asked.score)].only_grows:
             yield flags, replace(exact, search=search)
