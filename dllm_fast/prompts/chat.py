@@ -1,7 +1,7 @@
 """A conversation as token ids, in turns that can be put in any order."""
 
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 from dllm_fast.models.model import FAMILIES, Model
@@ -41,8 +41,15 @@ def read_chat(
     markup = Markup(tokenizer, bool(instruction), len(pairs))
     lead, trail = markup.margins()
 
+    special, written = markup.special.keys() - {tokenizer.unk_token_id}, cache(markup.written)
+    unknown = markup.special.get(tokenizer.unk_token_id)  # any rare character may become it
+
     def specials(ids: Ids) -> list[int]:
-        return [token for token in ids if token in markup.special]
+        return [token for token in ids if token in special]
+
+    @cache
+    def specials_in(text: str) -> list[int]:
+        return specials(encode(tokenizer, text, markup=True))
 
     def ids_of(before: str, *parts: str) -> Ids:
         """Markup and users' text by turns, after the markup `before`.
@@ -51,8 +58,8 @@ def read_chat(
         """
         whole = encode_between(tokenizer, before, "".join(parts), markup=True)
         whole = encode(tokenizer, "".join(parts), markup=True) if whole is None else whole
-        each = (encode(tokenizer, part, markup=i % 2 == 0) for i, part in enumerate(parts))
-        if specials(whole) == specials(sum(each, ())):
+        meant = [token for part in parts[::2] for token in specials_in(part)]
+        if specials(whole) == meant and not (unknown and any(unknown in x for x in parts[1::2])):
             return whole
         ids = start = encode(tokenizer, before, markup=True)
         for i, part in enumerate(parts):
@@ -67,12 +74,12 @@ def read_chat(
 
     def example(before: str, x: str, y: str) -> Ids:
         """With the joint in view, since whitespace is split by what follows it."""
-        turn = lead, markup.written("user", x), markup.reply, markup.written("assistant", y)
+        turn = lead, written("user", x), markup.reply, written("assistant", y)
         ids = ids_of(before, *turn, trail + between)
         length = len(ids) - len(joint)
         return ids[:length] if ids[length:] == joint else ids_of(before, *turn, trail)
 
-    system = markup.written("system", instruction) if instruction else ""
+    system = written("system", instruction) if instruction else ""
     opening = ids_of("", markup.before_system, system, head)
     # With no examples the row ends at the masks, as in the official samplers.
     after = encode_after(tokenizer, (), trail, markup=True) if pairs else ()
@@ -81,14 +88,14 @@ def read_chat(
     if FAMILIES[model.family].opens_chats:
         opening = model.opening_ids + opening
 
-    end_ids = tuple(specials(encode(tokenizer, markup.joint, markup=True))[:1])
+    end_ids = tuple(specials_in(markup.joint)[:1])
     if stop is None:
         stop = [] if markup.end_tag or not markup.joint else [markup.joint.rstrip() or markup.joint]
     if markup.end_tag and markup.end_tag not in markup.special.values():
         stop = [markup.end_tag, *stop]
 
     def asking(text: str) -> Ids:
-        return ids_of(before_query, lead, markup.written("user", text, last=True), markup.ask)
+        return ids_of(before_query, lead, written("user", text, last=True), markup.ask)
 
     mask_id, another = model.mask_id, partial(example, before_query)
     asked = asking(query)

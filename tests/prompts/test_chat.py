@@ -1,5 +1,6 @@
 import copy
 import dataclasses
+import functools
 import json
 
 import pytest
@@ -34,29 +35,32 @@ def base_llada():
     return dataclasses.replace(tiny(), tokenizer=tokenizer)
 
 
-def joining_newlines(template):
+@functools.cache
+def joining_newlines():
     """As in real vocabularies, a message's first newline can join the markup's last."""
-    model = chatting("dream", template)
+    model = chatting("dream")
     pieces = json.loads(model.tokenizer.backend_tokenizer.to_str())["model"]
     vocabulary, merges = pieces["vocab"], [tuple(merge) for merge in pieces["merges"]]
     for pair in [("\u010a", "\u010a"), (".", "<"), (">", "<"), (".", "\u010a")]:
         if "".join(pair) not in vocabulary:
             vocabulary["".join(pair)] = len(vocabulary)
             merges.insert(0, pair)
-    tokenizer = transformers.Qwen2Tokenizer(vocabulary, merges, chat_template=template)
+    tokenizer = transformers.Qwen2Tokenizer(vocabulary, merges)
     tokenizer.add_tokens(["<|im_start|>", "<|im_end|>"], special_tokens=True)
     return dataclasses.replace(model, tokenizer=tokenizer)
 
 
-def on_a_real_vocabulary(template):
-    tokenizer = transformers.AutoTokenizer.from_pretrained(MODERNBERT, chat_template=template)
+@functools.cache
+def on_a_real_vocabulary():
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODERNBERT)
     return dataclasses.replace(tiny(), tokenizer=tokenizer)
 
 
 @pytest.mark.parametrize("template", [TRIMMING, ASKING, THINKING, WORDS], ids=range(4))
 @pytest.mark.parametrize("build", [joining_newlines, on_a_real_vocabulary])
 def test_up_to_the_masks_the_ids_are_the_templates_for_any_text(template, build):
-    model = build(template)
+    model = build()
+    model.tokenizer.chat_template = template
     texts = ["the sum", "\nBe brief.\n", " a ", "Peru.", "\n", "", "{x} \ue001\ue003 \u4e16"]
     for text, instruction in [*zip(texts, texts, strict=True), *((text, "") for text in texts)]:
         messages = [{"role": "system", "content": text}] if instruction else []

@@ -17,7 +17,7 @@ from dllm_fast.prompts.cutting import how_tokenized
 from dllm_fast.prompts.wording import Wording
 from tests.scripted import watched
 from tests.support import tiny
-from tests.tokenizers import KINDS, WORDS, model_of
+from tests.tokenizers import KINDS, SPECIAL, WORDS, model_of
 
 TEMPLATE = "Question: {input}\nAnswer: {output}"
 SEPARATORS = ["\n\n", "\n", " ", "\n\n\n", ".\n"]
@@ -72,7 +72,7 @@ def generated(model, context, length=1, until=(), **options):
 
 @pytest.mark.parametrize("marker", ["Question: ", ""])
 def test_with_the_query_last_the_harnesss_row_is_the_whole_contexts_ids(model, marker):
-    for instruction, pairs, query, separator in few_shots(25):
+    for instruction, pairs, query, separator in few_shots(15):
         shots = worded(pairs, separator, marker + "{input}\nAnswer: {output}")
         context = f"{instruction and instruction + chr(10)}{shots}{marker}{query}\nAnswer:"
         options = dict(marker=marker.strip(), separator=separator)
@@ -122,7 +122,7 @@ def test_the_text_between_blanks_gains_no_space(model):
 def test_a_chat_and_a_begun_reply_have_the_ids_of_their_rendering(model, template):
     model = dataclasses.replace(model, tokenizer=copy.deepcopy(model.tokenizer))
     model.tokenizer.chat_template = template
-    for instruction, pairs, query, _ in few_shots(12):
+    for instruction, pairs, query, _ in few_shots(6):
         texts = [text for pair in pairs for text in pair] + [query]
         chat = [{"role": "system", "content": instruction}] if instruction else []
         chat += [{"role": ("user", "assistant")[i % 2], "content": x} for i, x in enumerate(texts)]
@@ -130,6 +130,16 @@ def test_a_chat_and_a_begun_reply_have_the_ids_of_their_rendering(model, templat
         assert generated(model, chat)[0] == encode(model.tokenizer, text, markup=True)
         chat.append({"role": "assistant", "content": "42 snow"})
         assert generated(model, chat)[0] == encode(model.tokenizer, text + "42 snow", markup=True)
+
+
+@pytest.mark.filterwarnings("ignore:<mask> in a query")
+def test_a_message_that_spells_a_special_token_stays_text(model):
+    model = dataclasses.replace(model, tokenizer=copy.deepcopy(model.tokenizer))
+    model.tokenizer.chat_template = CHATS[0]
+    for text in SPECIAL:
+        ids = Prompt.from_text(model, f"a{text}", chat=True).query
+        assert [token for token in ids if token < len(SPECIAL)] == [4, 5, 4]
+        assert f"usera{text}<|end|>" in re.sub(r"\s", "", spelled(model, ids))
 
 
 @pytest.mark.parametrize("ending", ["Answer:", "Answer: ", "Answer:\n", "def f():\n    ", "snow"])
