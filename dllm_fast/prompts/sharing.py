@@ -42,7 +42,7 @@ def shared(model: Model, prompt: Prompt, position: int, row: Row) -> Shared:
         row.span.stop + len(prompt.after) + len(joint) * (not last),
     )
     run, stand_in = np.delete(ids, slice(window.start, window.stop)), _stand_in(model, prompt)
-    if position == 0 and shots and FIRST:
+    if position == 0 and shots:  # an example that has never had another before it misleads
         at, stand_in = len(prompt.opening), (*stand_in, *joint)
     else:
         at, stand_in = len(run) - len(prompt.closing), (*joint, *stand_in)
@@ -51,9 +51,6 @@ def shared(model: Model, prompt: Prompt, position: int, row: Row) -> Shared:
     primed: Ints = np.concatenate((run[:at], stand_in, run[at:]))
     rows, cut = (primed, np.full_like(primed, model.mask_id)), range(at, at + len(stand_in))
     return Shared(window, (Primer(rows[0], cut), Primer(rows[1], cut)))
-
-
-FIRST = True
 
 
 def _stand_in(model: Model, prompt: Prompt) -> tuple[int, ...]:

@@ -42,7 +42,7 @@ RULE: list[tuple[Callable[[Case], bool], dict[str, Any]]] = [
     (lambda c: c.decodes and c.unscheduled, dict(threshold=0.99)),
     # As late as keeps routing near the cost of one placement.
     (lambda c: c.races and c.long, dict(search=Beam(keep=1, after=1 / 16))),
-    (lambda c: c.races, dict(search=Beam(keep=1, after=1 / 4))),
+    (lambda c: c.races, dict(search=Beam(keep=1, after=1 / 2))),
 ]
 CHOSEN = frozenset(name for _, row in RULE for name in row) - {"search"}  # of the sampler
 

@@ -23,7 +23,7 @@ CIPHER = [("DECADEBF", "EBADEBFC"), ("FACEBEAD", "CDABFBDE"), ("CAFEFADE", "ADCB
 WORDING = dict(instruction="Replace each letter as the examples do.", chat=True)
 SHORT, LONG = [("a", "7")] * 2, [("a", "7" * 80)] * 2
 PUBLISHED = dict(block_length=32, threshold=0.9, stop_early=True, cache="nested")
-EARLY, LATE = Beam(1, 1 / 16), Beam(1, 1 / 4)
+EARLY, LATE = Beam(1, 1 / 16), Beam(1, 1 / 2)
 
 
 def test_the_readmes_cipher_takes_few_rows_and_its_settings_give_it_again():
