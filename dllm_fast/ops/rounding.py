@@ -21,10 +21,12 @@ def round_rotated(x: Tensor, top: int) -> tuple[Tensor, Tensor]:
     The rotation is six rounds of sums and differences, with no product that a compiler would have
     to leave to a library.
     """
-    x = F.pad(x.float(), (0, -x.shape[1] % ROTATED))
-    sign = 1 - 2 * torch.arange(2, device=x.device).unsqueeze(1)
+    rows, width = x.shape[0], padded_width(x.shape[1])
+    x = (x if width == x.shape[1] else F.pad(x, (0, width - x.shape[1]))).float()
+    sign = torch.arange(1.0, -2.0, -2.0, device=x.device).unsqueeze(1)
     for apart in (1, 2, 4, 8, 16, 32):
-        low, high = x.unflatten(1, (-1, 2, apart)).chunk(2, 2)
-        x = torch.addcmul(low, high, sign).flatten(1)
+        low, high = x.reshape(rows, width // (2 * apart), 2, apart).chunk(2, 2)
+        x = low + high * sign
+    x = x.flatten(1)
     step = x.abs().amax(1, keepdim=True).clamp(min=1e-30) / top
     return (x * step.reciprocal()).round().to(torch.int8), step / 8  # which makes H orthogonal

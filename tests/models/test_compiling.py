@@ -1,6 +1,7 @@
 """The compiled block: how it rounds, and how few graphs it needs."""
 
 import dataclasses
+import re
 
 import pytest
 import torch
@@ -9,9 +10,12 @@ from torch.utils._pytree import tree_leaves
 
 import dllm_fast
 from benchmarks.shapes import TOY, random_model
-from dllm_fast.models.forward import compiling
+from dllm_fast.models.forward import compiling, w8a8
+from dllm_fast.models.forward.fp8 import Fp8Linear
 from dllm_fast.models.forward.onednn import unpack_linears
 from dllm_fast.models.forward.transformer import Block
+from dllm_fast.models.forward.w8a8 import W8A8Linear
+from tests.models import dry_inductor
 from tests.support import FIXTURES, needs_gpu, tiny, with_cache
 
 pytestmark = pytest.mark.slow
@@ -40,6 +44,7 @@ def test_one_compiled_block_serves_every_layer_and_length_and_cache(device):
 @devices
 def test_bfloat16_rounds_as_it_does_uncompiled(device):
     block = random_model(TOY, device, torch.bfloat16).forward.blocks[0]
+    unpack_linears(block)
     generator = torch.Generator(device).manual_seed(0)
     x, attended = torch.randn(2, 300, TOY.width, generator=generator, device=device).bfloat16()
     for half, second in ((Block.mix, attended), (Block.project, attended.float().view(300, 2, 32))):
@@ -72,6 +77,30 @@ def test_head_norms_experts_and_eight_bits_compile_whole(device, name, quantize,
         ids = torch.arange(2 * length, device=device).view(2, length)
         found, wanted = (net(ids, ids[:, :4] % length).float() for net in (compiled, eager))
         assert (found - wanted).norm() <= (0.05 if device == "cuda" else 0.01) * wanted.norm()
+
+
+@pytest.mark.parametrize(
+    ("linear", "product", "conversion"),
+    [(Fp8Linear, "_scaled_mm", "e4m3x2"), (W8A8Linear, "_int_mm", "cvt.rni.f32.f32")],
+    ids=["fp8", "w8a8"],
+)
+def test_for_an_h100_all_of_a_layer_but_its_product_is_fused(
+    linear, product, conversion, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(w8a8, "activation_top", lambda device: w8a8.TOP)
+    sources, weight = dry_inductor.record_sources(monkeypatch), torch.ones(48, 128).bfloat16()
+    layer, run = (
+        linear(weight, torch.ones(48).bfloat16()),
+        compiling.compile_rowwise(linear.forward),
+    )
+    with torch.no_grad():
+        for rows in (40, 64):
+            run(layer, weight.new_ones(rows, 128))
+    (source,) = sources
+    assert re.findall(r"extern_kernels\.(\w+)", source) == [product]
+    kernels = list(dry_inductor.binaries(source, tmp_path))
+    assert len(kernels) <= (1 if linear is Fp8Linear else 3)
+    assert any(conversion in kernel.asm["ptx"] for kernel in kernels)
 
 
 @torch._dynamo.config.patch(recompile_limit=2)  # monkeypatch would undo it by deleting it

@@ -135,7 +135,8 @@ for form in (layer, layer.unpacked()):
 
 
 @pytest.mark.parametrize("rows", [1, 16, 32, 160])
-def test_on_a_gpu_w8a8_reads_nothing_back_and_suits_cublas(rows):
+@pytest.mark.parametrize("linear", [W8A8Linear, Fp8Linear])
+def test_on_a_gpu_eight_bits_read_nothing_back_and_suit_cublas(linear, rows):
     """Fake tensors hold no values, so a graph could capture whatever runs on them."""
     products = []
 
@@ -143,11 +144,14 @@ def test_on_a_gpu_w8a8_reads_nothing_back_and_suits_cublas(rows):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
             if func is torch.ops.aten._int_mm.default:
                 products.append((len(args[0]) > 16, args[0].stride(), args[1].stride()))
+            if func is torch.ops.aten._scaled_mm.default:
+                by_rows = (args[2].shape, args[3].shape) == ((rows, 1), (1, 48))
+                products.append((by_rows, args[0].stride(), args[1].stride()))
             return func(*args, **kwargs or {})
 
     with FakeTensorMode(), Products():
         weight, x = (torch.empty(n, 64, dtype=torch.bfloat16, device="cuda") for n in (48, rows))
-        y = W8A8Linear(weight, None)(x)
+        y = linear(weight, None)(x)
     assert (y.shape, y.dtype, y.device.type) == ((rows, 48), torch.bfloat16, "cuda")
     assert products == [(True, (64, 1), (1, 64))]
 
