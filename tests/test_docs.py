@@ -4,12 +4,10 @@ LLaDA stands in them as users would write it. Here it is the tiny checkpoint, on
 """
 
 import contextlib
-import os
 import re
 import shlex
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -67,6 +65,8 @@ def test_commands_succeed(page, cli):
             with serving(*arguments[1:]) as served:
                 assert served.ask("/health")[0] == 200
             continue
+        if arguments[0] == "doctor":  # other tests compile this one's block too, which is cached
+            arguments = [FIXTURES / "tiny-dream" if x == "pocket" else x for x in arguments]
         # GSM8K would need the hub's data sets.
         arguments = ["sudoku" if word == "gsm8k" else word for word in arguments]
         arguments += [FEWER[word] for word in arguments if word in FEWER]
@@ -74,11 +74,16 @@ def test_commands_succeed(page, cli):
 
 
 @pytest.mark.slow
-def test_the_readme_shows_the_demos_real_output():
+def test_the_readme_shows_the_demos_real_output(cli, monkeypatch):
     (block,) = blocks(ROOT / "README.md", "console")
-    shown, command = block.split("\n", 1)[1], Path(sys.executable).with_name("dllm-fast")
-    offline = os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONIOENCODING": "utf-8"}
-    printed = subprocess.check_output(["sh", "examples/demo.sh", command], env=offline, text=True)
+    _, shown = block.split("\n", 1)
+    # The script is handed a command that gives back its arguments, to be run in this process.
+    Path("echo").write_text("#!/bin/sh\nprintf '\\0%s' \"$@\"\n")
+    Path("echo").chmod(0o755)
+    said = subprocess.check_output(["sh", "examples/demo.sh", "./echo"], text=True)
+    opening, *arguments = said.split("\0")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    printed = opening + cli(*arguments)
     assert re.sub(r"(\.\d\d)\d+", r"\1", printed).split() == (
         re.sub(r"(\.\d\d)\d+", r"\1", shown).split()
     )

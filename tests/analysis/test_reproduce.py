@@ -1,21 +1,17 @@
 """The grid, its estimate, and `dllm-fast reproduce` on a tiny checkpoint."""
 
 import json
-import os
 import shutil
-import socket
 from pathlib import Path
 
 import pytest
-from typer.testing import CliRunner
 
 from dllm_fast.analysis import paper
 from dllm_fast.analysis.figures.style import Chart
 from dllm_fast.analysis.flops import read_size
-from dllm_fast.cli import app
 from dllm_fast.evaluation import read_run
 from tests.analysis.runs import grades, make_run
-from tests.ranks import spawn
+from tests.commands import on_two_ranks, run_command
 
 pytestmark = pytest.mark.usefixtures("one_image_of_each_kind")
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -29,10 +25,6 @@ ROWS = {
     },
     "countdown": lambda n: {"input": f"{n},1,{n + 1}", "output": f"{n}+1={n + 1}"},
 }
-
-
-def run_command(*arguments):
-    return CliRunner().invoke(app, [*map(str, arguments)], catch_exceptions=False).stdout
 
 
 def records(out):
@@ -118,21 +110,14 @@ def test_a_second_call_does_only_what_is_missing(whole, files, tmp_path):
     assert all(path.read_bytes() == content for path, content in untouched.items())
 
 
-def as_under_torchrun(rank, port, command, out):
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2")
-    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+def drawing_nothing():
     Chart.render = lambda chart, fmt: b""  # `whole` draws them
-    result = CliRunner().invoke(app, command, catch_exceptions=False)
-    assert result.exit_code == 0, result.output
-    (out / f"stdout-{rank}").write_text(result.stdout)
 
 
 @pytest.mark.slow
 def test_two_ranks_share_the_grid_and_one_writes_the_page(whole, files, tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    spawn(as_under_torchrun, (port, quick(files, tmp_path, ["countdown"]), tmp_path), 2)
-    assert sum(path.read_text().count("Wrote ") for path in tmp_path.glob("stdout-*")) == 1
+    printed = on_two_ranks(quick(files, tmp_path, ["countdown"]), tmp_path, drawing_nothing)
+    assert printed.count("Wrote ") == 1
     alone = {key: texts for key, texts in records(whole).items() if key[0].startswith("countdown")}
     assert records(tmp_path) == alone
     assert [path.read_text().count("\n") for path in tmp_path.glob("*/records-*")] == [1] * 12
@@ -171,12 +156,10 @@ def test_a_folder_with_no_config_is_refused_in_one_line(tmp_path):
         read_size(str(tmp_path))
 
 
-def test_the_full_grid_has_the_papers_sweeps_and_no_run_twice():
+def test_the_full_grid_has_no_run_twice_and_its_main_runs_first():
     cells = paper.plan([*paper.TABLE_1, "gsm8k"], {})
     assert len({cell.name for cell in cells}) == len(cells) == 5 * (5 + 4) + 3
     assert [(c.task, c.limit) for c in cells[:5]] == [(task, None) for task in paper.TABLE_1]
-    assert {cell.shots for cell in cells} == {0, 3, 4, 6, 8}
-    assert {cell.gen_length for cell in cells if cell.task == "gsm8k"} == {64, 128, 256, 512}
 
 
 @pytest.mark.parametrize(

@@ -37,7 +37,10 @@ def test_rows_keep_their_columns_and_bring_their_examples(cli, tmp_path):
 
 @pytest.mark.parametrize(
     ("flags", "name"),
-    [([], "fields"), (["--template", "{input}{a}", "--blank", "a=1"], "row_fields")],
+    [
+        (["--gen-length", 1], "fields"),
+        (["--template", "{input}{a}", "--blank", "a=1"], "row_fields"),
+    ],
 )
 def test_a_column_is_renamed_only_for_a_key_of_ours_that_is_in_use(cli, tmp_path, flags, name):
     rows = [{"input": text, "fields": "mine", "gen_length": 99} for text in ("a", ["no text"])]

@@ -13,7 +13,7 @@ from dllm_fast import Calibration
 from dllm_fast.decoding.scores import SCORES
 from dllm_fast.evaluation import read_run
 from dllm_fast.evaluation.statistics import mcnemar, paired, wilson
-from tests.support import MODEL, ROOT
+from tests.support import MODEL, ROOT, jsonl
 
 STORED = ROOT / "tests/stored/run-v1"
 
@@ -65,7 +65,8 @@ def test_a_newer_format_and_a_stray_folder_are_named(cli, tmp_path):
 )
 @pytest.mark.slow
 def test_a_cheaper_search_reports_only_what_it_can_know(cli, tmp_path, options, methods):
-    cli("eval", "sudoku", *MODEL, "--limit", 12, "--out", tmp_path, *options)
+    data = jsonl(tmp_path / "sums.jsonl", [{"input": n, "output": 2 * n} for n in range(16)])
+    cli("eval", "custom", "--data", data, *MODEL, "--out", tmp_path, *options)
     assert json.loads(cli("report", tmp_path, "--json"))["accuracy"].keys() == methods
 
 

@@ -6,33 +6,42 @@ import math
 import os
 import resource
 import shutil
-import signal
-import subprocess
-import sys
 
 import numpy as np
 import pytest
+from torch.multiprocessing import ProcessExitedException
 
 from dllm_fast import Sampler, route
 from dllm_fast.evaluation import evaluate, read_run, recording, runner, store
 from dllm_fast.evaluation.experiment import plan_experiment
+from tests.commands import on_two_ranks, run_command
+from tests.ranks import spawn
 from tests.scripted import watched
 from tests.support import FIXTURES, MODEL, chatting, jsonl, tiny
 
 ROWS = [{"input": f"{i} + {i}", "output": 2 * i} for i in range(10)]
 
 
+def command_in(folder):
+    options = ["--data", jsonl(folder / "sums.jsonl", ROWS), "--shots", 2, "--temperature", 0.5]
+    return lambda name: ["eval", "custom", *map(str, [*options, *MODEL, "--out", folder / name])]
+
+
 @pytest.fixture
 def command(tmp_path):
-    data = jsonl(tmp_path / "sums.jsonl", ROWS)
-    options = ["--data", data, "--shots", 2, "--temperature", 0.5, *MODEL]
-    return lambda name: ["eval", "custom", *map(str, options), "--out", str(tmp_path / name)]
+    return command_in(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("finished")
+    run_command(*command_in(folder)("whole"))
+    return folder / "whole"
 
 
 @pytest.fixture
-def whole(cli, command, tmp_path):
-    cli(*command("whole"))
-    return results(tmp_path / "whole")
+def whole(finished, tmp_path):
+    return results(shutil.copytree(finished, tmp_path / "whole"))
 
 
 def results(folder):
@@ -58,18 +67,20 @@ def test_a_record_holds_what_route_returned(cli, command, tmp_path):
             assert histories[p.position].step_confidence == pytest.approx(p.trace.mean(1))
 
 
+def killed_at_the_fourth_query(_, command):
+    record = recording._record
+
+    def dying(experiment, model, index, *rest):
+        return os.kill(os.getpid(), 9) if index == 3 else record(experiment, model, index, *rest)
+
+    recording._record = dying
+    run_command(*command)
+
+
 @pytest.mark.slow
 def test_a_run_resumes_after_kill_9(cli, command, whole, tmp_path):
-    program = """
-import os
-from dllm_fast.cli import main
-from dllm_fast.evaluation import recording
-record = recording._record
-recording._record = lambda *a: os.kill(os.getpid(), 9) if a[2] == 3 else record(*a)
-main()
-"""
-    killed = subprocess.run([sys.executable, "-c", program, *command("run")])
-    assert killed.returncode == -signal.SIGKILL
+    with pytest.raises(ProcessExitedException, match="SIGKILL"):
+        spawn(killed_at_the_fourth_query, (command("run"),), 1)
     assert results(tmp_path / "run") == whole[:3]
     cli(*command("run"))
     assert results(tmp_path / "run") == whole
@@ -222,13 +233,7 @@ def test_mbpp_needs_consent(cli, tmp_path):
 def test_ranks_resume_one_processs_run_with_its_results(command, whole, tmp_path):
     path = tmp_path / "whole/records-0.jsonl"
     path.write_bytes(b"".join(path.read_bytes().splitlines(keepends=True)[:3]) + b'{"id":')
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    out = subprocess.check_output(
-        [*torchrun, "-m", "dllm_fast", *command("whole")],
-        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
-    )
-    assert out.count(b"8 of 8 queries scored") == 1
+    assert on_two_ranks(command("whole"), tmp_path).count("8 of 8 queries scored") == 1
     assert len((path.parent / "records-1.jsonl").read_bytes().splitlines()) == 2
     assert results(path.parent) == whole
 

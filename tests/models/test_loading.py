@@ -1,8 +1,8 @@
 import json
 import pickle
-import subprocess
-import sys
+import re
 from fractions import Fraction
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,6 +14,7 @@ from dllm_fast.models.checkpoints.layouts import LLADA, read_shape
 from dllm_fast.models.checkpoints.tensors import slots
 from dllm_fast.models.forward.transformer import Transformer
 from tests.models.checkpoints import IDS, ROWS, copy_of, edit, logits_of, shard
+from tests.ranks import spawn
 from tests.scripted import saying
 from tests.support import FIXTURES, small, tiny
 
@@ -28,25 +29,26 @@ def test_bfloat16_shards_load_as_the_same_weights(family, tmp_path):
         assert weight.equal(whole[name].bfloat16())
 
 
+def loads_within(_, folder, quantize, least, most):
+    def peak():
+        return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+    dllm_fast.load(FIXTURES / "tiny-llada", "cpu", quantize=quantize)
+    before = peak()
+    dllm_fast.load(folder, "cpu", quantize=quantize)
+    assert least < peak() - before < most
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize(("quantize", "least", "most"), [(None, 0.8, 1.2), ("int8", 0.4, 0.9)])
-def test_weights_stream_in_without_a_second_copy(tmp_path, quantize, least, most):
+def test_weights_stream_in_without_a_second_copy(tmp_path):
     folder = copy_of("llada", tmp_path, d_model=1024, n_layers=12, mlp_hidden_size=3072)
     with torch.device("meta"):
         net = Transformer(read_shape(LLADA, json.loads((folder / "config.json").read_text())))
     weights = {n: torch.ones(w.shape, dtype=torch.bfloat16) for n, w in slots(LLADA, net).items()}
     shard(folder, weights, 2)
-    program = f"""
-import re, dllm_fast
-def peak():
-    return 1024 * int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
-dllm_fast.load({str(FIXTURES / "tiny-llada")!r}, "cpu", quantize={quantize!r})
-before = peak()
-dllm_fast.load({str(folder)!r}, "cpu", quantize={quantize!r})
-print(peak() - before)
-"""
-    grown = int(subprocess.check_output([sys.executable, "-c", program]))
-    assert least < grown / sum(weight.nbytes for weight in weights.values()) < most
+    size = sum(weight.nbytes for weight in weights.values())
+    for quantize, least, most in ((None, 0.8, 1.2), ("int8", 0.4, 0.9)):
+        spawn(loads_within, (folder, quantize, least * size, most * size), 1)  # a peak of its own
 
 
 def refusal(folder, **options):
