@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 NATIVE := $(shell find csrc kernels -type f) CMakeLists.txt setup.py
 
-.PHONY: install demo quick test lint docs bench gpu-suite
+.PHONY: install demo quick test lint docs clients bench gpu-suite
 
 install: .venv/installed
 
@@ -45,6 +45,15 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# The clients bring an openai and a tokenizers of their own, and need no torch.
+.venv/clients/installed: | $(BIN)/python
+	$(PYTHON) -m venv .venv/clients
+	.venv/clients/bin/pip install --no-compile dspy instructor langchain-openai litellm
+	touch $@
+
+clients: install .venv/clients/installed
+	PYTHONDONTWRITEBYTECODE= .venv/clients/bin/python tools/clients.py $(BIN)/python
 
 bench: install
 	$(BIN)/python -m pytest benchmarks/test_cpu.py --benchmark-columns=median,iqr

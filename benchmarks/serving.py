@@ -1,4 +1,4 @@
-"""`dllm-fast serve` on the pocket model: its delay, its throughput, its health and its memory.
+"""`dllm-fast serve` on the pocket model: its delay, fairness, throughput, health and memory.
 
 The server is a process of its own. The clients are asyncio streams in this one, which take little
 of the processor from it.
@@ -8,6 +8,7 @@ import argparse
 import asyncio
 import contextlib
 import json
+import os
 import re
 import subprocess
 import sys
@@ -23,14 +24,17 @@ from dllm_fast.tasks import get_task
 
 TASK = get_task("cipher")
 CHAT = "/v1/chat/completions"
-Row = tuple[str, str, str]
+PARTS = ("delay", "fairness", "throughput", "memory")
+Row = tuple[str, str]
 
 
 @contextlib.contextmanager
-def server() -> Iterator[int]:
+def server(checkout: str | None = None) -> Iterator[int]:
+    """The port. Another `checkout` must have its kernels built in place."""
     flags = ["--model=pocket", "--device=cpu", "--port=0"]
     command = [sys.executable, "-m", "dllm_fast", "serve", *flags]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+    own = dict(cwd=checkout, env=os.environ | {"PYTHONPATH": "."}) if checkout else {}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **own) as process:
         try:
             yield int(re.findall(r":(\d+)/v1", process.stdout.readline())[0])
         finally:
@@ -81,7 +85,7 @@ def workload(shots: int, count: int, name: str = "pocket") -> tuple[list, list[d
         dict(
             model=name,
             messages=[{"role": role, "content": text} for role, text in chat],
-            max_tokens=TASK.gen_length,
+            gen_length=TASK.gen_length,
         )
         for chat in chats
     ]
@@ -129,7 +133,7 @@ async def delay(port: int, queries: int) -> list[Row]:
                         raise SystemExit("the server and the Engine give different answers")
                 more = median(b - a for a, b in zip(*times.values(), strict=True))
                 found = f"{more:+.1f} ms on {median(times[direct]):.1f}"
-                rows.append((f"One client against Engine.submit, {steps=}", found, "at most +5"))
+                rows.append((f"One client against Engine.submit, {steps=}", found))
     return rows
 
 
@@ -144,9 +148,9 @@ async def throughput(port: int, queries: int, rounds: int) -> list[Row]:
                 waits.append(1000 * (time.perf_counter() - began))
                 await asyncio.sleep(0.02)
 
-    for label, shots, name, count, target in (
-        ("1 shot, in order", 1, "pocket", queries, "at least 2x"),
-        ("4 shots, routed", 4, "pocket:routed", queries // 4, ""),
+    for label, shots, name, count in (
+        ("1 shot, in order", 1, "pocket", queries),
+        ("4 shots, routed", 4, "pocket:routed", queries // 4),
     ):
         bodies, alone, together = workload(shots, count, name)[1], [], []
         for _ in range(rounds):
@@ -159,38 +163,90 @@ async def throughput(port: int, queries: int, rounds: int) -> list[Row]:
             together.append(time.perf_counter() - began)
             probing.cancel()
         found = f"{median(alone) / median(together):.2f}x: {count / median(together):.0f} a second"
-        rows.append((f"32 clients against one, {label}", found, target))
+        rows.append((f"32 clients against one, {label}", found))
     p99 = quantiles(waits, n=100, method="inclusive")[-1]
     found = f"{median(waits):.1f} ms; {p99:.0f} at p99, {max(waits):.0f} at most"
-    return [*rows, ("/health under those loads", found, "at most 100")]
+    return [*rows, ("/health under those loads", found)]
+
+
+async def timed(port: int, bodies: list[dict], clients: int = 1) -> float:
+    began = time.perf_counter()
+    await crowd(port, bodies, clients)
+    return time.perf_counter() - began
+
+
+def large(gen_length: int) -> dict:
+    return workload(16, 1, "pocket:routed")[1][0] | {"gen_length": gen_length}
+
+
+async def fairness(port: int, rounds: int, masks: int) -> list[Row]:
+    short, alone, beside = workload(1, 1)[1], [], []
+    for _ in range(rounds):
+        alone.append(await timed(port, short))
+        async with connect(port) as leaving:
+            await leaving.send(CHAT, large(masks) | {"stream": True})
+            await asyncio.sleep(alone[-1])  # so that it is well under way
+            beside.append(await timed(port, short))
+        await timed(port, short)  # by its end, the large one's last pass is over
+    found = f"{median(beside) / median(alone):.1f}x of {median(alone):.2f} s"
+    return [(f"A short request beside one of 17 placements and {masks} masks, over alone", found)]
+
+
+async def against(port: int, other: int, queries: int, rounds: int) -> list[Row]:
+    rows = []
+    for label, bodies in (
+        ("One request of 17 placements", [large(TASK.gen_length)]),
+        ("32 like clients", workload(1, queries)[1]),
+    ):
+        times: dict[int, list[float]] = {port: [], other: []}
+        for i in range(1 + rounds):  # the first warms up
+            for each in reversed(times) if i % 2 else times:
+                times[each].append(await timed(each, bodies, 32))
+        ratio = median(ours / theirs for ours, theirs in [*zip(*times.values(), strict=True)][1:])
+        rows.append((f"{label}: its time over the other checkout's", f"{ratio:.2f}x"))
+    return rows
 
 
 async def memory(port: int, requests: int) -> list[Row]:
-    """Of two steps each, since it is their number that counts."""
-    bodies = [
-        body | ({"stream": True} if i % 10 == 9 else {"steps": 2})
-        for i, body in enumerate(workload(1, requests // 5)[1])
-    ]
+    """Short requests of several kinds and lengths, since it is their number that counts."""
+    kinds = [{"stream": True, "gen_length": 8}, {}, {"temperature": 1}, {"cache": "examples"}, {}]
     sizes = []
-    for _ in range(1 + 5):  # the first warms up
+    for tenth in range(10):
+        numbers = range(tenth * requests // 10, (tenth + 1) * requests // 10)
+        chats = ([{"role": "user", "content": f"{i:X}" * (1 + i % 3)}] for i in numbers)
+        bodies = [
+            dict(model="pocket", messages=chat, gen_length=2) | kinds[i % 5]
+            for i, chat in zip(numbers, chats, strict=True)
+        ]
         await crowd(port, bodies, 32)
         async with connect(port) as client:
             sizes.append(await client.metric("process_resident_memory_bytes") / 2**20)
-    label = f"MiB resident after each fifth of {requests:,} requests, a tenth abandoned"
-    return [(label, ", ".join(f"{size:.0f}" for size in sizes), "flat")]
+    label = f"MiB resident after each tenth of {requests:,} requests, a fifth abandoned"
+    return [(label, ", ".join(f"{size:.0f}" for size in sizes))]
 
 
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--queries", type=int, default=128)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--requests", type=int, default=5000, help="for memory; 0 leaves it out")
-    options = parser.parse_args(arguments)
+    parser.add_argument("--masks", type=int, default=256, help="of the large request")
+    parser.add_argument("--requests", type=int, default=30_000, help="for memory")
+    parser.add_argument("--against", metavar="CHECKOUT", help="compare with another's server")
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    options, rows = parser.parse_args(arguments), []
     with server() as port:
-        rows = asyncio.run(delay(port, options.queries))
-        rows += asyncio.run(throughput(port, options.queries, options.rounds))
-        rows += asyncio.run(memory(port, options.requests)) if options.requests else []
-    show(Table(environment.device_name("cpu"), ("Measure", "Found", "Target"), rows, []))
+        parts = {
+            "delay": lambda: delay(port, options.queries),
+            "fairness": lambda: fairness(port, options.rounds, options.masks),
+            "throughput": lambda: throughput(port, options.queries, options.rounds),
+            "memory": lambda: memory(port, options.requests),
+        }
+        for name in options.only:
+            rows += asyncio.run(parts[name]())
+        if options.against:
+            with server(options.against) as other:
+                rows += asyncio.run(against(port, other, options.queries, options.rounds))
+    show(Table(environment.device_name("cpu"), ("Measure", "Found"), rows, []))
 
 
 if __name__ == "__main__":

@@ -54,7 +54,7 @@ SETTINGS: dict[str, Any] = {
     **dict.fromkeys(("template", "separator", "score", "weigh", "order", "cache"), _Short),
     **dict.fromkeys(("steps", "block_length", "top_k", "refresh_every"), _Count),
     **dict.fromkeys(("temperature", "top_p", "threshold"), float),
-    **dict.fromkeys(("chat", "ban_eos", "defer_eos", "stop_early", "share_examples"), bool),
+    **dict.fromkeys(("chat", "ban_eos", "defer_eos", "stop_early", "share_examples", "fast"), bool),
 }
 _SHARED: dict[str, Any] = {
     **SETTINGS,

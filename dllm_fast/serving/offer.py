@@ -7,13 +7,12 @@ from typing import Any
 
 from dllm_fast.decoding.sampler import Length, Sampler
 from dllm_fast.models.model import Model
-from dllm_fast.prompts.prompt import Example, PromptTooLong
-from dllm_fast.routing.length import LONGEST
+from dllm_fast.prompts.prompt import Example, PromptTooLong, read_examples
 from dllm_fast.routing.request import Request, check_forward
 from dllm_fast.routing.settings import NAMES, SAMPLER_NAMES, Settings
 from dllm_fast.serving.bodies import Body, Query
 from dllm_fast.serving.messages import Conversation
-from dllm_fast.serving.prompting import AS_SENT, NO_WORDING, chat_request, continuation
+from dllm_fast.serving.prompting import AS_SENT, NO_WORDING, Asked, Chatted, RawPrompt
 from dllm_fast.serving.refusal import Refusal
 
 MOST_PLACEMENTS = 33
@@ -58,7 +57,7 @@ class Offer:
         try:
             settings = self._settings(body)
             check_forward(self.model, settings)
-            request = self._request(body, query, settings)
+            request = self._request(body, self._asked(body, query, settings))
             if request.choices is not None:
                 _check_choices(request, own=bool(body.settings.keys() & {"choices", "weigh"}))
             return _within_memory(_endless(request, body) if body.ignore_eos else request)
@@ -72,19 +71,10 @@ class Offer:
 
     def _settings(self, body: Body) -> Settings:
         own = body.settings
-        drawing = {name: value for name, value in own.items() if name in SAMPLER_NAMES}
         values = self._defaults | {name: value for name, value in own.items() if name in NAMES}
-        sampler = values.get("sampler", Sampler())
-        # A default gives way where a request's own field can't go with it.
-        if "choices" in own:
-            sampler = Sampler(**{name: getattr(sampler, name) for name in _OF_A_WEIGHING})
-        if own.get("cache") == "block":
-            sampler = dataclasses.replace(sampler, share_examples=False)
-        if own.get("share_examples") and sampler.cache == "block":
-            sampler = dataclasses.replace(sampler, cache="nested")
-        if own.keys() & {"choices", "vote"}:
+        values["sampler"] = sampler = self._sampler(own)
+        if own.keys() & {"choices", "vote"}:  # as in `_sampler`, a default gives way
             values["search"] = own.get("search", "exhaustive")
-        values["sampler"] = sampler = dataclasses.replace(sampler, **drawing)
 
         values["gen_length"] = length = self._length(body, sampler)
         if values.get("steps") and "steps" not in own and length != "auto":
@@ -103,36 +93,81 @@ class Offer:
             raise Refusal(f"here {name} needs the model {self.routed_name}", name)
         return Settings(**values | fixed)
 
+    def _sampler(self, own: Mapping[str, Any]) -> Sampler:
+        """A default gives way where a request's own field can't go with it."""
+        default = self.settings.sampler
+        flags = {name: getattr(default, name) for name in default._given}
+        if "choices" in own:
+            flags = {name: value for name, value in flags.items() if name in _OF_A_WEIGHING}
+        if own.get("cache") == "block":
+            flags.pop("share_examples", None)
+        if own.get("share_examples") and flags.get("cache") == "block":
+            flags["cache"] = "nested"
+        return Sampler(**flags | {name: own[name] for name in own.keys() & SAMPLER_NAMES})
+
+    def _fills(self, body: Body, sampler: Sampler) -> bool:
+        """Whether the answer has no end to find, or must fill a gap."""
+        return bool(body.ignore_eos or sampler.ban_eos or body.suffix or not self.model.eos_ids)
+
     def _length(self, body: Body, sampler: Sampler) -> Length:
-        """`max_tokens` is a cap, unless the answer has no end to find or must fill a gap."""
+        """`max_tokens` is a cap, unless the answer fills its masks."""
         length = body.settings.get("gen_length", self._defaults.get("gen_length", "auto"))
         cap, endless = body.max_tokens, body.ignore_eos or sampler.ban_eos
-        fills = endless or body.suffix or not self.model.eos_ids
-        if cap and fills and "gen_length" not in body.settings:
+        if cap and self._fills(body, sampler) and "gen_length" not in body.settings:
             return cap
         if length != "auto":
             return min(length, cap or length)
         return (cap or Settings.gen_length) if endless else length
 
-    def _request(self, body: Body, query: Query, settings: Settings) -> Request:
-        model, longest, routed = self.model, body.max_tokens or LONGEST, self.is_routed(body.model)
+    def _asked(self, body: Body, query: Query, settings: Settings) -> Asked:
+        model, routed = self.model, self.is_routed(body.model)
         if isinstance(query, Conversation):
-            if routed and query.asked is None:
+            chat = query
+            if routed and chat.asked is None:
                 message = f"{self.routed_name} routes the user's last message, and there is none"
                 raise Refusal(message, body.asked_in)
-            examples = query.examples or self._examples
-            _check_placements(settings, len(examples), body)
-            return chat_request(model, query, examples, settings, longest, in_order=not routed)
+            if not settings.chat:  # there is no markup for a turn, so these join the instruction
+                texts = filter(None, [settings.instruction, *(each.text for each in chat.loose)])
+                settings = dataclasses.replace(settings, instruction="\n\n".join(texts))
+            examples = chat.examples or self._examples
+            return Chatted(model, settings, chat.query, examples, chat=chat, in_order=not routed)
+        text, ids = (query, None) if isinstance(query, str) else ("", query)
         if not routed:
-            return continuation(model, query, body.suffix, settings, longest)
-        if not isinstance(query, str) or body.suffix or not self._examples:
+            if settings.choices and (body.suffix or ids is not None):
+                raise Refusal("choices need the prompt as text, with no suffix", "choices")
+            return RawPrompt(model, settings, text, ids=ids, suffix=body.suffix)
+        if ids is not None or body.suffix or not self._examples:
             raise Refusal(
                 f"{self.routed_name} takes a prompt only as text, with no suffix, on a server that "
                 f"has --examples to route it among; send a chat, or use {self.name}",
                 "model",
             )
-        _check_placements(settings, len(self._examples), body)
-        return Request.of(model, query, self._examples, settings, longest)
+        return Asked(model, settings, text, self._examples)
+
+    def _request(self, body: Body, asked: Asked) -> Request:
+        settings = asked.settings
+        _check_placements(settings, len(asked.examples), body)
+        if settings.choices is not None:
+            request = Request.of(self.model, asked.query, asked.examples, settings)
+            choices = request.choices
+            assert choices is not None
+            choices = dataclasses.replace(choices, blank=asked.blank().reword(choices.blank))
+            return dataclasses.replace(
+                request, prompt=asked.reword(request.prompt), choices=choices
+            )
+        known = [example[-1] for example in read_examples(asked.examples, settings.template)]
+        # A conversation's earlier replies only hint at the next one's length.
+        talks = asked.examples is not self._examples and not self.is_routed(body.model)
+        fixed = isinstance(body.settings.get("gen_length"), int)
+        return Request(
+            self.model,
+            asked.prompt(),
+            settings,
+            outputs=() if talks else known,
+            replies=known if talks else (),
+            longest=body.max_tokens,
+            whole=fixed or self._fills(body, settings.sampler),
+        )
 
 
 def _check_placements(settings: Settings, shots: int, body: Body) -> None:
@@ -175,8 +210,7 @@ def _within_memory(request: Request) -> Request:
     """A trace has a confidence for each placement, step and position."""
     placements, length = len(request.positions), request.gen_length
     if request.settings.gen_length == "auto":  # which takes at most a step a position
-        longest = min(request.longest, math.isqrt(MOST_TRACED // placements))
-        if longest < request.limit:
+        if (longest := math.isqrt(MOST_TRACED // placements)) < request.limit:
             return dataclasses.replace(request, longest=longest)
     elif placements * (steps := request.plan[-1].step) * length > MOST_TRACED:
         raise Refusal(

@@ -24,9 +24,9 @@ def warm_up(offer: Offer, worker: Worker) -> None:
     model, own, backend = offer.model, offer.settings.sampler, offer.settings.backend
     prompt = Prompt(query=[model.mask_id] * 4, examples=[[model.mask_id] * 4])
     samplers = [own, *(dataclasses.replace(own, temperature=1.0, top_p=p) for p in (None, 0.9))]
-    if isinstance(model.forward, CachingForward) and model.forward.graphed:
+    if isinstance(model.forward, CachingForward) and (model.forward.graphed or offer.settings.fast):
         # The first cached request has the whole arena made, and its graphs captured.
-        samplers.insert(0, Sampler(cache="examples"))
+        samplers.insert(0, Sampler(share_examples=True, threshold=0.9))
 
     def decode(longest: int = 1, **settings: object) -> Program:
         checked = Settings(**settings, backend=backend)  # type: ignore[arg-type]

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
+import torch
 
 from benchmarks import serving as benchmark
 from dllm_fast import Sampler, decode, route
@@ -115,6 +116,42 @@ def test_max_tokens_is_a_cap_unless_the_masks_must_be_filled(pocket, flags, fiel
     request = Offer(pocket, "m", dict.fromkeys(flags, 7)).request(body, body.queries[0])
     assert request.gen_length == masks
     assert (request.limit > masks) == (masks == 12)
+
+
+def test_fast_is_a_flag_and_a_field_and_what_a_request_fixes_wins(client, pocket):
+    def asked(**fields):
+        body = read_body(
+            json.dumps(dict(model="m:routed", messages=MESSAGES) | fields).encode(), "chat"
+        )
+        return Offer(pocket, "m", {"fast": True}).request(body, body.queries[0])
+
+    wanted = route(pocket, "BADCAFED", EXAMPLES, fast=True, **CIPHER)
+    (choice,) = chat(client, fast=True).choices
+    scores = [placement.average_confidence for placement in wanted.placements]
+    assert choice.routing["confidences"] == pytest.approx(scores)
+    assert (choice.message.content, None in scores) == (wanted.text, True)
+    assert (asked(max_tokens=99).gen_length, asked(max_tokens=99).limit) == (12, 99)
+    assert asked(gen_length=99).gen_length == asked(max_tokens=99, ignore_eos=True).gen_length == 99
+    samplers = [
+        asked(**x).settings.sampler for x in ({}, {"share_examples": False}, {"fast": False})
+    ]
+    assert [(s.share_examples, s.cache) for s in samplers] == [
+        (True, "examples"),
+        (False, "examples"),
+        (False, None),
+    ]
+
+
+def test_a_short_reply_does_not_squeeze_the_next_one(pocket):
+    def forward(ids, positions):
+        lengths.append(length := positions.shape[1])
+        tokens = torch.where(torch.arange(length) < 20, 50, pocket.eos_ids[0])
+        return 20.0 * torch.nn.functional.one_hot(tokens, 385).expand(len(ids), -1, -1)
+
+    lengths = []
+    with serving("--steps=1", model=dataclasses.replace(pocket, forward=forward)) as served:
+        _, reply = served.ask(CHAT, dict(model="m", messages=turns("Go on.", [("Hello", "A")])))
+    assert (lengths, reply["usage"]["completion_tokens"]) == ([5, 64, 64], 20)
 
 
 def test_ignore_eos_gives_exactly_max_tokens(client):
@@ -297,7 +334,7 @@ def test_lm_evals_two_clients_generate_and_its_likelihoods_name_our_harness(serv
 def test_the_benchmark_runs_at_a_toy_size(monkeypatch, capsys):
     monkeypatch.setattr(benchmark, "TASK", dataclasses.replace(benchmark.TASK, gen_length=2))
     with serving("--model=pocket", "--device=cpu") as served:
-        monkeypatch.setattr(benchmark, "server", lambda: contextlib.nullcontext(served.port))
-        benchmark.main(["--queries=8", "--rounds=1", "--requests=50"])
-        assert served.metric("requests_total", status="200") >= 16 + 16 + 4 + 6 * 9
+        monkeypatch.setattr(benchmark, "server", lambda *_: contextlib.nullcontext(served.port))
+        benchmark.main(["--queries=4", "--rounds=1", "--requests=20", "--masks=2"])
+        assert served.metric("requests_total", status="200") >= 8 + 3 + 8 + 2 + 16
     assert capsys.readouterr().out.count("32 clients") == 2

@@ -6,11 +6,13 @@ import random
 
 import pytest
 
+from dllm_fast.models.tokens import decode, encode
 from dllm_fast.serving.bodies import read_body
 from dllm_fast.serving.offer import Offer
 from dllm_fast.serving.refusal import Refusal
 from tests.serving.running import CHAT, TEXT, turns
 from tests.support import chatting
+from tests.tokenizers import KINDS, model_of
 
 INSTRUCTION = "Replace each letter as the examples do."
 EXAMPLES = [("DECADEBF", "EBADEBFC"), ("FACEBEAD", "CDABFBDE")]
@@ -118,6 +120,15 @@ def test_the_reply_continues_a_prefill(served, name):
     messages = [*MESSAGES, {"role": "assistant", "content": "FDE"}]
     _, reply = served.ask(CHAT, dict(model=name, messages=messages, max_tokens=9, steps=3))
     assert reply["choices"][0]["message"]["content"] == "ADCBE"
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("prompt", ["the snow", "the snow "])
+def test_a_prompt_its_answer_and_its_suffix_spell_one_text(kind, prompt):
+    model = model_of(kind)
+    request, ids = request_of(model, prompt=prompt, suffix=" end"), encode(model.tokenizer, "white")
+    row = [*request.prompt.query, *ids, *request.prompt.after]
+    assert prompt + request.ending.spelled(list(ids)) + " end" == decode(model.tokenizer, row)
 
 
 def test_a_templated_prompt_is_answered_as_its_ids_are(served, pocket):

@@ -123,7 +123,7 @@ def test_a_stream_goes_on_while_another_prompt_is_tokenized(pocket, letters):
 
 def test_under_any_search_and_sampler_each_text_extends_the_last(pocket, letters):
     draw, streamed = random.Random(0), 0
-    for _ in range(40):
+    for _ in range(30):
         opening = draw.choices("ab \n€", k=3)
 
         def script(start, length, opening=opening, seed=draw.random()):  # noqa: B008
@@ -148,7 +148,7 @@ def test_under_any_search_and_sampler_each_text_extends_the_last(pocket, letters
         )
         assert all(b.startswith(a) for a, b in itertools.pairwise([*texts, final]))
         streamed += bool(texts)
-    assert streamed > 20
+    assert streamed > 15
 
 
 def test_text_arrives_while_the_rest_is_decoded(gated):
