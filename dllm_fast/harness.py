@@ -21,6 +21,7 @@ import dllm_fast
 from dllm_fast import environment
 from dllm_fast.checks import check_bool, check_choice, check_int
 from dllm_fast.decoding.sampler import Length, Sampler
+from dllm_fast.decoding.shapes import read_schema
 from dllm_fast.engine.budget import Budget
 from dllm_fast.engine.driver import Program, stream
 from dllm_fast.extras import load_if_function, require
@@ -112,7 +113,7 @@ class RoutedLM(LM):
         trust_remote_code: Accepted, as the harness passes it on. No model's code is ever run.
         options: Fields of `Sampler`, and the settings of `route` but those that word a prompt.
             Without a `seed`, draws follow the harness's seed for torch. An `order` may also be a
-            function's FILE.py:NAME.
+            function's FILE.py:NAME, and a `schema` its file.
 
     >>> from types import SimpleNamespace
     >>> vanilla = RoutedLM("tests/fixtures/tiny-llada", positions=-1)
@@ -164,6 +165,8 @@ class RoutedLM(LM):
         self.gen_length, self.is_check_greedy = options.pop("gen_length", None), is_check_greedy
         if "order" in options:
             options["order"] = load_if_function("order", options["order"])
+        if isinstance(options.get("schema"), str):
+            options["schema"] = read_schema(options["schema"])
         self.options = from_flat(options)
         self.sampler = self.options.pop("sampler")
         self.marker, self.separator = unescape(marker), unescape(separator)

@@ -5,12 +5,14 @@ import dataclasses
 import re
 import warnings
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
 from typer import Option
 
 from dllm_fast.cli.options import given, listed
 from dllm_fast.decoding.sampler import Sampler
+from dllm_fast.decoding.shapes import read_schema
 from dllm_fast.extras import FUNCTION, load_if_function
 from dllm_fast.prompts.wording import unescape
 from dllm_fast.routing.settings import FIELDS, SAMPLER_NAMES, Settings, from_flat
@@ -63,6 +65,7 @@ _SPELLINGS = {
     "choices": _Spelling(
         str, _cells, "Put commas between them, and quotes round one with a comma."
     ),
+    "schema": _Spelling(Path, read_schema, "Give its file."),
     "gen_length": _Spelling(str, _length, "A task has its own."),
 }
 _DEFAULTS = {"seed": 0}  # a command repeats itself unless it is told otherwise

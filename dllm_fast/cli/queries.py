@@ -44,7 +44,7 @@ class QueryFile:
         first, records = self._read()
         failures, settings = 0, Settings(**self.options)
         optional = {"fields": bool(settings.blanks), "gen_length": _finds_lengths(settings)}
-        optional["settings"] = settings.fast
+        optional |= {"settings": settings.fast, "parsed": settings.schema is not None}
         for record, outcome in self._routed(self.load(), chain([first], records)):
             failures += isinstance(outcome, Exception)
             print(_line(record, outcome, self.keys.input_key, whole, optional), flush=True)

@@ -26,8 +26,8 @@ class Steps(NamedTuple):
 class History:
     """One placement's confidences, so far.
 
-    Progress is counted in weight. Each step weighs 1 or, under a threshold, as much as the tokens
-    that it commits; the final pass weighs 1. Every placement's whole decode weighs `total`.
+    Progress is counted in weight. Each step weighs 1 or, under a threshold or a grammar, as much
+    as the tokens that it commits; the final pass weighs 1. Every whole decode weighs `total`.
 
     A decode that `stopped` early has no final pass. Its last step takes the weight of those that
     it skips, and stands in for the final pass too.
@@ -41,6 +41,7 @@ class History:
     masked_confidence: Floats | None = None  # [steps so far]; runs of version 1 have none
     answer_confidence: float | None = None  # known once the answer's end is
     stopped: bool = False
+    cut_off: bool = False  # it ran out of masks before its grammar let it end
 
     @functools.cached_property
     def steps(self) -> Steps:
@@ -89,7 +90,7 @@ class Ledger:
     def __init__(self, length: int, total: int, by_tokens: bool) -> None:
         self.total, self.by_tokens = total, by_tokens
         self.passes = self.steps = 0
-        self.stopped = False
+        self.stopped = self.cut_off = False
         self._unmask_step = np.full(length, -1)
         self._token_confidence = np.ones(length)
         self._means = np.empty((2, total))  # a step: over the answer, and over its masks
@@ -134,6 +135,7 @@ class Ledger:
             by_tokens=self.by_tokens,
             masked_confidence=masked_means,
             stopped=self.stopped,
+            cut_off=self.cut_off,
         )
 
     def closed(self, columns: Sequence[int]) -> History:

@@ -1,7 +1,7 @@
 """What all decodes under way keep on the device, and the one copy that reads it back."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -46,6 +46,8 @@ class Entry:
     lines: tuple[Line, ...]
     reducer: Reducer | None  # None drops the logits
     operands: Any = None
+    # Shown its results and its logits, [lines, n, V], which are gone once the launch is over.
+    review: Callable[[NDArray[np.float32], Tensor], None] | None = None
     result: tuple[Sheet, slice] | None = None  # once the pass is launched
 
 
@@ -90,7 +92,7 @@ class Pool:
         ids.index_copy_(0, holes[0], self.cells[0].index_select(0, holes[1]))
 
     def reduce(self, entries: Sequence[Entry], logits: Tensor, packed: Tensor) -> None:
-        """One launch for `entries`, which share their reducer."""
+        """One launch for `entries`, which share their reducer. A review waits for the device."""
         sheet, each = Sheet(np.empty(0, np.float32)), 0.0
         if (reducer := entries[0].reducer) is not None:
             values = reducer.launch(self, logits, packed).flatten()
@@ -98,17 +100,25 @@ class Pool:
             self._unread.append(sheet)
         start = 0
         for entry in entries:
-            stop = start + round(each * len(entry.lines) * len(entry.lines[0].wanted))
-            entry.result, start = (sheet, slice(start, stop)), stop
+            width = len(entry.lines[0].wanted)
+            stop = start + len(entry.lines) * width
+            part = slice(round(each * start), round(each * stop))
+            if entry.review is not None:
+                rows = logits.reshape(-1, width, logits.shape[-1])
+                entry.review(self._values(sheet)[part], rows[start // width : stop // width])
+            entry.result, start = (sheet, part), stop
 
     def read(self, entry: Entry) -> NDArray[np.float32]:
         """The entry's results. Waits for the device."""
         assert entry.result is not None
         sheet, part = entry.result
+        return self._values(sheet)[part]
+
+    def _values(self, sheet: Sheet) -> NDArray[np.float32]:
         if isinstance(sheet.values, Tensor):
             self._read_back()
         assert isinstance(sheet.values, np.ndarray)
-        return sheet.values[part]
+        return sheet.values
 
     def read_cells(self, first: int, count: int) -> Ints:
         """[2, count]: tokens and `unmask_step`, after at least one step. Waits for the device."""

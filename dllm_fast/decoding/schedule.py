@@ -1,6 +1,7 @@
 """Unmasking schedules: how many tokens each step commits, and which steps need a pass."""
 
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,6 +18,7 @@ MAX_STEPS = 4 * MAX_LENGTH
 class Pass:
     step: int
     commits: int
+    draw: int | None = None  # the step that seeds its draws, if that is another
 
 
 def _llada_counts(masks: int, steps: int) -> list[int]:
@@ -86,3 +88,14 @@ def plan_passes(family: str, length: int, steps: int, sampler: Sampler) -> list[
     if sampler.threshold is None:
         counts = commit_counts(family, length, steps, sampler.block_length)
     return [Pass(step, k) for step, k in enumerate(counts) if k] + [Pass(len(counts), 0)]
+
+
+def plan_constrained(free: Sequence[Pass], length: int) -> list[Pass]:
+    """At most these passes, where a grammar may hold each of them to one token.
+
+    They offer as many tokens as the `free` ones, and draw as those do; the last of those repeats.
+    """
+    *busy, last = free[:-1]
+    more = (Pass(last.step + i, last.commits) for i in range(length - len(busy)))
+    passes = [Pass(i, each.commits, each.step) for i, each in enumerate([*busy, *more])]
+    return [*passes, Pass(length, 0)]

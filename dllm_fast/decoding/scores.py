@@ -17,6 +17,10 @@ from typing import TYPE_CHECKING, NamedTuple
 if TYPE_CHECKING:
     from dllm_fast.decoding.history import Floats, History, Steps
 
+CUT_OFF = (
+    2.0  # added to the shortfall of an answer that doesn't parse, to put it behind all that do
+)
+
 
 class Curve(NamedTuple):
     """The progress and the shortfall at the start, and after each step."""

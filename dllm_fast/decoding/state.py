@@ -9,7 +9,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dllm_fast.decoding.ending import Ending
+from dllm_fast.decoding.ending import Answer, Ending
+from dllm_fast.decoding.grammar import Grammar
 from dllm_fast.decoding.history import Ledger
 from dllm_fast.decoding.pool import Entry, Pool
 from dllm_fast.decoding.sampler import Sampler
@@ -32,6 +33,7 @@ class Course:
     ending: Ending
     provisional: bool = False  # a winner that is cut short will be decoded again, with more room
     share: Callable[[int, Row], Shared] | None = None  # of a position and its row
+    grammar: Grammar | None = None
 
     @property
     def total(self) -> int:
@@ -53,11 +55,13 @@ class Decode:
         self.passes = self.forward_passes = 0
         self.progress = 0  # in the weight of `History`
         self.stopped = False
+        self.parses = False  # it has ended, and matches its grammar
         self._settled = 0  # at the last look for the answer's end, under `stop_early`
         self._whole: int | None = None  # the latest pass that filled the whole row
         self._wide = self._wide_block = 0  # the latest over all of the answer, and its block
 
-        self._ledger = Ledger(self._length, course.total, course.sampler.threshold is not None)
+        by_tokens = course.sampler.threshold is not None or course.grammar is not None
+        self._ledger = Ledger(self._length, course.total, by_tokens)
         self._unrecorded: list[Entry] = []
         self._latest = np.empty(self._length, np.float32)  # each position's confidence
 
@@ -91,14 +95,15 @@ class Decode:
 
     def entry(self, leases: Leases) -> Entry:
         """For the next pass."""
-        (window, columns), unmasking = self.reach(), self._course.unmasking
-        guidance = unmasking.guidance if self.masks else 0.0  # the final pass only scores
-        if (len(columns), guidance) != unmasking[:2]:
-            unmasking = Unmasking(len(columns), guidance, *unmasking[2:])
-        now, first = self._course.plan[self.passes], columns.start
-        wanted = self._answer[first : columns.stop]
+        window, columns = self.reach()
+        wanted = self._answer[columns.start : columns.stop]
         lines = self._lines(self.passes, self._ids, wanted, window, leases)
-        turn = Turn(now.commits, now.step, self._seed, first, self._cell + first)
+        unmasking = self._course.unmasking.narrowed(len(columns), guided=len(lines) > 1)
+        return self._entry(lines, unmasking, columns.start)
+
+    def _entry(self, lines: tuple[Line, ...], unmasking: Unmasking, offset: int) -> Entry:
+        now = self._course.plan[self.passes]
+        turn = Turn(now.commits, now.step, self._seed, offset, self._cell + offset)
         return Entry(lines, unmasking, turn)
 
     def refills(self, leases: Leases) -> Iterator[Entry]:
@@ -112,17 +117,20 @@ class Decode:
         again: dict[int, range | None] = {self._whole: None}
         if window != self._query_and_answer:
             again.setdefault(self._wide, self._query_and_answer)
-        tokens, unmask_step = self.cells().copy()
         for then, window in again.items():
-            since = unmask_step >= self._course.plan[then].step
-            rows = self._rows(np.where(since, self._pool.mask_id, tokens))
+            rows = self._rows(self._before(then))
             yield Entry(self._lines(then, rows, self._answer[:1], window, leases), None)
+
+    def _before(self, number: int) -> Ints:
+        """The answer as the pass with this number saw it."""
+        tokens, unmask_step = self.cells()
+        return np.where(unmask_step >= self._course.plan[number].step, self._pool.mask_id, tokens)
 
     def _lines(
         self, number: int, rows: list[Ints], wanted: Ints, window: range | None, leases: Leases
     ) -> tuple[Line, ...]:
         """Of the pass with this number. With shared examples, the first is only a window."""
-        count = len(rows) if self.masks else 1
+        count = len(rows) if self.masks else 1  # the final pass only scores, so it needs no twin
         if number == 0 and self.shared:
             window, primers = self.shared
             return tuple(Line(rows[i], wanted, window, leases[i], primers[i]) for i in range(count))
@@ -133,15 +141,18 @@ class Decode:
         self.forward_passes += len(entry.lines)
         if entry.reducer is None:
             return
-        line, sampler = entry.lines[0], self._course.sampler
+        line = entry.lines[0]
         window = None if line.primer else line.window
         if window is None:
             self._whole = self.passes
         if window is None or window == self._query_and_answer:
             self._wide, self._wide_block = self.passes, self._block
-        done = self._course.plan[self.passes]
         self.passes += 1
         self._unrecorded.append(entry)
+        self._take_step(entry)
+
+    def _take_step(self, entry: Entry) -> None:
+        done, sampler = entry.operands, self._course.sampler
         if sampler.threshold is None:
             self.masks, self.progress = self.masks - done.commits, done.step + 1
         else:
@@ -163,6 +174,11 @@ class Decode:
             return np.full((2, self._length), [[self._pool.mask_id], [-1]])
         return self._pool.read_cells(self._cell, self._length)
 
+    @property
+    def answer(self) -> Answer:
+        """Of a finished decode."""
+        return self._course.ending.read(self.cells()[0].tolist())
+
     def partial(self) -> str:
         """The text so far."""
         return self._course.ending.partial(self.cells()[0].tolist())
@@ -173,8 +189,9 @@ class Decode:
         if entries := self._unrecorded:
             trace = np.empty((len(entries), self._length), np.float32)
             for confidence, entry in zip(trace, entries, strict=True):
-                fresh, first = self._pool.read(entry), entry.operands.offset
-                self._latest[first : first + len(fresh)] = fresh  # the others keep theirs
+                first, width = entry.operands.offset, len(entry.lines[0].wanted)
+                # The positions outside a window keep theirs.
+                self._latest[first : first + width] = self._pool.read(entry)[:width]
                 confidence[:] = self._latest
             steps = [entry.operands.step for entry in entries]
             self._ledger.record(trace, steps, self.cells()[1].copy())

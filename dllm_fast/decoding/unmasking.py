@@ -4,7 +4,7 @@ import functools
 import hashlib
 import math
 import secrets
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -29,6 +29,12 @@ class Turn(NamedTuple):
     seed: int
     offset: int  # of the window in the answer
     cell: int  # of the window's first position
+
+
+class Predictions(NamedTuple):
+    logits: Tensor  # [B, W, V]
+    twins: Tensor | None  # theirs, under guidance
+    mask_id: int | None  # None if the head has no row for the mask, and so can't predict it
 
 
 class Unmasking(NamedTuple):
@@ -64,27 +70,33 @@ class Unmasking(NamedTuple):
             backend=backend,
         )
 
-    def pack(self, operands: Sequence[Turn]) -> Ints:
-        turns = np.array(operands).T
-        return np.concatenate((turns[:4], turns[4, :, None] + np.arange(self.width)), axis=None)
+    def narrowed(self, width: int, guided: bool) -> Self:
+        """For a window of `width` positions, or for rows that have no twins."""
+        guidance = self.guidance if guided else 0.0
+        same = width == self.width and guidance == self.guidance
+        return self if same else self._replace(width=width, guidance=guidance)
 
-    def launch(self, pool: Pool, logits: Tensor, packed: Tensor) -> Tensor:
-        rows, vocab = len(packed) // (4 + self.width), logits.shape[-1]
-        commits, step, seed, offset, cells = packed.split_with_sizes(
-            [*[rows] * 4, rows * self.width]
-        )
-        logits, twins = logits.reshape(-1, self.width, vocab), None
+    def pack(self, operands: Sequence[Turn]) -> Ints:
+        commits, step, seed, offset, cell = np.array(operands).T
+        cells = cell[:, None] + np.arange(self.width)
+        return np.concatenate((commits, step, seed, offset, cells), axis=None)
+
+    def rows(self, logits: Tensor, mask_id: int) -> Predictions:
+        vocab = logits.shape[-1]
+        own, twins = logits.reshape(-1, self.width, vocab), None
         if self.guidance:
-            logits, twins = logits[::2], logits[1::2]
-        state = pool.cells.index_select(1, cells)
-        tokens, unmask_step = state.view(2, rows, self.width)
-        # A head may have no row for the mask, and then can't predict it.
-        mask_id = pool.mask_id if pool.mask_id < vocab else None
-        fused = functools.partial(
+            own, twins = own[::2], own[1::2]
+        return Predictions(own, twins, mask_id if mask_id < vocab else None)
+
+    def fused(
+        self, predicted: Predictions, step: int | Tensor, seed: int | Tensor, offset: int | Tensor
+    ) -> Callable[..., Tensor]:
+        """The op, given all but the rows' state and the rule for their turns."""
+        return functools.partial(
             ops.unmask_step,
-            logits,
+            predicted.logits,
             step=step,
-            mask_id=mask_id,
+            mask_id=predicted.mask_id,
             banned=self.banned,
             deferred=self.deferred,
             backend=self.backend,
@@ -94,9 +106,19 @@ class Unmasking(NamedTuple):
             rank_tempered=self.rank_tempered,
             seed=seed,
             offset=offset,
-            unconditional=twins,
+            unconditional=predicted.twins,
             guidance=self.guidance,
         )
+
+    def launch(self, pool: Pool, logits: Tensor, packed: Tensor) -> Tensor:
+        predicted = self.rows(logits, pool.mask_id)
+        rows = len(predicted.logits)
+        commits, step, seed, offset, cells = packed.split_with_sizes(
+            [*[rows] * 4, rows * self.width]
+        )
+        state = pool.cells.index_select(1, cells)
+        tokens, unmask_step = state.view(2, rows, self.width)
+        fused = self.fused(predicted, step, seed, offset)
         commit = functools.partial(fused, block_length=self.block_length, threshold=self.threshold)
         if self.order in ORDERS:
             trace = commit(tokens, unmask_step, commits, order=self.order)
@@ -108,7 +130,7 @@ class Unmasking(NamedTuple):
                 # A draw depends on the seed, the step and the position alone, so it will recur.
                 proposed = tokens.clone()
                 trace = fused(proposed, unmask_step.clone(), self.width)
-                confidence = self._probability(logits, twins, proposed, mask_id)
+                confidence = self.probability(predicted, proposed)
                 view = View(confidence.where(masked, trace).nan_to_num(), proposed, masked)
                 priority = -masked.cumsum(1).float()
                 if isinstance(self.order, Priority) and masked.any():
@@ -123,19 +145,25 @@ class Unmasking(NamedTuple):
         pool.cells.index_copy_(1, cells, state)
         return trace
 
-    def _probability(
-        self, logits: Tensor, twins: Tensor | None, tokens: Tensor, mask_id: int | None
-    ) -> Tensor:
-        """Of `tokens`, [B, W], in the softmax by which "confidence" and a threshold judge them."""
+    def rankings(self, predicted: Predictions) -> Iterator[Tensor]:
+        """The logits by whose softmax "confidence" and a threshold judge tokens, [W, V].
+
+        They come a row at a time, since each may be a float32 copy.
+        """
+        logits, twins, mask_id = predicted
         rule = Rule(
             mask_id=-1 if mask_id is None else mask_id, banned=self.banned, deferred=self.deferred
         )
         top_k = self.top_k if self.top_k and self.top_k < logits.shape[-1] else 0
         sampling = Sampling(self.temperature, self.top_p or 1.0, top_k, self.rank_tempered)
-        rows = []
-        for i, ids in enumerate(tokens):  # a row at a time, since a ranking may be a float32 copy
+        for i, own in enumerate(logits):
             twin = None if twins is None else twins[i]
-            ranking = ranking_logits(logits[i], twin, self.guidance, rule, sampling)
+            yield ranking_logits(own, twin, self.guidance, rule, sampling)
+
+    def probability(self, predicted: Predictions, tokens: Tensor) -> Tensor:
+        """Of `tokens`, [B, W], by their `rankings`."""
+        rows = []
+        for ranking, ids in zip(self.rankings(predicted), tokens, strict=True):
             most, best = ops.confidence(ranking, self.backend)
             own, peak = ranking.gather(1, torch.stack((ids, best), 1)).float().unbind(1)
             rows.append(most * (own - peak).exp())

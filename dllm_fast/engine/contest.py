@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 
+from dllm_fast.decoding.constrained import ConstrainedDecode
 from dllm_fast.decoding.pool import Entry, Pool
-from dllm_fast.decoding.scores import SCORES, RunningShortfall
+from dllm_fast.decoding.scores import CUT_OFF, SCORES, RunningShortfall
 from dllm_fast.decoding.state import Course, Decode, Leases
 from dllm_fast.prompts.prompt import Row
 from dllm_fast.search import Search
@@ -73,10 +74,11 @@ class Contest:
         self.alive = set(self.positions)
         self._running = {p: RunningShortfall(self._score) for p in self.positions}
         length = self.course.unmasking.width
+        kind = Decode if self.course.grammar is None else ConstrainedDecode
         first = pool.lease(len(self.positions) * length)
         try:
             self.decodes = {
-                p: Decode(p, row, self.course, pool, first + i * length)
+                p: kind(p, row, self.course, pool, first + i * length)
                 for i, (p, row) in enumerate(self._rows.items())
             }
             for positions in self._search.rounds(self):
@@ -125,7 +127,8 @@ class Contest:
     def shortfall(self, position: int, upto: int | None = None) -> float:
         history = self.decodes[position].ledger.history
         if upto is None:
-            return self._running[position].update(history)
+            behind = CUT_OFF if history.cut_off and self.finished(position) else 0
+            return self._running[position].update(history) + behind
         return self._score.curve(history).at(upto)
 
     def leap(self, positions: Sequence[int], progress: int) -> None:

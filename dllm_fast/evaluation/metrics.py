@@ -18,6 +18,7 @@ from dllm_fast.evaluation.schema import (
     Manifest,
     Scored,
     confidence,
+    contenders,
     is_scored,
     winner,
 )
@@ -105,7 +106,8 @@ def routed(run: Results) -> dict[str, Method]:
 
     found = {
         SCORES[name].method: Method(
-            [best(_shortfalls(record, name)) for record in records], {"score": name, "vote": None}
+            [best(_shortfalls(record, settings, name)) for record in records],
+            {"score": name, "vote": None},
         )
         for name in known_scores(run)
     }
@@ -114,7 +116,9 @@ def routed(run: Results) -> dict[str, Method]:
     if is_function(settings["score"]):
         found[settings["score"]] = as_run
     by_task = "text" if settings["task"] == "custom" else settings["task"]
-    vote = Method([*map(_vote, records)], {"score": "average", "vote": by_task})
+    vote = Method(
+        [_vote(record, settings) for record in records], {"score": "average", "vote": by_task}
+    )
     return found | added | {"Vote": vote}
 
 
@@ -130,13 +134,13 @@ def _name_of_search(settings: Json) -> str:
     return f"Routed ({search.replace('exhaustive', 'shortlist')})"
 
 
-def _shortfalls(record: Scored, score: str) -> dict[int, float]:
-    return {p["position"]: 1 - confidence(p, score) for p in record["placements"]}
+def _shortfalls(record: Scored, settings: Json, score: str) -> dict[int, float]:
+    return {p["position"]: 1 - confidence(p, score) for p in contenders(record, settings)}
 
 
-def _vote(record: Scored) -> int:
+def _vote(record: Scored, settings: Json) -> int:
     answers = {p["position"]: p["answer"] for p in record["placements"]}
-    return elect(_shortfalls(record, "average"), answers)
+    return elect(_shortfalls(record, settings, "average"), answers)
 
 
 def _candidates(run: Results) -> dict[str, Method]:

@@ -13,7 +13,7 @@ from dllm_fast.decoding.history import History
 from dllm_fast.decoding.sampler import Order, Sampler
 from dllm_fast.decoding.scores import SCORES, best
 from dllm_fast.evaluation.metrics import AddedScore, Results, decide, summarize
-from dllm_fast.evaluation.schema import Json, Scored
+from dllm_fast.evaluation.schema import Json, Scored, contenders
 from dllm_fast.evaluation.selection import Rows
 from dllm_fast.evaluation.store import read_entries, read_manifest
 from dllm_fast.evaluation.traces import ONLY_WITH_TRACES, from_traces, history, restore
@@ -165,7 +165,8 @@ def _add_scores(run: Run, scores: Mapping[str, Score]) -> dict[str, AddedScore]:
             raise ValueError(f"{name!r} can't name a new row of a report; choose another name")
     added = {name: AddedScore(function, {}) for name, function in scores.items()}
     for record in run.scored if added else ():
-        placements = list(from_traces(record, restore).values())
+        restored = from_traces(record, lambda stored, trace: restore(stored, trace, run.settings))
+        placements = [restored[p["position"]] for p in contenders(record, run.settings)]
         for function, picks in added.values():
             picks[record["id"]] = _pick(function, placements)
     return added
@@ -201,6 +202,7 @@ def _route_arguments(run: Run, functions: Json) -> Json:
                     + (", or give --order FILE.py:NAME" if name == "order" else "")
                 )
             found[name] = functions[name]
+    found["schema"] = functions.get("schema", found["schema"])  # a pydantic model
     order = found.pop("order")
     if found["fast"]:  # all that it chose is spelled out, so it only caps the length
         found["gen_length"] = run.settings["longest"]

@@ -195,6 +195,20 @@ def is_scored(record: Entry) -> TypeGuard[Scored]:
     return "error" not in record
 
 
+def is_constrained(settings: Json) -> bool:
+    return settings["schema"] is not None or settings["regex"] is not None
+
+
+def is_cut_off(placement: Graded, settings: Json) -> bool:
+    return is_constrained(settings) and placement.get("finish_reason") == "length"
+
+
+def contenders(record: Scored, settings: Json) -> list[Graded]:
+    """The placements that may win. One that was cut off doesn't, unless all were."""
+    finished = [placement for placement in record["placements"] if placement["finished"]]
+    return [placement for placement in finished if not is_cut_off(placement, settings)] or finished
+
+
 def winner(record: Scored) -> Graded:
     return record["placements"][record["position"]]
 

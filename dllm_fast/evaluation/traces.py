@@ -2,6 +2,7 @@
 
 import base64
 import dataclasses
+import json
 from collections.abc import Callable
 from typing import TypeVar, cast
 
@@ -11,7 +12,16 @@ import numpy as np
 from dllm_fast.decoding.history import History
 from dllm_fast.decoding.sampler import steps_within
 from dllm_fast.decoding.scores import SCORES
-from dllm_fast.evaluation.schema import Graded, Json, Location, Scored, Trace, confidence
+from dllm_fast.evaluation.schema import (
+    Graded,
+    Json,
+    Location,
+    Scored,
+    Trace,
+    confidence,
+    is_constrained,
+    is_cut_off,
+)
 from dllm_fast.routing.results import Placement
 
 T = TypeVar("T")
@@ -95,6 +105,8 @@ def history(placement: Graded, trace: Trace, settings: Json) -> History:
     if settings["gen_length"] == "auto":
         length = by_token.size
         steps = steps_within(steps, length, settings["sampler"]["block_length"])
+    if constrained := is_constrained(settings):
+        steps = length
     if (
         not unmask_step.shape == by_token.shape == (length,)
         or not 0 <= unmask_step.max() < len(by_step) - 1 <= steps
@@ -106,18 +118,21 @@ def history(placement: Graded, trace: Trace, settings: Json) -> History:
         unmask_step,
         by_token,
         total=steps + 1,
-        by_tokens=settings["sampler"]["threshold"] is not None,
+        by_tokens=constrained or settings["sampler"]["threshold"] is not None,
         masked_confidence=masked,
         answer_confidence=placement.get("answer_confidence"),
         stopped=bool(unmask_step.min() < 0),
+        cut_off=is_cut_off(placement, settings),
     )
 
 
-def restore(stored: Graded, trace: Trace) -> Placement:
+def restore(stored: Graded, trace: Trace, settings: Json) -> Placement:
     """Of a finished placement."""
     values: Json = {name: stored.get(name) for name in _COPIED}
     values["fields"] = values["fields"] or {}
     values["scores"] = {n: x for n in SCORES if (x := confidence(stored, n)) is not None}
+    if settings["schema"] is not None and not is_cut_off(stored, settings):
+        values["_parse"] = json.loads
     # The steps of a choice are stored at the length of the longest.
     length = stored["answer_length"] if values["probabilities"] else None
     values["unmask_step"] = trace["unmask_step"][:length]
@@ -127,5 +142,5 @@ def restore(stored: Graded, trace: Trace) -> Placement:
         values["trace"] = numbers.astype(np.float32).reshape(-1, len(trace["tokens"]))
         return Placement(**values)
     placement = object.__new__(_Untraced)
-    vars(placement).update(values)
+    vars(placement).update(values, _leads={})
     return placement

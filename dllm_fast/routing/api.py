@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, cast
 
 from dllm_fast.decoding.sampler import Length, Sampler
+from dllm_fast.decoding.shapes import SchemaLike
 from dllm_fast.engine.budget import Budget
 from dllm_fast.engine.driver import Program, complete, stream
 from dllm_fast.models.model import Model
@@ -50,6 +51,8 @@ def route(
     vote: str | Extract | None = None,
     choices: Sequence[str] | None = None,
     weigh: str | None = None,
+    schema: SchemaLike | None = None,
+    regex: str | None = None,
     max_rows: int | None = None,
     backend: str | None = None,
     group: Any = None,
@@ -111,6 +114,8 @@ def decode(
     score: Scoring = "average",
     choices: Sequence[str] | None = None,
     weigh: str | None = None,
+    schema: SchemaLike | None = None,
+    regex: str | None = None,
     max_rows: int | None = None,
     backend: str | None = None,
     on_pass: OnPass | None = None,
@@ -152,6 +157,8 @@ def route_many(
     vote: str | Extract | None = None,
     choices: Sequence[str] | None = None,
     weigh: str | None = None,
+    schema: SchemaLike | None = None,
+    regex: str | None = None,
     max_rows: int | None = None,
     backend: str | None = None,
     token_budget: int | None = None,

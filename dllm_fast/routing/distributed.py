@@ -52,10 +52,11 @@ def run_across(
             raise ValueError(
                 "with a group, search must be 'exhaustive': the ranks exchange no running scores"
             )
-        asked = request.prompt, request.conditions, request.choices, request.settings.weigh
+        own = request.settings
+        asked = request.prompt, request.conditions, request.choices, own.weigh, own.shape
         if not (mine := request.positions[rank::ranks]):
             return asked, None
-        settings = dataclasses.replace(request.settings, positions=mine)
+        settings = dataclasses.replace(own, positions=mine)
         return asked, run(request.under(settings))
 
     asked, shares = zip(*gather(group, share), strict=True)

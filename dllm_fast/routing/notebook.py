@@ -5,13 +5,10 @@ serves light and dark themes. Users' text is escaped, and stands in <pre>, which
 """
 
 import html
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from dllm_fast.formats.tables import printable
-
-if TYPE_CHECKING:
-    from dllm_fast.routing.results import Placement
 
 _EARLY, _LATE = (40, 130, 255), (255, 150, 20)
 _EXCERPT = 160  # characters of an answer in the table
@@ -22,7 +19,25 @@ _PRE = (
 _CELL = "padding:.25em .8em .25em 0;text-align:left;vertical-align:baseline"
 
 
-def render(placements: Sequence["Placement"], winner: "Placement") -> str:
+class Token(NamedTuple):
+    text: str
+    step: int  # that unmasked it
+    confidence: float
+
+
+class Shown(NamedTuple):
+    """Of a placement."""
+
+    position: int
+    text: str
+    finished: bool
+    scores: dict[str, float]
+    probabilities: dict[str, float] | None
+    tokens: Iterable[Token]  # of its answer
+    leads: dict[int, str]  # the text between blanks, by the position that it stands before
+
+
+def render(placements: Sequence[Shown], winner: Shown) -> str:
     """`winner`'s tokens, above a table of the `placements`."""
     scores = [name for name in ("average", "decoded") if name in winner.scores]
     columns = ["Position", *(f"{name.capitalize()} confidence" for name in scores), "Answer"]
@@ -50,25 +65,25 @@ def _shade(lateness: float) -> str:
     return f"background-color:rgba({','.join(map(str, mixed))},.45)"
 
 
-def _tokens(placement: "Placement") -> str:
-    pieces = {i: piece for i, piece in enumerate(placement._pieces) if piece}
-    while pieces and next(reversed(pieces.values())).isspace():  # the text is stripped too
+def _tokens(placement: Shown) -> str:
+    pieces = {i: piece for i, piece in enumerate(placement.tokens) if piece.text}
+    while pieces and next(reversed(pieces.values())).text.isspace():  # the text is stripped too
         pieces.popitem()
     if not pieces:
         return _pre(_text(placement.text))
-    steps = {i: placement.unmask_step[i] for i in pieces}
-    first, last = min(steps.values()), max(steps.values())
+    steps = [piece.step for piece in pieces.values()]
+    first, last = min(steps), max(steps)
 
-    def token(i: int, piece: str) -> str:
-        shade = _shade((steps[i] - first) / max(1, last - first))
-        hint = f"step {steps[i]}, confidence {placement.trace[steps[i], i]:.3f}"
-        return f'<span style="{shade};border-radius:3px" title="{hint}">{_text(piece)}</span>'
+    def token(piece: Token) -> str:
+        shade = _shade((piece.step - first) / max(1, last - first))
+        hint = f"step {piece.step}, confidence {piece.confidence:.3f}"
+        return f'<span style="{shade};border-radius:3px" title="{hint}">{_text(piece.text)}</span>'
 
     ramp = "".join(f'<span style="{_shade(i / 5)}">&emsp;</span>' for i in range(6))
     key = f'<div style="opacity:.8;margin-top:.4em">Unmasked at step {first} {ramp} {last}</div>'
-    leads = placement._leads  # the text between blanks, which has no shade
+    leads = placement.leads  # they have no shade
     shown = (
-        _text(leads.get(i, "").rstrip(" ")) + (token(i, pieces[i]) if i in pieces else "")
+        _text(leads.get(i, "").rstrip(" ")) + (token(pieces[i]) if i in pieces else "")
         for i in sorted({*pieces, *leads})
     )
     return _pre("".join(shown), "line-height:1.6") + key
@@ -86,7 +101,7 @@ def _bar(value: float) -> str:
     )
 
 
-def _row(placement: "Placement", scores: Sequence[str], chosen: bool) -> str:
+def _row(placement: Shown, scores: Sequence[str], chosen: bool) -> str:
     cells = [f"{placement.position}{' (chosen)' * chosen}"]
     if placement.finished:
         text = placement.text[:_EXCERPT] + "\u2026" * (len(placement.text) > _EXCERPT)

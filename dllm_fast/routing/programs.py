@@ -94,7 +94,7 @@ def _placement(
     )
     if not contest.finished(position):
         return dataclasses.replace(placement, **found), None
-    answer = ending.read(tokens)
+    answer = decode.answer
     history = ledger.closed(() if ending.decode is not None and answer.empty else answer.columns)
     scores = {
         name: 1 - score.shortfall(history)
@@ -114,6 +114,7 @@ def _placement(
         finish_reason=answer.reason,
         _pieces=Pieces(_only(tokens, answer.columns, request.model.mask_id), ending.decode),
         _leads=ending.leads,
+        _parse=shape.parse if (shape := request.settings.shape) and decode.parses else None,
     ), history
 
 

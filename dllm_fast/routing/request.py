@@ -14,9 +14,11 @@ import torch
 from dllm_fast.checks import check_choice, check_int
 from dllm_fast.declare import values_of
 from dllm_fast.decoding.ending import Ending
+from dllm_fast.decoding.grammar import Grammar, compiled
 from dllm_fast.decoding.sampler import Decoding, steps_within
-from dllm_fast.decoding.schedule import Pass, plan_passes
+from dllm_fast.decoding.schedule import Pass, plan_constrained, plan_passes
 from dllm_fast.decoding.scores import SCORES
+from dllm_fast.decoding.shapes import Shape
 from dllm_fast.decoding.state import Course
 from dllm_fast.decoding.unmasking import Unmasking
 from dllm_fast.engine.budget import check_memory
@@ -51,6 +53,8 @@ class Request:
     # For `fast`, whose choices replace it in `settings`:
     whole: bool = False  # it may neither grow the length nor drop a placement
     was_fast: bool = False
+    # Compiled here, by whoever asks. The copies that an engine makes bring it along.
+    grammar: Grammar | None = field(default=None, repr=False)
     positions: tuple[int, ...] = field(init=False)
     plan: Sequence[Pass] = field(init=False, repr=False)
 
@@ -82,6 +86,18 @@ class Request:
         self.search.check(self.conditions)
         if (sampler.ban_eos or sampler.defer_eos) and not self.ending.end_ids:
             raise ValueError("ban_eos and defer_eos need a model with eos_ids")
+        if settings.shape is not None and self.grammar is None:
+            object.__setattr__(self, "grammar", self._compiled(settings.shape))
+
+    def _compiled(self, shape: Shape) -> Grammar:
+        if self.prompt.blanks:
+            raise ValueError(
+                f"{shape.setting} is for an answer in one piece, so blanks can't apply"
+            )
+        ending = Ending.of(self.model, self.prompt)  # with its stop strings
+        grammar = compiled(shape, self.model.tokenizer, ending, self.prompt.query)
+        grammar.warn_of_mismatches(self.outputs)
+        return grammar
 
     def _choose(self) -> Settings:
         expected = first_length(self.model, self.outputs) if self.outputs else None
@@ -201,7 +217,10 @@ class Request:
 
     @cached_property
     def ending(self) -> Ending:
-        return Ending.of(self.model, self.prompt)
+        ending = Ending.of(self.model, self.prompt)
+        if (shape := self.settings.shape) is None or shape.or_text:
+            return ending
+        return dataclasses.replace(ending, stop=())  # the grammar knows where they may end it
 
     @property
     def course(self) -> Course:
@@ -217,7 +236,8 @@ class Request:
         share = (
             partial(shared, self.model, self.prompt) if settings.sampler.share_examples else None
         )
-        return Course(self.plan, settings.sampler, unmasking, ending, provisional, share)
+        plan = self.plan if self.grammar is None else plan_constrained(self.plan, self.gen_length)
+        return Course(plan, settings.sampler, unmasking, ending, provisional, share, self.grammar)
 
 
 def _row_ids(prompt: Prompt, position: int, length: int, mask_id: int) -> list[int]:

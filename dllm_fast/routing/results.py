@@ -1,103 +1,16 @@
 """What routing returns, and how the winner is chosen."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field, fields
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from numbers import Real
 from typing import Any, NamedTuple
-
-import numpy as np
-from numpy.typing import NDArray
 
 from dllm_fast.decoding.history import History
 from dllm_fast.decoding.scores import SCORES, best, elect
 from dllm_fast.routing.notebook import render
+from dllm_fast.routing.placement import Placement
 from dllm_fast.routing.settings import Settings, as_json, extractor
-
-
-@dataclass(frozen=True)
-class Placement:
-    """The decode of one placement. It owns all that it holds.
-
-    Attributes:
-        position: How many examples stand before the query.
-        text: The answer up to its first EOS or stop string, stripped. Empty if unfinished, or if
-            the model has no tokenizer.
-        finished: False if the search dropped or never started it.
-        average_confidence: The mean of the trace (Eq. 6). None if unfinished or not scored.
-        decoded_confidence: The mean confidence at unmasking (Eq. 8). None if unfinished.
-        input_ids: The row, with its masks.
-        tokens: All G answer positions, uncut. One that was never committed holds the mask.
-        unmask_step: The step that committed each of them, or -1.
-        answer_length: How many of `tokens` make up the answer. Count throughput in these.
-        forward_passes: Rows that went through the model for this placement. With shared examples
-            they include those that primed them, unless they were found.
-        trace: [steps + 1, G]: the largest probability at each position, in each step reached.
-        scores: Each score that is known, by the name that `score=` takes.
-        finish_reason: Why the text ended: "eos", "stop" (a stop string), "length" (it filled every
-            position, so it may be cut short) or "choice". None if unfinished.
-        probabilities: With `choices`, the probability of each.
-        fields: With `blanks`, each one's text, up to its own end. `text` then joins them with the
-            template's text between them, and `finish_reason` is "length" if any of them is full.
-    """
-
-    position: int
-    text: str
-    finished: bool
-    average_confidence: float | None
-    decoded_confidence: float | None
-    input_ids: list[int] = field(repr=False)
-    tokens: list[int] = field(repr=False)
-    unmask_step: list[int] = field(repr=False)
-    answer_length: int
-    forward_passes: int
-    trace: NDArray[np.float32] = field(repr=False, compare=False)
-    scores: dict[str, float] = field(default_factory=dict, repr=False)
-    finish_reason: str | None = None
-    probabilities: dict[str, float] | None = field(default=None, repr=False)
-    fields: dict[str, str] = field(default_factory=dict, repr=False)
-    _pieces: Iterable[str] = field(default=(), repr=False, compare=False)  # of the answer's tokens
-    _leads: dict[int, str] = field(default_factory=dict, repr=False, compare=False)  # `Ending`'s
-    _found: int = field(default=0, repr=False, compare=False)  # tokens, primed for somebody else
-    _settings: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
-
-    @property
-    def settings(self) -> dict[str, Any]:
-        """What `fast=True` chose, as arguments that give this answer without it; else empty."""
-        return dict(self._settings)
-
-    @property
-    def gen_length(self) -> int:
-        """G, the answer positions that were used."""
-        return len(self.unmask_step)
-
-    def to_dict(self) -> dict[str, Any]:
-        """The attributes, ready for JSON."""
-        public = {f.name: getattr(self, f.name) for f in fields(self) if f.name[0] != "_"}
-        return public | {"trace": self.trace.tolist()}
-
-    def _repr_html_(self) -> str:
-        return render([self], self)
-
-
-class _MadeWhenRead:
-    """A field that may be given a function. N+1 rows of N examples are too many to make unasked."""
-
-    def __init__(self, name: str) -> None:
-        self._name = name
-
-    def __get__(self, owner: object, kind: type | None = None) -> Any:
-        if owner is None:
-            return self
-        if callable(value := vars(owner)[self._name]):
-            value = vars(owner)[self._name] = value()
-        return value
-
-    def __set__(self, owner: object, value: object) -> None:
-        vars(owner)[self._name] = value
-
-
-Placement.input_ids = _MadeWhenRead("input_ids")  # type: ignore[assignment]
 
 
 @dataclass(frozen=True)
@@ -116,6 +29,11 @@ class RouteResult:
     def text(self) -> str:
         """The winner's text."""
         return self.winner.text
+
+    @property
+    def parsed(self) -> Any:
+        """With `schema`, the winner's JSON value, or the model's instance."""
+        return self.winner.parsed
 
     @property
     def fields(self) -> dict[str, str]:
@@ -148,6 +66,7 @@ class RouteResult:
             **({"settings": as_json(self.settings)} if self.settings else {}),
             "text": self.text,
             "fields": self.fields,
+            **self.winner._json(),
             "position": self.position,
             "gen_length": self.gen_length,
             "forward_passes": self.forward_passes,
@@ -155,7 +74,8 @@ class RouteResult:
         }
 
     def _repr_html_(self) -> str:
-        return render(self.placements, self.winner)
+        shown = [placement._shown() for placement in self.placements]
+        return render(shown, shown[self.position])
 
 
 class Decodes(NamedTuple):
@@ -165,6 +85,7 @@ class Decodes(NamedTuple):
 
 def choose(decodes: Decodes, settings: Settings) -> RouteResult:
     placements, histories = decodes
+    histories = {p: history for p, history in histories.items() if not history.cut_off} or histories
     if callable(score := settings.score):
         own = {position: own_score(score, placements[position]) for position in histories}
         if settings.vote is None:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from dllm_fast.decoding.pool import Pool
 from dllm_fast.decoding.sampler import Sampler
+from dllm_fast.decoding.shapes import SchemaLike
 from dllm_fast.engine.passes import Batch, grouped, shape_of
 from dllm_fast.models.model import Model
 from dllm_fast.prompts.prompt import Prompt
@@ -54,6 +55,8 @@ class Router:
         vote: str | Extract | None = None,
         choices: Sequence[str] | None = None,
         weigh: str | None = None,
+        schema: SchemaLike | None = None,
+        regex: str | None = None,
         max_rows: int | None = None,
         backend: str | None = None,
     ) -> None:

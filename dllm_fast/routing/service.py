@@ -5,6 +5,7 @@ from concurrent.futures import Future
 from typing import Self
 
 from dllm_fast.decoding.sampler import Length, Sampler
+from dllm_fast.decoding.shapes import SchemaLike
 from dllm_fast.engine.budget import Budget
 from dllm_fast.engine.worker import Worker
 from dllm_fast.models.model import Model
@@ -69,6 +70,8 @@ class Engine:
         vote: str | Extract | None = None,
         choices: Sequence[str] | None = None,
         weigh: str | None = None,
+        schema: SchemaLike | None = None,
+        regex: str | None = None,
         max_rows: int | None = None,
         backend: str | None = None,
         group: None = None,

@@ -12,12 +12,13 @@ from dllm_fast.checks import check_bool, check_choice, check_int
 from dllm_fast.declare import is_function, setting, with_section
 from dllm_fast.decoding.sampler import Decoding, Length, Sampler, as_stored
 from dllm_fast.decoding.scores import SCORES
+from dllm_fast.decoding.shapes import SchemaLike, Shape, regex_shape, schema_shape
 from dllm_fast.prompts.wording import Wording, checked_blanks
 from dllm_fast.search import SearchLike, describe, get_search
 from dllm_fast.search.searches import Exhaustive
 
 if TYPE_CHECKING:
-    from dllm_fast.routing.results import Placement
+    from dllm_fast.routing.placement import Placement
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -56,6 +57,14 @@ class Settings(Wording, Decoding):
         "How choices are weighed: by their likelihood, as bound, chain or confident estimates it, "
         "or by contrast, which sets choices of unequal lengths against an empty query. By default "
         "by contrast.",
+    )
+    schema: SchemaLike | None = setting(
+        None,
+        "The answer is JSON that matches this JSON schema, and is committed from the left. In "
+        "Python, a dict or a pydantic model; the result's `parsed` has the value.",
+    )
+    regex: str | None = setting(
+        None, "The whole answer matches this pattern, and is committed from the left."
     )
     max_rows: int | None = setting(
         None, "At most this many rows in one pass, and in the cache, to bound memory.", stored=False
@@ -102,8 +111,36 @@ class Settings(Wording, Decoding):
         resolved["blanks"] = blanks
         if self.choices is not None:
             resolved["choices"] = self._checked_choices(self.choices)
+        if self.schema is not None:
+            resolved["schema"] = schema_shape(self.schema)
         for name, value in resolved.items():
             object.__setattr__(self, name, value)
+        if self.shape is not None:
+            self._check_constrained(self.shape.setting)
+
+    @functools.cached_property
+    def shape(self) -> Shape | None:
+        """What an answer must match."""
+        if self.schema is not None:
+            return schema_shape(self.schema)
+        return None if self.regex is None else regex_shape(self.regex)
+
+    def _check_constrained(self, name: str) -> None:
+        sampler = as_stored(self.sampler)
+        reasons = {
+            "regex": (name == "schema" and self.regex is not None, "says what the answer is"),
+            "choices": (self.choices is not None, "says what the answer is"),
+            "blanks": (self.blanks, "is for an answer in one piece"),
+            f"order {sampler.order!r}": (
+                sampler.order not in (Sampler.order, "left"),
+                "commits tokens from the left",
+            ),
+            "ban_eos": (sampler.ban_eos, "decides where the answer may end"),
+            "defer_eos": (sampler.defer_eos, "decides where the answer may end"),
+        }
+        for other, (given, reason) in reasons.items():
+            if given:
+                raise ValueError(f"{name} {reason}, so {other} can't apply; drop one of the two")
 
     def _checked_choices(self, choices: Sequence[str]) -> tuple[str, ...]:
         texts = not isinstance(choices, str) and isinstance(choices, Sequence)
@@ -154,6 +191,8 @@ class DecodingKeywords(TypedDict, total=False):
     instruction: str
     stop: str | Sequence[str] | None
     chat: bool
+    schema: SchemaLike | None
+    regex: str | None
     sampler: Sampler
     score: Scoring
     positions: Sequence[int] | None
@@ -202,7 +241,7 @@ def name_of(value: Any) -> Any:
 
 def _stored(values: Mapping[str, Any]) -> dict[str, Any]:
     kept = {field.name: name_of(values[field.name]) for field in FIELDS if field.metadata["stored"]}
-    return as_json(kept)
+    return as_json(kept) | {"schema": kept["schema"] and kept["schema"].given}
 
 
 def as_json(arguments: Mapping[str, Any]) -> dict[str, Any]:

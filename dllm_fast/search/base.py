@@ -20,7 +20,10 @@ class Scoreboard(Protocol):
     def finished(self, position: int) -> bool: ...
 
     def shortfall(self, position: int, upto: int | None = None) -> float:
-        """The score lost so far or by progress `upto`; finally 1 - score. Waits for the GPU."""
+        """The score lost by progress `upto`, or else so far. Waits for the GPU.
+
+        Finally that is 1 - score, and `CUT_OFF` more for an answer that can't win for that reason.
+        """
 
     def leap(self, positions: Sequence[int], progress: int) -> None:
         """Skip to `progress` if the passes up to it are already known, as in a replay."""

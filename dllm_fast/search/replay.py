@@ -4,7 +4,7 @@ import bisect
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from dllm_fast.decoding.scores import SCORES, best
+from dllm_fast.decoding.scores import CUT_OFF, SCORES, best
 from dllm_fast.search.base import Search
 
 if TYPE_CHECKING:
@@ -23,7 +23,10 @@ class Replay:
 
     def __init__(self, histories: Histories, score: str) -> None:
         self.curves = {p: SCORES[score].curve(history) for p, history in histories.items()}
-        self.finals = {p: SCORES[score].shortfall(history) for p, history in histories.items()}
+        self._behind = {p: CUT_OFF * history.cut_off for p, history in histories.items()}
+        self.finals = {
+            p: SCORES[score].shortfall(h) + self._behind[p] for p, h in histories.items()
+        }
         self.room = len(histories)
         self.positions: Sequence[int] = sorted(histories)
         self.total = histories[self.positions[0]].total
@@ -37,8 +40,10 @@ class Replay:
         return self.progress(position) == self.total
 
     def shortfall(self, position: int, upto: int | None = None) -> float:
-        upto = self.progress(position) if upto is None else upto
-        return self.curves[position].at(upto)
+        if upto is not None:
+            return self.curves[position].at(upto)
+        behind = self._behind[position] * self.finished(position)
+        return self.curves[position].at(self.progress(position)) + behind
 
     def leap(self, positions: Sequence[int], progress: int) -> None:
         for p in positions:

@@ -1,0 +1,194 @@
+"""A shape compiled for a tokenizer, by llguidance, and one answer's way through it.
+
+An answer has two matchers. One reads its tokens, and says which may come next. The other reads its
+bytes, and finds those that are forced. llguidance can force tokens itself, but it has no bound on
+how many, and where a tokenizer normalizes the text it then allows only a token that it refuses.
+"""
+
+import functools
+import json
+import re
+import warnings
+from collections.abc import Sequence
+from itertools import takewhile
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dllm_fast.decoding.ending import Ending
+from dllm_fast.decoding.shapes import Mismatch, Shape
+from dllm_fast.extras import require
+from dllm_fast.models.tokens import decode
+
+MOST_FORCED = 1024  # bytes after one token
+# For one step: about 15 ms in the lexer, and 3 ms in the parser.
+_LIMITS = {"step_lexer_fuel": 200_000, "step_max_items": 50_000, "verbose_errors": False}
+_ONLY = {1 << byte: byte for byte in range(256)}  # by a mask that allows nothing else
+_NOISE = re.compile(
+    r"^at \d+\(\d+\): (failed to compile JSON schema: )?|\n +\d+ \|.*|<non-verbose/>", re.DOTALL
+)
+
+
+@functools.lru_cache(maxsize=4)
+def _vocabulary(tokenizer: Any, end_id: int) -> Any:
+    """It takes about a second for 126,000 tokens."""
+    convert = require("llguidance.hf", "schema").from_tokenizer
+    try:
+        return convert(tokenizer, eos_token=end_id)
+    except ValueError as error:
+        raise ValueError(
+            f"schema and regex can't use this model's tokenizer, a {type(tokenizer).__name__}: "
+            f"they need a fast one whose tokens spell bytes, as WordPiece's don't ({error!s:.100})"
+        ) from None
+
+
+@functools.cache
+def _bytes() -> Any:
+    return require("llguidance", "schema").LLTokenizer("byte")
+
+
+def _matcher(vocabulary: Any, lark: str) -> Any:
+    llguidance = require("llguidance", "schema")
+    lark = '%llguidance {"no_forcing": true}\n' + lark
+    limits = llguidance.LLParserLimits(**_LIMITS)
+    return llguidance.LLMatcher(vocabulary, lark, log_level=0, limits=limits)
+
+
+def _allowed(matcher: Any, vocab: int | None = None) -> NDArray[np.bool_]:
+    bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
+    return np.unpackbits(bits, count=vocab, bitorder="little").view(bool)
+
+
+class Grammar:
+    """It never changes, so requests and threads share it. Get one from `compiled`."""
+
+    def __init__(
+        self,
+        shape: Shape,
+        tokenizer: Any,
+        mask_id: int,
+        end_ids: tuple[int, ...],
+        stop: tuple[str, ...],
+        lead: bool,
+    ) -> None:
+        self.shape, self.vocabulary = shape, _vocabulary(tokenizer, end_ids[0])
+        self.barred = {mask_id, *end_ids}  # they may not be marked as special
+        self.by_token = _matcher(self.vocabulary, shape.lark(lead))
+        self.by_byte = _matcher(_bytes(), shape.lark(lead))
+        self._exact = _matcher(_bytes(), shape.lark(False)) if lead else self.by_byte
+        for matcher in (self._exact, self.by_token):  # a grammar that nothing matches fails here
+            matcher.compute_bitmask()
+            self.check(matcher)
+        # Where the value may end, these end it: end tokens, and those that open a stop string.
+        self.enders = set(end_ids)
+        if stop:
+            strings = " | ".join(json.dumps(string[:32], ensure_ascii=False) for string in stop)
+            stops = _matcher(self.vocabulary, f"start: STOP\nSTOP: ({strings}) /(?s:.*)/")
+            self.enders |= set(np.flatnonzero(_allowed(stops)).tolist()) - {mask_id}
+
+    def check(self, matcher: Any) -> None:
+        if matcher.is_error():
+            cause = " ".join(_NOISE.sub("", matcher.get_error()).split())
+            if cause == "NoExtensionBias":
+                cause = "it leads to a point where no token matches"
+            raise ValueError(f"{self.shape.setting} can't be enforced: {cause:.300}")
+
+    def spells(self, token: int) -> bool:
+        """A head may have more rows than the tokenizer has tokens, and ids may have gaps."""
+        known = token < self.vocabulary.vocab_size and token not in self.barred
+        return known and bool(self.vocabulary.decode_bytes([token]))
+
+    def matches(self, text: str) -> bool:
+        matcher, spelled = self._exact.deep_copy(), list(text.encode())
+        return matcher.try_consume_tokens(spelled) == len(spelled) and matcher.is_accepting()
+
+    def warn_of_mismatches(self, outputs: Sequence[str]) -> None:
+        for i, output in enumerate(outputs):
+            spellings = map(self.shape.respaced, {output, output.strip()})
+            if output and not any(map(self.matches, spellings)):
+                rule = ", whose keys an answer has in their order, and no others" * ("{" in output)
+                warnings.warn(
+                    f"example {i}'s output {output!r:.80} doesn't match the {self.shape.setting}"
+                    f"{rule if self.shape.parse else ''}; answers may suffer",
+                    Mismatch,
+                    stacklevel=1,
+                )
+
+    def trimmed(self, text: str) -> str:
+        """A whole value, stripped as other answers are, unless it would then cease to match."""
+        shorter = (x for x in (text.strip(), text.removeprefix(" ")) if x != text)
+        return next(filter(self.matches, shorter), text)
+
+
+_cached = functools.lru_cache(maxsize=64)(Grammar)
+
+
+def compiled(shape: Shape, tokenizer: Any, ending: Ending, query: Sequence[int]) -> Grammar:
+    """After a `query` that ends in a visible character, the answer may bring a space."""
+    if tokenizer is None or not ending.end_ids:
+        raise ValueError(f"{shape.setting} needs a model with a tokenizer and eos_ids")
+    lead = bool(decode(tokenizer, query[-1:])[-1:].strip())
+    end_ids = (*ending.end_ids, *ending.marks)
+    return _cached(shape, tokenizer, ending.mask_id, end_ids, tuple(ending.stop), lead)
+
+
+class Matcher:
+    """One answer under way."""
+
+    def __init__(self, grammar: Grammar) -> None:
+        self._grammar, self._vocabulary = grammar, grammar.vocabulary
+        self._by_token, self._by_byte = grammar.by_token.deep_copy(), grammar.by_byte.deep_copy()
+        self._ahead = b""  # forced bytes that `_by_byte` has read, and no token has spelled yet
+        self.tokens: list[int] = []
+
+    @property
+    def text(self) -> str:
+        return self._vocabulary.decode_str(self.tokens)
+
+    @property
+    def complete(self) -> bool:
+        """Nothing can follow."""
+        return self._by_token.is_stopped()
+
+    def ends_at(self, token: int) -> bool:
+        return token in self._grammar.enders and self._by_token.is_accepting()
+
+    def take(self, *tokens: int) -> bool:
+        """Go on with as many of `tokens` as are allowed. Returns whether any was."""
+        wanted = list(takewhile(self._grammar.spells, tokens))
+        taken = wanted[: self._by_token.try_consume_tokens(wanted)]
+        self._grammar.check(self._by_token)
+        spelled = self._vocabulary.decode_bytes(taken)
+        if unread := spelled[len(self._ahead) :]:
+            self._by_byte.consume_tokens(list(unread))
+        self._ahead = self._ahead[len(spelled) :]
+        self.tokens += taken
+        return bool(taken)
+
+    def force(self, most: int, to_the_end: bool = True) -> None:
+        """Take the tokens that must come next, but not the last if what follows may join it."""
+        matcher = self._by_byte
+        while len(self._ahead) < MOST_FORCED and not matcher.is_stopped():
+            if (byte := _ONLY.get(int.from_bytes(matcher.compute_bitmask(), "little"))) is None:
+                break
+            matcher.consume_token(byte)
+            self._ahead += bytes([byte])
+        if not self._ahead:
+            return
+        if matcher.is_stopped():
+            tokens = self._vocabulary.tokenize_bytes(self._ahead)[: None if to_the_end else -1]
+        else:
+            tokens = self._vocabulary.tokenize_partial(self._ahead, self.tokens[-1:])[0]
+        self.take(*tokens[:most])
+
+    def allowed(self, vocab: int) -> NDArray[np.bool_]:
+        """[vocab]: the tokens that `take` or `ends_at` would accept."""
+        grammar, allowed = self._grammar, _allowed(self._by_token, vocab)
+        grammar.check(self._by_token)
+        allowed[[token for token in grammar.barred if token < vocab]] = False
+        if self._by_token.is_accepting():
+            allowed[[token for token in grammar.enders if token < vocab]] = True
+        if not allowed.any():
+            raise ValueError(f"{grammar.shape.setting} needs a token that this model can't predict")
+        return allowed
