@@ -7,7 +7,7 @@ import dllm_fast
 
 NAME = "answerdotai/ModernBERT-base"
 net, tokenizer = AutoModelForMaskedLM.from_pretrained(NAME), AutoTokenizer.from_pretrained(NAME)
-capitals = [("France", "Paris"), ("Japan", "Tokyo")]
+capitals = [("France", "Paris"), ("Japan", "Tokyo"), ("Egypt", "Cairo")]
 
 adapted = dllm_fast.adapt(net, tokenizer)  # `net` may be quantised, or wrapped with LoRA
 print(dllm_fast.route(adapted, "Italy", capitals, gen_length=1).text)
