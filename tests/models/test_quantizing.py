@@ -272,12 +272,14 @@ def test_what_cannot_be_quantised_is_named(tmp_path, monkeypatch):
 @pytest.mark.parametrize("biased", [False, True])
 def test_a_packed_block_is_the_plain_one_with_its_norms_and_gate_fused(biased, dtype):
     shape = dataclasses.replace(TOY, mlp=100, qkv_bias=biased, out_bias=biased, mlp_bias=biased)
-    packed = random_model(shape, "cpu", dtype, "w8a8").forward.blocks[0]
+    net = random_model(shape, "cpu", dtype, "w8a8").forward
+    packed = net.blocks[0]
     for norm in (packed.attention_norm, packed.mlp_norm):
         norm.weight.copy_(5 * noise(0, 64))
     onednn.unpack_linears(plain := copy.deepcopy(packed))
     assert (type(packed), type(plain)) == (onednn.W8A8Block, Block)
     x, attended = (noise(1, 2, 67, 64) / 8).to(dtype)
     most = 2e-3 if dtype == torch.float32 else 0.04  # a last bit can tip a rounding to int8
-    assert distance(packed.normed_qkv(x), plain.normed_qkv(x)) < most
+    rope = net._rope(torch.arange(67))
+    assert max(map(distance, packed.project(x, rope), plain.project(x, rope))) < most
     assert distance(packed.mix(x, attended), plain.mix(x, attended)) < most

@@ -124,6 +124,17 @@ class W8A8Block(Block):
     gate_up: Any
     down: Any
 
+    @staticmethod
+    def rotate(x: Tensor, rope: Tensor) -> None:
+        """With no wider copy: beside the rounding to int8, that to `x`'s type is small."""
+        (low, high), (cos, _, _, sin) = (
+            x.chunk(2, -1),
+            rope.to(x.dtype).flatten(1)[:, None].chunk(4, -1),
+        )
+        from_low = low * sin
+        low.mul_(cos).addcmul_(high, sin, value=-1)
+        torch.addcmul(from_low, high, cos, out=high)
+
     def normed_qkv(self, x: Tensor) -> Tensor:
         return self.qkv(x, norm=(self.attention_norm.weight, self.attention_norm.eps))
 

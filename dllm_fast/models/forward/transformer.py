@@ -56,6 +56,8 @@ class Block(nn.Module):
             self.gate_up = nn.Linear(shape.width, 2 * shape.mlp, bias=shape.mlp_bias)
             self.down = nn.Linear(shape.mlp, shape.width, bias=shape.mlp_bias)
 
+    rotate = staticmethod(rotate)
+
     def normed_qkv(self, x: Tensor) -> Tensor:
         return self.qkv(self.attention_norm(x))
 
@@ -68,7 +70,7 @@ class Block(nn.Module):
         if self.q_norm is not None and self.k_norm is not None:
             q, k, v = qkv.split([self.heads, self.kv_heads, self.kv_heads], 1)
             qkv = torch.cat((self.q_norm(q), self.k_norm(k), v), 1)
-        rotate(qkv[:, : self.heads + self.kv_heads], rope)
+        self.rotate(qkv[:, : self.heads + self.kv_heads], rope)
         return qkv[:, : self.heads], qkv[:, self.heads :].unflatten(1, (2, -1))
 
     def mix(self, x: Tensor, attended: Tensor) -> Tensor:
