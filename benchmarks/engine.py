@@ -38,9 +38,11 @@ class Queries(NamedTuple):
         lengths = (tokens + spread * n // 8 for n in eighths)
         return cls(case, [prompt_of(case._replace(tokens=n)) for n in lengths])
 
-    def routed(self, model: Model, cache: str) -> Way:
-        case, sampler = self.case, Sampler(cache=cache, block_length=self.case.block)
-        return partial(route, model, gen_length=case.length, steps=case.steps, sampler=sampler)
+    def routed(self, model: Model, fast: bool = False, **settings: Any) -> Way:
+        """Random weights pass no threshold, so every way follows one fixed schedule."""
+        case, sampler = self.case, Sampler(block_length=self.case.block, **settings)
+        size = dict(gen_length=case.length, steps=case.steps)
+        return partial(route, model, sampler=sampler, fast=fast, **size)
 
     def plain(self, model: Model) -> Way:
         case, net = self.case, plain_twin(model.forward)
@@ -65,14 +67,19 @@ def _seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def _routing(model: Model, queries: Queries) -> Iterator[Figure]:
-    targets = {"block": 1.15, "nested": 0.7}
-    ways = {cache: queries.routed(model, cache) for cache in targets}
-    seconds = queries.seconds(ways | {PLAIN: queries.plain(model)})
+def _fast(model: Model, queries: Queries, name: str) -> dict[str, Way]:
+    """Each query has examples of its own, which the first way primes and the second finds."""
+    return dict.fromkeys((f"{name}, primed anew", name), queries.routed(model, fast=True))
+
+
+def _routing(
+    plain: Model, queries: Queries, ways: dict[str, Way], targets: dict[str, float]
+) -> Iterator[Figure]:
+    seconds = queries.seconds(ways | {PLAIN: queries.plain(plain)})
     yield Figure(f"{PLAIN}, seconds", seconds[PLAIN])
-    for way, target in targets.items():
-        name = f"five placements, {way}, over {PLAIN}"
-        yield Figure(name, seconds[way] / seconds[PLAIN], at_most=target, seconds=seconds[way])
+    for way in ways:
+        name, ratio = f"five placements, {way}, over {PLAIN}", seconds[way] / seconds[PLAIN]
+        yield Figure(name, ratio, at_most=targets.get(way), seconds=seconds[way])
 
 
 def _choices(model: Model, queries: Queries) -> Iterator[Figure]:
@@ -118,7 +125,7 @@ def _sixteen(model: Model, queries: Queries) -> Iterator[Figure]:
 def _profiled(model: Model, queries: Queries) -> Iterator[Figure]:
     """One profile, and last: it can slow later launches, and leave a second one empty."""
     case, on_gpu = queries.case, model.device == "cuda"
-    work = partial(queries.routed(model, "block"), queries.prompts[1])
+    work = partial(queries.routed(model, cache="block"), queries.prompts[1])
     seconds = min(_seconds(work) for _ in range(2))  # without the profiler, which slows the host
     with profile(activities=[ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU]) as seen:
         work()
@@ -135,7 +142,10 @@ def at_work(device: str, model: str, task: str) -> Iterator[Figure]:
     built, queries = random_model(SHAPES[model], device, torch.bfloat16), Queries.of(task)
     case = queries.case
     yield from against_floors(built, case.tokens, case.length, case.query, case.block)
-    for figures in (_routing, _choices, _sixteen, _profiled):
+    targets = {"block cache": 1.15, "nested cache": 0.7, "fast": 0.45}
+    ways = {f"{cache} cache": queries.routed(built, cache=cache) for cache in ("block", "nested")}
+    yield from _routing(built, queries, ways | _fast(built, queries, "fast"), targets)
+    for figures in (_choices, _sixteen, _profiled):
         yield from figures(built, queries)
 
 
@@ -160,3 +170,5 @@ def in_eight_bits(device: str, model: str, task: str, kind: str) -> Iterator[Fig
         seconds = medians({"bfloat16": theirs[name], kind: ours[name]}, device, 10)
         label, ratio = f"{name} of five placements", seconds[kind] / seconds["bfloat16"]
         yield Figure(f"{label}, {kind} over bfloat16", ratio, at_most=target, seconds=seconds[kind])
+    ways = _fast(rounded, queries, f"fast in {kind}")
+    yield from _routing(plain, queries, ways, {"fast in fp8": 0.33})

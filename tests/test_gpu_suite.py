@@ -33,7 +33,7 @@ def toy_figures(name):
 def distinct_stages():
     """At a toy size, stages that differ only in their arguments are the same."""
     names = {s.figures.keywords["function"]: s.name for s in reversed(gpu_suite.STAGES)}
-    tested_elsewhere = {"smoke", "packed", "engine", "sweep", "routing-llada-sudoku"}
+    tested_elsewhere = {"sweep", "routing-llada-sudoku", *(x.name for x in gpu_suite.DEFAULT)}
     return [name for name in reversed(names.values()) if name not in tested_elsewhere]
 
 
@@ -59,6 +59,8 @@ def test_the_engine_stage_has_its_targets_and_ends_with_its_one_profile(monkeypa
     assert [x.at_most for name, x in figures.items() if f"over {engine.PLAIN}" in name] == [
         1.15,
         0.7,
+        None,
+        0.45,
     ]
 
 
