@@ -39,7 +39,8 @@ def distinct_stages():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", distinct_stages())
-def test_a_stage_gives_figures_that_can_be_saved(name):
+def test_a_stage_gives_figures_that_can_be_saved(name, monkeypatch):
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))  # a rival's
     figures = toy_figures(name)
     assert figures
     for figure in figures.values():

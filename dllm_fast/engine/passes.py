@@ -202,11 +202,11 @@ class Runner:
         return in_place
 
     def lease(self, rows: int, length: int, capacity: int) -> list[int] | None:
-        """Ranges of an arena of at least `capacity` tokens. None if others must end first."""
-        if self._arena is None or self._arena.capacity < max(capacity, rows * length):
+        """Ranges of an arena of about `capacity` tokens or more. None if others must end first."""
+        if not self._holds(rows * length, capacity):
             if self._arena and self._arena.ranges.leased:
                 return None
-            self._borrow(max(capacity, rows * length), budgeted=capacity > 0)
+            self._borrow(rows * length, capacity)
         assert self._arena is not None
         return self._arena.lease(rows, length)
 
@@ -214,14 +214,21 @@ class Runner:
         assert self._arena is not None
         self._arena.ranges.give_back(lease)
 
-    def _borrow(self, capacity: int, budgeted: bool = False) -> None:
+    def _holds(self, needed: int, budgeted: int) -> bool:
+        """A budget follows the free memory. Being a little short of it beats capturing anew."""
+        if (arena := self._arena) is None:
+            return False
+        return arena.capacity >= max(needed, budgeted * 7 // 8 if arena.ladder else budgeted)
+
+    def _borrow(self, needed: int, budgeted: int = 0) -> None:
         net = self._caching
         assert net is not None
         if self._arena is None:
             with contextlib.suppress(IndexError):  # another thread may take the last
                 self._arena = net.idle.pop().moved_in()
-        if self._arena is not None and self._arena.capacity >= capacity:
+        if self._holds(needed, budgeted):
             return
+        capacity = max(needed, budgeted)
         if self._arena and self._arena.ladder and not budgeted:  # so that captures soon stop
             capacity = max(capacity, self._arena.capacity * 3 // 2)
         self._arena = None

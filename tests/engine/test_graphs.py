@@ -34,9 +34,16 @@ SAMPLERS = [Sampler(block_length=4, cache=cache) for cache in (None, *CACHES)]
 
 
 @pytest.fixture
-def twins(family, monkeypatch):
+def twins(family, monkeypatch, request):
+    if "whole_ladder" not in request.fixturenames:  # capturing it is most of a short test's time
+        monkeypatch.setattr(graphs, "RUNGS", (32, 128, 320))
     with graphed_twins(family, monkeypatch) as found:
         yield found
+
+
+@pytest.fixture
+def whole_ladder():
+    return RUNGS
 
 
 def mixed(count, samplers=SAMPLERS):
@@ -60,7 +67,9 @@ def assert_same(results, others):
 
 
 @pytest.mark.slow
-def test_after_warming_up_every_small_pass_replays_and_none_captures(twins, monkeypatch):
+def test_after_warming_up_every_small_pass_replays_and_none_captures(
+    twins, whole_ladder, monkeypatch
+):
     (plain, graphed, recorders), run, passes = twins, Runner.run, []
 
     def counted(runner, entries):
@@ -74,7 +83,7 @@ def test_after_warming_up_every_small_pass_replays_and_none_captures(twins, monk
     wanted = list(route_many(plain, mixed(200, SAMPLERS[1:])))
     monkeypatch.setattr(Runner, "run", counted)
     assert_same(route_many(graphed, mixed(200, SAMPLERS[1:]), token_budget=1000), wanted)
-    assert [recorder.captures for recorder in recorders] == [len(RUNGS)]
+    assert [recorder.captures for recorder in recorders] == [len(whole_ladder)]
     assert {(captures, replays) for small, captures, replays in passes if small} == {(0, 1)}
     assert (False, 0, 0) in passes  # and the larger ones ran too, with no graph
     assert len(passes) > 50
@@ -90,8 +99,8 @@ def test_lone_routes_share_one_models_graphs_and_two_threads_do_not_mix(twins):
     route(graphed, random_prompt(90, 8, 2), [], 8, sampler=SAMPLERS[1])  # the largest
     assert_same([work(graphed, query) for query in mixed(8)], wanted)
     (recorder,) = recorders
-    assert recorder.captures == len(RUNGS)
-    assert recorder.replays > len(RUNGS) + 8 * 4
+    assert recorder.captures == len(graphs.RUNGS)
+    assert recorder.replays > len(graphs.RUNGS) + 8 * 4
     with ThreadPoolExecutor(2) as pool:
         assert_same(pool.map(work, [graphed] * 8, mixed(8)), wanted)
     assert graphed.forward.idle
@@ -110,7 +119,7 @@ def test_a_later_call_keeps_the_graphs_if_it_gets_their_memory_again(memory, mon
             net.idle[0].vacated_at = 4096
         if memory == "full":
             storage.resize_ = mock.Mock(side_effect=torch.OutOfMemoryError("CUDA out of memory"))
-        assert_same(route_many(graphed, mixed(2, SAMPLERS[1:]), token_budget=400), wanted)
+        assert_same(route_many(graphed, mixed(2, SAMPLERS[1:]), token_budget=410), wanted)
         route(graphed, Prompt([1]), gen_length=2, sampler=SAMPLERS[1])
     assert [recorder.captures for recorder in recorders] == [2] * (1 + (memory != "free"))
     assert [arena.kept.untyped_storage().nbytes() for arena in net.idle] == [0]
@@ -198,12 +207,12 @@ def test_rocm_gets_no_packed_attention(hip, packs, monkeypatch):
 
 def test_only_a_lone_calls_arena_grows_beyond_what_is_asked(twins):
     found = []
-    for capacity in (0, 0, 160):
+    for capacity in (0, 0, 180):
         runner = Runner(twins[1])
         runner.lease(1, 100 + len(found), capacity)
         found.append(runner.capacity)
         runner.close(keep_arena=True)
-    assert found == [100, 150, 160]
+    assert found == [100, 150, 180]
 
 
 class Calls(TorchDispatchMode):
