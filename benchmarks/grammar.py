@@ -104,7 +104,6 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--placements", type=int, nargs="+", default=[1, 5])
     options = parser.parse_args(arguments)
-    torch.set_num_threads(1)  # so that this thread's clock sees all of the work
     tokenizer, text = filled_up(options.tokenizer, options.vocab), json.dumps(VALUE)
 
     def encode(text: str) -> list[int]:
@@ -145,4 +144,5 @@ def main(arguments: list[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
+    torch.set_num_threads(1)  # so that this thread's clock sees all of the work
     main()

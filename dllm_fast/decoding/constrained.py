@@ -75,10 +75,8 @@ class Proposing(NamedTuple):
         If they have mass a, a token comes of the first draw with probability p, and of this one
         with (1 - a) p / a. That makes p / a, as long as the two draws are independent.
         """
-        rule, refused = (
-            self.unmasking._replace(width=1),
-            torch.from_numpy(~allowed).to(logits.device),
-        )
+        rule = self.unmasking._replace(width=1)
+        refused = torch.from_numpy(~allowed).to(logits.device)
         if rule.temperature and (rule.top_p or rule.top_k):  # they filtered the first draw
             (ranking,) = rule.rankings(rule.rows(logits, mask_id))
             if not (dropped := refused | ranking[0].isneginf()).all():
@@ -143,7 +141,8 @@ class ConstrainedDecode(Decode):
         if not self._take(proposals[0]):
             allowed = self._matcher.allowed(logits.shape[-1])
             own = logits[:, offer.columns.start]
-            self._take(proposing.among(allowed, own, offer, self._pool.mask_id))
+            moved = self._take(proposing.among(allowed, own, offer, self._pool.mask_id))
+            assert moved
         while not self._reason and (i := len(taken) - first) < len(proposals):
             sure = threshold is None or judged[0][i] >= threshold
             if not (sure and taken[first:] == proposals[:i] and self._take(proposals[i])):

@@ -22,7 +22,7 @@ from dllm_fast.extras import require
 from dllm_fast.models.tokens import decode
 
 MOST_FORCED = 1024  # bytes after one token
-# For one step: about 15 ms in the lexer, and 3 ms in the parser.
+# For one step. llguidance puts them at 15 ms in the lexer, and 3 ms in the parser.
 _LIMITS = {"step_lexer_fuel": 200_000, "step_max_items": 50_000, "verbose_errors": False}
 _ONLY = {1 << byte: byte for byte in range(256)}  # by a mask that allows nothing else
 _NOISE = re.compile(
@@ -32,7 +32,7 @@ _NOISE = re.compile(
 
 @functools.lru_cache(maxsize=4)
 def _vocabulary(tokenizer: Any, end_id: int) -> Any:
-    """It takes about a second for 126,000 tokens."""
+    """It takes seconds for 126,000 tokens, and holds the GIL."""
     convert = require("llguidance.hf", "schema").from_tokenizer
     try:
         return convert(tokenizer, eos_token=end_id)

@@ -16,6 +16,9 @@ from typing import Any, NamedTuple
 from dllm_fast.checks import check_unicode
 
 MAX_SCHEMA, MAX_DEPTH, MAX_PATTERN = 100_000, 64, 10_000  # characters, levels, characters
+# In all of a schema. The time to compile them grows with their square.
+MAX_KEYS = {"properties": 2000, "patternProperties": 50}
+MAX_OBJECT = 400  # properties of one object, any of which the parser may have to expect at once
 
 Json = dict[str, Any]
 
@@ -160,17 +163,26 @@ def _enforceable(text: str) -> str:
     if root is False:
         raise ValueError("schema is false, so no answer can match it")
     root = {} if root is True else root
-    nodes = dict(_subschemas(root, "#"))
-    for place, node in nodes.items():
+    nodes = []
+    for place, node in _subschemas(root, "#"):
         if fault := next(_faults(node), None):
             raise ValueError(f"schema at {place:.200}: {fault}")
         node.pop("$schema", None)  # under an old draft's name, newer keywords would be skipped
         node.pop("uniqueItems", None)
+        nodes.append(node)
+    for keyword, most in MAX_KEYS.items():
+        if (count := sum(len(_named(node, keyword)) for node in nodes)) > most:
+            raise ValueError(f"schema has {count:,} {keyword} in all, and the limit is {most:,}")
     # Keys that nobody asked for only use up masks. But closed objects don't intersect as open do.
-    if not any(map(_intersects, nodes.values())):
-        for node in filter(_lists_its_keys, nodes.values()):
+    if not any(map(_intersects, nodes)):
+        for node in filter(_lists_its_keys, nodes):
             node["additionalProperties"] = False
     return json.dumps(root | {"x-guidance": _AS_JSON_DUMPS})
+
+
+def _named(node: Json, keyword: str) -> Json:
+    """A value of the wrong type is for llguidance to refuse."""
+    return value if isinstance(value := node.get(keyword), dict) else {}
 
 
 def _subschemas(node: Any, place: str) -> Iterator[tuple[str, Json]]:
@@ -182,9 +194,9 @@ def _subschemas(node: Any, place: str) -> Iterator[tuple[str, Json]]:
         for keyword, value in node.items():
             if keyword in _NESTING:
                 yield from _subschemas(value, f"{place}/{keyword}")
-            elif keyword in _BY_NAME and isinstance(value, dict):
-                for name, inner in value.items():
-                    step = name.replace("~", "~0").replace("/", "~1")  # as in a JSON pointer
+            elif keyword in _BY_NAME:
+                for name, inner in _named(node, keyword).items():
+                    step = name[:40].replace("~", "~0").replace("/", "~1")  # as in a JSON pointer
                     yield from _subschemas(inner, f"{place}/{keyword}/{step}")
 
 
@@ -200,6 +212,8 @@ def _faults(node: Json) -> Iterator[str]:
             integers = (x for level in _levels(value) for x in level if isinstance(x, int))
             if large := next((x for x in integers if abs(x) > 2**53), None):
                 yield f"{keyword!r} can't be enforced past 2^53, and holds {large!s:.80}"
+    if (count := len(_named(node, "properties"))) > MAX_OBJECT:
+        yield f"an object has {count:,} properties, and the limit is {MAX_OBJECT}"
     if "$ref" in node:
         reference = str(node["$ref"])
         start, *steps = reference.split("/")

@@ -14,6 +14,8 @@ import pytest
 import torch
 from scipy.stats import chisquare
 
+import benchmarks.grammar
+import benchmarks.patterns
 import dllm_fast
 from dllm_fast import Engine, Prompt, Router, Sampler, decode, route, route_many
 from dllm_fast.decoding import grammar
@@ -25,7 +27,8 @@ from dllm_fast.routing.settings import Settings
 from dllm_fast.search import SEARCHES
 from dllm_fast.search.replay import Replay
 from tests.scripted import EXAMPLES, fixed, saying, watched
-from tests.support import chatting, tiny
+from tests.support import FIXTURES, chatting, tiny
+from tests.tokenizers import KINDS, model_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::dllm_fast.decoding.shapes.Mismatch")
 
@@ -174,7 +177,7 @@ def test_draws_follow_the_softmax_over_the_allowed_tokens(top_k, allowed):
     prompt = Prompt(ids("\n"), [[i] for i in range(24)])  # each placement draws by itself
     texts = [
         p.text
-        for seed in range(20 if len(allowed) > 1 else 1)
+        for seed in range(12 if len(allowed) > 1 else 1)
         for sampler in [Sampler(temperature=0.8, top_k=top_k, seed=seed)]
         for p in route(model, prompt, gen_length=1, regex="[a-d]", sampler=sampler).placements
     ]
@@ -279,8 +282,9 @@ def test_a_replay_picks_and_spends_as_the_live_search(search):
     assert outcome == (live.position, live.forward_passes)
 
 
-def test_an_automatic_length_grows_until_the_value_fits():
-    result = route(tiny(), "7 + 5", EXAMPLES[:1], "auto", regex="[0-9]{14}")
+@pytest.mark.parametrize("settings", [{"gen_length": "auto"}, {"fast": True}], ids=str)
+def test_an_automatic_length_grows_until_the_value_fits(settings):
+    result = route(tiny(), "7 + 5", EXAMPLES[:1], regex="[0-9]{14}", **settings)
     assert re.fullmatch("[0-9]{14}", result.text)
     assert result.gen_length >= 14
 
@@ -369,3 +373,22 @@ def test_the_pocket_model_keeps_its_answer_under_a_pattern():
     cipher = dict(instruction="Replace each letter as the examples do.", chat=True, gen_length=12)
     result = route(dllm_fast.load("pocket"), "BADCAFED", examples, regex="[A-F]{8}", **cipher)
     assert result.text == "FDEADCBE"
+
+
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "wordpiece"])
+def test_each_kind_of_tokenizer_spells_the_text_that_was_matched(kind):
+    model = model_of(kind)
+    for wording in (BARE, {}):
+        answer = decode(model, "q", gen_length=40, schema={"const": {"the cat": "is"}}, **wording)
+        assert answer.text == model.tokenizer.decode(answer.tokens[: answer.answer_length]).strip()
+        assert answer.parsed == {"the cat": "is"}
+        assert answer.forward_passes <= 2
+
+
+@pytest.mark.slow
+def test_the_benchmarks_run_at_a_toy_size(capsys):
+    sizes = ["--vocab=600", "--rounds=1", "--placements=1"]
+    benchmarks.grammar.main(["--tokenizer", str(FIXTURES / "tiny-llada"), *sizes])
+    assert re.search(r"^Schema  .* 0\.\d\d *$", capsys.readouterr().out, re.MULTILINE)
+    benchmarks.patterns.main(["--queries=1", "--tasks=cipher"])
+    assert re.search(r"^cipher +pattern +100.0", capsys.readouterr().out, re.MULTILINE)

@@ -11,17 +11,21 @@ from typing import Literal
 
 import pydantic
 import pytest
-import transformers
 
 from dllm_fast import Prompt, Sampler, route
 from dllm_fast.decoding.shapes import Mismatch
 from dllm_fast.routing.request import Request
 from dllm_fast.routing.settings import Settings
 from tests.support import tiny
+from tests.tokenizers import model_of
 
 
 def grammar(**settings):
     return Request.of(tiny(), "q", (), Settings(gen_length=4, **settings)).grammar
+
+
+def keyed(count, keyword="properties"):
+    return {keyword: {f"k{i}": {} for i in range(count)}}
 
 
 def nested(depth):
@@ -53,6 +57,9 @@ def nested(depth):
         ({"$ref": "#"}, "no token matches"),
         ({"type": "integer", "minimum": 2, "maximum": 1}, "Unsatisfiable"),
         ({"description": "a" * 100_000}, "100,019 characters, and the limit is 100,000"),
+        (keyed(401), "an object has 401 properties, and the limit is 400"),
+        ({"allOf": [keyed(400)] * 6}, "2,400 properties in all"),
+        (keyed(51, "patternProperties"), "51 patternProperties in all"),
         (nested(64), "more than 64 levels"),
         (nested(20_000), "more than 64 levels"),
     ],
@@ -102,9 +109,9 @@ def test_a_setting_that_cannot_apply_is_refused_by_name(settings, named):
 
 
 def test_a_model_or_a_prompt_that_cannot_be_used_is_refused():
-    wordpiece = transformers.BertTokenizer(vocab={"[UNK]": 0, "a": 1, "##a": 2})
+    wordpiece = model_of("wordpiece").tokenizer
     for changes, error in (
-        (dict(tokenizer=wordpiece), "can't use this model's tokenizer, a BertTokenizer"),
+        (dict(tokenizer=wordpiece), "can't use this model's tokenizer, .* WordPiece"),
         (dict(tokenizer=None), "regex needs a model with a tokenizer"),
         (dict(eos_ids=()), "and eos_ids"),
     ):
@@ -165,10 +172,11 @@ A = {"properties": {"a": {"type": "integer"}}}
         ({"$schema": "http://json-schema.org/draft-04/schema#", "const": 1}, "1", "2"),
         ({"properties": {"not": {"uniqueItems": False, "x-order": 1}}}, '{"not": 1}', '{"not":1}'),
         (Home, '{"pet": {"kind": "cat"}, "next_door": {"pet": {"kind": "dog"}}}', '{"pet": {}}'),
+        (keyed(400), '{"k7": 1, "k399": 2}', '{"k8": 1, "k7": 2}'),
         (True, "[null]", "nothing"),
         (nested(63), "[[]]", "["),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_what_a_schema_allows(schema, good, bad):
     before = repr(schema)
