@@ -1,11 +1,10 @@
 """The ways of `weigh=`, on labels that are renamed to differ in length. The query stands last.
 
 Each draw has one example of each class, and as many queries of each. No text is used twice, and
-the examples are short ones. The even draws are for choosing a way, and the odd ones for reporting.
+the examples are short ones, which are shared.
 """
 
 import argparse
-import dataclasses
 import random
 from collections import defaultdict
 from collections.abc import Iterator
@@ -13,17 +12,15 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import NamedTuple
 
-import torch
 from scipy.stats import t as student
-from torch import Tensor
 
 import dllm_fast
-from dllm_fast import Model
+from dllm_fast import Model, Sampler
 from dllm_fast.formats.records import read_pairs
 from dllm_fast.formats.tables import Table, show
 from dllm_fast.models.tokens import encode
 
-WAYS = ("contrast", "bound", "chain", "confident")
+WAYS = ("contrast", "chain")
 RENAMINGS = {
     "ag_news": [
         {"Science": "sci/tech"},
@@ -48,20 +45,6 @@ class Pick(NamedTuple):
     due: bool  # the right label is one
 
 
-def remembering(model: Model) -> Model:
-    """The bound's rows are all that the other ways need, so each is computed once."""
-    known: dict[tuple[tuple[int, ...], int], Tensor] = {}
-
-    def forward(input_ids: Tensor, positions: Tensor) -> Tensor:
-        rows = zip(input_ids.tolist(), positions.tolist(), strict=True)
-        keys = [(tuple(row), place) for row, places in rows for place in places]
-        if not all(key in known for key in keys):
-            known.update(zip(keys, model.forward(input_ids, positions).flatten(0, 1), strict=True))
-        return torch.stack([known[key] for key in keys]).unflatten(0, positions.shape)
-
-    return dataclasses.replace(model, forward=forward)
-
-
 def picks(model: Model, path: Path, draws: int, queries: int) -> Iterator[Pick]:
     rng, texts = random.Random(0), defaultdict(list)
     for text, label in dict.fromkeys(read_pairs(path)):
@@ -76,11 +59,10 @@ def picks(model: Model, path: Path, draws: int, queries: int) -> Iterator[Pick]:
             long = {label: len(encode(model.tokenizer, f" {label}")) > 1 for label in named}
             examples = rng.sample([(x[0].pop(), y) for y, x in named.items()], len(named))
             asked = {x[1].pop(): y for y, x in named.items() for _ in range(queries // len(named))}
-            shared, title = remembering(model), ", ".join(renaming.values())
-            for way in sorted(WAYS):  # the bound first
-                results = dllm_fast.route_many(
-                    shared, [*asked], examples, choices=[*named], weigh=way, positions=[-1]
-                )
+            title = ", ".join(renaming.values())
+            options = dict(choices=[*named], positions=[-1], sampler=Sampler(share_examples=True))
+            for way in WAYS:
+                results = dllm_fast.route_many(model, [*asked], examples, weigh=way, **options)
                 for gold, result in zip(asked.values(), results, strict=True):
                     yield Pick(title, draw, way, result.text == gold, long[result.text], long[gold])
 
@@ -89,37 +71,30 @@ def _share(found: list[Pick], field: str) -> str:
     return f"{fmean(getattr(pick, field) for pick in found):.0%}"
 
 
-def _gain(found: list[Pick], way: str) -> str:
-    """Queries of one draw share their examples, so the interval is over draws."""
-    gains = defaultdict(list)
+def _gain(found: list[Pick]) -> str:
+    """The second way's. A draw's queries share their examples, so the interval is over draws."""
+    gains, sizes = defaultdict[object, int](int), defaultdict[object, float](float)
     for pick in found:
-        if pick.way in (way, WAYS[0]):
-            gains[pick.renaming, pick.draw].append(2 * pick.right * (1 if pick.way == way else -1))
-    each = [100 * fmean(own) for own in gains.values()]
-    margin = student.ppf(0.975, len(each) - 1) * stdev(each) / len(each) ** 0.5
-    return f"{fmean(each):+.1f} ± {margin:.1f}"
+        gains[pick.renaming, pick.draw] += pick.right * (-1 if pick.way == WAYS[0] else 1)
+        sizes[pick.renaming, pick.draw] += 1 / len(WAYS)
+    mean, draws = sum(gains.values()) / sum(sizes.values()), len(gains)
+    spread = stdev(gains[draw] - mean * sizes[draw] for draw in gains) / fmean(sizes.values())
+    return f"{100 * mean:+.1f} ± {100 * student.ppf(0.975, draws - 1) * spread / draws**0.5:.1f}"
 
 
-def tables(found: list[Pick]) -> Iterator[Table]:
-    def by_way(some: list[Pick]) -> list[list[Pick]]:
-        return [[pick for pick in some if pick.way == way] for way in WAYS]
-
+def table(found: list[Pick]) -> Table:
+    groups = {
+        name: [p for p in found if p.renaming == name]
+        for name in dict.fromkeys(p.renaming for p in found)
+    }
     rows = []
-    for half, name in enumerate(("Choosing", "Reporting")):
-        some = [pick for pick in found if pick.draw % 2 == half]
-        first, *others = by_way(some)
-        cells = (f"{_share(own, 'right')} ({_gain(some, own[0].way)})" for own in others)
-        rows.append((name, str(len(first)), _share(first, "right"), *cells))
-    notes = ["In brackets, points gained on contrast, with a 95% interval over the draws."]
-    yield Table("Accuracy", ("Half", "Queries", *WAYS), rows, notes)
-
-    rows = []
-    for renaming in dict.fromkeys(pick.renaming for pick in found):
-        ways = by_way([pick for pick in found if pick.renaming == renaming])
+    for name, some in {**groups, "All": found}.items():
+        ways = [[pick for pick in some if pick.way == way] for way in WAYS]
         cells = (f"{_share(own, 'right')}, {_share(own, 'long')}" for own in ways)
-        rows.append((renaming, str(len(ways[0])), _share(ways[0], "due"), *cells))
-    title = "Both halves: accuracy, and the share of picks that go to the long labels"
-    yield Table(title, ("Renamed to", "Queries", "Due", *WAYS), rows)
+        rows.append((name, str(len(ways[0])), _share(ways[0], "due"), *cells, _gain(some)))
+    title = "Accuracy, and the share of picks that go to the long labels"
+    notes = ["The last column is in points, with a 95% interval over the draws."]
+    return Table(title, ("Renamed to", "Queries", "Due", *WAYS, "Difference"), rows, notes)
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -129,13 +104,11 @@ def main(arguments: list[str] | None = None) -> None:
     add("--model", default="answerdotai/ModernBERT-base")
     add("--dtype")
     add("--draws", type=int, nargs="+", required=True, help="for each file: how many a renaming")
-    add("--queries", type=int, default=12, help="for each draw")
+    add("--queries", type=int, nargs="+", required=True, help="for each file: how many a draw")
     options = parser.parse_args(arguments)
     model = dllm_fast.load(options.model, dtype=options.dtype)
-    files = zip(options.data, options.draws, strict=True)
-    each = (picks(model, path, draws, options.queries) for path, draws in files)
-    for table in tables([pick for own in each for pick in own]):
-        show(table)
+    files = zip(options.data, options.draws, options.queries, strict=True)
+    show(table([pick for file in files for pick in picks(model, *file)]))
 
 
 if __name__ == "__main__":

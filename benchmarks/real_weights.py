@@ -1,7 +1,8 @@
-"""What routing gains, and what shared examples and `fast` cost, on ModernBERT's real weights.
+"""What routing gains, and what shared examples cost, on ModernBERT's real weights.
 
 A word task keeps the rows whose answer is one token, and decodes it. A label task weighs its
-labels. No text is used twice. Results are kept in a folder, so the same command resumes.
+labels. Both route by the confidence of that one pass, so here `fast` differs from the exact route
+only in its shared examples. No query is asked twice. The same command resumes.
 """
 
 import argparse
@@ -15,23 +16,22 @@ from typing import Any, NamedTuple
 
 import dllm_fast
 from benchmarks.beds import less, percent
-from dllm_fast import Model, Sampler
+from dllm_fast import Beam, Model
 from dllm_fast.formats.records import read_pairs
 from dllm_fast.formats.tables import Table, markdown
-from dllm_fast.models.tokens import encode
+from dllm_fast.models.tokens import decode, encode
 
 SHOTS, SETS = 4, 10
 QUERIES = {  # for each set of examples
     "words/country-capital.json": 2,
     "words/singular-plural.json": 7,
     "words/present-past.json": 17,
-    "words/antonym.json": 34,
-    "labels/sentiment.jsonl": 30,
-    "labels/ag_news.jsonl": 10,
+    "words/antonym.json": 41,
+    "labels/sentiment.jsonl": 25,
+    "labels/ag_news.jsonl": 8,
 }
 SETTINGS: dict[str, dict[str, Any]] = {
     "exact": {},
-    "shared examples": {"sampler": Sampler(share_examples=True)},
     "fast": {"fast": True},
 }
 Pairs = Sequence[tuple[str, str]]
@@ -56,7 +56,8 @@ def trials(model: Model, path: Path, sets: int, each: int, settling: bool) -> It
         examples = rng.sample(pool, SHOTS)
         while labels and len({y for _, y in examples}) < min(len(labels), SHOTS):
             examples = rng.sample(pool, SHOTS)
-        yield Trial(examples, asked[i::sets], {"choices": labels} if labels else {"gen_length": 1})
+        options = {"choices": labels} if labels else {"gen_length": 1, "search": Beam(keep=1)}
+        yield Trial(examples, asked[i::sets], options)
 
 
 def graded(model: Model, trial: Trial, setting: Mapping[str, Any], kept: Path) -> list[list[bool]]:
@@ -67,7 +68,8 @@ def graded(model: Model, trial: Trial, setting: Mapping[str, Any], kept: Path) -
         for (_, gold), result in zip(trial.queries, results, strict=True):
             if isinstance(result, Exception):
                 raise result
-            found.append([p.text == gold for p in (*result.placements, result.winner)])
+            said = (decode(model.tokenizer, p.tokens) for p in (*result.placements, result.winner))
+            found.append([text.strip() == gold for text in said])
         kept.write_text(json.dumps(found))
     return json.loads(kept.read_text())
 
@@ -90,8 +92,7 @@ def tables(found: Mapping[str, Mapping[str, list[list[bool]]]]) -> Iterator[Tabl
         (place, percent(exact[i]), *(less(own[i], exact[i]) for own in others))
         for i, place in enumerate(places)
     ]
-    notes = ["A placement that a search dropped counts as wrong."]
-    yield Table(f"All tasks, against {names[0]}", ("Placement", *names), rows, notes)
+    yield Table(f"All tasks, against {names[0]}", ("Placement", *names), rows)
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -100,7 +101,6 @@ def main(arguments: list[str] | None = None) -> None:
     add("data", type=Path, help="a folder with words/ and labels/")
     add("out", type=Path)
     add("--model", default="answerdotai/ModernBERT-base")
-    add("--settings", nargs="+", choices=SETTINGS, default=list(SETTINGS))
     add("--tasks", nargs="+", choices=QUERIES, default=list(QUERIES))
     add("--sets", type=int, default=SETS)
     add("--settling", action="store_true", help="other queries, for choosing a method")
@@ -113,7 +113,7 @@ def main(arguments: list[str] | None = None) -> None:
         for i, trial in enumerate(
             trials(model, path, options.sets, QUERIES[task], options.settling)
         ):
-            for name in options.settings:
+            for name in SETTINGS:
                 kept = out / f"{path.stem}, {name}, {i + 1} of {options.sets}.json"
                 found[path.stem][name] += graded(model, trial, SETTINGS[name], kept)
     print(*map(markdown, tables(found)), sep="\n\n")
