@@ -30,9 +30,6 @@ SHORTCUTS = {
     "examples cache": Shortcut(cache="examples"),
     "examples cache, refresh 8": Shortcut(cache="examples", refresh_every=8),
     "examples cache, threshold 0.99": Shortcut(cache="examples", threshold=0.99),
-    "examples cache, threshold 0.99, w8a8": Shortcut(
-        quantize="w8a8", cache="examples", threshold=0.99
-    ),
     "examples cache, threshold 0.9": Shortcut(cache="examples", threshold=0.9),
     "examples cache, threshold 0.9, stop early": Shortcut(
         cache="examples", threshold=0.9, stop_early=True

@@ -76,7 +76,7 @@ class Bed:
         task = get_task(self.task)
         own = {n: getattr(task, n) for n in ("template", "instruction", "stop", "gen_length")}
         model = _load(self.checkpoint, shortcut.quantize)
-        return partial(function, model, sampler=shortcut.sampler, **own, **settings)
+        return partial(function, model, **{"sampler": shortcut.sampler} | own | settings)
 
     def calls(self, shortcuts: Mapping[str, Shortcut]) -> dict[str, Call]:
         """Each shortcut's route and, as "NAME, static", its one decode with no final pass."""

@@ -38,11 +38,9 @@ SHORTCUTS = {
     "examples cache": Shortcut(cache="examples"),
     "examples cache, threshold 0.99": Shortcut(cache="examples", threshold=0.99),
     "block cache": Shortcut(cache="block"),
-    "w8a8": Shortcut(quantize="w8a8"),
     BLOCKS: Shortcut(block_length=4),
     f"{BLOCKS}, block cache": Shortcut(BLOCKS, block_length=4, cache="block"),
     f"{BLOCKS}, nested cache": Shortcut(BLOCKS, block_length=4, cache="nested"),
-    f"{BLOCKS}, nested cache, w8a8": Shortcut(BLOCKS, "w8a8", block_length=4, cache="nested"),
     f"{BLOCKS}, nested cache, stop early": Shortcut(
         BLOCKS, block_length=4, cache="nested", stop_early=True
     ),

@@ -1,4 +1,4 @@
-"""What `fast=True` chooses. docs/speed.md has the same table, and what it costs in accuracy."""
+"""What `fast=True` chooses. docs/caches.md has the same table."""
 
 from collections.abc import Callable
 from dataclasses import replace

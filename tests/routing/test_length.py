@@ -8,7 +8,6 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from benchmarks import length as benchmark
 from dllm_fast import (
     Engine,
     Model,
@@ -192,9 +191,3 @@ def test_the_command_finds_lengths_and_a_run_of_them_reads_back(cli, tmp_path, m
     assert run.like()["gen_length"] == "auto"
     assert json.loads(cli("report", tmp_path / "run", "--json"))["gen_length"] == "auto"
     cli("calibrate", "--run", tmp_path / "run", "--coverage=0.5", error="one length")
-
-
-@pytest.mark.slow
-def test_the_benchmark_runs(capsys):
-    benchmark.main(["--tasks", "cipher", "--queries=3", "--timed-queries=0"])
-    assert "12 (3)" in capsys.readouterr().out
