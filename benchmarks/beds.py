@@ -30,10 +30,10 @@ Call = Callable[[str, Sequence[tuple[str, str]]], object]  # of a query and its 
 
 
 class Shortcut:
-    """A sampler and a model's arithmetic, and the shortcut that it is fair to judge it against."""
+    """A sampler, and the shortcut that it is fair to judge it against."""
 
-    def __init__(self, against: str = "exact", quantize: str | None = None, **sampler: Any) -> None:
-        self.against, self.quantize, self.sampler = against, quantize, Sampler(**sampler)
+    def __init__(self, against: str = "exact", **sampler: Any) -> None:
+        self.against, self.sampler = against, Sampler(**sampler)
 
 
 class ExampleSet(NamedTuple):
@@ -42,8 +42,8 @@ class ExampleSet(NamedTuple):
 
 
 @cache
-def _load(checkpoint: str, quantize: str | None) -> Model:
-    return dllm_fast.load(checkpoint, "cpu", "float32", quantize=quantize)
+def _load(checkpoint: str) -> Model:
+    return dllm_fast.load(checkpoint, "cpu", "float32")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Bed:
 
     def run(self, name: str, shortcut: Shortcut) -> Run:
         """Decode what is missing, and read it as one run, whose ids go round the sets."""
-        model, records = _load(self.checkpoint, shortcut.quantize), []
+        model, records = _load(self.checkpoint), []
         for number, (examples, queries) in enumerate(self.sets):
             out = self.folder / re.sub(r",? ", "-", f"{name} {number} of {len(queries)}")
             run = evaluate(
@@ -75,7 +75,7 @@ class Bed:
     def call(self, function: Callable, shortcut: Shortcut, **settings: Any) -> Call:
         task = get_task(self.task)
         own = {n: getattr(task, n) for n in ("template", "instruction", "stop", "gen_length")}
-        model = _load(self.checkpoint, shortcut.quantize)
+        model = _load(self.checkpoint)
         return partial(function, model, **{"sampler": shortcut.sampler} | own | settings)
 
     def calls(self, shortcuts: Mapping[str, Shortcut]) -> dict[str, Call]:

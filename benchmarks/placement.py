@@ -36,14 +36,10 @@ SHORTCUTS = {
     "threshold 0.99": Shortcut(threshold=0.99),
     "threshold 0.9": Shortcut(threshold=0.9),
     "examples cache": Shortcut(cache="examples"),
-    "examples cache, threshold 0.99": Shortcut(cache="examples", threshold=0.99),
     "block cache": Shortcut(cache="block"),
     BLOCKS: Shortcut(block_length=4),
     f"{BLOCKS}, block cache": Shortcut(BLOCKS, block_length=4, cache="block"),
     f"{BLOCKS}, nested cache": Shortcut(BLOCKS, block_length=4, cache="nested"),
-    f"{BLOCKS}, nested cache, stop early": Shortcut(
-        BLOCKS, block_length=4, cache="nested", stop_early=True
-    ),
 }
 
 

@@ -86,10 +86,16 @@ def tables(found: Mapping[str, Mapping[str, list[list[bool]]]]) -> Iterator[Tabl
         rows.append((task, str(len(own[names[0]])), gain, *cells))
     title = "Accuracy with the query first, last and routed"
     yield Table(title, ("Task", "Queries", f"Routed less last, {names[0]}", *names), rows)
-    exact, *others = ([*zip(*pooled[name], strict=True)] for name in names)
-    places = [*(f"Position {p}" for p in range(SHOTS + 1)), "Routed"]
+    exact, *others = (
+        [*zip(*([*right, any(right)] for right in pooled[name]), strict=True)] for name in names
+    )
+    places = [*(f"Position {p}" for p in range(SHOTS + 1)), "Routed", "Oracle"]
     rows = [
-        (place, percent(exact[i]), *(less(own[i], exact[i]) for own in others))
+        (
+            place,
+            percent(exact[i]),
+            *(f"{percent(own[i])} ({less(own[i], exact[i])})" for own in others),
+        )
         for i, place in enumerate(places)
     ]
     yield Table(f"All tasks, against {names[0]}", ("Placement", *names), rows)

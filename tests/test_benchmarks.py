@@ -14,6 +14,7 @@ from benchmarks import (
     accuracy,
     beds,
     caches,
+    fast,
     host,
     labels,
     laptop,
@@ -21,6 +22,8 @@ from benchmarks import (
     many,
     memory,
     overhead,
+    real_weights,
+    sharing,
 )
 from benchmarks import test_cpu as cpu
 from benchmarks.measure import peak_bytes
@@ -31,7 +34,7 @@ from dllm_fast.decoding.schedule import commit_counts
 from dllm_fast.models.checkpoints.layouts import DREAM, LLADA
 from dllm_fast.tasks import get_task
 from tests.ranks import spawn
-from tests.support import FIXTURES, MODERNBERT, expected, tiny
+from tests.support import FIXTURES, MODERNBERT, expected, jsonl, tiny
 
 TINY = ["--model", str(FIXTURES / "tiny-llada"), "--device", "cpu", "--gen-length", "4"]
 
@@ -102,8 +105,8 @@ def test_the_smaller_benchmarks(capsys):
     assert re.search(r"^40 +335 +40 +1 ", capsys.readouterr().out, re.MULTILINE)
     host.main(["--steps", "2", "4"])
     assert re.search(r"^best_first +\d+ +\d+ ", capsys.readouterr().out, re.MULTILINE)
-    caches.main(["--toy", "--device", "cpu"])
-    assert capsys.readouterr().out.count("at most") == 7
+    caches.main(["--toy", "--rounds=1"])
+    assert re.search(r"^fast +one +\d+\.\d\d +1\.00", capsys.readouterr().out, re.MULTILINE)
     likelihood.main(["--toy", "--device", "cpu"])
     assert re.search(r"^\(1, 1, 1, 1\) +35 +4 +1 ", capsys.readouterr().out, re.MULTILINE)
 
@@ -142,11 +145,11 @@ def test_the_cpu_benchmarks_two_routes_agree():
 
 
 @pytest.mark.slow
-def test_the_accuracy_tables_and_their_plot(tmp_path, capsys, monkeypatch):
+def test_the_accuracy_tables(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(accuracy, "TASKS", {"cipher": {}, "sudoku": {}})
     monkeypatch.setattr(accuracy, "SHOTS", 1)
-    fast = {"exact": beds.Shortcut(), "fast": beds.Shortcut(cache="examples", threshold=0.9)}
-    monkeypatch.setattr(accuracy, "SHORTCUTS", fast)
+    two = {"exact": beds.Shortcut(), "fast": beds.Shortcut(cache="examples", threshold=0.9)}
+    monkeypatch.setattr(accuracy, "SHORTCUTS", two)
     monkeypatch.setattr(beds, "COVERAGE", 0.5)
     sizes = ["--queries=6", "--shortcut-queries=3", "--timed-queries=1", "--confirm", "fast"]
     accuracy.main([str(tmp_path), *sizes])
@@ -154,7 +157,25 @@ def test_the_accuracy_tables_and_their_plot(tmp_path, capsys, monkeypatch):
     assert "| Queries | 6 | 6 |" in out
     assert "Shortcuts on sudoku, 3 queries" in out
     assert "Shortcuts on sudoku, 6 queries" in out
-    assert (tmp_path / "shortcuts.png").stat().st_size
+
+
+def test_fast_is_graded_and_timed_on_both_small_models(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(fast, "TASKS", ["cipher"])
+    fast.main([str(tmp_path), "--settings=fast", "--queries=2", "--timed-queries=1"])
+    rows = re.findall(r"^\| (\w+) \| fast( \| \d+\.\d+){3}", capsys.readouterr().out, re.MULTILINE)
+    assert [task for task, _ in rows] == ["cipher", "constructed"]
+
+
+def test_shared_examples_are_timed_and_graded_on_labelled_texts(tmp_path, capsys):
+    (tmp_path / "labels").mkdir()
+    rows = [{"input": f"{y} {i}", "output": y} for y in "12" for i in range(8)]
+    path = jsonl(tmp_path / "labels/ag_news.jsonl", rows)
+    sizes = ["--queries=2", "--shots=1", "--many", "1", "2", "--questions=1", "--toy"]
+    sharing.main([str(path), *TINY[:2], *sizes])
+    assert len(re.findall(r"\dx (the time|as fast|at the peak)", capsys.readouterr().out)) == 6
+    options = [str(tmp_path), str(tmp_path / "out"), "--tasks=labels/ag_news.jsonl", "--sets=1"]
+    real_weights.main([*options, *TINY[:2]])
+    assert "| All | 8 |" in capsys.readouterr().out
 
 
 def test_the_plain_bound_estimates_the_exact_one():
@@ -170,5 +191,5 @@ def test_the_label_tables_count_every_query(tmp_path, capsys, monkeypatch):
     path = tmp_path / "sentiment.jsonl"
     path.write_text("\n".join(map(json.dumps, rows)))
     labels.main([str(path), *TINY[:2], "--draws=2", "--queries=2"])
-    counted = re.findall(r"^(\w+) +4 +\d+%", capsys.readouterr().out, re.MULTILINE)
-    assert counted == ["Choosing", "Reporting", "so", "no"]
+    counted = re.findall(r"^(\w+) +(\d) +\d+%", capsys.readouterr().out, re.MULTILINE)
+    assert counted == [("so", "4"), ("no", "4"), ("All", "8")]
