@@ -53,6 +53,9 @@ def picks(model: Model, path: Path, draws: int, queries: int) -> Iterator[Pick]:
     for label, own in sorted(texts.items()):
         own, cut = sorted(own, key=len), round(_SHORTEST * len(own))
         pools[label] = [rng.sample(part, len(part)) for part in (own[:cut], own[cut:])]
+        shown, left = (len(part) // len(RENAMINGS[path.stem]) for part in pools[label])
+        if draws > min(shown, left // (queries // len(texts))):
+            raise ValueError(f"{path} has too few texts of {label} for {draws} draws of {queries}")
     for draw in range(draws):
         for renaming in RENAMINGS[path.stem]:
             named = {renaming.get(label, label): pool for label, pool in pools.items()}

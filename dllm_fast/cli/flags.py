@@ -15,7 +15,7 @@ from dllm_fast.decoding.sampler import Sampler
 from dllm_fast.decoding.shapes import read_schema
 from dllm_fast.extras import FUNCTION, load_if_function
 from dllm_fast.prompts.wording import unescape
-from dllm_fast.routing.settings import FIELDS, SAMPLER_NAMES, Settings, from_flat
+from dllm_fast.routing.settings import FIELDS, Settings, from_flat
 
 
 def _cells(text: str) -> list[str]:
@@ -70,6 +70,7 @@ _SPELLINGS = {
 }
 _DEFAULTS = {"seed": 0}  # a command repeats itself unless it is told otherwise
 _NO_FLAG = ("sampler", "search")  # each is several flags
+_SET_BY_FAST = ("share_examples", "stop_early")  # so they can be turned off too
 _OF_THE_MACHINE = ("backend", "max_rows")
 
 
@@ -77,7 +78,6 @@ class _Flags:
     def arguments(self) -> dict[str, Any]:
         """The flags that were given, parsed."""
         typed = given(**vars(self))
-        typed = {n: v for n, v in typed.items() if v is not False or n not in SAMPLER_NAMES}
         return given(
             **{n: _SPELLINGS[n].parse(v) if n in _SPELLINGS else v for n, v in typed.items()}
         )
@@ -85,8 +85,11 @@ class _Flags:
 
 def _flag(field: dataclasses.Field) -> tuple[str, Any, Any]:
     name, kind, help = field.name, field.type, field.metadata["help"].split(" In Python, ")[0]
+    flag = name.replace("_", "-")
+    if name in _SET_BY_FAST:
+        return name, Annotated[bool | None, Option(f"--{flag}/--no-{flag}", help=help)], None
     if kind is bool:
-        return name, Annotated[bool, Option(f"--{name.replace('_', '-')}", help=help)], False
+        return name, Annotated[bool, Option(f"--{flag}", help=help)], False
     if name in _SPELLINGS:
         kind, help = _SPELLINGS[name].kind, f"{help} {_SPELLINGS[name].note}".strip()
     if field.default not in (None, ""):

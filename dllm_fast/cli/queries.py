@@ -84,7 +84,13 @@ class QueryFile:
 
     def _identity(self, model: "Model", settings: Settings) -> dict[str, Any]:
         """All that decides a row's answer, by the name that a refusal gives it."""
+        from dllm_fast.routing.request import Request
+
         stored = settings.stored()
+        if settings.fast:  # with its choices, which another release may make otherwise
+            stored = Request.of(model, "", self.examples, settings).settings.stored() | {
+                name: stored[name] for name in ("fast", "gen_length")
+            }
         for within, name in ((stored, "fast"), (stored["sampler"], "share_examples")):
             if not within[name]:  # so that a journal from before they existed still resumes
                 del within[name]

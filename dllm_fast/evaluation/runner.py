@@ -27,7 +27,8 @@ from dllm_fast.routing.distributed import gather
 from dllm_fast.routing.fast import CHOSEN
 from dllm_fast.routing.length import LONGEST
 from dllm_fast.routing.request import check_forward
-from dllm_fast.search import read_search
+from dllm_fast.routing.settings import from_flat
+from dllm_fast.search import get_search, read_search
 
 T = TypeVar("T")
 Progress = Callable[[int, int, int, int], object]  # done, in all, scored, right
@@ -63,10 +64,9 @@ def evaluate(
         everywhere(
             lambda: None if rank else stack.enter_context(store.sole_writer(experiment.folder))
         )
-        if (asked := experiment).settings.fast:
-            choices = everywhere(lambda: None if rank else _choices_of_fast(asked, load()))[0]
-            settings = dataclasses.replace(asked.settings, **choices or {})
-            experiment = dataclasses.replace(asked, settings=settings)
+        asked = experiment
+        choices = everywhere(lambda: {} if rank else _choices_of_run(asked, load))[0]
+        experiment = _with(asked, choices)
         manifests = everywhere(lambda: _manifest(experiment, load(), ranks))
         if len({(m["data"]["digest"], m["settings"]["own_examples"]) for m in manifests}) > 1:
             raise ValueError("the ranks read different data; give them one file, and no pipe")
@@ -107,20 +107,34 @@ def evaluate(
         everywhere(work_aloud)
 
 
-def _choices_of_fast(experiment: Experiment, model: Model) -> Json:
-    """One sampler and search for a whole run: once it has begun, its own, whatever we'd choose."""
-    asked, folder, first = experiment.settings, experiment.folder, experiment.selection.queries[0]
-    try:
-        now = experiment.request(model, first).settings
-    except PromptTooLong:
-        now = experiment.request(model).settings
-    sampler, search = values_of(now.sampler, Sampler), now.search
-    if (folder / store.MANIFEST).exists() and store.record_files(folder):
-        then = store.read_manifest(folder)["settings"]
-        if then["fast"]:
-            sampler |= {name: then["sampler"][name] for name in CHOSEN - asked.sampler._given}
-            search = asked.search or read_search(then["search"])
-    return {"sampler": Sampler(**sampler), "search": search}
+def _choices_of_run(experiment: Experiment, load: Callable[[], Model]) -> Json:
+    """What the user left to us, chosen once: a run that has begun keeps its own choices."""
+    asked, folder, then = experiment.settings, experiment.folder, None
+    open_weigh = asked.choices is not None and asked.weigh is None
+    if (asked.fast or open_weigh) and (folder / store.MANIFEST).exists():
+        stored = store.read_manifest(folder)
+        then = stored["settings"] if next(store.read_entries(folder, stored), None) else None
+    found = {"weigh": then["weigh"]} if then and open_weigh else {}
+    if not asked.fast:
+        return found
+    if then and then["fast"]:
+        sampler, search = then["sampler"], read_search(then["search"])
+    else:
+        try:
+            now = experiment.request(load(), experiment.selection.queries[0]).settings
+        except PromptTooLong:
+            now = experiment.request(load()).settings
+        sampler, search = values_of(now.sampler, Sampler), get_search(now.search)
+    found |= {name: sampler[name] for name in CHOSEN - asked.sampler._given}
+    return found | {"search": asked.search or search}
+
+
+def _with(experiment: Experiment, choices: Json) -> Experiment:
+    """The sampler's fields among `choices` are written out, so `fast` can't choose them again."""
+    if not choices:
+        return experiment
+    own = from_flat(values_of(experiment.settings.sampler, Sampler) | choices)
+    return dataclasses.replace(experiment, settings=dataclasses.replace(experiment.settings, **own))
 
 
 def _manifest(experiment: Experiment, model: Model, ranks: int) -> Manifest:

@@ -204,6 +204,7 @@ def _route_arguments(run: Run, functions: Json) -> Json:
             found[name] = functions[name]
     found["schema"] = functions.get("schema", found["schema"])  # a pydantic model
     order = found.pop("order")
+    found["fast"] &= found["gen_length"] == "auto"
     if found["fast"]:  # all that it chose is spelled out, so it only caps the length
         found["gen_length"] = run.settings["longest"]
     every = len(found["positions"]) == run.settings["shots"] + 1

@@ -4,6 +4,7 @@ Without its query, every placement is the same run of tokens. A row is that run 
 spliced in: the query, the answer, what ends it, and the joint that it adds.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -31,26 +32,23 @@ class Shared(NamedTuple):
 
 def shared(model: Model, prompt: Prompt, position: int, row: Row) -> Shared:
     """Nothing in the primers depends on the query, or on the length of its answer."""
-    shots, joint, ids = (
-        len(prompt.examples),
-        prompt.joint if prompt.examples else (),
-        np.array(row.ids),
-    )
+    shots, ids = len(prompt.examples), np.array(row.ids)
+    joint = prompt.joint if shots else ()
     last = position == shots  # its joint comes before it; that of any other comes after
     window = range(
         row.query.start - len(joint) * last,
         row.span.stop + len(prompt.after) + len(joint) * (not last),
     )
     run, stand_in = np.delete(ids, slice(window.start, window.stop)), _stand_in(model, prompt)
-    if position == 0 and shots:  # an example that has never had another before it misleads
+    if position == 0 and shots:  # primed with it last, real weights lose 9 points here
         at, stand_in = len(prompt.opening), (*stand_in, *joint)
     else:
         at, stand_in = len(run) - len(prompt.closing), (*joint, *stand_in)
     if model.max_length is not None:  # the query fitted, but the stand-in may be longer
         stand_in = stand_in[len(run) - model.max_length :]
     primed: Ints = np.concatenate((run[:at], stand_in, run[at:]))
-    rows, cut = (primed, np.full_like(primed, model.mask_id)), range(at, at + len(stand_in))
-    return Shared(window, (Primer(rows[0], cut), Primer(rows[1], cut)))
+    primer = partial(Primer, stand_in=range(at, at + len(stand_in)), examples=run.tobytes())
+    return Shared(window, (primer(primed), primer(np.full_like(primed, model.mask_id))))
 
 
 def _stand_in(model: Model, prompt: Prompt) -> tuple[int, ...]:

@@ -57,7 +57,8 @@ def run_across(
         if not (mine := request.positions[rank::ranks]):
             return asked, None
         settings = dataclasses.replace(own, positions=mine)
-        return asked, run(request.under(settings))
+        # What `fast` chose may hold a function, which can't be sent, and every rank knows it.
+        return asked, run(dataclasses.replace(request, settings=settings, was_fast=False))
 
     asked, shares = zip(*gather(group, share), strict=True)
     if strays := [rank for rank, theirs in enumerate(asked) if theirs != asked[0]]:
@@ -67,4 +68,7 @@ def run_across(
         whole.histories.update(histories)
         for position in histories:
             whole.placements[position] = placements[position]
+    for position in whole.histories:
+        placement = whole.placements[position]
+        whole.placements[position] = dataclasses.replace(placement, _settings=ask().choices_of_fast)
     return choose(whole, ask().settings)

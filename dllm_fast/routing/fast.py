@@ -48,19 +48,18 @@ CHOSEN = frozenset(name for _, row in RULE for name in row) - {"search"}  # of t
 
 
 def chosen(
-    model: Model, prompt: Prompt, settings: Settings, expected: int | None, whole: bool = False
+    model: Model, prompt: Prompt, settings: Settings, expected: int | None, whole: bool, lone: bool
 ) -> Settings:
     """The settings that `fast` stands for, with an automatic length if one can apply.
 
-    `expected` is the length that examples or earlier replies suggest. With `whole`, the length is
-    fixed and every placement finishes, as ranks and calibrations need.
+    `expected` is the length that the examples suggest. With `whole`, the length is fixed and every
+    placement finishes, as ranks and calibrations need. A `lone` placement needs no search.
     """
     sampler, length = settings.sampler, settings.gen_length
     decodes, masked_lm = settings.choices is None, bool(model.closing_ids)
     free = decodes and not (prompt.blanks or masked_lm)  # a masked LM fills every mask with text
     whole |= isinstance(settings.search, Calibration)
     automatic = free and not (whole or sampler.ban_eos) and can_end(model, prompt)
-    sizes = [length, expected if automatic else None]
     given = {name: getattr(sampler, name) for name in sampler._given}
     case = Case(
         caches=isinstance(model.forward, CachingForward),
@@ -68,9 +67,8 @@ def chosen(
         and given.get("cache", "examples") in ("examples", "nested"),
         decodes=decodes,
         unscheduled=settings.steps is None,
-        long=free and all(size > _SHORT for size in sizes if isinstance(size, int)),
-        races=len(settings.positions or [None, *prompt.examples]) > 1
-        and not (whole or settings.needs_every_placement),
+        long=free and all(size > _SHORT for size in (length, expected) if isinstance(size, int)),
+        races=not (lone or whole or settings.needs_every_placement),
     )
     found: dict[str, Any] = {}
     for applies, row in reversed(RULE):

@@ -33,6 +33,15 @@ def can_end(model: Model, prompt: Prompt) -> bool:
     return bool(model.eos_ids or prompt.end_ids or (prompt.stop and model.tokenizer is not None))
 
 
+def expected_length(model: Model, prompt: Prompt, outputs: Sequence[str]) -> int | None:
+    """What the examples suggest. Of a `Prompt` we know its first output, or only their lengths."""
+    if outputs:
+        return first_length(model, outputs)
+    if not prompt.examples:
+        return None
+    return prompt._stand_in.count(model.mask_id) or max(map(len, prompt.examples))
+
+
 def first_length(model: Model, outputs: Sequence[str]) -> int:
     """The longest output and a quarter more, which is also room for the text that ends it."""
     if not outputs:
@@ -71,7 +80,7 @@ def probing(
 ) -> Program[tuple[int, int]]:
     """The length to start from, and how many rows it took to find, with the query last.
 
-    It tries the `hint` and then `_PROBED`, a row each, within `limit` and the trained length.
+    It tries `_PROBED` and the `hint` in rising order, within `limit` and the trained length.
     """
 
     def ends(length: int) -> Program[Floats]:
@@ -83,15 +92,14 @@ def probing(
         return found[0][found[0] > 0]
 
     most = min(limit, max(_PROBED[0], (model.trained_length or sys.maxsize) - prompt.length))
-    lengths = {min(length, most) for length in _PROBED if length > (hint or 0)}
-    lengths |= {min(hint, limit)} if hint else set()
+    lengths = {min(length, most, _PROBED[-1]) for length in (*_PROBED, hint) if length}
     if len(lengths) == 1:
         return min(lengths), 0
     sureness: dict[int, float] = {}
     for length in sorted(lengths):
         predicted, window = (yield from ends(length)), _WINDOW
-        if length == hint:  # it has no more than its margin to spare
-            window = min(window, max(1, length // 8))
+        if length < _PROBED[0]:  # a short hint has no more than its margin to spare
+            window = max(1, length // 8)
         sureness[length] = predicted[-window:].sum() / window
         if sureness[length] >= _ENOUGH:
             needed = length - len(predicted) + _WINDOW

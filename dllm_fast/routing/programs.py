@@ -14,7 +14,7 @@ from dllm_fast.engine.contest import Contest
 from dllm_fast.engine.driver import Program, Watch, Work, complete, stream
 from dllm_fast.models.model import Model
 from dllm_fast.routing.labelling import Priors, labelling
-from dllm_fast.routing.length import first_length, probing
+from dllm_fast.routing.length import probing
 from dllm_fast.routing.request import Request, check_forward
 from dllm_fast.routing.results import Decodes, Placement, RouteResult, choose
 
@@ -51,7 +51,7 @@ def _starting(request: Request) -> Program[tuple[Request, int]]:
     settings, end_ids = request.settings, request.ending.end_ids
     if settings.gen_length != "auto" or request.outputs or not end_ids:
         return request, 0
-    hint = first_length(request.model, request.replies) if request.replies else None
+    hint = request.gen_length if request.replies else None
     length, rows = yield from probing(
         request.model, request.prompt, end_ids, request.limit, settings.backend, hint
     )

@@ -31,10 +31,12 @@ from dllm_fast.prompts.prompt import Example, Prompt, PromptTooLong, read_exampl
 from dllm_fast.prompts.sharing import shared
 from dllm_fast.prompts.wording import Wording
 from dllm_fast.routing.fast import chosen
-from dllm_fast.routing.length import LONGEST, can_end, first_length
+from dllm_fast.routing.length import LONGEST, can_end, expected_length, first_length
 from dllm_fast.routing.results import Placement
 from dllm_fast.routing.settings import Settings, length_of_blanks, name_of
 from dllm_fast.search import Conditions, Search, get_search
+
+_RECENT = 2  # replies that size the next, so that one long reply doesn't slow a whole conversation
 
 
 @dataclass(frozen=True)
@@ -47,9 +49,7 @@ class Request:
     outputs: Sequence[str] = ()  # of the examples, where they are known
     longest: int | None = None  # by default `LONGEST`
     gen_length: int = 0  # the one to try now; set here unless it is automatic and given
-    replies: Sequence[
-        str
-    ] = ()  # of a conversation so far, which only hint at the next one's length
+    replies: Sequence[str] = ()  # of a conversation so far; they only hint at a length
     # For `fast`, whose choices replace it in `settings`:
     whole: bool = False  # it may neither grow the length nor drop a placement
     was_fast: bool = False
@@ -68,7 +68,7 @@ class Request:
         length, steps, sampler = settings.gen_length, settings.steps, settings.sampler
         if length == "auto":
             self._check_can_end()
-            known = (*self.outputs, *self.replies)
+            known = (*self.outputs, *self.replies[-_RECENT:])
             length = min(self.gen_length or first_length(model, known), self.limit)
             steps = steps_within(steps, length, sampler.block_length)
         plan = plan_passes(model.family, length, steps or length, sampler)
@@ -100,8 +100,9 @@ class Request:
         return grammar
 
     def _choose(self) -> Settings:
-        expected = first_length(self.model, self.outputs) if self.outputs else None
-        settings = chosen(self.model, self.prompt, self.settings, expected, self.whole)
+        expected = expected_length(self.model, self.prompt, self.outputs)
+        lone = len(_shortlist(self.settings.positions, self.shots)) == 1
+        settings = chosen(self.model, self.prompt, self.settings, expected, self.whole, lone)
         if self.settings.gen_length != "auto":
             cap = min(self.longest or MAX_LENGTH, self.settings.gen_length)
             object.__setattr__(self, "longest", cap)

@@ -300,6 +300,11 @@ def test_sets_stay_within_their_room_and_the_least_recently_used_goes_first(monk
     assert max(held) == 20
 
 
+def test_the_smallest_budget_keeps_the_sets_of_the_examples_in_use():
+    results = many(model_of("llada"), [PROMPT] * 3, [], 1, sampler=SHARING, token_budget=1)
+    assert [result.forward_passes for result in results] == [4 * 2 + 2, 4 * 2, 4 * 2]
+
+
 def test_sets_give_way_before_a_request_is_refused(monkeypatch):
     model = model_of("llada")
     route(model, PROMPT, gen_length=1, sampler=SHARING)

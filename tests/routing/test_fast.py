@@ -11,13 +11,14 @@ import pytest
 import dllm_fast
 from dllm_fast import Beam, Engine, Prompt, Sampler, decode, log_likelihood, route, route_many
 from dllm_fast.evaluation import evaluate, read_run
+from dllm_fast.formats.answers import AnswerFile
 from dllm_fast.routing import fast
 from dllm_fast.routing.request import Request
 from dllm_fast.routing.settings import Settings
 from dllm_fast.routing.speedups import EXACT, STATIC, Speedup, advised
 from dllm_fast.search.searches import Exhaustive
 from tests.scripted import watched
-from tests.support import ROOT, tiny
+from tests.support import MODEL, ROOT, tiny
 
 CIPHER = [("DECADEBF", "EBADEBFC"), ("FACEBEAD", "CDABFBDE"), ("CAFEFADE", "ADCBCDEB")]
 WORDING = dict(instruction="Replace each letter as the examples do.", chat=True)
@@ -97,6 +98,55 @@ def test_what_it_chooses(model, examples, given, sampler, search, limit):
     request = Request.of(model(), "q", examples, Settings(fast=True, **given))
     assert (request.settings.sampler, request.search) == (Sampler(**sampler), search)
     assert (request.limit if request.settings.gen_length == "auto" else None) == limit
+
+
+def test_a_prompts_examples_say_whether_its_answer_is_long():
+    def blocks(prompt):
+        return Request(tiny(), prompt, Settings(fast=True)).settings.sampler.block_length
+
+    worded = (Prompt.from_text(tiny(), "q", [("7" * 99, y)]) for y in ("7", "7" * 80))
+    bare = (Prompt([1], [[2] * length]) for length in (9, 80))
+    assert [blocks(prompt) for prompt in (*worded, *bare)] == [None, 32, None, 32]
+    with pytest.raises(ValueError, match="positions must be a non-empty list"):
+        route(tiny(), "q", fast=True, positions=-1)
+
+
+def test_a_run_with_no_answer_yet_hands_nothing_on_and_a_fixed_length_stays_fixed(tmp_path):
+    options = dict(limit=1, shots=1, gen_length=2, fast=True, out=tmp_path)
+    evaluate(tiny(), "cipher", sampler=Sampler(threshold=0.1), **options)
+    for path in tmp_path.glob("records*"):
+        path.write_text("")
+    run = evaluate(tiny(), "cipher", sampler=Sampler(ban_eos=True), **options)
+    assert run.settings["sampler"]["threshold"] == 0.99
+    assert (run.like()["gen_length"], run.like()["fast"]) == (2, False)
+
+
+def test_an_answer_file_resumes_only_under_the_same_choices(cli, tmp_path, monkeypatch):
+    (tmp_path / "q.txt").write_text("a\nb\n")
+    flags = [
+        "route",
+        "--queries",
+        tmp_path / "q.txt",
+        "--out",
+        tmp_path / "a.csv",
+        "--fast",
+        *MODEL,
+    ]
+    write, rows = AnswerFile.write, []
+
+    def once(*arguments):
+        if rows:
+            raise OSError("the disk is full")
+        rows.append(write(*arguments))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(AnswerFile, "write", once)
+        cli(*flags, error="the disk is full")
+    with monkeypatch.context() as patch:
+        patch.setattr(fast, "RULE", [])
+        cli(*flags, error="differs in its")
+    cli(*flags, "--no-stop-early")
+    assert len((tmp_path / "a.csv").read_text().splitlines()) >= 3
 
 
 def test_a_given_default_survives_a_copy_and_a_change_of_another_field():

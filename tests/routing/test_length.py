@@ -124,6 +124,12 @@ def test_earlier_replies_are_a_first_guess_that_the_model_must_confirm(count, le
     assert (complete(model, routing(request)).text, tried(seen)) == ("7" * count, lengths)
 
 
+def test_one_long_reply_does_not_size_a_short_one():
+    model, seen = sevens(3)
+    request = Request(model, Prompt([5]), Settings(gen_length="auto", steps=1), replies=["7" * 900])
+    assert (complete(model, routing(request)).gen_length, tried(seen)) == (64, [64])
+
+
 @pytest.mark.parametrize("text", ["Hello", "BADCAFED"])
 def test_a_model_that_is_never_sure_of_an_end_does_not_run_away(text):
     assert route(load("pocket"), text, gen_length="auto", chat=True).forward_passes <= 4 + 65

@@ -2,13 +2,20 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
+
+
+class Key(NamedTuple):
+    examples: bytes
+    ids: bytes
+    stand_in: range
 
 
 @dataclass(eq=False)
@@ -17,11 +24,12 @@ class Primer:
 
     ids: NDArray[np.int64]
     stand_in: range
+    examples: bytes  # the same for all the sets that one request may need
     passes: int = 0  # that were run on its account; none if the set was always found
 
     @cached_property
-    def key(self) -> Hashable:
-        return self.ids.tobytes(), self.stand_in
+    def key(self) -> Key:
+        return Key(self.examples, self.ids.tobytes(), self.stand_in)
 
     @property
     def tokens(self) -> int:
@@ -36,7 +44,7 @@ class PrimedSets:
     """
 
     def __init__(self) -> None:
-        self._held: OrderedDict[Hashable, Tensor] = OrderedDict()  # least recently used first
+        self._held: OrderedDict[Key, Tensor] = OrderedDict()  # least recently used first
         self._lock = threading.Lock()
         self.tokens = 0  # held now
         self.primed = self.found = 0  # tokens, over all the rows that have asked
@@ -57,10 +65,14 @@ class PrimedSets:
             return self._held[primer.key]
 
     def trim(self, tokens: int, needed: Collection[Primer] = ()) -> None:
-        """Drop others than the `needed` sets, until at most `tokens` are held once those are."""
+        """Drop sets until at most `tokens` are held once the `needed` ones are.
+
+        Their examples keep every set, or a request's own would evict each other in a small budget.
+        """
         sizes = {primer.key: primer.tokens for primer in needed}
+        kept = {primer.examples for primer in needed}
         with self._lock:
             tokens -= sum(size for key, size in sizes.items() if key not in self._held)
-            for key in [key for key in self._held if key not in sizes]:
+            for key in [key for key in self._held if key.examples not in kept]:
                 if self.tokens > tokens or not tokens:
                     self.tokens -= self._held.pop(key).shape[1]
