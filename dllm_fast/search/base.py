@@ -40,6 +40,7 @@ class Conditions(Decoding):
     fingerprint: str
     dtype: str = ""
     shots: int
+    constraint: str | None = None  # "schema" or "regex", under which traces have other steps
     # Known, once a request is checked:
     steps: int
     score: str

@@ -1,6 +1,8 @@
 """What a schema or a pattern is taken to mean, and what is refused."""
 
+import contextlib
 import dataclasses
+import datetime
 import functools
 import json
 import re
@@ -28,8 +30,15 @@ def keyed(count, keyword="properties"):
     return {keyword: {f"k{i}": {} for i in range(count)}}
 
 
-def nested(depth):
-    return functools.reduce(lambda inner, _: {"items": inner}, range(depth), {})
+def chained(links, depth):
+    def link(i):
+        return nested(depth, {"$ref": f"#/$defs/{i + 1}"})
+
+    return {"$ref": "#/$defs/0", "$defs": {i: link(i) for i in range(links)} | {links: {}}}
+
+
+def nested(depth, inner=None):
+    return functools.reduce(lambda inner, _: {"items": inner}, range(depth), inner or {})
 
 
 @pytest.mark.parametrize(
@@ -58,8 +67,17 @@ def nested(depth):
         ({"type": "integer", "minimum": 2, "maximum": 1}, "Unsatisfiable"),
         ({"description": "a" * 100_000}, "100,019 characters, and the limit is 100,000"),
         (keyed(401), "an object has 401 properties, and the limit is 400"),
-        ({"allOf": [keyed(400)] * 6}, "2,400 properties in all"),
-        (keyed(51, "patternProperties"), "51 patternProperties in all"),
+        ({"allOf": [keyed(400)] * 6}, "2,400 keys under 'properties' in all"),
+        (keyed(51, "patternProperties"), "51 keys under 'patternProperties'"),
+        ({"required": [*map(str, range(2001))]}, "2,001 keys under 'required'"),
+        ({"anyOf": [{"pattern": "a" * 5001}] * 2}, "10,002 characters under 'pattern'"),
+        (chained(3000, 0), "6,001 levels deep through"),
+        (chained(40, 55), "levels deep through"),
+        ({"$ref": "#/$defs/a/default", "$defs": {"a": {"default": {}}}}, "must point within"),
+        ({"$ref": "#/$defs/a%2Fdefault", "$defs": {"a": {"default": {}}}}, "must point within"),
+        ({"$defs": [{"typo": 1}]}, "must be an object"),
+        ({"type": "integer", "const": 1e22}, "past 2"),
+        ({"items": {"pattern": "^a*+a$"}}, r"at #/items: .* has '\*\+'"),
         (nested(64), "more than 64 levels"),
         (nested(20_000), "more than 64 levels"),
     ],
@@ -71,6 +89,7 @@ def test_a_bad_schema_is_refused_in_one_line_that_names_the_cause(schema, error)
     assert "\n" not in str(raised.value)
 
 
+@pytest.mark.filterwarnings("ignore::FutureWarning")
 @pytest.mark.parametrize(
     ("regex", "error"),
     [
@@ -80,6 +99,7 @@ def test_a_bad_schema_is_refused_in_one_line_that_names_the_cause(schema, error)
         (r"(a)\1", "backreferences"),
         (r"a\b", "lookarounds"),
         ("(?x)a # b", r"has '\(\?x'"),
+        ("[^+--a]", "has '--'"),
         ("a++a", r"has '\+\+'"),
         (r"[^\s\S]", "no token matches"),
         ("a" * 10_001, "the limit is 10,000"),
@@ -173,15 +193,31 @@ A = {"properties": {"a": {"type": "integer"}}}
         ({"properties": {"not": {"uniqueItems": False, "x-order": 1}}}, '{"not": 1}', '{"not":1}'),
         (Home, '{"pet": {"kind": "cat"}, "next_door": {"pet": {"kind": "dog"}}}', '{"pet": {}}'),
         (keyed(400), '{"k7": 1, "k399": 2}', '{"k8": 1, "k7": 2}'),
+        (chained(8, 58), "[[]]", "["),
+        ({"pattern": r"^\W[^\w]\D$"}, '"---"', '"-é-"'),
+        ({"pattern": r"^\d[\w/]\p{Lu}{$"}, '"1/É{"', '"٣/É{"'),
+        ({"format": "date-time"}, '"2024-02-29T23:59:59.5Z"', '"2024-02-28T23:59:60Z"'),
         (True, "[null]", "nothing"),
         (nested(63), "[[]]", "["),
     ],
-    ids=range(10),
+    ids=range(14),
 )
 def test_what_a_schema_allows(schema, good, bad):
     before = repr(schema)
     matches = grammar(schema=schema).matches
     assert (matches(good), matches(bad), repr(schema)) == (True, False, before)
+
+
+def test_a_date_is_one_of_the_calendar():
+    def exists(text):
+        with contextlib.suppress(ValueError):
+            return datetime.date.fromisoformat(text)
+
+    years = "0000", "0004", "0100", "1000", "1900", "2000", "2010", "2023", "2024"
+    days = "01-31", "02-00", "02-19", "02-28", "02-29", "02-30", "04-31", "12-29", "13-01"
+    texts = [f"{year}-{day}" for year in years for day in days]
+    matches = grammar(schema={"type": "string", "format": "date"}).matches
+    assert [text for text in texts if matches(f'"{text}"')] == [*filter(exists, texts)]
 
 
 def test_an_example_that_does_not_match_draws_a_warning():

@@ -81,7 +81,8 @@ def test_version_1_keeps_opening(calibration):
     then, now = json.loads(STORED.read_text()), json.loads(json.dumps(stored.to_dict()))
     then["conditions"]["sampler"] |= dict(cache=None, refresh_every=None, stop_early=False)
     then["conditions"]["sampler"]["share_examples"] = False
-    assert now == then | {"version": 3, "conditions": then["conditions"] | {"dtype": ""}}
+    added = {"dtype": "", "constraint": None}
+    assert now == then | {"version": 3, "conditions": then["conditions"] | added}
     assert stored.margin == pytest.approx(calibration.margin, rel=1e-3)
     assert route(tiny(), "q", EXAMPLES, 8, search=str(STORED)).forward_passes < 45
 
