@@ -1,5 +1,6 @@
 """Unmasking schedules: how many tokens each step commits, and which steps need a pass."""
 
+import functools
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -79,15 +80,20 @@ def resolve_steps(gen_length: Length, steps: int | None, sampler: Sampler) -> in
     return int(steps)
 
 
-def plan_passes(family: str, length: int, steps: int, sampler: Sampler) -> list[Pass]:
+def plan_passes(family: str, length: int, steps: int, sampler: Sampler) -> Sequence[Pass]:
     """The passes of a decode, the final scoring pass included; under a threshold, at most these.
 
     A step that commits nothing has the same input as the next, so the next one's pass serves both.
     """
-    counts = [1] * length
-    if sampler.threshold is None:
-        counts = commit_counts(family, length, steps, sampler.block_length)
-    return [Pass(step, k) for step, k in enumerate(counts) if k] + [Pass(len(counts), 0)]
+    return _plan(family, length, steps, sampler.block_length, sampler.threshold is None)
+
+
+@functools.lru_cache(maxsize=32)  # so that waiting requests share one
+def _plan(
+    family: str, length: int, steps: int, block_length: int | None, scheduled: bool
+) -> tuple[Pass, ...]:
+    counts = commit_counts(family, length, steps, block_length) if scheduled else [1] * length
+    return (*(Pass(step, k) for step, k in enumerate(counts) if k), Pass(len(counts), 0))
 
 
 def plan_constrained(free: Sequence[Pass], length: int) -> list[Pass]:
