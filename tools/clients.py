@@ -2,9 +2,13 @@
 
 `make clients` runs this in the clients' own environment, with the Python that has dllm_fast as its
 argument. What they send is written to tests/serving/sent.jsonl, which the quick tests replay.
+
+The JSON modes send no schema to enforce, and the pocket model has never seen JSON. So those go to a
+second server, `shaped`, which has the schema as its flag.
 """
 
 import contextlib
+import copy
 import json
 import os
 import re
@@ -20,6 +24,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Literal
 
+import pydantic
+
 SENT = Path(__file__).parents[1] / "tests/serving/sent.jsonl"
 HOST, MODEL, ANSWER = "127.0.0.1", "pocket:routed", "FDEADCBE"
 TURNS = ["DECADEBF", "EBADEBFC", "FACEBEAD", "CDABFBDE", "BADCAFED"]
@@ -27,6 +33,13 @@ CHAT = [{"role": "system", "content": "Replace each letter as the examples do."}
 CHAT += [{"role": ("user", "assistant")[i % 2], "content": x} for i, x in enumerate(TURNS)]
 
 Checks = dict[str, Callable[[], bool]]
+
+
+class Cipher(pydantic.BaseModel):
+    """The coded word."""
+
+    word: str = pydantic.Field(pattern="^[A-F]{8}$")
+    kind: Literal["cipher", "plain"]
 
 
 def stay_at_home(cache: str) -> None:
@@ -46,7 +59,7 @@ def stay_at_home(cache: str) -> None:
 
 
 @contextlib.contextmanager
-def served(python: str, sent: list[bytearray]) -> Iterator[str]:
+def served(python: str, sent: list[bytearray], *flags: str) -> Iterator[str]:
     """The address of a relay to a pocket server. `sent` gets each connection's bytes."""
 
     class Relay(socketserver.BaseRequestHandler):
@@ -59,6 +72,7 @@ def served(python: str, sent: list[bytearray]) -> Iterator[str]:
                     other[ready].sendall(data)
 
     command = [python, "-m", "dllm_fast", "serve", "--model=pocket", f"--host={HOST}", "--port=0"]
+    command += ["--fast", "--gen-length=96", *flags]  # a cap: the model may write without end
     with (
         subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server,
         socketserver.ThreadingTCPServer((HOST, 0), Relay) as relay,
@@ -72,19 +86,7 @@ def served(python: str, sent: list[bytearray]) -> Iterator[str]:
             server.terminate()
 
 
-def cipher_model() -> Any:
-    import pydantic
-
-    class Cipher(pydantic.BaseModel):
-        """The coded word."""
-
-        word: str = pydantic.Field(pattern="^[A-F]{8}$")
-        kind: Literal["cipher", "plain"]
-
-    return Cipher
-
-
-def dspy_checks(url: str) -> Checks:
+def dspy_checks(url: str, shaped: str) -> Checks:
     import dspy.lm15
 
     lm = dspy.LM(f"openai/{MODEL}", api_base=url, api_key="none")
@@ -92,24 +94,45 @@ def dspy_checks(url: str) -> Checks:
     system, *turns = CHAT
     messages = tuple(getattr(dspy.lm15.Message, turn["role"])(turn["content"]) for turn in turns)
     request = dspy.lm15.Request(model=lm.model, system=system["content"], messages=messages)
-    return {"a request": lambda: lm(request).text == ANSWER}
+    dspy.configure(lm=dspy.LM(f"openai/{MODEL}", api_base=shaped, api_key="none"))
+
+    class Coding(dspy.Signature):
+        plain: str = dspy.InputField()
+        word: str = dspy.OutputField()
+        kind: Literal["cipher", "plain"] = dspy.OutputField()
+
+    predict = dspy.Predict(Coding)
+    predict.demos = [dspy.Example(plain=TURNS[0], word=TURNS[1], kind="cipher")]
+    return {
+        "a request": lambda: lm(request).text == ANSWER,
+        "Predict": lambda: predict(plain=TURNS[-1]).kind in ("cipher", "plain"),
+    }
 
 
-def langchain_checks(url: str) -> Checks:
+def langchain_checks(url: str, shaped: str) -> Checks:
     from langchain_openai import ChatOpenAI
 
     chat, responses = (
         ChatOpenAI(model=MODEL, base_url=url, api_key="none", **more)
         for more in ({}, {"use_responses_api": True})
     )
+
+    def parses(method: str, url: str) -> Callable[[], bool]:
+        model = ChatOpenAI(model=MODEL, base_url=url, api_key="none")
+        parser = model.with_structured_output(Cipher, method=method)
+        return lambda: isinstance(parser.invoke(CHAT), Cipher)
+
     return {
+        "json_schema": parses("json_schema", url),
+        "function_calling": parses("function_calling", url),
+        "json_mode": parses("json_mode", shaped),
         "invoke": lambda: chat.invoke(CHAT).text == ANSWER,
         "stream": lambda: "".join(chunk.text for chunk in chat.stream(CHAT)) == ANSWER,
         "responses": lambda: "".join(chunk.text for chunk in responses.stream(CHAT)) == ANSWER,
     }
 
 
-def litellm_checks(url: str) -> Checks:
+def litellm_checks(url: str, shaped: str) -> Checks:
     import litellm
 
     litellm.telemetry = False
@@ -128,17 +151,20 @@ def litellm_checks(url: str) -> Checks:
     }
 
 
-def instructor_checks(url: str) -> Checks:
+def instructor_checks(url: str, shaped: str) -> Checks:
     import instructor
     import openai
 
-    client = instructor.from_openai(openai.OpenAI(base_url=url, api_key="none"))
+    def parses(url: str, **mode: Any) -> Callable[[], bool]:
+        client = instructor.from_openai(openai.OpenAI(base_url=url, api_key="none"), **mode)
+        asked = dict(model=MODEL, messages=copy.deepcopy(CHAT), response_model=Cipher)
+        return lambda: isinstance(client.create(**asked), Cipher)
 
-    def plain() -> str:
-        reply = client.create(model=MODEL, messages=CHAT, response_model=None)
-        return reply.choices[0].message.content
-
-    return {"no model": lambda: plain() == ANSWER}
+    return {
+        "tools": parses(url),
+        "JSON schema": parses(url, mode=instructor.Mode.JSON_SCHEMA),
+        "JSON": parses(shaped, mode=instructor.Mode.JSON),
+    }
 
 
 def bodies(sent: list[bytearray]) -> Iterator[dict[str, Any]]:
@@ -155,9 +181,10 @@ def main(python: str) -> int:
     sent, lines, failed = list[bytearray](), [], 0
     with tempfile.TemporaryDirectory() as cache:
         stay_at_home(cache)
-        with served(python, sent) as url:
+        (schema := Path(cache, "schema.json")).write_text(json.dumps(Cipher.model_json_schema()))
+        with served(python, sent) as url, served(python, sent, f"--schema={schema}") as shaped:
             for checks in (dspy_checks, langchain_checks, litellm_checks, instructor_checks):
-                for name, check in checks(url).items():
+                for name, check in checks(url, shaped).items():
                     label = f"{checks.__name__.removesuffix('_checks')}, {name}"
                     try:
                         right = check()

@@ -84,6 +84,7 @@ def command(
         raise ValueError("a reply is one text, so there are no blanks; to infill, send a suffix")
 
     serving = require("dllm_fast.serving.server", "serve")
+    from dllm_fast.decoding.shapes import Mismatch
     from dllm_fast.engine.budget import Budget
     from dllm_fast.engine.worker import Worker
     from dllm_fast.serving.offer import Offer
@@ -95,6 +96,7 @@ def command(
         loaded = load_model()
         if pairs:
             check_examples_fit(loaded, pairs, {"gen_length": "auto"} | options)
+        warnings.simplefilter("ignore", Mismatch)  # it would log a client's turns
         offer = Offer(loaded, model.model or loaded.loading["name"], options, pairs)
         worker = Worker(loaded, Budget.of(loaded, token_budget))
         try:

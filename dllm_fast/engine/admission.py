@@ -5,6 +5,8 @@ from collections import OrderedDict
 from dllm_fast.engine.budget import Budget
 from dllm_fast.engine.jobs import Job
 
+_RESERVE = 16  # one part in so many of the budget is kept for the jobs that fit in it
+
 
 class Admission:
     def __init__(self, budget: Budget) -> None:
@@ -45,7 +47,10 @@ class Admission:
         if share.tokens and not share.only and share.tokens + rows * work.length > part:
             return 0
         taken = self.held + min(primed, budget.for_primed(budget.tokens))
-        return rows if taken + self._charge(job, rows) <= budget.tokens else 0
+        charge, reserve = self._charge(job, rows), budget.tokens // _RESERVE
+        if charge > reserve and not share.only:
+            taken += reserve
+        return rows if taken + charge <= budget.tokens else 0
 
     def may_be_passed(self, job: Job) -> bool:
         """The head of the queue is passed only until the jobs that it found under way are over."""

@@ -7,6 +7,7 @@ from typing import Any
 from dllm_fast.serving.fields import SETTINGS, Api, StreamOptions, read_fields
 from dllm_fast.serving.messages import Conversation, Message
 from dllm_fast.serving.refusal import Refusal
+from dllm_fast.serving.structure import Structure
 
 MOST_BYTES = 2**20
 MOST_PROMPTS = 64
@@ -23,6 +24,7 @@ class Body:
     queries: list[Query]  # a chat, or each prompt
     suffix: str
     settings: dict[str, Any]  # the sampler's beside the rest
+    structure: Structure
     max_tokens: int | None
     ignore_eos: bool
     n: int
@@ -36,6 +38,12 @@ class Body:
         """The field that holds the queries."""
         return _ASKED_IN[self.api]
 
+    @property
+    def structured_by(self) -> str:
+        """The field that `structure` comes from."""
+        own = "text" if self.api == "responses" else "response_format"
+        return "tools" if self.structure.tools else own
+
 
 def read_body(data: bytes, api: Api) -> Body:
     fields = read_fields(data, api)
@@ -46,7 +54,7 @@ def read_body(data: bytes, api: Api) -> Body:
     if api == "completions":
         queries = _prompts(asked)
     else:
-        queries = [chat := _conversation(asked, fields)]
+        queries = [chat := _conversation(asked, fields, _ASKED_IN[api])]
         if chat.system is not None:
             settings["instruction"] = chat.system
     caps = map(fields.get, ("max_output_tokens", "max_completion_tokens", "max_tokens"))
@@ -56,6 +64,7 @@ def read_body(data: bytes, api: Api) -> Body:
         queries=queries,
         suffix=fields.get("suffix", ""),
         settings=settings,
+        structure=_structure(fields, queries[0]),
         max_tokens=next(filter(None, caps), None),
         ignore_eos=fields.get("ignore_eos", False),
         n=fields.get("n", 1),
@@ -73,16 +82,39 @@ def _settings(fields: dict[str, Any]) -> dict[str, Any]:
         raise Refusal("a request's template may hold {input} at most twice", "template")
     if (stop := own.get("stop")) is not None:
         own["stop"] = list(filter(None, [stop] if isinstance(stop, str) else stop))
+    if own.get("seed", 0) < -1:  # the API takes any signed 64 bits
+        own["seed"] %= 2**64
     if own.get("top_p") == 0:  # the best token alone
         own |= {"top_p": None, "temperature": 0.0}
     return {name: None if value in _NONE.get(name, ()) else value for name, value in own.items()}
 
 
-def _conversation(asked: str | list[Any], fields: dict[str, Any]) -> Conversation:
+def _structure(fields: dict[str, Any], query: Query) -> Structure:
+    structure = Structure.of(fields)
+    constrained = bool(structure or fields.keys() & {"schema", "regex"})
+    clashes = {
+        **{name: bool(structure) for name in ("schema", "regex", "choices")},
+        "ignore_eos": constrained and fields.get("ignore_eos"),
+        "diffusing": structure.tools and fields.get("diffusing"),
+    }
+    for name, clash in clashes.items():
+        if clash and name in fields:
+            raise Refusal(f"{name} can't go with tools or a format for the reply", name)
+    if not (isinstance(query, Conversation) and query.prefill):
+        return structure
+    if structure.insists or fields.keys() & {"schema", "regex"}:
+        raise Refusal("a reply that must match a format can't continue the assistant's message")
+    return Structure()  # text has been begun, so it is no call
+
+
+def _conversation(asked: str | list[Any], fields: dict[str, Any], name: str) -> Conversation:
     messages = [Message("user", asked)] if isinstance(asked, str) else [x.read() for x in asked]
     if "instructions" in fields:
         messages.insert(0, Message("system", fields["instructions"]))
-    chat = Conversation.of(messages)
+    try:
+        chat = Conversation.of(messages)
+    except ValueError as error:
+        raise Refusal(str(error), name) from None
     if chat.system is None:
         return chat
     system = "\n\n".join(filter(None, [fields.get("instruction"), chat.system]))

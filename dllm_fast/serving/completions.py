@@ -8,7 +8,7 @@ import msgspec
 
 from dllm_fast.serving.bodies import Body
 from dllm_fast.serving.refusal import Refusal
-from dllm_fast.serving.replies import Json, Outcome, Update, Usage
+from dllm_fast.serving.replies import Json, Update, Usage
 
 _DONE = b"data: [DONE]\n\n"
 
@@ -27,10 +27,13 @@ class Completions:
     def whole(self, updates: list[Update], usage: Usage) -> Json:
         """From the last update of each choice."""
         choices = []
-        for index, _, text, outcome in updates:
-            message = {"role": "assistant", "content": text, "refusal": None}
-            content = {"message": message} if self._chat else {"text": text}
-            choices.append(_choice(index, content, outcome))
+        for update in updates:
+            message: Json = {"role": "assistant", "content": update.text, "refusal": None}
+            if update.tool is not None:
+                message |= {"content": None, "tool_calls": [_call(update)]}
+            choices.append(
+                _choice(update, {"message": message} if self._chat else {"text": update.text})
+            )
         return self._envelope("chat.completion", choices) | {"usage": _usage(usage)}
 
     def opening(self) -> Iterator[bytes]:
@@ -39,9 +42,13 @@ class Completions:
 
     def events(self, update: Update) -> Iterator[bytes]:
         news = update.text if self._body.diffusing else update.text[len(update.before) :]
-        delta = ({} if update.before else {"role": "assistant"}) | {"content": news}
+        delta: Json = {"content": news}
+        if update.tool is not None:
+            call = {"function": {"arguments": news}} if update.before else _call(update)
+            delta = {"tool_calls": [{"index": 0, **call}]}
+        delta |= {} if update.before else {"role": "assistant"}
         content = {"delta": delta} if self._chat else {"text": news}
-        yield self._chunk([_choice(update.choice, content, update.outcome)], None)
+        yield self._chunk([_choice(update, content)], None)
 
     def closing(self, usage: Usage) -> Iterator[bytes]:
         if self._body.include_usage:
@@ -64,11 +71,17 @@ class Completions:
         }
 
 
-def _choice(index: int, content: Json, outcome: Outcome | None) -> Json:
-    choice = {"index": index, **content, "logprobs": None, "finish_reason": None}
-    if outcome is None:
+def _call(update: Update) -> Json:
+    function = {"name": update.tool, "arguments": update.text}
+    return {"id": f"call_{uuid.uuid4().hex}", "type": "function", "function": function}
+
+
+def _choice(update: Update, content: Json) -> Json:
+    choice = {"index": update.choice, **content, "logprobs": None, "finish_reason": None}
+    if (outcome := update.outcome) is None:
         return choice
-    return choice | {"finish_reason": "length" if outcome.cut_short else "stop", **outcome.extras}
+    reason = "length" if outcome.cut_short else "tool_calls" if update.tool else "stop"
+    return choice | {"finish_reason": reason, **outcome.extras}
 
 
 def _usage(usage: Usage) -> Json:

@@ -9,6 +9,7 @@ from dllm_fast.ops.step import MAX_LENGTH
 from dllm_fast.search import SEARCHES
 from dllm_fast.serving.messages import ChatMessage, InputItem
 from dllm_fast.serving.refusal import Refusal
+from dllm_fast.serving.structure import Format, Text, ToolChoice, Tools
 
 MOST_MESSAGES = 256
 MOST_N = 16
@@ -23,14 +24,6 @@ class StreamOptions(Struct):
 
 class _Reasoning(Struct):
     effort: Literal["none"] | None = None
-
-
-class _PlainText(Struct):
-    type: Literal["text"]
-
-
-class _Text(Struct):
-    format: _PlainText | None = None
 
 
 _Cap = Annotated[int, Meta(ge=1)]
@@ -50,7 +43,8 @@ SETTINGS: dict[str, Any] = {
     "vote": Literal["text"],
     "guidance": Annotated[float, Meta(le=MOST_GUIDANCE)],
     "seed": int,
-    "instruction": str,
+    "schema": dict[str, Any] | bool,
+    **dict.fromkeys(("instruction", "regex"), str),
     **dict.fromkeys(("template", "separator", "score", "weigh", "order", "cache"), _Short),
     **dict.fromkeys(("steps", "block_length", "top_k", "refresh_every"), _Count),
     **dict.fromkeys(("temperature", "top_p", "threshold"), float),
@@ -66,19 +60,22 @@ _COMPLETIONS: dict[str, Any] = {
     **_SHARED,
     "n": Annotated[int, Meta(ge=1, le=MOST_N)],
     "diffusing": bool,
+    "response_format": Format,
     **dict.fromkeys(("max_tokens", "max_completion_tokens"), _Cap),
 }
+_TOOLS = {"tools": Tools, "tool_choice": Literal["none", "auto", "required"] | ToolChoice}
 _TYPES: dict[Api, dict[str, Any]] = {
-    "chat": _COMPLETIONS | {"messages": Annotated[list[ChatMessage], _SOME]},
+    "chat": _COMPLETIONS | _TOOLS | {"messages": Annotated[list[ChatMessage], _SOME]},
     "completions": _COMPLETIONS | {"prompt": str | list[str | int | list[int]], "suffix": str},
     "responses": {
         **_SHARED,
+        **_TOOLS,
         "input": str | Annotated[list[InputItem], _SOME],
         "instructions": str,
         "max_output_tokens": _Cap,
         "metadata": dict[str, Any],
         "reasoning": _Reasoning,
-        "text": _Text,
+        "text": Text,
     },
 }
 

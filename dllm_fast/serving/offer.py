@@ -6,7 +6,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from dllm_fast.decoding.sampler import Length, Sampler
+from dllm_fast.decoding.shapes import SchemaLike
 from dllm_fast.models.model import Model
+from dllm_fast.ops.step import MAX_LENGTH
 from dllm_fast.prompts.prompt import Example, PromptTooLong, read_examples
 from dllm_fast.routing.request import Request, check_forward
 from dllm_fast.routing.settings import NAMES, SAMPLER_NAMES, Settings
@@ -14,12 +16,17 @@ from dllm_fast.serving.bodies import Body, Query
 from dllm_fast.serving.messages import Conversation
 from dllm_fast.serving.prompting import AS_SENT, NO_WORDING, Asked, Chatted, RawPrompt
 from dllm_fast.serving.refusal import Refusal
+from dllm_fast.serving.structure import ANY_OBJECT, Structure
+from dllm_fast.serving.templating import knows_tools
 
 MOST_PLACEMENTS = 33
 MOST_WEIGHED = 2048  # tokens of the choices, over all placements
 MOST_TRACED = 2**27  # confidences that one answer keeps until it ends
+MOST_IDLE = 2**22  # of those, in steps that take no pass, and so are all made in one turn
 
 _IN_ORDER: dict[str, Any] = dict(positions=[-1], search="exhaustive", vote=None, score=None)
+_WHAT_AN_ANSWER_IS = {"choices", "schema", "regex"}
+_NOT_FROM_THE_LEFT = ("order", "ban_eos", "defer_eos")
 _OF_A_WEIGHING = ("seed", "guidance", "share_examples")
 
 
@@ -36,6 +43,7 @@ class Offer:
         self.settings = Settings(**defaults)
         check_forward(model, self.settings)
         self.model, self.name, self.routed_name = model, name, f"{name}:routed"
+        self._knows_tools = knows_tools(model.tokenizer)
         self._defaults, self._examples = dict(defaults), examples
         if defaults.get("steps") == defaults.get("gen_length"):  # a step a token, at any length
             self._defaults.pop("steps", None)
@@ -67,13 +75,22 @@ class Offer:
             raise Refusal(message, body.asked_in, code="context_length_exceeded") from None
         except ValueError as error:
             named = (name for name in body.settings if name in str(error).split()[:2])
-            raise Refusal(str(error), next(named, None)) from None
+            structured = body.structure and str(error).startswith("schema")
+            param = body.structured_by if structured else next(named, None)
+            raise Refusal(str(error), param) from None
 
     def _settings(self, body: Body) -> Settings:
-        own = body.settings
-        values = self._defaults | {name: value for name, value in own.items() if name in NAMES}
+        own, flags = dict(body.settings), self._defaults
+        if body.structure:
+            own["schema"] = self._schema(body.structure)
+        if own.keys() & _WHAT_AN_ANSWER_IS:  # as in `_sampler`, a default gives way
+            flags = {name: x for name, x in flags.items() if name not in _WHAT_AN_ANSWER_IS}
+            flags |= {} if "choices" in own else {"weigh": None}
+        if body.ignore_eos or (body.api != "completions" and self.continues(body)):
+            flags = flags | {"schema": None, "regex": None}
+        values = flags | {name: value for name, value in own.items() if name in NAMES}
         values["sampler"] = sampler = self._sampler(own)
-        if own.keys() & {"choices", "vote"}:  # as in `_sampler`, a default gives way
+        if own.keys() & {"choices", "vote"}:
             values["search"] = own.get("search", "exhaustive")
 
         values["gen_length"] = length = self._length(body, sampler)
@@ -93,12 +110,20 @@ class Offer:
             raise Refusal(f"here {name} needs the model {self.routed_name}", name)
         return Settings(**values | fixed)
 
+    def _schema(self, structure: Structure) -> SchemaLike | None:
+        """Any object will do for `json_object`, so it keeps one that `--schema` describes."""
+        wanted, flag = structure.schema(), self.settings.shape
+        narrows = flag and isinstance(flag.given, dict) and flag.given.get("type") == "object"
+        return flag if wanted is ANY_OBJECT and narrows else wanted
+
     def _sampler(self, own: Mapping[str, Any]) -> Sampler:
         """A default gives way where a request's own field can't go with it."""
         default = self.settings.sampler
         flags = {name: getattr(default, name) for name in default._given}
         if "choices" in own:
             flags = {name: value for name, value in flags.items() if name in _OF_A_WEIGHING}
+        if own.keys() & {"schema", "regex"}:
+            flags = {name: x for name, x in flags.items() if name not in _NOT_FROM_THE_LEFT}
         if own.get("cache") == "block":
             flags.pop("share_examples", None)
         if own.get("share_examples") and flags.get("cache") == "block":
@@ -114,6 +139,9 @@ class Offer:
         length = body.settings.get("gen_length", self._defaults.get("gen_length", "auto"))
         cap, endless = body.max_tokens, body.ignore_eos or sampler.ban_eos
         if cap and self._fills(body, sampler) and "gen_length" not in body.settings:
+            if cap > MAX_LENGTH:
+                message = f"here max_tokens is the number of masks, so at most {MAX_LENGTH:,}"
+                raise Refusal(message, "max_tokens")
             return cap
         if length != "auto":
             return min(length, cap or length)
@@ -122,15 +150,7 @@ class Offer:
     def _asked(self, body: Body, query: Query, settings: Settings) -> Asked:
         model, routed = self.model, self.is_routed(body.model)
         if isinstance(query, Conversation):
-            chat = query
-            if routed and chat.asked is None:
-                message = f"{self.routed_name} routes the user's last message, and there is none"
-                raise Refusal(message, body.asked_in)
-            if not settings.chat:  # there is no markup for a turn, so these join the instruction
-                texts = filter(None, [settings.instruction, *(each.text for each in chat.loose)])
-                settings = dataclasses.replace(settings, instruction="\n\n".join(texts))
-            examples = chat.examples or self._examples
-            return Chatted(model, settings, chat.query, examples, chat=chat, in_order=not routed)
+            return self._chatted(body, query, settings)
         text, ids = (query, None) if isinstance(query, str) else ("", query)
         if not routed:
             if settings.choices and (body.suffix or ids is not None):
@@ -143,6 +163,30 @@ class Offer:
                 "model",
             )
         return Asked(model, settings, text, self._examples)
+
+    def _chatted(self, body: Body, chat: Conversation, settings: Settings) -> Chatted:
+        in_order, structure = not self.is_routed(body.model), body.structure
+        if not in_order and chat.asked is None:
+            message = f"{self.routed_name} routes the user's last message, and there is none"
+            raise Refusal(message, body.asked_in)
+        changes: dict[str, Any] = {}
+        if chat.ends_with_a_result and not in_order:  # which means nothing away from its call
+            in_order, changes = True, _IN_ORDER | {"score": settings.score}
+        native = self._knows_tools and settings.chat and settings.choices is None
+        texts = [settings.instruction, structure.instruction(listing=not native)]
+        if not settings.chat:  # there is no markup for a turn
+            texts += [message.text for message in chat.loose]
+        if (instruction := "\n\n".join(filter(None, texts))) != settings.instruction or changes:
+            settings = dataclasses.replace(settings, instruction=instruction, **changes)
+        return Chatted(
+            self.model,
+            settings,
+            chat.query,
+            chat.examples or self._examples,
+            chat=chat,
+            in_order=in_order,
+            tools=structure.specifications() if native else None,
+        )
 
     def _request(self, body: Body, asked: Asked) -> Request:
         settings = asked.settings
@@ -157,7 +201,7 @@ class Offer:
             )
         known = [example[-1] for example in read_examples(asked.examples, settings.template)]
         # A conversation's earlier replies only hint at the next one's length.
-        talks = asked.examples is not self._examples and not self.is_routed(body.model)
+        talks = isinstance(asked, Chatted) and asked.in_order and bool(asked.chat.examples)
         fixed = isinstance(body.settings.get("gen_length"), int)
         return Request(
             self.model,
@@ -210,12 +254,17 @@ def _within_memory(request: Request) -> Request:
     """A trace has a confidence for each placement, step and position."""
     placements, length = len(request.positions), request.gen_length
     if request.settings.gen_length == "auto":  # which takes at most a step a position
-        if (longest := math.isqrt(MOST_TRACED // placements)) < request.limit:
-            return dataclasses.replace(request, longest=longest)
-    elif placements * (steps := request.plan[-1].step) * length > MOST_TRACED:
-        raise Refusal(
-            f"{placements} placements times {steps:,} steps times {length:,} masks exceed the "
-            f"{MOST_TRACED:,} that an answer may have; lower one of them",
-            "steps",
-        )
+        longest = math.isqrt(MOST_TRACED // placements)
+        return dataclasses.replace(request, longest=longest) if longest < request.limit else request
+    steps = request.plan[-1].step
+    for count, kind, most in (
+        (steps, "steps", MOST_TRACED),
+        (steps - length, "spare steps", MOST_IDLE),
+    ):
+        if placements * count * length > most:
+            raise Refusal(
+                f"{placements} placements times {count:,} {kind} times {length:,} masks exceed the "
+                f"{most:,} that an answer may have; lower one of them",
+                "steps",
+            )
     return request

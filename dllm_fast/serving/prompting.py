@@ -76,6 +76,7 @@ class Chatted(Asked):
 
     chat: Conversation
     in_order: bool
+    tools: Sequence[dict[str, Any]] | None  # for the template, or None if it is to see only text
 
     def prompt(self) -> Prompt:
         texts = [message.text for message in self.chat.messages]
@@ -90,17 +91,23 @@ class Chatted(Asked):
         return self._prefilled(self._templated(dataclasses.replace(bare, closing=())))
 
     def reword(self, prompt: Prompt) -> Prompt:
-        regular = self.chat.asked is not None and not self.chat.loose
+        chat = self.chat
+        regular = not (chat.asked is None or chat.loose or self.tools or self._with_tools)
         return self._prefilled(
             self._templated(prompt) if self.settings.chat and not regular else prompt
         )
+
+    @property
+    def _with_tools(self) -> Sequence[Message]:
+        """The calls and results that the template writes itself."""
+        return self.chat.with_tools if self.in_order and self.tools is not None else ()
 
     def _prefilled(self, prompt: Prompt) -> Prompt:
         return continued(self.model, prompt, self.chat.prefill or "")
 
     def _templated(self, prompt: Prompt) -> Prompt:
         """With all that the template writes before the prompt's query as its opening."""
-        model, ids = self.model, chat_ids(self.model.tokenizer, self._messages())
+        model, ids = self.model, chat_ids(self.model.tokenizer, self._messages(), self.tools or ())
         if FAMILIES[model.family].opens_chats:
             ids = (*model.opening_ids, *ids)
         alike = map(operator.eq, reversed(ids), reversed(prompt.query))
@@ -118,6 +125,8 @@ class Chatted(Asked):
         messages = [Message("system", instruction)] * bool(instruction)
         if not self.in_order:
             return [*messages, *chat.loose, Message("user", self.query)]
+        if self._with_tools:
+            return [*messages, *self._with_tools]
         for x, y in () if chat.examples else read_examples(self.examples):
             messages += Message("user", x), Message("assistant", y)
         for i, message in enumerate(chat.messages):

@@ -11,7 +11,7 @@ import secrets
 from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Any, NamedTuple
 
-from dllm_fast.decoding.ending import Ending
+from dllm_fast.decoding.state import Course, Decode
 from dllm_fast.engine.contest import Contest
 from dllm_fast.engine.jobs import Program, Share, Work
 from dllm_fast.engine.worker import Worker
@@ -23,23 +23,27 @@ from dllm_fast.serving.bodies import Body
 Json = dict[str, Any]
 
 
-def certain(contest: Contest, strip: bool) -> str:
+def certain(contest: Contest, strip: bool, pattern: bool = False) -> str:
     """How the reply begins, whichever placement wins."""
     ending, texts = contest.course.ending, []
     for position, decode in contest.decodes.items():
         if position in contest.alive or contest.finished(position):
             tokens = decode.cells()[0].tolist()
-            if contest.course.provisional and not _ends(ending, tokens):
+            if contest.course.provisional and not _ends(contest.course, decode, tokens):
                 return ""  # if this one wins, all may be decoded again
             text = ending.spelled(tokens, final=False)
+            if pattern and text[:1].isspace():
+                return ""  # only the whole answer shows whether the pattern wants that space
             texts.append(text.strip() if strip else text)
             if not texts[-1]:
                 break
     return os.path.commonprefix(texts)  # noqa: RUF071 (these are not paths)
 
 
-def _ends(ending: Ending, tokens: list[int]) -> bool:
-    return not set(tokens).isdisjoint(ending.end_ids) or ending.reached(tokens)
+def _ends(course: Course, decode: Decode, tokens: list[int]) -> bool:
+    if course.grammar is not None:  # a stop string within a value ends nothing
+        return decode.stopped or decode.parses
+    return not set(tokens).isdisjoint(course.ending.end_ids) or course.ending.reached(tokens)
 
 
 class Outcome(NamedTuple):
@@ -73,11 +77,14 @@ class Choice:
     text: str = ""
     outcome: Outcome | None = None  # set after the last `text`
 
+    def __post_init__(self) -> None:
+        settings = self.request.settings
+        self.continues &= settings.choices is None and settings.shape is None
+
     def program(self) -> Program[None]:
         request = self._seeded()
         result = yield from routing(request)
-        as_spelled = self.continues and request.choices is None
-        self.text = request.ending.spelled(result.winner.tokens) if as_spelled else result.text
+        self.text = request.ending.spelled(result.winner.tokens) if self.continues else result.text
         self.outcome = Outcome.of(result, request.settings.score)
 
     def _seeded(self) -> Request:
@@ -96,7 +103,8 @@ class Choice:
                 text = work.leader()[1]
             else:
                 # It falls back when the engine starts over, or a tokenizer rereads a run of bytes.
-                text = max(self.text, certain(work, strip=not self.continues), key=len)
+                pattern = self.request.settings.regex is not None
+                text = max(self.text, certain(work, not self.continues, pattern), key=len)
             if text != self.text:
                 self.text = text
                 self.changed()
@@ -107,6 +115,7 @@ class Update(NamedTuple):
     before: str  # the text of its last update
     text: str
     outcome: Outcome | None  # in its last update
+    tool: str | None = None  # that it calls; the texts are then the arguments
 
 
 class Usage(NamedTuple):
@@ -126,7 +135,7 @@ class Reply:
         def changed(_: object = None) -> None:
             loop.call_soon_threadsafe(event.set)
 
-        self._changed, self._requests = event, requests
+        self._changed, self._requests, self._structure = event, requests, body.structure
         self.choices = [
             Choice(request, changed, draw, continues, body.diffusing)
             for request in requests
@@ -154,13 +163,15 @@ class Reply:
                 if self._futures[index].done():
                     self._futures[index].result()
                 outcome, text = self.choices[index].outcome, self.choices[index].text
+                cut_short = outcome is not None and outcome.cut_short
+                tool, text = self._structure.read(text, final=bool(outcome), cut_short=cut_short)
                 if outcome is not None:
                     del sent[index]
                 elif text == before:
                     continue
                 else:
                     sent[index] = text
-                yield Update(index, before, text, outcome)
+                yield Update(index, before, text, outcome, tool)
 
     @property
     def usage(self) -> Usage:

@@ -11,7 +11,10 @@ from dllm_fast.serving.bodies import Body
 from dllm_fast.serving.refusal import Refusal
 from dllm_fast.serving.replies import Json, Update, Usage
 
-_REPEATED = ("instructions", "max_output_tokens", "temperature", "top_p")
+_REPEATED: Json = {  # fields of the request, with what stands for one that it lacks
+    **dict.fromkeys(("instructions", "max_output_tokens", "temperature", "top_p")),
+    **{"metadata": {}, "text": {"format": {"type": "text"}}, "tools": [], "tool_choice": "auto"},
+}
 
 
 class Responses:
@@ -20,7 +23,7 @@ class Responses:
     def __init__(self, body: Body) -> None:
         self._key, self._numbers = uuid.uuid4().hex, itertools.count()
         self._last = Update(0, "", "", None)
-        self._response = {
+        self._response: Json = {
             "id": f"resp_{self._key}",
             "object": "response",
             "created_at": int(time.time()),
@@ -28,11 +31,7 @@ class Responses:
             "status": "in_progress",
             "output": [],
             **dict.fromkeys(("error", "incomplete_details", "previous_response_id", "usage")),
-            **{name: body.fields.get(name) for name in _REPEATED},
-            "metadata": body.fields.get("metadata", {}),
-            "text": {"format": {"type": "text"}},
-            "tools": [],
-            "tool_choice": "auto",
+            **{name: body.fields.get(name, unset) for name, unset in _REPEATED.items()},
             "parallel_tool_calls": False,
             "store": False,
         }
@@ -62,17 +61,31 @@ class Responses:
 
     def events(self, update: Update) -> Iterator[bytes]:
         self._last, item = update, self._item(update)
-        place = {"item_id": item["id"], "output_index": 0, "content_index": 0}
+        place, news = {"item_id": item["id"], "output_index": 0}, update.text[len(update.before) :]
         if not update.before:
-            empty = item | {"status": "in_progress", "content": []}
-            yield self._event("output_item.added", output_index=0, item=empty)
+            empty: Json = {"content": []} if update.tool is None else {"arguments": ""}
+            added = item | empty | {"status": "in_progress"}
+            yield self._event("output_item.added", output_index=0, item=added)
+        yield from (self._text if update.tool is None else self._arguments)(update, news, place)
+        if update.outcome is not None:
+            yield self._event("output_item.done", output_index=0, item=item)
+
+    def _text(self, update: Update, news: str, place: Json) -> Iterator[bytes]:
+        place = place | {"content_index": 0}
+        if not update.before:
             yield self._event("content_part.added", **place, part=_part(""))
-        if news := update.text[len(update.before) :]:
+        if news:
             yield self._event("output_text.delta", **place, delta=news, logprobs=[])
         if update.outcome is not None:
             yield self._event("output_text.done", **place, text=update.text, logprobs=[])
             yield self._event("content_part.done", **place, part=_part(update.text))
-            yield self._event("output_item.done", output_index=0, item=item)
+
+    def _arguments(self, update: Update, news: str, place: Json) -> Iterator[bytes]:
+        if news:
+            yield self._event("function_call_arguments.delta", **place, delta=news)
+        if update.outcome is not None:
+            whole = {"name": update.tool, "arguments": update.text}
+            yield self._event("function_call_arguments.done", **place, **whole)
 
     def closing(self, usage: Usage) -> Iterator[bytes]:
         yield self._event(_status(self._last), response=self.whole([self._last], usage))
@@ -83,6 +96,10 @@ class Responses:
         yield self._event("failed", response=self._response | failed)
 
     def _item(self, update: Update) -> Json:
+        if update.tool is not None:
+            item = {"id": f"fc_{self._key}", "type": "function_call", "status": _status(update)}
+            call = {"call_id": f"call_{self._key}", "name": update.tool, "arguments": update.text}
+            return item | call
         item = {"id": f"msg_{self._key}", "type": "message", "status": _status(update)}
         return item | {"role": "assistant", "content": [_part(update.text)]}
 

@@ -226,8 +226,9 @@ class _Exchange(Response):
             yield b"".join(writer.failure(self._refusal(error)))
 
     def _refusal(self, error: Exception) -> Refusal:
-        """A client's faults are found before its request reaches the engine, but for its size."""
-        if isinstance(error, NoRoom):
+        """Only two faults of a client's show in the engine: its size, and its grammar's cost."""
+        grammar = isinstance(error, ValueError) and str(error).startswith(("schema ", "regex "))
+        if grammar or isinstance(error, NoRoom):
             error = Refusal(str(error))
         elif not isinstance(error, Refusal):
             logging.getLogger("uvicorn.error").error("A request failed", exc_info=error)

@@ -83,6 +83,21 @@ def test_several_of_the_largest_requests_leave_room_for_a_short_one():
     assert not any(job.done for job in large)
 
 
+def test_two_large_cached_requests_leave_room_for_a_short_one():
+    def add(length, steps, shots):
+        prompt = Prompt([1] * (length - steps - shots), [[2]] * shots)
+        settings = Settings(gen_length=steps, sampler=Sampler(cache="examples"))
+        return driver.add(routing(Request(tiny(), prompt, settings)), share=Share(evicts=True))
+
+    driver = Driver(tiny(), Budget(160, 160))
+    large = [add(40, 30, shots=8) for _ in range(2)]
+    driver.turn()
+    short = add(8, 2, shots=0)
+    for _ in range(3):
+        driver.turn()
+    assert [job.done for job in (short, *large)] == [True, False, False]
+
+
 def test_like_requests_fill_a_pass_together_and_a_lone_one_is_cut_evenly():
     engine = Counted()
     engine.finish([job for name in range(32) for job in engine.add(name + 1, 100, 3)])

@@ -14,6 +14,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from dllm_fast.cli import app
 from dllm_fast.cli.options import ModelOptions
 from dllm_fast.serving import warming
+from dllm_fast.serving.bodies import read_body
+from dllm_fast.serving.offer import Offer
 from dllm_fast.serving.server import Server
 
 CHAT, TEXT, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
@@ -66,6 +68,17 @@ def turns(query, examples=(), instruction=None):
     pairs = [("system", instruction)] * bool(instruction)
     pairs += [turn for x, y in examples for turn in (("user", x), ("assistant", y))]
     return [{"role": role, "content": text} for role, text in [*pairs, ("user", query)]]
+
+
+def request_of(model, name="m", defaults=(), **fields):
+    data = json.dumps(dict(model=name, gen_length=2, **fields)).encode()
+    body = read_body(data, "completions" if "prompt" in fields else "chat")
+    return Offer(model, "m", dict(defaults)).request(body, body.queries[0])
+
+
+def before_the_masks(request, position=None):
+    row = request.prompt.row(request.shots if position is None else position, 2, 0)
+    return row.ids[: row.answer[0]]
 
 
 @contextlib.contextmanager

@@ -1,16 +1,13 @@
 """The rows that a chat or a raw prompt becomes, against the tokenizer's own."""
 
 import dataclasses
-import json
 import random
 
 import pytest
 
 from dllm_fast.models.tokens import decode, encode
-from dllm_fast.serving.bodies import read_body
-from dllm_fast.serving.offer import Offer
 from dllm_fast.serving.refusal import Refusal
-from tests.serving.running import CHAT, TEXT, turns
+from tests.serving.running import CHAT, TEXT, before_the_masks, request_of, turns
 from tests.support import chatting
 from tests.tokenizers import KINDS, model_of
 
@@ -22,17 +19,6 @@ ROLES = {"s": "system", "u": "user", "a": "assistant"}
 
 def chat(roles):
     return [{"role": ROLES[role], "content": f"{role} {i}"} for i, role in enumerate(roles)]
-
-
-def request_of(model, name="m", **fields):
-    data = json.dumps(dict(model=name, gen_length=2, **fields)).encode()
-    body = read_body(data, "completions" if "prompt" in fields else "chat")
-    return Offer(model, "m", {}).request(body, body.queries[0])
-
-
-def before_the_masks(request, position=None):
-    row = request.prompt.row(request.shots if position is None else position, 2, 0)
-    return row.ids[: row.answer[0]]
 
 
 def templated(model, messages):
@@ -47,7 +33,7 @@ def test_the_plain_name_takes_any_chat_as_its_template_writes_it(pocket, kind):
     model, draw = pocket if kind == "pocket" else chatting(kind), random.Random(0)
     for _ in range(25):
         roles = draw.choice("sua")
-        for _ in range(draw.randint(roles == "a", 5)):
+        for _ in range(draw.randint(0, 5)):
             roles += draw.choice("sua".replace(roles[-1], ""))
         messages = chat(roles)
         found = before_the_masks(request_of(model, messages=messages))

@@ -27,8 +27,7 @@ def message(role, content="x", **fields):
 @pytest.mark.parametrize(
     ("fields", "param", "cause"),
     [
-        (dict(tools=[{"type": "function"}]), "tools", "not supported"),
-        (dict(response_format={"type": "json_object"}), "response_format", "not supported"),
+        (dict(functions=[{"name": "f"}]), "functions", "not supported"),
         (dict(presence_penalty=0.5), "presence_penalty", "other than as 0"),
         (dict(logprobs=True), "logprobs", "left-to-right"),
         (dict(temprature=1), "temprature", "takes no"),
@@ -54,12 +53,22 @@ def message(role, content="x", **fields):
             "steps",
             "134,217,728",
         ),
+        (
+            dict(max_tokens=99, ban_eos=True, steps=16384, messages=SHOTS, **ROUTED),
+            "steps",
+            "spare",
+        ),
+        (dict(prompt="x", suffix="y", max_tokens=8192), "max_tokens", "number of masks"),
         (dict(store=True), "store", "stores nothing"),
         (dict(prompt="x", logprobs=0), "logprobs", "left-to-right"),
         (dict(prompt="x" * 500_000), "prompt", "500,000 characters"),
-        (dict(messages=[message("tool")]), "messages", "messages[0].role"),
+        (dict(messages=[message("function")]), "messages", "messages[0].role"),
         (dict(messages=[message("user", [{"type": "image_url"}])]), "messages", "image_url"),
-        (dict(messages=[message("user", tool_calls=[{}])]), "messages", "tool_calls"),
+        (
+            dict(messages=[message("user", tool_calls=[{"function": {"name": "f"}}])]),
+            "messages",
+            "tool_calls",
+        ),
         (dict(messages=turns("x" * 500_000)), "messages", "500,000 characters"),
         (dict(messages=turns("x", [("x", "y")] * 33), **ROUTED), "messages", "33 placements"),
         (dict(choices=[c * 1000 for c in "\1\2\3"]), "choices", "2,048"),
@@ -95,7 +104,7 @@ def test_neutral_values_change_nothing(served):
 
 @pytest.mark.parametrize("more", [{}, {"top_p": 1e-320}, {"guidance": 1000}], ids=str)
 def test_no_number_that_is_taken_looks_like_a_fault_of_the_model(served, more):
-    asked = HELLO | dict(max_tokens=1, seed=2**70) | more
+    asked = HELLO | dict(max_tokens=1, seed=-(2**63)) | more
     for temperature in (5e-324, 1e-39, 1e-36, 1e39, 1e299):
         assert served.ask(CHAT, asked | {"temperature": temperature})[0] == 200
     if "guidance" in more:
@@ -203,6 +212,10 @@ def test_any_body_gets_a_reply_or_a_refusal(served):
         instruction=texts,
         **{name: [True, False] for name in ("chat", "ban_eos", "defer_eos", "stop_early")},
         ignore_eos=[True],
+        fast=[True],
+        regex=["[ab]+"],
+        response_format=[{"type": "json_object"}],
+        tools=[[{"type": "function", "function": {"name": "f"}}]],
         share_examples=[True],
     )
     draw, answered, before = random.Random(0), 0, served.ask(CHAT, HELLO)[1]["choices"]
@@ -226,7 +239,7 @@ def test_any_body_gets_a_reply_or_a_refusal(served):
             assert "choices" in part or part["error"]["type"] != "server_error", body
         assert status in (200, 400, 404), body
         answered += status == 200
-    assert answered > 40
+    assert answered > 30
     assert served.ask(CHAT, HELLO)[1]["choices"] == before
 
 

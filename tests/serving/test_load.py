@@ -163,16 +163,19 @@ def test_a_lost_device_ends_the_server_with_an_error(pocket, monkeypatch):
 
 
 def test_each_kind_of_launch_has_run_before_the_server_listens(pocket, monkeypatch):
-    kinds, reduce = set(), Pool.reduce
+    kinds, sizes, reduce = set(), set(), Pool.reduce
 
     def noted(pool, entries, *arguments):
         reducer = entries[0].reducer
         kinds.add((type(reducer), bool(getattr(reducer, "temperature", 0))))
+        sizes.add(len(entries[0].lines[0].wanted))
         reduce(pool, entries, *arguments)
 
     monkeypatch.setattr(Pool, "reduce", noted)
-    with serving(model=pocket, warm=True) as served:
+    monkeypatch.setattr(warming, "SHAPES_SECONDS", 60)
+    with serving("--token-budget=40", model=pocket, warm=True) as served:
         warm = set(kinds)
+        assert sizes >= {*range(1, 16), *range(16, 32, 2), 32, 36, 40}  # oneDNN's, for this width
         for fields in (dict(temperature=1), dict(choices=["A", "B"]), dict(max_tokens=96, steps=1)):
             assert served.ask(CHAT, HELLO | fields)[0] == 200
     assert kinds == warm
