@@ -1,4 +1,7 @@
-"""`/v1/responses`, and every route against the types of openai-python."""
+"""`/v1/responses`, every route against openai-python's types, and what real clients send."""
+
+import json
+from pathlib import Path
 
 import openai.types
 import pytest
@@ -10,6 +13,8 @@ from tests.serving.running import CHAT, RESPONSES, TEXT, turns
 INSTRUCTION = "Replace each letter as the examples do."
 TURNS = turns("BADCAFED", [("DECADEBF", "EBADEBFC"), ("FACEBEAD", "CDABFBDE")])
 ASKED = dict(model="m", instructions=INSTRUCTION, input=TURNS)
+# `make clients` writes it.
+SENT = [*map(json.loads, Path(__file__).with_name("sent.jsonl").read_text().splitlines())]
 
 
 @pytest.mark.parametrize("name", ["m", "m:routed"])
@@ -114,3 +119,11 @@ def test_every_field_of_the_client_is_taken_and_the_reply_has_its_type(
         assert chat.ChatCompletionChunk.model_validate(
             served.ask(path, body | {"stream": True})[1][0]
         )
+
+
+@pytest.mark.parametrize("sent", SENT, ids=lambda sent: sent["client"])
+def test_what_the_real_clients_send_is_answered(served, sent):
+    status, reply = served.ask(sent["path"], sent["body"] | dict(gen_length=1, positions=[-1]))
+    assert status == 200, reply
+    last = reply[-1] if sent["body"].get("stream") else reply
+    assert last.get("choices") or last.get("usage") or last.get("response", last)["output"]
