@@ -123,7 +123,8 @@ def test_every_field_of_the_client_is_taken_and_the_reply_has_its_type(
 
 @pytest.mark.parametrize("sent", SENT, ids=lambda sent: sent["client"])
 def test_what_the_real_clients_send_is_answered(served, sent):
-    status, reply = served.ask(sent["path"], sent["body"] | dict(gen_length=1, positions=[-1]))
+    quickly = dict(model="m:routed", gen_length=1, positions=[-1])
+    status, reply = served.ask(sent["path"], sent["body"] | quickly)
     assert status == 200, reply
     last = reply[-1] if sent["body"].get("stream") else reply
     assert last.get("choices") or last.get("usage") or last.get("response", last)["output"]
