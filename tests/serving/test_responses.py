@@ -121,6 +121,7 @@ def test_every_field_of_the_client_is_taken_and_the_reply_has_its_type(
         )
 
 
+@pytest.mark.filterwarnings("ignore::dllm_fast.decoding.shapes.Mismatch")
 @pytest.mark.parametrize("sent", SENT, ids=lambda sent: sent["client"])
 def test_what_the_real_clients_send_is_answered(served, sent):
     quickly = dict(model="m:routed", gen_length=1, positions=[-1])
