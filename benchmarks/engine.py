@@ -23,6 +23,7 @@ from dllm_fast import Model, Prompt, Sampler, route, route_many
 from dllm_fast.decoding.schedule import commit_counts
 
 PLAIN = "the plain dual-cache static decode"
+_ONE_PRODUCT = 0.06  # rounding both sides to FP8's three bits gives about 0.04
 Way = Callable[[Prompt], object]
 
 
@@ -116,6 +117,7 @@ def _sixteen(model: Model, queries: Queries) -> Iterator[Figure]:
         _finish(route_many(model, prompts, sampler=sampler, token_budget=tokens, **static))
 
     alone = _seconds(lambda: [route(model, prompt, sampler=sampler, **static) for prompt in some])
+    model.forward.idle.clear()  # earlier figures have left their graphs
     first, again = _seconds(together), _seconds(together)  # only the first should capture graphs
     yield Figure("16 cached static decodes at once, seconds", {"first": first, "again": again})
     speedup = alone / len(some) / (first / len(prompts))
@@ -156,6 +158,12 @@ def in_eight_bits(device: str, model: str, task: str, kind: str) -> Iterator[Fig
     case = queries.case
     ids = torch.arange(case.tokens, device=device).repeat(2, 1) % 400
     nets: list[Any] = [plain.forward, rounded.forward]
+    for rows in (32, 2 * case.tokens):  # of unequal sizes, so that a misplaced scale shows
+        sizes = torch.linspace(0.2, 5, rows, device=device)[:, None]
+        x = (torch.randn(rows, nets[0].shape.width, device=device) * sizes).bfloat16()
+        exact, found = (net.blocks[0].qkv(x).float() for net in nets)
+        if not (error := float((found - exact).norm() / exact.norm())) < _ONE_PRODUCT:
+            raise RuntimeError(f"a product of {rows} rows in {kind} is off by {error:.3g}")
     exact, found = (net(ids, ids[:, : case.length]).float() for net in nets)
     if not (error := float((found - exact).norm() / exact.norm())) < 1:
         raise RuntimeError(f"the logits in {kind} are off by {error:.3g}")
