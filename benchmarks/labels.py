@@ -1,7 +1,7 @@
 """The ways of `weigh=`, on labels that are renamed to differ in length. The query stands last.
 
 Each draw has one example of each class, and as many queries of each. No text is used twice, and
-the examples are short ones, which are shared.
+the examples are short ones.
 """
 
 import argparse
@@ -45,7 +45,7 @@ class Pick(NamedTuple):
     due: bool  # the right label is one
 
 
-def picks(model: Model, path: Path, draws: int, queries: int) -> Iterator[Pick]:
+def picks(model: Model, path: Path, draws: int, queries: int, shared: bool) -> Iterator[Pick]:
     rng, texts = random.Random(0), defaultdict(list)
     for text, label in dict.fromkeys(read_pairs(path)):
         texts[label].append(text)
@@ -63,7 +63,7 @@ def picks(model: Model, path: Path, draws: int, queries: int) -> Iterator[Pick]:
             examples = rng.sample([(x[0].pop(), y) for y, x in named.items()], len(named))
             asked = {x[1].pop(): y for y, x in named.items() for _ in range(queries // len(named))}
             title = ", ".join(renaming.values())
-            options = dict(choices=[*named], positions=[-1], sampler=Sampler(share_examples=True))
+            options = dict(choices=[*named], positions=[-1], sampler=Sampler(share_examples=shared))
             for way in WAYS:
                 results = dllm_fast.route_many(model, [*asked], examples, weigh=way, **options)
                 for gold, result in zip(asked.values(), results, strict=True):
@@ -106,12 +106,13 @@ def main(arguments: list[str] | None = None) -> None:
     add("data", type=Path, nargs="+", help="ag_news.jsonl, sentiment.jsonl or both")
     add("--model", default="answerdotai/ModernBERT-base")
     add("--dtype")
+    add("--exact", action="store_true", help="whole rows, in place of shared examples")
     add("--draws", type=int, nargs="+", required=True, help="for each file: how many a renaming")
     add("--queries", type=int, nargs="+", required=True, help="for each file: how many a draw")
     options = parser.parse_args(arguments)
     model = dllm_fast.load(options.model, dtype=options.dtype)
     files = zip(options.data, options.draws, options.queries, strict=True)
-    show(table([pick for file in files for pick in picks(model, *file)]))
+    show(table([pick for file in files for pick in picks(model, *file, not options.exact)]))
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from dllm_fast.routing.service import Engine
     from dllm_fast.search import Beam, BestFirst, Calibration, Race
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = [
     "Beam",
     "BestFirst",

@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dllm_fast.decoding.ending import Ending
-from dllm_fast.decoding.shapes import Mismatch, Shape
+from dllm_fast.decoding.shapes import Mismatch, AnswerShape
 from dllm_fast.extras import require
 from dllm_fast.models.tokens import decode
 
@@ -65,7 +65,7 @@ class Grammar:
 
     def __init__(
         self,
-        shape: Shape,
+        shape: AnswerShape,
         tokenizer: Any,
         mask_id: int,
         end_ids: tuple[int, ...],
@@ -124,7 +124,7 @@ class Grammar:
 _cached = functools.lru_cache(maxsize=64)(Grammar)
 
 
-def compiled(shape: Shape, tokenizer: Any, ending: Ending, query: Sequence[int]) -> Grammar:
+def compiled(shape: AnswerShape, tokenizer: Any, ending: Ending, query: Sequence[int]) -> Grammar:
     """After a `query` that ends in a visible character, the answer may bring a space."""
     if tokenizer is None or not ending.end_ids:
         raise ValueError(f"{shape.setting} needs a model with a tokenizer and eos_ids")

@@ -25,7 +25,7 @@ class OrText(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Shape:
+class AnswerShape:
     """A checked schema or pattern. Equal ones share their compiled grammars."""
 
     setting: str  # "schema" or "regex"
@@ -52,7 +52,7 @@ class Shape:
             return text
 
 
-SchemaLike = Mapping[str, Any] | bool | type | OrText | Shape
+SchemaLike = Mapping[str, Any] | bool | type | OrText | AnswerShape
 
 
 def read_schema(path: str | Path) -> Any:
@@ -65,8 +65,8 @@ def read_schema(path: str | Path) -> Any:
     return schema
 
 
-def schema_shape(schema: SchemaLike) -> Shape:
-    if isinstance(schema, Shape):
+def schema_shape(schema: SchemaLike) -> AnswerShape:
+    if isinstance(schema, AnswerShape):
         return schema
     or_text = isinstance(schema, OrText)
     given: Any = schema.schema if isinstance(schema, OrText) else schema
@@ -88,7 +88,7 @@ def schema_shape(schema: SchemaLike) -> Shape:
     except (TypeError, ValueError) as error:
         raise ValueError(f"schema is not JSON: {error}") from None
     _check_size("schema", text, MAX_SCHEMA)
-    return Shape("schema", f"%json {enforceable(text)}", or_text, json.loads(text), parse)
+    return AnswerShape("schema", f"%json {enforceable(text)}", or_text, json.loads(text), parse)
 
 
 def _check_size(setting: str, text: str, most: int) -> None:
@@ -97,7 +97,7 @@ def _check_size(setting: str, text: str, most: int) -> None:
     check_unicode(setting, text)
 
 
-def regex_shape(pattern: str) -> Shape:
+def regex_shape(pattern: str) -> AnswerShape:
     if not isinstance(pattern, str) or not pattern:
         raise ValueError(f"regex must be a pattern, as text that isn't empty, got {pattern!r:.80}")
     _check_size("regex", pattern, MAX_PATTERN)
@@ -106,6 +106,6 @@ def regex_shape(pattern: str) -> Shape:
     except (re.error, OverflowError, RecursionError) as error:
         raise ValueError(f"regex {pattern!r:.80} is not valid: {error}") from None
     try:
-        return Shape("regex", f"/{in_rust(pattern)}/", given=pattern)
+        return AnswerShape("regex", f"/{in_rust(pattern)}/", given=pattern)
     except ValueError as error:
         raise ValueError(f"regex {error}") from None

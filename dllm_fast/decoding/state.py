@@ -15,7 +15,7 @@ from dllm_fast.decoding.history import Ledger
 from dllm_fast.decoding.pool import Entry, Pool
 from dllm_fast.decoding.sampler import Sampler
 from dllm_fast.decoding.schedule import Pass
-from dllm_fast.decoding.unmasking import Turn, Unmasking, row_seed
+from dllm_fast.decoding.unmasking import RowStep, Unmasking, row_seed
 from dllm_fast.models.forward.flat import Ints, Line
 from dllm_fast.prompts.prompt import Row
 from dllm_fast.prompts.sharing import Shared
@@ -103,8 +103,8 @@ class Decode:
 
     def _entry(self, lines: tuple[Line, ...], unmasking: Unmasking, offset: int) -> Entry:
         now = self._course.plan[self.passes]
-        turn = Turn(now.commits, now.step, self._seed, offset, self._cell + offset)
-        return Entry(lines, unmasking, turn)
+        step = RowStep(now.commits, now.step, self._seed, offset, self._cell + offset)
+        return Entry(lines, unmasking, step)
 
     def refills(self, leases: Leases) -> Iterator[Entry]:
         """Earlier passes over again, which rebuild the keys and values that the next one needs.

@@ -21,7 +21,7 @@ from dllm_fast.ops.reference import ranking_logits
 from dllm_fast.ops.step import ORDERS, Rule, Sampling
 
 
-class Turn(NamedTuple):
+class RowStep(NamedTuple):
     """What differs among the rows of one launch."""
 
     commits: int
@@ -76,7 +76,7 @@ class Unmasking(NamedTuple):
         same = width == self.width and guidance == self.guidance
         return self if same else self._replace(width=width, guidance=guidance)
 
-    def pack(self, operands: Sequence[Turn]) -> Ints:
+    def pack(self, operands: Sequence[RowStep]) -> Ints:
         commits, step, seed, offset, cell = np.array(operands).T
         cells = cell[:, None] + np.arange(self.width)
         return np.concatenate((commits, step, seed, offset, cells), axis=None)

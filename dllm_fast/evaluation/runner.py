@@ -64,9 +64,9 @@ def evaluate(
         everywhere(
             lambda: None if rank else stack.enter_context(store.sole_writer(experiment.folder))
         )
-        asked = experiment
-        choices = everywhere(lambda: {} if rank else _choices_of_run(asked, load))[0]
-        experiment = _with(asked, choices)
+        if (asked := experiment).settings.fast:
+            choices = everywhere(lambda: {} if rank else _choices_of_fast(asked, load))[0]
+            experiment = _with(asked, choices)
         manifests = everywhere(lambda: _manifest(experiment, load(), ranks))
         if len({(m["data"]["digest"], m["settings"]["own_examples"]) for m in manifests}) > 1:
             raise ValueError("the ranks read different data; give them one file, and no pipe")
@@ -107,16 +107,12 @@ def evaluate(
         everywhere(work_aloud)
 
 
-def _choices_of_run(experiment: Experiment, load: Callable[[], Model]) -> Json:
-    """What the user left to us, chosen once: a run that has begun keeps its own choices."""
+def _choices_of_fast(experiment: Experiment, load: Callable[[], Model]) -> Json:
+    """They are made once for a run, and one that has begun keeps its own."""
     asked, folder, then = experiment.settings, experiment.folder, None
-    open_weigh = asked.choices is not None and asked.weigh is None
-    if (asked.fast or open_weigh) and (folder / store.MANIFEST).exists():
+    if (folder / store.MANIFEST).exists():
         stored = store.read_manifest(folder)
         then = stored["settings"] if next(store.read_entries(folder, stored), None) else None
-    found = {"weigh": then["weigh"]} if then and open_weigh else {}
-    if not asked.fast:
-        return found
     if then and then["fast"]:
         sampler, search = then["sampler"], read_search(then["search"])
     else:
@@ -125,14 +121,12 @@ def _choices_of_run(experiment: Experiment, load: Callable[[], Model]) -> Json:
         except PromptTooLong:
             now = experiment.request(load()).settings
         sampler, search = values_of(now.sampler, Sampler), get_search(now.search)
-    found |= {name: sampler[name] for name in CHOSEN - asked.sampler._given}
+    found = {name: sampler[name] for name in CHOSEN - asked.sampler._given}
     return found | {"search": asked.search or search}
 
 
 def _with(experiment: Experiment, choices: Json) -> Experiment:
     """The sampler's fields among `choices` are written out, so `fast` can't choose them again."""
-    if not choices:
-        return experiment
     own = from_flat(values_of(experiment.settings.sampler, Sampler) | choices)
     return dataclasses.replace(experiment, settings=dataclasses.replace(experiment.settings, **own))
 

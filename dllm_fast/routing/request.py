@@ -18,7 +18,7 @@ from dllm_fast.decoding.grammar import Grammar, compiled
 from dllm_fast.decoding.sampler import Decoding, steps_within
 from dllm_fast.decoding.schedule import Pass, plan_constrained, plan_passes
 from dllm_fast.decoding.scores import SCORES
-from dllm_fast.decoding.shapes import Shape
+from dllm_fast.decoding.shapes import AnswerShape
 from dllm_fast.decoding.state import Course
 from dllm_fast.decoding.unmasking import Unmasking
 from dllm_fast.engine.budget import check_memory
@@ -89,7 +89,7 @@ class Request:
         if settings.shape is not None and self.grammar is None:
             object.__setattr__(self, "grammar", self._compiled(settings.shape))
 
-    def _compiled(self, shape: Shape) -> Grammar:
+    def _compiled(self, shape: AnswerShape) -> Grammar:
         if self.prompt.blanks:
             raise ValueError(
                 f"{shape.setting} is for an answer in one piece, so blanks can't apply"
@@ -213,6 +213,7 @@ class Request:
             fingerprint=model.fingerprint,
             dtype=model.dtype,
             shots=self.shots,
+            constraint=shape.setting if (shape := self.settings.shape) else None,
             **decoding,
         )
 
