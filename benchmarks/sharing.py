@@ -24,7 +24,7 @@ from dllm_fast.routing.likelihood import Candidate, Estimator, likelihoods
 from dllm_fast.routing.settings import Settings
 
 SHARED = Sampler(share_examples=True)
-_TURNS = 4  # in which each work gets through its queries, so that drift favours none
+_TURNS = 8  # in which each work gets through its queries, so that drift favours none
 Answering = Callable[[Model, Sequence[Any]], object]
 Row = tuple[str, str, str]
 

@@ -77,17 +77,19 @@ def encode_each_after(
     then: str = "",
 ) -> list[Ids]:
     """Where one token would span the join, a text has the ids that it has at a line's start."""
-    special = special_tokens(tokenizer)
-    tail = decode(tokenizer, before[-_TAIL:], shown=special) or "a"
+    last = list(before[-_TAIL:])
+    tail = tokenizer.decode(last, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+    # Listing the special tokens takes milliseconds, so that is left for a tail that has some.
+    special = special_tokens(tokenizer) if tail != decode(tokenizer, last) else {}
 
     def following(text: str, markup: bool) -> Ids:
-        for start in (tail, "\n"):
+        for start in (tail or "a", "\n"):
             if (own := encode_between(tokenizer, start, text, then, markup=markup)) is not None:
                 return own
         return encode(tokenizer, text, markup=markup)
 
     def ids_of(text: str) -> Ids:
-        own = following(text, True)  # as the tail may be markup
+        own = following(text, markup or bool(special))  # then the tail is markup
         return own if markup or special.keys().isdisjoint(own) else following(text, False)
 
     return [*map(ids_of, texts)]

@@ -14,7 +14,7 @@ from dllm_fast.prompts.wording import Wording
 class Choices:
     texts: tuple[str, ...]
     ids: tuple[tuple[int, ...], ...]
-    blank: Prompt  # the prompt with an empty query
+    blank: Prompt | None  # the prompt with an empty query, if their lengths differ
     asked: bool  # False for an empty query, which serves to check a prompt but gets no choice
 
     @property
@@ -54,7 +54,7 @@ def with_choices(
     keep = None
     if tokenizer is not None and not words.chat:
         keep = not answer_lead(tokenizer, words.template, [("", text) for text in texts], "")
-    blank, whole = (Prompt._worded(model, text, pairs, words, keep) for text in ("", query))
+    whole = Prompt._worded(model, query, pairs, words, keep)
     lead = " " * whole._spaces
     ids = tuple(continuations(tokenizer, whole.query, [lead + text for text in texts]))
     seen: dict[tuple[int, ...], str] = {}
@@ -66,4 +66,6 @@ def with_choices(
                 "reword one"
             )
         seen[own] = text
+    unequal = len({*map(len, ids)}) > 1
+    blank = Prompt._worded(model, "", pairs, words, keep) if unequal else None
     return whole, Choices(tuple(texts), ids, blank, bool(str(query).strip()))

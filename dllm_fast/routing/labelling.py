@@ -41,7 +41,7 @@ def labelling(request: Request, priors: Priors) -> Program[Decodes]:
         kept.append(min(found.found))
         return list(finite(found.values).reshape(shape))
 
-    if estimator.method != "contrast" or len(choices.lengths) == 1:
+    if estimator.method != "contrast" or choices.blank is None:
         (weights,) = yield from weigh(request.prompt)
     else:
         if (key := (choices, request.positions, settings.sampler)) in priors:
