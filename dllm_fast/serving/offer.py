@@ -195,7 +195,8 @@ class Offer:
             request = Request.of(self.model, asked.query, asked.examples, settings)
             choices = request.choices
             assert choices is not None
-            choices = dataclasses.replace(choices, blank=asked.blank().reword(choices.blank))
+            if choices.blank is not None:
+                choices = dataclasses.replace(choices, blank=asked.blank().reword(choices.blank))
             return dataclasses.replace(
                 request, prompt=asked.reword(request.prompt), choices=choices
             )
