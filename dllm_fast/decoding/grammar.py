@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dllm_fast.decoding.ending import Ending
-from dllm_fast.decoding.shapes import Mismatch, AnswerShape
+from dllm_fast.decoding.shapes import AnswerShape, Mismatch
 from dllm_fast.extras import require
 from dllm_fast.models.tokens import decode
 

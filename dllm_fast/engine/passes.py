@@ -17,7 +17,7 @@ from dllm_fast.models.forward.arena import Arena
 from dllm_fast.models.forward.caching import CachingForward
 from dllm_fast.models.forward.flat import Flat, Ints, PackedForward, computed, lay_out, upload
 from dllm_fast.models.forward.graphs import rung
-from dllm_fast.models.forward.primed import Primer
+from dllm_fast.models.forward.primed import Key, Primer
 from dllm_fast.models.model import Model
 from dllm_fast.ops.step import check_logits
 
@@ -165,7 +165,7 @@ class Runner:
     def _by_sets(self, entries: list[Entry]) -> list[list[Entry]]:
         """In groups whose primed sets fit their room together."""
         groups: list[list[Entry]] = [[]]
-        sizes: dict[Hashable, int] = {}
+        sizes: dict[Key, int] = {}
         for entry in entries:
             if own := {primer.key: primer.tokens for primer in _primers([entry])}:
                 more = sizes and own.keys() - sizes.keys()

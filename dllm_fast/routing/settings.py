@@ -12,7 +12,7 @@ from dllm_fast.checks import check_bool, check_choice, check_int
 from dllm_fast.declare import is_function, setting, with_section
 from dllm_fast.decoding.sampler import Decoding, Length, Sampler, as_stored
 from dllm_fast.decoding.scores import SCORES
-from dllm_fast.decoding.shapes import SchemaLike, AnswerShape, regex_shape, schema_shape
+from dllm_fast.decoding.shapes import AnswerShape, SchemaLike, regex_shape, schema_shape
 from dllm_fast.prompts.wording import Wording, checked_blanks
 from dllm_fast.search import SearchLike, describe, get_search
 from dllm_fast.search.searches import Exhaustive

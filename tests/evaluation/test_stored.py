@@ -37,6 +37,18 @@ def test_the_run_grows_and_the_calibration_routes(tmp_path):
     assert winner.text == record["placements"][winner.position]["text"]
 
 
+def test_version_4_grows_under_the_choices_that_fast_made(tmp_path):
+    folder = shutil.copytree(RUN.with_name("run-v4"), tmp_path / "run")
+    model, asked = dllm_fast.load("pocket", "cpu"), dict(sampler=dllm_fast.Sampler(seed=0), shots=2)
+    run = evaluate(model, "cipher", limit=3, fast=True, out=folder, **asked)
+    assert (len(run.scored), run.settings["sampler"]["share_examples"]) == (3, True)
+    calibration = dllm_fast.Calibration.load(RUN.with_name("calibration-v3.json"))
+    settings = run.like() | dict(search=calibration, positions=None)
+    assert dllm_fast.route(model, "BADCAFED", **settings).winner.finished
+    with pytest.raises(ValueError, match="this calibration is for constraint None, not 'regex'"):
+        dllm_fast.route(model, "BADCAFED", regex="[A-N]+", **settings)
+
+
 def test_every_version_is_read_as_one_shape_of_plain_dicts():
     runs = [read_run(folder) for folder in sorted(ROOT.glob("tests/stored/run-*"))]
     keys = {frozenset(p) for run in runs for record in run.records for p in record["placements"]}
