@@ -1,6 +1,7 @@
 """Print docs/api.md from the public docstrings: `make docs`. A test fails if the page is stale."""
 
 import dataclasses
+import functools
 import inspect
 import re
 from collections.abc import Iterator
@@ -41,7 +42,7 @@ def _members(kind: type) -> Iterator[str]:
     for name, member in vars(kind).items():
         doc = inspect.getdoc(member) if getattr(member, "__doc__", None) else None
         if doc and not name.startswith("_"):
-            if isinstance(member, property):
+            if isinstance(member, property | functools.cached_property):
                 yield f"### `{kind.__name__}.{name}`\n\n{_markdown(doc)}"
             elif inspect.isroutine(member):
                 call = _signature(name, getattr(kind, name))
