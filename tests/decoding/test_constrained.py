@@ -257,7 +257,7 @@ def rambling_where_last(ids_in, positions):
 @pytest.mark.parametrize(
     "settings",
     [{}, {"search": "best_first"}, {"vote": "text"}, {"score": lambda p: len(p.text)}],
-    ids=str,
+    ids=lambda how: next(iter(how), "default"),
 )
 def test_an_answer_that_is_cut_off_never_wins_over_one_that_ended(settings):
     model = dataclasses.replace(tiny(), forward=rambling_where_last)
