@@ -10,7 +10,7 @@ import pytest
 import dllm_fast
 from dllm_fast.cli import main
 from dllm_fast.ops import backends, native
-from tests.support import MODERNBERT, needs_cuda, needs_gpu
+from tests.support import LOADED, MODERNBERT, needs_cuda, needs_gpu
 
 FAMILIES = ("llada", "dream")
 # What each of two workers starts with, so that only short tests are left to even out the end.
@@ -90,6 +90,13 @@ def backend(request, monkeypatch):
 
         interpreter.hasten()
     return Target(name, "cuda" if where == "cuda" else "cpu", where == "host")
+
+
+@pytest.fixture(autouse=True)
+def _nothing_primed():
+    """The tiny models outlive a test, and their sets would count towards the next one's budget."""
+    for model in LOADED.values():
+        model.forward.primed.trim(0)
 
 
 @pytest.fixture(params=FAMILIES)

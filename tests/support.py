@@ -39,13 +39,13 @@ gpu_backends = pytest.mark.parametrize(
 )
 
 
-_tiny = {}
+LOADED = {}
 
 
 def tiny(family="llada", device="cpu"):
-    if (family, device) not in _tiny:
-        _tiny[family, device] = dllm_fast.load(FIXTURES / f"tiny-{family}", device, compile=False)
-    return _tiny[family, device]
+    if (family, device) not in LOADED:
+        LOADED[family, device] = dllm_fast.load(FIXTURES / f"tiny-{family}", device, compile=False)
+    return LOADED[family, device]
 
 
 def expected(family, file="expected.json"):

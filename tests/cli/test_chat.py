@@ -74,10 +74,10 @@ def test_the_conversation_moves_as_one_among_the_examples(talk, tmp_path):
     )
     assert [
         text_of(tiny(), row).removeprefix(text_of(tiny(), tiny().opening_ids)) for row in passes[1]
-    ] == [
-        "c=y; d=__; a=a; b=b; ",
-        "a=a; c=y; d=__; b=b; ",
-        "a=a; b=b; c=y; d=__; ",
+    ] == [  # a space joins the word after it, so it travels with that item
+        " c=y; d=__; a=a; b=b;",
+        " a=a; c=y; d=__; b=b;",
+        " a=a; b=b; c=y; d=__;",
     ]
 
 

@@ -155,6 +155,8 @@ def test_doctor_runs_a_model_in_each_mode_and_catches_a_wrong_cache(cli, monkeyp
     # Every layer now writes over the first one's keys and values.
     right = arena.Arena.by_layer
     monkeypatch.setattr(arena.Arena, "by_layer", lambda self, at: at.expand_as(right(self, at)))
+    empty = arena.empty_keys  # the other layers' ranges are never written, and might hold NaN
+    monkeypatch.setattr(arena, "empty_keys", lambda *sizes: empty(*sizes).zero_())
     out = cli(*command, error="")
     modes = re.findall(r"^(eager|compiled|cache \w+) .*% +(\w+)", out, re.MULTILINE)
     assert [result for _, result in modes] == ["ok", "ok", *["MISMATCH"] * 3]

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from dllm_fast import BestFirst, Model, Prompt, Race, Sampler, decode, route
+from dllm_fast.declare import values_of
 from dllm_fast.decoding import history
 from dllm_fast.decoding.ending import Ending
 from dllm_fast.decoding.scores import SCORES
@@ -102,7 +103,7 @@ def test_an_early_stop_keeps_the_text_and_best_first_exact(family, others):
     assert [(p.text, p.answer_length) for p in stopped] == [(p.text, p.answer_length) for p in full]
     assert sum(p.forward_passes for p in stopped) < sum(p.forward_passes for p in full)
     for score, search in (("average", BestFirst()), ("masked", BestFirst()), ("answer", Race(0))):
-        options = vars(settings) | dict(score=score, search=search)
+        options = values_of(settings, Settings) | dict(score=score, search=search)
         result = route(model, "3 + 4", EXAMPLES, **options)
         assert (result.position, result.forward_passes) == Replay(histories, score).run(search)
         if search == BestFirst():

@@ -46,7 +46,7 @@ def test_version_4_grows_under_the_choices_that_fast_made(tmp_path):
     settings = run.like() | dict(search=calibration, positions=None)
     assert dllm_fast.route(model, "BADCAFED", **settings).winner.finished
     with pytest.raises(ValueError, match="this calibration is for constraint None, not 'regex'"):
-        dllm_fast.route(model, "BADCAFED", regex="[A-N]+", **settings)
+        dllm_fast.route(model, "BADCAFED", **settings | {"regex": "[A-N]+"})
 
 
 def test_every_version_is_read_as_one_shape_of_plain_dicts():
