@@ -106,6 +106,5 @@ def probing(
             return min(length, max(needed, _PROBED[0])), len(sureness)
     # Where more room makes the model little surer of an end, it isn't room that it lacks.
     best = max(sureness.values())
-    return min((n for n, sure in sureness.items() if sure > best / 2), default=max(lengths)), len(
-        lengths
-    )
+    enough = [length for length, sure in sureness.items() if sure > best / 2]
+    return min(enough, default=max(lengths)), len(lengths)

@@ -10,7 +10,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, combinations, groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -77,10 +77,13 @@ def log_likelihood(
     >>> log_likelihood(model, "BADCAFED", "FDEADCBE", examples, method="chain", **cipher) > -1
     True
     """
-    sampler = Sampler(seed=seed, guidance=guidance)
-    if share_examples is not None:
-        sampler = Sampler(seed=seed, guidance=guidance, share_examples=share_examples)
-    settings = Settings(**settings_among(locals()), gen_length=1, positions=[position])
+    sharing: dict[str, Any] = {} if share_examples is None else {"share_examples": share_examples}
+    settings = Settings(
+        **settings_among(locals()),
+        gen_length=1,
+        positions=[position],
+        sampler=Sampler(seed=seed, guidance=guidance, **sharing),
+    )
     check_choice("method", method, METHODS)
     check_int("samples", samples, 1)
     pairs = read_examples(examples, template)
@@ -127,9 +130,8 @@ def _check_room(request: Request, length: int) -> None:
             f"the answer has {length:,} tokens, and {room:,} fit beside this {prompt.length:,}-"
             "token prompt; drop examples or score the answer in parts"
         )
-    request.under(
-        replace(request.settings, gen_length=length, steps=None)
-    )  # warns past the trained length
+    # This warns past the trained length.
+    request.under(replace(request.settings, gen_length=length, steps=None))
 
 
 @dataclass(frozen=True)
