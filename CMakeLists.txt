@@ -46,6 +46,12 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_cpu_path(avx2 -mavx2 -mfma -mf16c)
   add_cpu_path(avx512 -mavx512f -mavx512dq -mfma -mf16c)
   target_compile_definitions(dllm_fast_cpu PRIVATE DLLM_X86)
+  include(CheckCXXCompilerFlag)
+  check_cxx_compiler_flag(-mavx512bf16 DLLM_FAST_KNOWS_BFLOAT16)  # GCC 10 or Clang 9
+  if(DLLM_FAST_KNOWS_BFLOAT16)
+    target_compile_definitions(dllm_fast_cpu PRIVATE DLLM_BFLOAT16_PRODUCTS)
+    target_compile_definitions(dllm_fast_avx512 PRIVATE DLLM_BFLOAT16_PRODUCTS)
+  endif()
 endif()
 
 # Linked dynamically, OpenMP resolves to the runtime that torch has loaded: one thread pool.

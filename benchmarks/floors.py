@@ -14,8 +14,9 @@ from dllm_fast import Model
 from dllm_fast.decoding.pool import Entry
 from dllm_fast.engine.passes import Runner
 from dllm_fast.models.forward.flat import Line
-from dllm_fast.models.forward.onednn import PackedLinear
+from dllm_fast.models.forward.onednn import PackedLinear, can_pack, pack
 from dllm_fast.models.forward.shape import Shape
+from dllm_fast.models.forward.w8a8 import onednn_product
 
 PLACEMENTS = 5
 
@@ -26,12 +27,21 @@ class Pass(NamedTuple):
     computed: int
     wanted: int
 
-    def flops(self, shape: Shape) -> int:
-        """Past its keys and values, the last layer computes the wanted tokens alone."""
+    def product_flops(self, shape: Shape) -> int:
+        """Return the FLOPs of the layers' products."""
         project = shape.width * (shape.q_width + 2 * shape.kv_width)
-        mix = shape.q_width * (2 * self.tokens + shape.width) + 3 * shape.width * shape.mlp
-        layers = self.computed * (shape.layers * project + (shape.layers - 1) * mix)
-        return 2 * self.rows * (layers + self.wanted * (mix + shape.width * shape.vocab))
+        mix = shape.q_width * shape.width + 3 * shape.width * shape.mlp
+        return 2 * self.rows * (self.computed * shape.layers * project + self._mixed(shape) * mix)
+
+    def flops(self, shape: Shape) -> int:
+        """Return the FLOPs of the layers' products, their attention and the head."""
+        attention = self._mixed(shape) * 2 * self.tokens * shape.q_width
+        head = self.wanted * shape.width * shape.vocab
+        return self.product_flops(shape) + 2 * self.rows * (attention + head)
+
+    def _mixed(self, shape: Shape) -> int:
+        """Past its keys and values, the last layer computes the wanted tokens alone."""
+        return self.computed * (shape.layers - 1) + self.wanted
 
     def bytes(self, net: Any) -> int:
         """The weights, and each row's keys and values, once."""
@@ -69,6 +79,23 @@ def matmul_peak(like: Tensor) -> float:
     a, b, out = torch.randn(3, n, n, device=like.device, dtype=like.dtype)
     work = {"mm": lambda: torch.mm(a, b.T, out=out)}
     return 2 * n**3 / medians(work, like.device, rounds)["mm"]
+
+
+def best_products(dtype: torch.dtype, n: int = 1024) -> tuple[dict[str, Work], int]:
+    """Return each way that a CPU has of computing one square product, and that product's FLOPs.
+
+    The fastest of them gives the machine's product rate for the type.
+    """
+    if dtype == torch.int8:
+        x = torch.randint(128, (n, n), dtype=torch.uint8)
+        packed = pack(torch.randint(-127, 128, (n, n), dtype=torch.int8))
+        product = partial(onednn_product, x, packed, torch.ones(n), None, torch.float32)
+        return {"packed product": product}, 2 * n**3
+    x, layer = torch.randn(n, n).to(dtype), nn.Linear(n, n, bias=False, dtype=dtype)
+    works: dict[str, Work] = {"plain product": partial(layer.requires_grad_(False), x)}
+    if can_pack(layer.weight):
+        works["packed product"] = partial(PackedLinear(layer), x)
+    return works, 2 * n**3
 
 
 def bandwidth(device: torch.device | str) -> float:

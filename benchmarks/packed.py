@@ -13,8 +13,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from benchmarks.measure import medians
 from benchmarks.shapes import SHAPES, TASKS
 from benchmarks.stages import Figure
-from dllm_fast.models.forward.arena import Arena, has_flash
-from dllm_fast.models.forward.attention import Attention
+from dllm_fast.models.forward.arena import Arena
+from dllm_fast.models.forward.attention.flash import FlashAttention, has_flash
+from dllm_fast.models.forward.attention.plain import PlainAttention
 from dllm_fast.models.forward.flat import Flat, Line, lay_out, upload
 
 
@@ -52,7 +53,9 @@ def measure(device: str, model: str, task: str, beyond: int) -> Iterator[Figure]
         *arrays, stripes = lay_out(lines, shifted=False)
         flat, pairs = Flat(*upload(arrays, like.device), stripes), [*zip(rows, spans, strict=False)]
         qkv = [torch.cat([row[i][s.start : s.stop] for row, s in pairs]) for i in range(2)]
-        packed, sdpa = (partial(Attention(flat, arena, x), 1, *qkv, False) for x in (flash, False))
+        plain = PlainAttention(flat, arena, lambda _: [])  # no row here has moved keys to rotate
+        packed = partial(FlashAttention(flat, arena) if flash else plain, 1, *qkv, False)
+        sdpa = partial(plain, 1, *qkv, False)
         wanted = torch.cat([_plain_attention(*row)[s.start : s.stop] for row, s in pairs])
         deviation = float((packed() - wanted).abs().max() / wanted.abs().max())
         if not deviation < 0.02:

@@ -10,7 +10,7 @@ import torch
 from benchmarks.floors import weight_bytes
 from benchmarks.measure import medians
 from benchmarks.shapes import SHAPES, TWO_LAYERS, random_model
-from dllm_fast.models.forward.onednn import pack_linears, unpack_linears
+from dllm_fast.models.forward.preparing import pack_for_cpu, unpack
 from dllm_fast.models.forward.quantizing import QUANTIZATIONS
 from dllm_fast.models.forward.shape import Shape
 
@@ -22,9 +22,9 @@ def cpu_pass(shape: Shape, tokens: int, rounds: int) -> dict[str, float]:
         "bfloat16": random_model(shape, "cpu", torch.bfloat16).forward,
         "w8a8": random_model(shape, "cpu", torch.bfloat16, "w8a8").forward,
     }
-    unpack_linears(nets["bfloat16"])
+    unpack(nets["bfloat16"])
     nets["bfloat16, packed"] = copy.deepcopy(nets["bfloat16"])
-    pack_linears(nets["bfloat16, packed"], even_for_amx=True)
+    pack_for_cpu(nets["bfloat16, packed"], even_for_amx=True)
     ids, every = torch.zeros(1, tokens, dtype=torch.int64), torch.arange(tokens)[None]
     return medians({name: partial(net, ids, every) for name, net in nets.items()}, "cpu", rounds)
 

@@ -17,7 +17,7 @@ from torch import Tensor
 import dllm_fast
 from dllm_fast.formats.tables import Table, markdown
 from dllm_fast.models.forward import w8a8
-from dllm_fast.models.forward.onednn import unpack_linears
+from dllm_fast.models.forward.preparing import unpack
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _FILES = ["model.safetensors", "config.json", "tokenizer.json", "tokenizer_config.json"]
@@ -78,7 +78,7 @@ def measure(folder: Path, text: str, tokens: int, rows: int) -> Table:
             mock.patch.object(w8a8, "activation_top", return_value=w8a8.TOP),
             mock.patch.object(torch, "_int_mm", _exact_sums),
         ):
-            unpack_linears(model.forward)
+            unpack(model.forward)
             found.append(row("w8a8, as with VNNI", model))
     title = f"KL from float32 on {ids.numel():,} tokens, and the same best token"
     return Table(title, ("Weights", "Causal", "Bidirectional"), found)

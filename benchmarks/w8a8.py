@@ -2,45 +2,16 @@
 
 import argparse
 import dataclasses
-from collections.abc import Callable
 from statistics import median
 from typing import Any
-from unittest import mock
 
 import torch
-import torch.nn.functional as F
 
 from benchmarks.floors import PLACEMENTS, Pass, as_works, weight_bytes
-from benchmarks.measure import Stopwatch, Work, medians
+from benchmarks.measure import medians
+from benchmarks.routes import parts_of
 from benchmarks.shapes import LLADA_8B, TASKS, random_model
 from dllm_fast import Model, environment
-from dllm_fast.models.forward import onednn
-
-PARTS = ("products", "attention", "head")
-
-
-def parts_of(work: Work, net: Any) -> dict[str, float]:
-    """The seconds of one run in each of `PARTS`, and outside them."""
-    whole, watches = Stopwatch("cpu"), {part: Stopwatch("cpu") for part in PARTS}
-
-    def timed(part: str, owner: object, name: str) -> Any:
-        function: Callable[..., object] = getattr(owner, name)
-
-        def call(*arguments: object, **options: object) -> object:
-            with watches[part]:
-                return function(*arguments, **options)
-
-        return mock.patch.object(owner, name, call)
-
-    with (
-        timed("products", onednn, "onednn_product"),
-        timed("attention", F, "scaled_dot_product_attention"),
-        timed("head", net.head, "forward"),
-        whole,
-    ):
-        work()
-    seconds = {part: sum(watch.spans) for part, watch in watches.items()}
-    return seconds | {"the rest": whole.spans[0] - sum(seconds.values())}
 
 
 def measure(model: Model, tokens: int, block: int, rounds: int) -> dict[str, float]:

@@ -10,13 +10,14 @@ import pytest
 import dllm_fast
 from dllm_fast.cli import main
 from dllm_fast.ops import backends, native
+from tests.ops import cuda_shim
 from tests.support import LOADED, MODERNBERT, needs_cuda, needs_gpu
 
 FAMILIES = ("llada", "dream")
 # What each of two workers starts with, so that only short tests are left to even out the end.
 # Modules that share a build, a fork server or their figures are on one worker.
 LONGEST = (
-    ("test_package", "test_gpu_code", "test_harness", "test_pocket", "test_examples"),
+    ("test_package", "test_gpu_code", "test_harness", "test_pocket", "test_sanitized"),
     ("test_emulated", "test_reproduce", "test_docs", "test_distributed", "test_benchmarks"),
 )
 _images = {}
@@ -34,9 +35,12 @@ def pytest_addoption(parser):
         metavar="triton|FILE",
         help="Run the conformance suite alone, in Triton's interpreter or on a host build of _cuda",
     )
+    parser.addoption("--cpu-extension", metavar="FILE", help="Test another build of _cpu")
 
 
-def pytest_configure():
+def pytest_configure(config):
+    if path := config.getoption("cpu_extension"):
+        sys.modules["dllm_fast._cpu"] = cuda_shim.extension_at(path)
     gc.set_threshold(50_000)  # a full collection walks all of torch and transformers
 
 
@@ -82,8 +86,6 @@ def backend(request, monkeypatch):
     if name == "cpu":
         cpu_path(where, monkeypatch)
     if request.param == "cuda-host":
-        from tests.ops import cuda_shim
-
         cuda_shim.install(request.config.getoption("emulate"), monkeypatch)
     if request.param == "triton-host":
         from tests.ops import interpreter

@@ -18,7 +18,7 @@ from benchmarks.shapes import LLADA_8B, TOY, random_model
 from benchmarks.stages import Stage, run
 from dllm_fast.models.forward import graphs
 from dllm_fast.models.forward.arena import Arena
-from dllm_fast.models.forward.attention import Attention
+from dllm_fast.models.forward.attention.flash import FlashAttention
 from dllm_fast.ops import backends
 from tests.engine.device import flash_on_the_cpu, graphed_twins
 from tests.scripted_stages import scripted
@@ -171,7 +171,7 @@ def test_the_packed_stage_passes_the_packed_call_and_catches_a_wrong_one(monkeyp
         figures = toy_figures("packed")
         assert 0 < figures["windows, deviation from float32 SDPA"].value < 0.02
         assert figures["elements before the leases"].value > gpu_suite.TOY["beyond"]
-        monkeypatch.setattr(Attention, "_packed", lambda self, layer, q, *_: q)
+        monkeypatch.setattr(FlashAttention, "_attend", lambda self, layer, q, *_: q)
         with pytest.raises(RuntimeError, match="is off by"):
             toy_figures("packed")
 

@@ -4,7 +4,7 @@ import bisect
 import contextlib
 import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from itertools import accumulate
 
 import numpy as np
@@ -15,7 +15,16 @@ from dllm_fast.decoding.pool import Entry, Pool
 from dllm_fast.engine.budget import Budget
 from dllm_fast.models.forward.arena import Arena
 from dllm_fast.models.forward.caching import CachingForward
-from dllm_fast.models.forward.flat import Flat, Ints, PackedForward, computed, lay_out, upload
+from dllm_fast.models.forward.flat import (
+    Flat,
+    Ints,
+    Line,
+    PackedForward,
+    SharedKeys,
+    computed,
+    lay_out,
+    upload,
+)
 from dllm_fast.models.forward.graphs import rung
 from dllm_fast.models.forward.primed import Key, Primer
 from dllm_fast.models.model import Model
@@ -39,14 +48,6 @@ def _primers(entries: Iterable[Entry]) -> list[Primer]:
     return [line.primer for entry in entries for line in entry.lines if line.primer]
 
 
-def _neighbours(entry: Entry) -> tuple[int, ...]:
-    """Rows of one length lie side by side for SDPA, and those of one set as it is spliced."""
-    line = entry.lines[0]
-    if line.primer is None or line.window is None or line.lease is not None:
-        return (len(line.ids),)
-    return line.primer.tokens, line.primer.stand_in.start, len(line.ids), line.window.start
-
-
 def _operands(entries: Sequence[Entry]) -> Ints:
     if (reducer := entries[0].reducer) is None:
         return np.empty(0, np.int64)
@@ -64,19 +65,19 @@ def _run_packed(
     arena: Arena | None,
     pool: Pool,
     entries: Sequence[Entry],
-    primed: Mapping[Hashable, Tensor],
+    share: Callable[[Line], Line],
 ) -> None:
     """Rows of any lengths and kinds, from one copy to the device."""
     groups = grouped(entries, lambda entry: entry.reducer)
     for group in groups:
-        group.sort(key=_neighbours)
-    lines = [line for group in groups for entry in group for line in entry.lines]
+        group.sort(key=lambda entry: len(entry.lines[0].ids))  # SDPA takes like rows at once
+    lines = [share(line) for group in groups for entry in group for line in entry.lines]
     padded = _rung(net, entries) if arena and arena.ladder else None
     tokens, rows, wanted, stripes = lay_out(lines, net.shifted, padded)
     every = len(wanted) == tokens.shape[1] and not net.shifted
     arrays = tokens, rows, wanted, pool.holes(tokens[0]), *map(_operands, groups)
     sent_tokens, sent_rows, sent_wanted, holes, *operands = upload(arrays, pool.device)
-    flat = Flat(sent_tokens, sent_rows, None if every else sent_wanted, stripes, primed)
+    flat = Flat(sent_tokens, sent_rows, None if every else sent_wanted, stripes)
     pool.fill(flat.tokens[0], holes)
 
     if arena is None or not isinstance(net, CachingForward):
@@ -130,6 +131,7 @@ class Runner:
         self._caching = model.forward if isinstance(model.forward, CachingForward) else None
         self._model = model
         self._arena: Arena | None = None
+        self._shared: dict[int | None, SharedKeys] = {}  # by lease: the sets read in place
         self.room: int | None = None  # tokens for primed sets; by default, what memory allows
 
     @property
@@ -183,23 +185,29 @@ class Runner:
             return batch.reduce(net(batch.input_ids, batch.positions))
         if self._caching and self._caching.graphed and not self._arena and _rung(net, entries):
             self._borrow(0)  # for its graphs
-        _run_packed(net, self._arena, self.pool, entries, self._share(entries))
+        if self._caching and (needed := _primers(entries)):
+            self._caching.primed.trim(self._room(), needed)
+        _run_packed(net, self._arena, self.pool, entries, self._share)
 
-    def _share(self, entries: Sequence[Entry]) -> dict[Hashable, Tensor]:
-        """Find or prime the rows' sets. A lease gets a copy; the others' sets are returned."""
-        net, in_place = self._caching, dict[Hashable, Tensor]()
-        if net is None or not (needed := _primers(entries)):
-            return in_place
-        net.primed.trim(self._room(), needed)
-        for line in (line for entry in entries for line in entry.lines):
-            if line.primer is None or line.window is None:
-                continue
+    def _share(self, line: Line) -> Line:
+        """Find or prime the row's set, and return the row with the set if it is read in place.
+
+        Only a row's first pass names its primer. A row with a lease then holds on to the set, so
+        that it is never primed again in the middle of a decode, or else gets a copy of it.
+        """
+        net, lease, window = self._caching, line.lease, line.window
+        if window is None:
+            self._shared.pop(lease, None)  # a whole pass gives the row all of its own keys
+        elif net and line.primer:
             kept = net.primed.get(line.primer, net.prime)
-            if line.lease is None or self._arena is None:
-                in_place[line.primer.key] = kept
+            shared = SharedKeys(kept, window, computed(line, net.shifted))
+            if lease is None or self._arena is None:
+                return line._replace(shared=shared)
+            if net.reads_in_place:
+                self._shared[lease] = shared
             else:
-                net.place(kept, line.window, self._arena.row(line.lease, len(line.ids)))
-        return in_place
+                net.place(kept, window, self._arena.row(lease, len(line.ids)))
+        return line._replace(shared=self._shared[lease]) if lease in self._shared else line
 
     def lease(self, rows: int, length: int, capacity: int) -> list[int] | None:
         """Ranges of an arena of about `capacity` tokens or more. None if others must end first."""
@@ -213,6 +221,7 @@ class Runner:
     def give_back(self, lease: int) -> None:
         assert self._arena is not None
         self._arena.ranges.give_back(lease)
+        self._shared.pop(lease, None)
 
     def _holds(self, needed: int, budgeted: int) -> bool:
         """A budget follows the free memory. Being a little short of it beats capturing anew."""
@@ -247,6 +256,7 @@ class Runner:
         Of one that was sized from a budget, it keeps just the graphs.
         """
         arena, self._arena, net = self._arena, None, self._caching
+        self._shared.clear()
         if not (arena and net and (keep_arena or arena.ladder)):
             return
         if self.pool.device.type == "cuda":  # the next may be on another stream

@@ -6,7 +6,6 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from dllm_fast.ops.rounding import padded_width
 from dllm_fast.ops.step import DTYPES, ORDERS, Step
 
 ISAS = ("portable", "avx2", "avx512")  # a CPU that runs one runs those before it
@@ -53,15 +52,6 @@ def _step(step: Step) -> tuple[object, ...]:
     )
 
 
-def _operand(x: Tensor | None, size: int, dtype: torch.dtype) -> Tensor | None:
-    """As the kernel reads it. One of another size is an error."""
-    return None if x is None else x.to(dtype).contiguous().view(size)
-
-
-def _address(x: Tensor | None) -> int:
-    return 0 if x is None else x.data_ptr()
-
-
 def _workspace(extension: ModuleType, logits: Tensor) -> Tensor:
     return logits.new_empty(extension.workspace_bytes(*logits.shape[:2]), dtype=torch.uint8)
 
@@ -89,37 +79,6 @@ class Cpu:
         self.extension.unmask_step(
             _logits(logits), _step(step), workspace.data_ptr(), torch.get_num_threads(), self.isa
         )
-
-    def round_rotated(
-        self,
-        x: Tensor,
-        top: int,
-        zero: int = 0,
-        *,
-        spare: int = 0,
-        norm: tuple[Tensor, float] | None = None,
-        gate_scale: Tensor | None = None,
-    ) -> tuple[Tensor, Tensor]:
-        """`rounding.round_rotated`, with `zero` added and with `spare` more rows, left unwritten.
-
-        Given a `norm`'s weight and epsilon, it rounds the RMS norm of `x`. Given a `gate_scale`
-        [N, 1], it rounds silu(gate) * up, where those are the halves of `x * gate_scale`.
-        """
-        x = x if x.stride(1) == 1 else x.contiguous()
-        rows, width = len(x), x.shape[1] // (1 if gate_scale is None else 2)
-        gain, epsilon = norm or (None, 0.0)
-        gain, gate_scale = _operand(gain, width, x.dtype), _operand(gate_scale, rows, torch.float32)
-        threads, padded = torch.get_num_threads(), padded_width(width)
-        values = x.new_empty(rows + spare, padded, dtype=torch.int8)
-        scale = x.new_empty(rows, 1, dtype=torch.float32)
-        workspace = scale.new_empty(threads, padded)
-        self.extension.round_rotated(
-            *(x.data_ptr(), DTYPES.index(x.dtype), rows, width, x.stride(0)),
-            *(_address(gain), epsilon, _address(gate_scale)),
-            *(values.data_ptr(), scale.data_ptr(), top, zero),
-            *(workspace.data_ptr(), threads, self.isa),
-        )
-        return values, scale
 
 
 @dataclass

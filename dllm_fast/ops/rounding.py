@@ -1,4 +1,4 @@
-"""Rows to int8 by way of a rotation, in plain PyTorch. `native.Cpu.round_rotated` is the kernel.
+"""Rows to int8 by way of a rotation, in plain PyTorch. `cpu_layers.round_rotated` is the kernel.
 
 Real models have a few very large channels, which one scale a row can't follow. An orthogonal
 Hadamard matrix H spreads each over 64, and changes no product: (x H)(w H)^T = x w^T.

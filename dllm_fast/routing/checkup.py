@@ -14,11 +14,10 @@ from torch import Tensor
 from dllm_fast.decoding.pool import Entry, Pool
 from dllm_fast.decoding.sampler import Sampler
 from dllm_fast.engine.passes import Runner
-from dllm_fast.models.forward.caching import CachingForward
-from dllm_fast.models.forward.experts import capturable, compilable
+from dllm_fast.models.forward.experts import capturable
 from dllm_fast.models.forward.flat import Ints, Line
 from dllm_fast.models.forward.graphs import CudaRecorder
-from dllm_fast.models.forward.onednn import unpack_linears
+from dllm_fast.models.forward.preparing import unpack
 from dllm_fast.models.forward.transformer import Transformer
 from dllm_fast.models.model import Model
 from dllm_fast.prompts.prompt import Prompt, Row
@@ -40,8 +39,6 @@ def _modes(model: Model) -> Iterator[tuple[str, Model, str | None]]:
     net = model.forward
     if not isinstance(net, Transformer):
         yield "eager", model, None
-        if isinstance(net, CachingForward):
-            yield "cache examples", model, "examples"
         return
 
     on_gpu = torch.device(model.device).type == "cuda"
@@ -50,13 +47,13 @@ def _modes(model: Model) -> Iterator[tuple[str, Model, str | None]]:
         twin = copy.copy(net)  # it shares the weights
         if compiled and not on_gpu:
             twin = copy.deepcopy(net)
-            unpack_linears(twin)
+            unpack(twin)
         twin.compiled, twin.graphs = compiled, CudaRecorder if graphed else None
         return dataclasses.replace(model, forward=twin)
 
     yield "eager", variant(False, False), None
-    compiles = compilable(net.shape, net.embedding.weight)
-    graphed = net.flash and capturable(net.shape, net.embedding.weight)
+    compiles = net.compilable
+    graphed = net.flash and capturable(net.shape, net.like)
     if compiles:
         yield "compiled", variant(True, False), None
     if graphed:

@@ -20,6 +20,8 @@ inline constexpr float kNaN = std::numeric_limits<float>::quiet_NaN();
 inline constexpr float kLowest = std::numeric_limits<float>::lowest();
 inline constexpr float kLog2E = 1.44269504088896341f;
 
+inline constexpr int kCacheLine = 64;  // bytes, on a CPU
+
 struct BFloat16 {
   uint16_t bits;
 };

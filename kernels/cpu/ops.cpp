@@ -1,5 +1,6 @@
 // The CPU operations. One thread takes a whole row, so no bit depends on the thread count.
 #include <algorithm>
+#include <atomic>
 
 #include "cpu/path.h"
 
@@ -7,6 +8,7 @@ namespace dllm_fast::cpu {
 namespace {
 
 constexpr int64_t kThreadedEntries = 1 << 15;  // below this, waking a thread costs more
+constexpr int64_t kTasksAThread = 4;
 
 struct Candidate {
   int64_t key;
@@ -114,6 +116,55 @@ void round_rotated(const Activations& x, const Rounded& out, float* workspace, i
   for (int share = 0; share < shares; ++share) {
     for (int64_t row = x.rows * share / shares; row < x.rows * (share + 1) / shares; ++row) {
       path_for(isa).round(x, out, row, workspace + share * padded_width(x.width));
+    }
+  }
+}
+
+void apply_rope(const Projections& x, [[maybe_unused]] int threads, Isa isa) {
+  [[maybe_unused]] const bool threaded = x.tokens * x.token_stride >= kThreadedEntries;
+#pragma omp parallel for num_threads(threads) if (threaded)
+  for (int64_t token = 0; token < x.tokens; ++token) path_for(isa).rope(x, token);
+}
+
+bool has_bfloat16_products() {
+#ifdef DLLM_BFLOAT16_PRODUCTS
+  return __builtin_cpu_supports("avx512bf16");
+#else
+  return false;
+#endif
+}
+
+size_t attention_workspace_bytes(int64_t size, int threads) {
+  return threads * task_bytes(size) + kCacheLine;
+}
+
+void attend(const Attention& attention, void* workspace, int threads, Isa isa) {
+  const int64_t group = attention.heads / attention.kv_heads;
+  int64_t longest = 0, all = 0;  // queries of a key head
+  for (int64_t row = 0; row < attention.row_count; ++row) {
+    longest = std::max(longest, attention.rows[row].queries * group);
+    all += attention.rows[row].queries * group;
+  }
+  // A large task copies keys less often, but each thread should get several.
+  const int64_t units = all * attention.kv_heads / (kTaskUnit * kTasksAThread * threads);
+  const int64_t each = kTaskUnit * std::clamp<int64_t>(units, 1, kTaskQueries / kTaskUnit);
+  const int64_t parts = (longest + each - 1) / each, of_a_head = attention.row_count * parts;
+
+  // Tasks go head by head, so the rows that share keys follow each other while those are cached.
+  const int64_t tasks = attention.kv_heads * of_a_head;
+  const int64_t share = std::max<int64_t>(1, tasks / (kTasksAThread * threads));
+  const uintptr_t aligned = (reinterpret_cast<uintptr_t>(workspace) | (kCacheLine - 1)) + 1;
+  std::atomic<int64_t> taken = 0;
+#pragma omp parallel for num_threads(threads) if (tasks > 1)
+  for (int thread = 0; thread < threads; ++thread) {
+    void* const scratch = reinterpret_cast<void*>(aligned + thread * task_bytes(attention.size));
+    for (int64_t first; (first = taken.fetch_add(share)) < tasks;) {
+      for (int64_t task = first; task < std::min(first + share, tasks); ++task) {
+        const int64_t row = task % of_a_head / parts, query = task % parts * each;
+        const int64_t count = std::min(each, attention.rows[row].queries * group - query);
+        if (count > 0)
+          path_for(isa).attend(attention, {row, task / of_a_head, query, count}, scratch);
+      }
     }
   }
 }

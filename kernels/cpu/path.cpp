@@ -2,7 +2,9 @@
 // guidance and a draw follow at once, while it is still in the core's cache.
 #include "cpu/path.h"
 
+#include "cpu/attention_task.h"
 #include "cpu/reader.h"
+#include "cpu/rope_token.h"
 #include "cpu/rotation.h"
 #include "cpu/scan.h"
 
@@ -54,8 +56,24 @@ void round(const Activations& x, const Rounded& out, int64_t row, float* workspa
   with_dtype(x.dtype, [&](auto element) { round_row<decltype(element)>(x, out, row, workspace); });
 }
 
+void rope(const Projections& x, int64_t token) {
+  with_dtype(x.dtype, [&](auto element) { rope_token<decltype(element)>(x, token); });
+}
+
+void attend(const Attention& attention, const AttentionTask& task, void* scratch) {
+  const FlushSubnormals flush;
+#if defined(__AVX512F__) && defined(DLLM_BFLOAT16_PRODUCTS)
+  if (attention.dtype == DType::kBFloat16 && attention.bfloat16_products) {
+    return TaskRunner<BFloat16, BFloat16Products>(attention, task, scratch).run();
+  }
+#endif
+  with_dtype(attention.dtype, [&](auto element) {
+    TaskRunner<decltype(element), FloatProducts>(attention, task, scratch).run();
+  });
+}
+
 }  // namespace
 
-const Path path = {summarize, decide, round};
+const Path path = {summarize, decide, round, rope, attend};
 
 }  // namespace dllm_fast::cpu::DLLM_ISA

@@ -2,6 +2,8 @@
 #pragma once
 
 #include "common/verdict.h"
+#include "cpu/attention.h"
+#include "cpu/rope.h"
 #include "cpu/rounding.h"
 
 namespace dllm_fast::cpu {
@@ -12,6 +14,9 @@ struct Path {
   Verdict (*decide)(const Logits& logits, const Step& step, int64_t b, int32_t position,
                     bool eligible);
   void (*round)(const Activations& x, const Rounded& out, int64_t row, float* workspace);
+  void (*rope)(const Projections& x, int64_t token);
+  // `scratch` has task_bytes, and begins on a cache line.
+  void (*attend)(const Attention& attention, const AttentionTask& task, void* scratch);
 };
 
 namespace portable {

@@ -14,15 +14,16 @@ inline constexpr uint32_t kSignBit = 0x80000000u;
 
 using Run = Floats[kVectors];
 
-// The run at x, where the row has `left` more channels, and zeros past its end.
+// The run at x, where the row has `left` more channels, less `mean`, and zeros past its end.
 template <class T>
-DLLM_INLINE void load_run(const T* x, int64_t left, Run& run) {
-  T ragged[kRotated];
-  if (left < kRotated) {
-    memset(ragged, 0, sizeof ragged);
-    x = static_cast<T*>(memcpy(ragged, x, left * sizeof(T)));
+DLLM_INLINE void load_run(const T* x, int64_t left, Run& run, float mean = 0) {
+  if (left >= kRotated) {
+    for (int i = 0; i < kVectors; ++i) run[i] = load_floats(x + i * kLanes) - mean;
+    return;
   }
-  for (int i = 0; i < kVectors; ++i) run[i] = load_floats(x + i * kLanes);
+  float ragged[kRotated] = {};
+  for (int i = 0; i < left; ++i) ragged[i] = widen(x[i]) - mean;
+  for (int i = 0; i < kVectors; ++i) run[i] = load_floats(ragged + i * kLanes);
 }
 
 // Of two lanes that lie kApart, the lower becomes their sum and the upper their difference.
@@ -59,6 +60,30 @@ DLLM_INLINE Floats silu(Floats x) {
   return (x < 0 ? x * e : x) / (1 + e);
 }
 
+// x times the normal distribution's Phi(x). For z >= 0, Phi(-z) is exp(-z^2 / 2) times a polynomial
+// in t = 1 / (1 + p z), to within 1e-7 (Abramowitz and Stegun, 7.1.26).
+DLLM_INLINE Floats gelu(Floats x) {
+  const Floats t = 1 / (1 + 0.231641888f * bit_cast<Floats>(bit_cast<Words>(x) & ~kSignBit));
+  Floats p = t * 0.5307027145f - 0.7265760135f;
+  p = p * t + 0.7107068705f;
+  p = p * t - 0.142248368f;
+  p = p * t + 0.127414796f;
+  const Exponential parts = exponentials(-x * x, 0.5f);
+  const Floats tail = p * t * parts.fine * parts.coarse;
+  return x * (x < 0 ? tail : 1 - tail);
+}
+
+template <class T>
+DLLM_INLINE float mean_of(const T* x, int64_t width) {
+  Floats sums[2] = {};
+  for (int64_t at = 0; at < width; at += kRotated) {
+    Run run;
+    load_run(x + at, width - at, run);
+    for (int i = 0; i < kVectors; ++i) sums[i % 2] += run[i];
+  }
+  return lane_sum(sums[0] + sums[1]) / width;
+}
+
 // Adding 1.5 * 2^23 rounds a float to a whole number, and leaves that in its low bits.
 DLLM_INLINE void narrow(const float* __restrict rotated, int64_t count, float inverse, int32_t zero,
                         uint8_t* __restrict bytes) {
@@ -71,18 +96,21 @@ DLLM_INLINE void narrow(const float* __restrict rotated, int64_t count, float in
 template <class T>
 void round_row(const Activations x, const Rounded& out, int64_t row, float* rotated) {
   const T* const own = static_cast<const T*>(x.data) + row * x.stride;
+  const float mean = x.centered ? mean_of(own, x.width) : 0;
   Floats squares = {};
   Ints sizes = {};  // magnitudes, as integers: among those a NaN is the largest
   for (int64_t at = 0; at < x.width; at += kRotated) {
     Run run, other;
-    load_run(own + at, x.width - at, run);
+    load_run(own + at, x.width - at, run, mean);
     if (x.gain) {
       load_run(static_cast<const T*>(x.gain) + at, x.width - at, other);
       for (int i = 0; i < kVectors; ++i) squares += run[i] * run[i], run[i] *= other[i];
     } else if (x.gate_scale) {
       const float scale = x.gate_scale[row];
       load_run(own + x.width + at, x.width - at, other);
-      for (int i = 0; i < kVectors; ++i) run[i] = silu(run[i] * scale) * (other[i] * scale);
+      for (int i = 0; i < kVectors; ++i) {
+        run[i] = (x.gelu ? gelu(run[i] * scale) : silu(run[i] * scale)) * (other[i] * scale);
+      }
     }
     rotate(run);
     for (int i = 0; i < kVectors; ++i) {

@@ -14,12 +14,15 @@ struct Activations {
   const void* data;
   DType dtype;
   int64_t rows, width, stride;
-  // [width], of `dtype`: a row's RMS norm, times this.
+  // [width], of `dtype`: a row's RMS norm, times this. A `centered` row first loses its mean, which
+  // makes that a layer norm.
   const void* gain = nullptr;
   float epsilon = 0;
+  bool centered = false;
   // [rows]: a row holds `width` gates and then as many values, all still to be multiplied by its
-  // scale, and stands for silu(gate) * value.
+  // scale, and stands for silu(gate) * value, or for gelu(gate) * value.
   const float* gate_scale = nullptr;
+  bool gelu = false;
 };
 
 // A rotated row is scale * (byte - zero), where byte - zero is in -top..top, modulo 256.

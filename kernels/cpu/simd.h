@@ -176,6 +176,61 @@ DLLM_INLINE Floats load_floats(const BFloat16* x) {
   return bit_cast<Floats>(words << 16);
 }
 
+// The same where only `left` values remain to be read. Lanes past them are zero.
+template <class T>
+DLLM_INLINE Floats load_floats(const T* x, int64_t left) {
+  if (left >= kLanes) return load_floats(x);
+  T ragged[kLanes] = {};
+  memcpy(ragged, x, left * sizeof(T));
+  return load_floats(ragged);
+}
+
+// The nearest bfloat16 of each lane, with ties to even, in the upper half of the lane.
+DLLM_INLINE Words nearest_bfloat16(Floats x) {
+  const auto bits = bit_cast<Words>(x);
+  const Words rounded = bits + 0x7fffu + (bits >> 16 & 1);
+  return (x == x ? rounded : bits | 0x400000u) & 0xffff0000u;  // a carry could make a NaN finite
+}
+
+// Writes the low 16 bits of each lane.
+DLLM_INLINE void store_low_halves(void* out, Words x) {
+  using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+  store(out, __builtin_convertvector(x, Halves));
+}
+
+// Writes kLanes values, each rounded to the nearest of the type.
+DLLM_INLINE void store_floats(float* out, Floats x) { store(out, x); }
+
+DLLM_INLINE void store_floats(BFloat16* out, Floats x) {
+  store_low_halves(out, nearest_bfloat16(x) >> 16);
+}
+
+DLLM_INLINE void store_floats(Float16* out, Floats x) {
+#if defined(__AVX512F__)
+  store(out, _mm512_maskz_cvtps_ph(0xffff, x, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(__AVX2__)
+  store(out, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+#else
+  // A normal result moves its exponent's bias from 127 to 15 and rounds off 13 bits. A subnormal
+  // one is a count of 2^-24, which adding 1/2 leaves in the low bits.
+  const Words bits = bit_cast<Words>(x), size = bits & 0x7fffffffu;
+  const Words normal = (size - (112u << 23) + 0xfffu + (size >> 13 & 1)) >> 13;
+  const Words subnormal = bit_cast<Words>(bit_cast<Floats>(size) + 0.5f) & 0x7ffu;
+  Words half = size < 113u << 23 ? subnormal : normal < 0x7c00u ? normal : 0x7c00u;
+  half = x == x ? half : 0x7e00u;
+  store_low_halves(out, half | (bits >> 16 & 0x8000u));
+#endif
+}
+
+// The same where there is room for only `left` values.
+template <class T>
+DLLM_INLINE void store_floats(T* out, Floats x, int64_t left) {
+  if (left >= kLanes) return store_floats(out, x);
+  T ragged[kLanes];
+  store_floats(ragged, x);
+  memcpy(out, ragged, left * sizeof(T));
+}
+
 // 2 * kLanes logits, in no particular order.
 struct Pair {
   Floats a, b;

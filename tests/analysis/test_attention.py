@@ -10,7 +10,7 @@ import transformers
 
 import dllm_fast
 from dllm_fast.evaluation.attention import attention_flow, attention_record
-from dllm_fast.models.forward.modernbert import LeanModernBert
+from dllm_fast.models.forward.modernbert import ModernBert
 from dllm_fast.models.forward.transformer import Transformer
 from dllm_fast.prompts.prompt import Prompt
 
@@ -116,7 +116,7 @@ def test_flow_of_a_masked_lm_is_the_mean_of_what_transformers_reports(llada, kin
 
 
 def test_flow_of_the_lean_modernbert_is_the_mean_of_what_transformers_reports():
-    model = dllm_fast.Model(mask_id=2, forward=LeanModernBert(masked_lm("modernbert", "sdpa")))
+    model = dllm_fast.Model(mask_id=2, forward=ModernBert(masked_lm("modernbert", "sdpa")))
     assert_flow_is_naive(model, reported_by(masked_lm("modernbert", "eager")), LENGTH)
 
 

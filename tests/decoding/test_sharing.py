@@ -15,7 +15,8 @@ import torch.nn.functional as F
 from dllm_fast import Engine, Model, Prompt, Race, Router, Sampler, decode, log_likelihood, route
 from dllm_fast import route_many as many
 from dllm_fast.engine.passes import Runner
-from dllm_fast.models.forward.modernbert import LeanModernBert
+from dllm_fast.models.forward import transformer
+from dllm_fast.models.forward.modernbert import ModernBert
 from dllm_fast.prompts.contexts import Contexts
 from dllm_fast.prompts.sharing import shared
 from tests.engine.device import graphed_twins
@@ -57,14 +58,14 @@ def model_of(kind):
     """With no primed sets."""
     if kind in ("llada", "dream"):
         return dataclasses.replace(tiny(kind), forward=copy.copy(tiny(kind).forward))
-    return Model(mask_id=447, forward=LeanModernBert(bert(int(kind[-1]))))
+    return Model(mask_id=447, forward=ModernBert(bert(int(kind[-1]))))
 
 
 def plain_pass(kind, ids, at, kept):
     """Logits for tokens `ids` at positions `at`. `kept` has, for each layer, every position's key
     before RoPE and its value; this pass writes its own there, and attends to them all."""
     lean = model_of(kind).forward
-    if is_bert := isinstance(lean, LeanModernBert):
+    if is_bert := isinstance(lean, ModernBert):
         net = copy.deepcopy(bert(int(kind[-1]))).double()
         x, layers = net.model.embeddings(torch.tensor([ids]))[0], net.model.layers
     else:
@@ -152,7 +153,15 @@ def plain_shared(kind, position, answer, unprompted=False):
 kinds = pytest.mark.parametrize("kind", ["llada", "dream", "modernbert 4", "modernbert 3"])
 
 
+@pytest.fixture(params=["kernel", "plain"])
+def attention(request, monkeypatch):
+    """The plain attention is what a GPU without FlashAttention runs, or a CPU with AMX."""
+    if request.param == "plain":
+        monkeypatch.setattr(transformer, "has_kernel", lambda *_: False)
+
+
 @kinds
+@pytest.mark.usefixtures("attention")
 def test_every_pass_of_every_placement_equals_the_definition(kind):
     model = model_of(kind)
     result, exact = (route(model, PROMPT, gen_length=2, sampler=s) for s in (SHARING, Sampler()))
@@ -166,6 +175,7 @@ def test_every_pass_of_every_placement_equals_the_definition(kind):
 
 
 @kinds
+@pytest.mark.usefixtures("attention")
 @pytest.mark.parametrize("guidance", [0, 1.5])
 def test_a_likelihood_equals_the_definition(kind, guidance):
     model, answer = model_of(kind), [30, 31]
@@ -181,16 +191,47 @@ def test_a_likelihood_equals_the_definition(kind, guidance):
         assert found == pytest.approx(wanted, rel=1e-4)
 
 
+@pytest.mark.usefixtures("attention")
 @pytest.mark.parametrize("layers", [3, 4])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.1)])
 def test_modernbert_gives_transformers_logits_whole_and_in_a_window(layers, dtype, tolerance):
-    lean = LeanModernBert(copy.deepcopy(bert(layers)).to(dtype))
+    lean = ModernBert(copy.deepcopy(bert(layers)).to(dtype))
     ids = torch.randint(400, (2, 300), generator=torch.Generator().manual_seed(0))  # three chunks
     window = torch.tensor([[0], [120]]) + torch.arange(150)
     wanted = bert(layers)(ids).logits.gather(1, window[..., None].expand(-1, -1, 448))
     forward = with_cache(lean, 2, 300)
     for found in (lean(ids, window), *(forward(ids, window, w, [0, 1]) for w in (None, window))):
         assert (found - wanted).abs().max() < tolerance * wanted.abs().max()
+
+
+def test_no_sliding_mask_lies_at_an_address_that_cuda_refuses(monkeypatch):
+    """torch copies a mask unless its strides divide by 8. Its kernel then needs 16-byte ones."""
+    sdpa, masks = F.scaled_dot_product_attention, []
+
+    def watch(q, k, v, mask=None, **options):
+        masks.extend([] if mask is None else [mask])
+        return sdpa(q, k, v, mask, **options)
+
+    monkeypatch.setattr(transformer, "has_kernel", lambda *_: False)
+    monkeypatch.setattr(F, "scaled_dot_product_attention", watch)
+    route(model_of("modernbert 4"), PROMPT, gen_length=2, sampler=SHARING)
+    assert len({mask.shape for mask in masks}) > 3
+    assert not any(mask.data_ptr() % 16 for mask in masks)
+
+
+@pytest.mark.parametrize("refresh_every", [None, 2])
+def test_a_cpu_copies_no_set_and_a_decode_holds_on_to_its_own(family, refresh_every, monkeypatch):
+    model, run = model_of(family), Runner.run
+    sampler = Sampler(share_examples=True, refresh_every=refresh_every)
+    with monkeypatch.context() as patch:
+        patch.setattr(transformer, "has_kernel", lambda *_: False)
+        copied = route(model_of(family), PROMPT, gen_length=4, sampler=sampler)
+    monkeypatch.setattr(model.forward, "place", None, raising=False)
+    monkeypatch.setattr(Runner, "run", lambda *args: (run(*args), model.forward.primed.trim(0)))
+    in_place = route(model, PROMPT, gen_length=4, sampler=sampler)
+    assert in_place.forward_passes == copied.forward_passes
+    for ours, theirs in zip(in_place.placements, copied.placements, strict=True):
+        np.testing.assert_allclose(ours.trace, theirs.trace, rtol=1e-3)
 
 
 def stand_in(model, prompt, position=-1):

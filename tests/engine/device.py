@@ -72,6 +72,6 @@ def graphed_twins(family, monkeypatch):
     recorders, net = [], graphed.forward
     net.compiled, net.graphs = True, lambda: recorders.append(StandIn()) or recorders[-1]
     monkeypatch.setattr(transformer, "compile_rowwise", lambda method: method)
-    monkeypatch.setattr(transformer, "has_flash", lambda like, _: like is net.embedding.weight)
+    monkeypatch.setattr(transformer, "has_flash", lambda like, _: like is net.like)
     with flash_on_the_cpu():
         yield plain, graphed, recorders

@@ -20,7 +20,8 @@ from dllm_fast.engine.budget import Budget
 from dllm_fast.engine.driver import Driver
 from dllm_fast.engine.passes import Runner
 from dllm_fast.models.forward import graphs, transformer
-from dllm_fast.models.forward.arena import Arena, has_flash
+from dllm_fast.models.forward.arena import Arena
+from dllm_fast.models.forward.attention.flash import has_flash
 from dllm_fast.models.forward.graphs import RUNGS, CudaRecorder, NoStream
 from dllm_fast.models.forward.transformer import Transformer
 from dllm_fast.routing.programs import routing

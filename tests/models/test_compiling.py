@@ -11,9 +11,9 @@ from torch.utils._pytree import tree_leaves
 import dllm_fast
 from benchmarks.shapes import TOY, random_model
 from dllm_fast.models.forward import compiling, w8a8
+from dllm_fast.models.forward.block import Block
 from dllm_fast.models.forward.fp8 import Fp8Linear
-from dllm_fast.models.forward.onednn import unpack_linears
-from dllm_fast.models.forward.transformer import Block
+from dllm_fast.models.forward.preparing import unpack
 from dllm_fast.models.forward.w8a8 import W8A8Linear
 from tests.models import dry_inductor
 from tests.support import FIXTURES, needs_gpu, tiny, with_cache
@@ -44,7 +44,7 @@ def test_one_compiled_block_serves_every_layer_and_length_and_cache(device):
 @devices
 def test_bfloat16_rounds_as_it_does_uncompiled(device):
     block = random_model(TOY, device, torch.bfloat16).forward.blocks[0]
-    unpack_linears(block)
+    unpack(block)
     generator = torch.Generator(device).manual_seed(0)
     x, attended = torch.randn(2, 300, TOY.width, generator=generator, device=device).bfloat16()
     for half, second in ((Block.mix, attended), (Block.project, attended.float().view(300, 2, 32))):
@@ -72,7 +72,7 @@ def test_head_norms_experts_and_eight_bits_compile_whole(device, name, quantize,
         dllm_fast.load(folder, device, "bfloat16", compile=flag, quantize=quantize).forward
         for flag in (True, False)
     )
-    unpack_linears(eager)  # the layers that are compiled; test_quantizing.py has the packed ones
+    unpack(eager)  # the layers that are compiled; test_quantizing.py has the packed ones
     for length in (16, 23):
         ids = torch.arange(2 * length, device=device).view(2, length)
         found, wanted = (net(ids, ids[:, :4] % length).float() for net in (compiled, eager))
@@ -113,7 +113,7 @@ def test_many_models_in_one_process_all_stay_compiled(monkeypatch):
     monkeypatch.setattr(torch, "compile", counted)
     for mlp in (8, 16, 24):
         net = random_model(dataclasses.replace(TOY, mlp=mlp), "cpu", torch.bfloat16).forward
-        unpack_linears(net)  # `load` packs only a model that it doesn't compile
+        unpack(net)  # `load` packs only a model that it doesn't compile
         net.compiled = True
         for batch, length in ((2, 9), (1, 5), (3, 7)):
             ids = torch.zeros(batch, length, dtype=torch.int64)

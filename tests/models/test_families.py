@@ -145,7 +145,7 @@ def test_a_tied_head_in_the_file_counts_as_in_transformers(tmp_path, factor, kee
     save_file(weights, tmp_path / "model.safetensors", {"format": "pt"})
     assert_agrees(tmp_path, transformers.LlamaForCausalLM.from_pretrained(tmp_path))
     net = dllm_fast.load(tmp_path, "cpu").forward
-    assert (net.head.weight is net.embedding.weight) == tied
+    assert net.shape.tied == net.head.weight.equal(net.embedding.weight) == tied
 
 
 @pytest.mark.parametrize("name", ["llada", "dream", "qwen3", "llada-moe"])

@@ -19,8 +19,10 @@ from benchmarks.floors import weight_bytes
 from benchmarks.shapes import SHAPES, TOY, random_model
 from dllm_fast.models.checkpoints import loading, tensors
 from dllm_fast.models.forward import onednn
+from dllm_fast.models.forward.block import Block
+from dllm_fast.models.forward.cpu_blocks import CpuBlock, W8A8Block
 from dllm_fast.models.forward.fp8 import Fp8Linear
-from dllm_fast.models.forward.transformer import Block
+from dllm_fast.models.forward.preparing import unpack
 from dllm_fast.models.forward.w8a8 import W8A8Linear, activation_top
 from dllm_fast.models.identity import differing_part
 from dllm_fast.ops.step import DTYPES
@@ -186,8 +188,22 @@ def test_bfloat16_is_packed_without_a_copy_except_for_amx(amx, monkeypatch):
     assert len(plain) == (2 + 4 * net.shape.layers if amx else 1)
     ids, rows = IDS.repeat(3, 1)[:, 1:], ROWS.repeat(3, 1)[:, :11]  # 66 tokens, so they are padded
     found = net(ids, rows).float()
-    onednn.unpack_linears(net)
+    unpack(net)
+    for block in net.blocks:
+        block.__class__ = CpuBlock  # so that only the products differ
     assert distance(found, net(ids, rows).float()) < 0.01
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("name", ["llada", "dream", "qwen3"])
+def test_in_16_bits_the_cpu_block_is_as_close_to_float32_as_the_plain_one(name, dtype):
+    net = dllm_fast.load(FIXTURES / f"tiny-{name}", "cpu", dtype).forward
+    unpack(plain := copy.deepcopy(net))
+    x, (rope, *_) = noise(0, 67, net.shape.width).to(dtype), net.ropes(torch.arange(67))
+    wanted = copy.deepcopy(plain.blocks[0]).float().project(x.float(), rope)
+    fused, unfused = (each.blocks[0].project(x, rope) for each in (net, plain))
+    for ours, theirs, exact in zip(fused, unfused, wanted, strict=True):
+        assert distance(ours, exact) < 1.05 * distance(theirs, exact)
 
 
 def test_one_block_at_most_is_ever_resident_in_full(monkeypatch):
@@ -276,10 +292,10 @@ def test_a_packed_block_is_the_plain_one_with_its_norms_and_gate_fused(biased, d
     packed = net.blocks[0]
     for norm in (packed.attention_norm, packed.mlp_norm):
         norm.weight.copy_(5 * noise(0, 64))
-    onednn.unpack_linears(plain := copy.deepcopy(packed))
-    assert (type(packed), type(plain)) == (onednn.W8A8Block, Block)
+    unpack(plain := copy.deepcopy(packed))
+    assert (type(packed), type(plain)) == (W8A8Block, Block)
     x, attended = (noise(1, 2, 67, 64) / 8).to(dtype)
     most = 2e-3 if dtype == torch.float32 else 0.04  # a last bit can tip a rounding to int8
-    rope = net._rope(torch.arange(67))
+    rope = net.ropes(torch.arange(67))[0]
     assert max(map(distance, packed.project(x, rope), plain.project(x, rope))) < most
     assert distance(packed.mix(x, attended), plain.mix(x, attended)) < most

@@ -130,3 +130,10 @@ def rotated(x):
     signs = [[(-1) ** (i & j).bit_count() for j in range(64)] for i in range(64)]
     runs = torch.nn.functional.pad(x.double(), (0, -x.shape[1] % 64)).unflatten(1, (-1, 64))
     return (runs @ torch.tensor(signs).double() / 8).flatten(1)
+
+
+def roped(x, positions, speeds):
+    """RoPE on [N, heads, size], as a product of complex numbers."""
+    angles = torch.outer(positions.double(), speeds.double())[:, None]
+    turned = torch.complex(*x.double().chunk(2, -1)) * torch.polar(torch.ones_like(angles), angles)
+    return torch.cat((turned.real, turned.imag), -1)

@@ -23,7 +23,8 @@ from dllm_fast.models.checkpoints.layouts import (
 )
 from dllm_fast.models.checkpoints.origin import Origin
 from dllm_fast.models.checkpoints.sources import locate
-from dllm_fast.models.forward import modernbert
+from dllm_fast.models.forward import modernbert, quantizing
+from dllm_fast.models.forward.preparing import prepare
 from dllm_fast.models.model import Model
 from dllm_fast.models.tokens import enclosing_ids, encode, end_ids
 
@@ -196,31 +197,52 @@ def adapt(net: Any, tokenizer: Any, *, mask_id: int | None = None) -> Model:
     )
 
 
-def load_masked_lm(origin: Origin, device: torch.device, dtype: torch.dtype | None) -> Model:
+def load_masked_lm(
+    origin: Origin, device: torch.device, dtype: torch.dtype | None, quantize: str | None
+) -> Model:
+    """Load a masked LM. ModernBERT runs on our transformer, and any other on its own code."""
     base, words = origin.base, origin.with_tokenizer
-    files = origin.weight_files()
-    net = _read_net(origin, files, dtype)
+    config = transformers.AutoConfig.from_pretrained(base.folder, trust_remote_code=False)
+    shape = modernbert.shape_of(config) if device.type in ("cpu", "cuda") else None
+    if quantize and shape is None:
+        raise ValueError(
+            "quantize is for diffusion models, and for ModernBERT on a CPU or CUDA; "
+            f"{origin.named.name} is a masked LM that runs on its own code"
+        )
+    if quantize and shape:
+        quantizing.check_usable(quantize, shape, device)
+
+    net = _read_net(origin, config, dtype)
     if origin.adapter:
         origin.adapter.merge_into(net)
     tokenizer = transformers.AutoTokenizer.from_pretrained(
         words.name, revision=words.revision, trust_remote_code=False
     )
     model = adapt(net.to(device).requires_grad_(False), tokenizer)
-    forward = modernbert.LeanModernBert(net) if modernbert.fits(net) else model.forward
     weights = identity.of_folder(base.folder, _shards(base.folder))
     known = identity.fingerprint(weights, origin.config.values, tokenizer)
-    return dataclasses.replace(model, forward=forward, fingerprint=known)
+    if shape is None:
+        return dataclasses.replace(model, fingerprint=known)
+
+    ours = modernbert.ModernBert(net)
+    model = dataclasses.replace(model, forward=ours, fingerprint=known)
+    del net  # so that each plain weight is freed as its packed form is made
+    if quantize:
+        ours.quantization = quantize
+        for block in ours.blocks:
+            quantizing.quantize_block(block, quantize)
+    prepare(ours, compile=False)
+    return model
 
 
-def _read_net(origin: Origin, files: list[Path], dtype: torch.dtype | None) -> Any:
-    base = origin.base
-    kind = transformers.AutoConfig.from_pretrained(base.folder, trust_remote_code=False)
-    builder = transformers.MODEL_FOR_MASKED_LM_MAPPING[type(kind)]
+def _read_net(origin: Origin, config: Any, dtype: torch.dtype | None) -> Any:
+    base, files = origin.base, origin.weight_files()
+    builder = transformers.MODEL_FOR_MASKED_LM_MAPPING[type(config)]
     # Shown the folder, transformers would apply an adapter in it, but only if PEFT is installed.
     beside = origin.adapter and base is origin.named
     net, report = builder.from_pretrained(
         None if beside else base.folder,
-        config=kind,
+        config=config,
         state_dict={name: x.read() for name, x in locate(files).items()} if beside else None,
         dtype=dtype or "auto",
         # Naming the attention keeps config.json from naming a kernel on the hub.

@@ -270,6 +270,7 @@ def read_shape(layout: Layout, config: Config | Mapping[str, Any]) -> Shape:
         norm_eps=config.number("rms_norm_eps"),
         rope_theta=theta,
         rope_stretch=stretch,
+        sliding=None,
         shifted=layout.shifted,
         head_dim=None if head_size * heads == width else head_size,
         **dict(qkv_bias=False, rope_float32=False) | layout.options(config),

@@ -79,13 +79,12 @@ def _read(
     precision = _precision(dtype, origin.config)
     if origin.layout:
         model = load_diffusion(origin, origin.layout, device, precision, compile, quantize)
-    elif compile or quantize:
-        option = "compile=True" if compile else "quantize"
+    elif compile:
         raise ValueError(
-            f"{option} is for diffusion models, and {origin.named.name} is a masked LM"
+            f"compile=True is for diffusion models, and {origin.named.name} is a masked LM"
         )
     else:
-        model = load_masked_lm(origin, device, precision)
+        model = load_masked_lm(origin, device, precision, quantize)
     known = model.fingerprint + (origin.adapter.fingerprint() if origin.adapter else "")
     known += identity.part("quantization", quantize) if quantize else ""
     if quantize == "w8a8":

@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from dllm_fast.models.checkpoints.layouts import Layout, Names
 from dllm_fast.models.checkpoints.lora import Adapter
 from dllm_fast.models.checkpoints.sources import Stored
+from dllm_fast.models.forward.block import Block
 from dllm_fast.models.forward.quantizing import quantize_block
 from dllm_fast.models.forward.shape import Shape
-from dllm_fast.models.forward.transformer import Block, Transformer
+from dllm_fast.models.forward.transformer import Transformer
 
 
 def parts(layout: Layout, net: Transformer) -> Iterator[tuple[str, nn.Module]]:

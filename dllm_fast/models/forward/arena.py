@@ -72,14 +72,13 @@ class Arena:
         layers = self.kept[self.spare :].unflatten(0, (len(self._offsets), self.capacity))
         return layers.narrow(1, lease - self.spare, length)
 
-    def write(self, places: Tensor, kv: Tensor) -> Tensor:
-        """Copy [N, 2, heads, size] to `places` [N], and return all that is kept.
+    def write(self, places: Tensor, kv: Tensor) -> None:
+        """Copy [N, 2, heads, size] to `places` [N].
 
         torch looks up a place for each element, so the elements are made as wide as they can be.
         """
         word = torch.int32 if kv.shape[-1] * kv.itemsize % 8 else torch.int64
         self.kept.view(word).index_copy_(0, places, kv.view(word))
-        return self.kept
 
     def vacate(self) -> None:
         """Give its memory back to torch's allocator, for anybody, and keep its graphs."""
@@ -108,16 +107,3 @@ class Arena:
 
 def _address(x: Tensor) -> int:
     return x.data_ptr() if x.is_cuda else 0  # nothing else holds on to one
-
-
-def has_flash(like: Tensor, head_size: int) -> bool:
-    """Whether FlashAttention takes heads of this size, with the type and device of `like`."""
-    return (
-        like.is_cuda
-        and not torch.version.hip  # ROCm's refuses `seqused_k`
-        and like.itemsize == 2
-        and head_size % 8 == 0
-        and head_size <= 256
-        and torch.backends.cuda.is_flash_attention_available()
-        and torch.cuda.get_device_capability(like.device)[0] >= 8
-    )

@@ -11,6 +11,7 @@ from dllm_fast.models.forward.arena import Arena, empty_keys
 from dllm_fast.models.forward.flat import Flat, Line, PackedForward, lay_out, upload
 from dllm_fast.models.forward.graphs import Ladder
 from dllm_fast.models.forward.primed import PrimedSets, Primer
+from dllm_fast.models.forward.rope import move
 from dllm_fast.models.forward.shape import Shape
 
 
@@ -40,12 +41,13 @@ class CachingForward(PackedForward):
     def packed(self, flat: Flat, arena: Arena | None = None) -> Tensor: ...
 
     @abstractmethod
-    def turns(self, distance: int) -> Tensor:
-        """RoPE's rotation through `distance` positions, [layers, ...]."""
+    def ropes(self, positions: Tensor) -> list[Tensor]:
+        """Return each layer's RoPE for these positions, [N, 2, size]."""
 
-    @abstractmethod
-    def turn(self, keys: Tensor, turns: Tensor, out: Tensor) -> None:
-        """Rotate [layers, tokens, heads, size] by those layers' `turns`, into `out`."""
+    @property
+    def reads_in_place(self) -> bool:
+        """Whether attention reads a primed set where it lies, so that no row needs a copy."""
+        return False
 
     @property
     def flash(self) -> bool:
@@ -81,18 +83,18 @@ class CachingForward(PackedForward):
         row = arena.row(arena.spare, len(ids))
         kept = empty_keys(self.shape, self.like, self.shape.layers, primer.tokens)
         kept[:, : cut.start] = row[:, : cut.start]
-        self.move(row[:, cut.stop :], self.turns(-len(cut)), kept[:, cut.start :])
+        self._move(row[:, cut.stop :], -len(cut), kept[:, cut.start :])
         if kept.is_cuda:  # its next reader may be on another stream
             torch.cuda.current_stream(kept.device).synchronize()
         return kept
 
-    def move(self, kept: Tensor, turns: Tensor, out: Tensor) -> None:
-        """Copy keys and values, [layers, tokens, 2, heads, size], to positions `turns` away."""
-        if kept.shape[1]:
-            self.turn(kept[:, :, 0], turns, out[:, :, 0])
-            out[:, :, 1] = kept[:, :, 1]
-
     def place(self, kept: Tensor, window: range, row: Tensor) -> None:
-        """Fill a row of an arena around its `window` from a primed set."""
+        """Fill a row of an arena around its `window` with a copy of a primed set."""
         row[:, : window.start] = kept[:, : window.start]
-        self.move(kept[:, window.start :], self.turns(len(window)), row[:, window.stop :])
+        self._move(kept[:, window.start :], len(window), row[:, window.stop :])
+
+    def _move(self, kept: Tensor, distance: int, out: Tensor) -> None:
+        """Copy all layers' keys and values to positions that lie `distance` further on."""
+        if kept.shape[1]:
+            ropes = self.ropes(torch.full((1,), distance, device=kept.device))
+            move(kept, torch.cat(ropes), out)

@@ -1,8 +1,7 @@
 """A pass as flat data. Rows of any lengths lie end to end, and only attention parts them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping, Sequence
-from types import MappingProxyType
+from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -18,6 +17,14 @@ Ints = NDArray[np.int64]
 TOKENS_A_ROW = 16
 
 
+class SharedKeys(NamedTuple):
+    """The primed set that holds the rest of a row's keys and values."""
+
+    kept: Tensor  # [layers, tokens, 2, heads, size]
+    window: range  # the positions that the row adds to the set
+    own: range  # those whose keys are the row's own: the window, and one more in a shifted model
+
+
 class Line(NamedTuple):
     """One row of a pass, on the host."""
 
@@ -26,6 +33,7 @@ class Line(NamedTuple):
     window: range | None = None  # the positions to compute, or None for all
     lease: int | None = None  # where its keys and values are kept; an exact row keeps none
     primer: Primer | None = None  # whose set has the keys and values around the window
+    shared: SharedKeys | None = None  # that set, once it is found and if it is read in place
 
 
 class Stripe(NamedTuple):
@@ -35,15 +43,15 @@ class Stripe(NamedTuple):
     queries: int  # a row, as are the next two
     wanted: int
     keys: int
-    first_key: int
+    first_key: int  # where the key of position 0 lies, or would lie if it were not shared
     starts: tuple[int, ...] = (0,)  # the position of each row's first query
-    spliced: Line | None = None  # a lone row with only its own keys there; its set has the rest
+    shared: SharedKeys | None = None  # such a stripe has one row
 
     def joined(self, row: "Stripe") -> "Stripe | None":
         """With one more row, if that is its like and its neighbour."""
         alike = (self.queries, self.wanted, self.keys) == (row.queries, row.wanted, row.keys)
         beside = self.first_key + self.rows * self.keys == row.first_key
-        if not (alike and beside) or self.spliced or row.spliced:
+        if not (alike and beside) or self.shared or row.shared:
             return None
         return self._replace(rows=self.rows + 1, starts=self.starts + row.starts)
 
@@ -55,7 +63,6 @@ class Flat(NamedTuple):
     rows: Tensor  # [4, R + 1]: the first query, the first wanted one, the first key, the key count
     wanted: Tensor | None  # [M] of the N tokens, row by row; None for all
     stripes: Sequence[Stripe]
-    primed: Mapping[Hashable, Tensor] = MappingProxyType({})  # the sets that are spliced, by key
 
     @classmethod
     def of_batch(cls, input_ids: Tensor, wanted: Tensor | None) -> Self:
@@ -69,7 +76,7 @@ class Flat(NamedTuple):
             torch.stack((input_ids.flatten(), own % length, own)),
             torch.stack((first, row * count, first, torch.full_like(row, length))),
             None if wanted is None else (wanted + first[:-1, None]).flatten(),
-            [Stripe(batch, length, count, length, 0)],
+            [Stripe(batch, length, count, length, 0, (0,) * batch)],
         )
 
 
@@ -109,17 +116,17 @@ def lay_out(
     table, tokens, wanted = [], 0, 0
     stripes: list[Stripe] = []
     for line, span in zip(lines, spans, strict=True):
+        origin = tokens - span.start  # where position 0 would lie among the pass's tokens
         own = Stripe(
             rows=1,
             queries=len(span),
             wanted=len(line.wanted),
             keys=len(line.ids),
-            first_key=tokens if line.lease is None else line.lease,
+            first_key=origin if line.lease is None else line.lease,
             starts=(span.start,),
-            spliced=line if line.primer and line.lease is None else None,
+            shared=line.shared,
         )
-        key, origin = own.first_key - span.start * bool(own.spliced), tokens - span.start
-        table.append((tokens, wanted, key, own.keys, origin, own.queries, own.wanted))
+        table.append((tokens, wanted, own.first_key, own.keys, origin, own.queries, own.wanted))
         tokens, wanted = tokens + own.queries, wanted + own.wanted
         if stripes and (both := stripes[-1].joined(own)):
             stripes[-1] = both

@@ -28,6 +28,15 @@ class Stretch:
 
 
 @dataclass(frozen=True)
+class SlidingWindow:
+    """The layers in which a token sees only those at most `reach` positions away from it."""
+
+    layers: frozenset[int]
+    reach: int
+    rope_theta: float
+
+
+@dataclass(frozen=True)
 class Shape:
     width: int
     layers: int
@@ -48,6 +57,18 @@ class Shape:
     experts: int = 0
     active_experts: int = 0
     rope_stretch: Stretch | None = None
+    gelu: bool = False  # otherwise the MLP's gate goes through SiLU
+    sliding: SlidingWindow | None = None
+
+    def reach(self, layer: int) -> int | None:
+        """Return how far a token sees in this layer, or None if it sees the whole row."""
+        return self.sliding.reach if self.sliding and layer in self.sliding.layers else None
+
+    def theta(self, layer: int) -> float:
+        """Return the base of this layer's RoPE."""
+        if self.sliding and layer in self.sliding.layers:
+            return self.sliding.rope_theta
+        return self.rope_theta
 
     @property
     def head_size(self) -> int:

@@ -1,4 +1,4 @@
-"""The bidirectional Llama-style transformer that every diffusion family runs on."""
+"""The bidirectional transformer that every diffusion family and ModernBERT run on."""
 
 import contextlib
 import functools
@@ -6,80 +6,22 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dllm_fast.checks import is_out_of_memory
-from dllm_fast.models.forward.arena import Arena, has_flash
-from dllm_fast.models.forward.attention import Attention
+from dllm_fast.models.forward import experts
+from dllm_fast.models.forward.arena import Arena
+from dllm_fast.models.forward.attention.flash import FlashAttention, has_flash
+from dllm_fast.models.forward.attention.interface import Attention
+from dllm_fast.models.forward.attention.kernel import KernelAttention, has_kernel
+from dllm_fast.models.forward.attention.plain import PlainAttention
+from dllm_fast.models.forward.block import Block, RMSNorm
 from dllm_fast.models.forward.caching import CachingForward
 from dllm_fast.models.forward.compiling import compile_rowwise
-from dllm_fast.models.forward.experts import Experts
 from dllm_fast.models.forward.flat import Flat
 from dllm_fast.models.forward.graphs import CudaRecorder, Ladder, NoStream, Recorder
+from dllm_fast.models.forward.rope import rope_table
 from dllm_fast.models.forward.shape import Shape
-
-
-def rotate(x: Tensor, rope: Tensor) -> None:
-    """RoPE on [N, heads, size], in place. `rope` is [N, 2, size]: cos, cos and -sin, sin."""
-    (cos, sin), wide = rope.chunk(2, 1), x.to(rope.dtype)
-    swapped = wide.roll(x.shape[-1] // 2, -1).mul_(sin)
-    wide.mul_(cos).add_(swapped)
-    if wide is not x:
-        x.copy_(wide)
-
-
-class RMSNorm(nn.Module):
-    def __init__(self, shape: Shape, size: int | None = None) -> None:
-        super().__init__()
-        self.eps = shape.norm_eps
-        self.weight = nn.Parameter(torch.ones(size or shape.width))
-
-    def forward(self, x: Tensor) -> Tensor:
-        # The weight comes after the cast back, as in the official models.
-        return F.rms_norm(x.float(), x.shape[-1:], eps=self.eps).to(x.dtype) * self.weight
-
-
-class Block(nn.Module):
-    """A layer, as its halves before and after attention. Both treat each of N tokens alone."""
-
-    def __init__(self, shape: Shape) -> None:
-        super().__init__()
-        self.heads, self.kv_heads, self.head_size = shape.heads, shape.kv_heads, shape.head_size
-        self.attention_norm, self.mlp_norm = RMSNorm(shape), RMSNorm(shape)
-        self.qkv = nn.Linear(shape.width, shape.q_width + 2 * shape.kv_width, bias=shape.qkv_bias)
-        self.q_norm = RMSNorm(shape, shape.head_size) if shape.qk_norm else None
-        self.k_norm = RMSNorm(shape, shape.head_size) if shape.qk_norm else None
-        self.out = nn.Linear(shape.q_width, shape.width, bias=shape.out_bias)
-        self.experts = Experts(shape) if shape.experts else None
-        if self.experts is None:
-            self.gate_up = nn.Linear(shape.width, 2 * shape.mlp, bias=shape.mlp_bias)
-            self.down = nn.Linear(shape.mlp, shape.width, bias=shape.mlp_bias)
-
-    rotate = staticmethod(rotate)
-
-    def normed_qkv(self, x: Tensor) -> Tensor:
-        return self.qkv(self.attention_norm(x))
-
-    def project(self, x: Tensor, rope: Tensor) -> tuple[Tensor, Tensor]:
-        """[N, width] to queries, [N, heads, size], and keys and values, [N, 2, heads, size].
-
-        Keys and values lie side by side, as in the arena, so one copy takes them there.
-        """
-        qkv = self.normed_qkv(x).unflatten(-1, (-1, self.head_size))
-        if self.q_norm is not None and self.k_norm is not None:
-            q, k, v = qkv.split([self.heads, self.kv_heads, self.kv_heads], 1)
-            qkv = torch.cat((self.q_norm(q), self.k_norm(k), v), 1)
-        self.rotate(qkv[:, : self.heads + self.kv_heads], rope)
-        return qkv[:, : self.heads], qkv[:, self.heads :].unflatten(1, (2, -1))
-
-    def mix(self, x: Tensor, attended: Tensor) -> Tensor:
-        """Add attention's result and the MLP to `x`, all [N, width]."""
-        x = x + self.out(attended)
-        if self.experts is not None:
-            return x + self.experts(self.mlp_norm(x))
-        gate, up = self.gate_up(self.mlp_norm(x)).chunk(2, -1)
-        return x + self.down(F.silu(gate).mul_(up))
 
 
 class Transformer(CachingForward, nn.Module):
@@ -89,14 +31,15 @@ class Transformer(CachingForward, nn.Module):
         super().__init__(shape)
         self.compiled = compiled
         self.quantization: str | None = None
-        self.embedding = nn.Embedding(shape.vocab, shape.width)
-        self.blocks = nn.ModuleList(Block(shape) for _ in range(shape.layers))
+        self.embedding: Any = nn.Embedding(shape.vocab, shape.width)
+        self.blocks: Any = nn.ModuleList(Block(shape) for _ in range(shape.layers))
         self.norm = RMSNorm(shape)
-        self.head = nn.Linear(shape.width, shape.vocab, bias=False)
+        self.head: Any = nn.Linear(shape.width, shape.vocab, bias=False)
         if shape.tied:
             self.head.weight = self.embedding.weight
         self.graphs: Callable[[], Recorder] | None = CudaRecorder
-        self._speeds: dict[torch.device, Tensor] = {}  # RoPE's; `to` would round a buffer
+        # RoPE's speeds, by theta and device. As buffers, they would be rounded by `to`.
+        self._speeds: dict[tuple[float, torch.device], Tensor] = {}
         self.requires_grad_(False)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -104,11 +47,19 @@ class Transformer(CachingForward, nn.Module):
 
     @property
     def like(self) -> Tensor:
-        return self.embedding.weight
+        return self.norm.weight
+
+    @property
+    def compilable(self) -> bool:
+        return experts.compilable(self.shape, self.like)
 
     @property
     def flash(self) -> bool:
-        return has_flash(self.like, self.shape.head_size)
+        return not self.shape.sliding and has_flash(self.like, self.shape.head_size)
+
+    @property
+    def reads_in_place(self) -> bool:
+        return not self.flash and has_kernel(self.like, self.shape.head_size)
 
     @property
     def graphed(self) -> bool:
@@ -141,53 +92,61 @@ class Transformer(CachingForward, nn.Module):
             return self.head(x if flat.wanted is None else x.index_select(0, flat.wanted))
 
     def encode(self, input_ids: Tensor) -> Tensor:
-        """Every layer on every row, without the final norm, for those who train or watch."""
+        """Run every layer on every token, without the final norm, for those who train or watch.
+
+        Each layer's attention is one call of SDPA on whole rows.
+        """
         flat = Flat.of_batch(input_ids, None)
-        x = self._layers(flat, Attention(flat, None, flash=False), compiled=False)
-        return x.unflatten(0, input_ids.shape)
+        attention = PlainAttention(flat, None, self.ropes, chunk=input_ids.shape[1])
+        return self._layers(flat, attention, compiled=False).unflatten(0, input_ids.shape)
 
     def _normed(self, flat: Flat, arena: Arena | None) -> Tensor:
-        attention = Attention(flat, arena, self.flash, self)
+        attention: Attention
+        if self.flash:
+            attention = FlashAttention(flat, arena)
+        elif self.reads_in_place:
+            attention = KernelAttention(flat, arena, self.ropes)
+        else:
+            attention = PlainAttention(flat, arena, self.ropes)
         return self.norm(self._layers(flat, attention, self.compiled))
 
     def _layers(self, flat: Flat, attention: Attention, compiled: bool) -> Tensor:
-        """The hidden states of the wanted tokens."""
-        x, rope = self.embedding(flat.tokens[0]), self._rope(flat.tokens[1])
-        rope = rope if self.shape.rope_float32 else rope.to(x.dtype)
+        """Return the hidden states of the wanted tokens."""
+        x = self.embedding(flat.tokens[0])
+        ropes = self.ropes(flat.tokens[1], torch.float32 if self.shape.rope_float32 else x.dtype)
         kind = self.shape, self.quantization, x.dtype, x.device
         eager: Any = type(self.blocks[0])
         project, mix = _compiled_halves(*kind) if compiled else (eager.project, eager.mix)
         for layer, block in enumerate(self.blocks):
-            q, kv = project(block, x, rope)
+            q, kv = project(block, x, ropes[layer])
             # In the last layer, the other tokens serve only as keys and values.
             wanted = flat.wanted if layer == self.shape.layers - 1 else None
-            if wanted is not None:
-                x, q = x.index_select(0, wanted), q.index_select(0, wanted)
-            attended = attention(layer, q, kv, wanted is not None)
+            reach = self.shape.reach(layer)
+            if wanted is None:
+                attended = attention(layer, q, kv, False, reach)
+            elif reach is None:
+                attended = attention(layer, q.index_select(0, wanted), kv, True)
+            else:
+                attended = attention(layer, q, kv, False, reach).index_select(0, wanted)
             del q, kv  # the MLP is the peak of a pass
-            x = mix(block, x, attended)
+            x = mix(block, x if wanted is None else x.index_select(0, wanted), attended)
         return x
 
-    def _rope(self, positions: Tensor) -> Tensor:
-        size, device, stretch = self.shape.head_size, positions.device, self.shape.rope_stretch
-        if device not in self._speeds:
+    def ropes(self, positions: Tensor, dtype: torch.dtype = torch.float32) -> list[Tensor]:
+        thetas = list(map(self.shape.theta, range(self.shape.layers)))
+        tables = {
+            theta: rope_table(positions, self._rope_speeds(theta, positions.device)).to(dtype)
+            for theta in dict.fromkeys(thetas)
+        }
+        return [tables[theta] for theta in thetas]
+
+    def _rope_speeds(self, theta: float, device: torch.device) -> Tensor:
+        if (theta, device) not in self._speeds:
+            size, stretch = self.shape.head_size, self.shape.rope_stretch
             channels = torch.arange(0, size, 2, device=device, dtype=torch.float32) / size
-            speeds = 1 / self.shape.rope_theta**channels
-            self._speeds.setdefault(device, stretch(speeds) if stretch else speeds)
-        angles = torch.outer(positions, self._speeds[device])
-        cos, sin = angles.cos(), angles.sin()
-        return torch.cat((cos, cos, -sin, sin), -1).view(-1, 2, size)
-
-    def turns(self, distance: int) -> Tensor:
-        rope = self._rope(torch.full((1,), distance, device=self.like.device))
-        return rope.expand(self.shape.layers, 1, 2, -1)
-
-    def turn(self, keys: Tensor, turns: Tensor, out: Tensor) -> None:
-        """Unlike `rotate`, it makes no temporary: a set is all layers of all the examples."""
-        cos, sin = turns.chunk(2, -2)
-        halves = torch.mul(keys, cos, out=out).chunk(2, -1)
-        for half, other, own in zip(halves, keys.chunk(2, -1)[::-1], sin.chunk(2, -1), strict=True):
-            half.addcmul_(other, own)
+            speeds = 1 / theta**channels
+            self._speeds.setdefault((theta, device), stretch(speeds) if stretch else speeds)
+        return self._speeds[theta, device]
 
 
 @contextlib.contextmanager

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dllm_fast.ops.backends import cpu_kernels
+from dllm_fast.ops import cpu_layers
 from dllm_fast.ops.rounding import round_rotated
 
 TOP = 127  # of a weight, and of an activation but on some CPUs
@@ -41,7 +41,7 @@ def activation_top(device: torch.device) -> int:
 
 def _round_weight(weight: Tensor) -> tuple[Tensor, Tensor]:
     if weight.is_cpu:
-        return cpu_kernels().round_rotated(weight, TOP)
+        return cpu_layers.round_rotated(weight, TOP)
     # Some rows at a time, since the plain form takes float32 copies.
     values, scales = zip(*(round_rotated(rows, TOP) for rows in weight.split(2048)), strict=True)
     return torch.cat(values), torch.cat(scales)

@@ -7,8 +7,6 @@ import subprocess
 import sysconfig
 from pathlib import Path
 
-import pybind11
-
 from dllm_fast.ops import backends, native
 
 HERE = Path(__file__).parent
@@ -18,6 +16,8 @@ GXX = ["g++", "-std=c++17", "-fPIC", "-fcf-protection=none", f"-I{ROOT}/kernels/
 
 def build(folder):
     """The extension's path. Only the kernels are optimised and sanitised."""
+    import pybind11  # a machine that only runs the GPU suite may not have it
+
     binding, extension = folder / "binding.o", folder / "_cuda.so"
     includes = [f"-I{pybind11.get_include()}", f"-I{sysconfig.get_path('include')}"]
     subprocess.run([*GXX, *includes, "-c", ROOT / "csrc/cuda.cpp", "-o", binding], check=True)
@@ -38,13 +38,15 @@ def sanitized_environment():
 
 
 @functools.cache
-def _extension(path):
-    return importlib.util.module_from_spec(importlib.util.spec_from_file_location("_cuda", path))
+def extension_at(path):
+    spec = importlib.util.spec_from_file_location(Path(path).name.split(".")[0], path)
+    extension = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(extension)
+    return extension
 
 
 def install(path, monkeypatch):
-    extension, load = _extension(path), backends._load
-    extension.__spec__.loader.exec_module(extension)
+    extension, load = extension_at(path), backends._load
     host = native.Cuda(extension), ("cpu",)
     monkeypatch.setattr(backends, "_load", lambda name: host if name == "cuda" else load(name))
     monkeypatch.setattr(native, "_stream", lambda logits: 0)

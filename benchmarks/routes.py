@@ -1,0 +1,148 @@
+"""Whole routes on a CPU at a real model's shape, against their floor and part by part.
+
+A floor is the route's arithmetic at the machine's best product rate for each type that it uses. The
+rates are sampled between the route's own passes, so that a drifting machine moves both alike.
+"""
+
+import argparse
+import contextlib
+import dataclasses
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from functools import partial
+from statistics import median
+from typing import Any
+from unittest import mock
+
+import torch
+
+from benchmarks.caches import Case, prompt_of
+from benchmarks.floors import Pass, best_products
+from benchmarks.measure import Stopwatch, Work, medians
+from benchmarks.shapes import SHAPES, random_model
+from dllm_fast import Model, environment, route
+from dllm_fast.formats.tables import Table, show
+from dllm_fast.models.forward import onednn
+from dllm_fast.models.forward.attention.interface import Attention
+from dllm_fast.models.forward.flat import Flat
+
+CASE = Case(tokens=822, length=128, steps=48, block=32, cache="nested")
+WEIGHTS = {
+    "float32": (torch.float32, None),
+    "bfloat16": (torch.bfloat16, None),
+    "w8a8": (torch.bfloat16, "w8a8"),
+}
+
+
+def five_placements(model: Model, case: Case) -> Work:
+    """Return a route with `fast`'s caches and no search, whose examples are already computed."""
+    size = dict(gen_length=case.length, steps=case.steps)
+    work = partial(route, model, prompt_of(case), fast=True, search="exhaustive", **size)
+    work(gen_length=1, steps=1)
+    return work
+
+
+@contextlib.contextmanager
+def _timed(owner: object, name: str, watch: Stopwatch, running: list[Stopwatch]) -> Iterator[None]:
+    """Time the calls of `owner.name`, except those that are made inside another timed call."""
+    function: Callable[..., object] = getattr(owner, name)
+
+    def call(*arguments: object, **options: object) -> object:
+        if running:
+            return function(*arguments, **options)
+        running.append(watch)
+        with watch:
+            result = function(*arguments, **options)
+        running.pop()
+        return result
+
+    with mock.patch.object(owner, name, call):
+        yield
+
+
+def parts_of(work: Work, net: Any, *others: tuple[str, object, str]) -> dict[str, float]:
+    """Return the seconds that one run spends in the layers' products, attention, head and rest.
+
+    Each of `others` is one more part: its name, and the owner and the name of its function.
+    """
+    parts = [
+        ("products", onednn, "onednn_product"),
+        ("products", onednn, "_product"),
+        ("products", onednn.PaddedLinear, "forward"),
+        ("attention", Attention, "__call__"),
+        ("head", net.head, "forward"),
+        *others,
+    ]
+    whole, watches = Stopwatch("cpu"), {part: Stopwatch("cpu") for part, _, _ in parts}
+    running: list[Stopwatch] = []
+    with contextlib.ExitStack() as stack, whole:
+        for part, owner, name in parts:
+            stack.enter_context(_timed(owner, name, watches[part], running))
+        work()
+    seconds = {part: sum(watch.spans) for part, watch in watches.items()}
+    return seconds | {"the rest": whole.spans[0] - sum(seconds.values())}
+
+
+class _Floor:
+    """Adds up the arithmetic of a model's passes by type, and samples each type's product rate."""
+
+    def __init__(self, net: Any) -> None:
+        self._shape, self._dtype = net.shape, net.like.dtype
+        self._of_layers = torch.int8 if net.quantization == "w8a8" else self._dtype
+        self._products = {dtype: best_products(dtype) for dtype in {self._of_layers, self._dtype}}
+        self._flops = Counter[torch.dtype]()
+        self._rates = defaultdict[torch.dtype, list[float]](list)
+
+    def add(self, flat: Flat) -> None:
+        for stripe in flat.stripes:
+            each = Pass(stripe.rows, stripe.keys, stripe.queries, stripe.wanted)
+            self._flops[self._of_layers] += each.product_flops(self._shape)
+            self._flops[self._dtype] += each.flops(self._shape) - each.product_flops(self._shape)
+        for dtype, (works, flops) in self._products.items():
+            self._rates[dtype].append(flops / min(medians(works, "cpu", 1).values()))
+
+    @property
+    def seconds(self) -> float:
+        return sum(flops / median(self._rates[dtype]) for dtype, flops in self._flops.items())
+
+
+def against_floor(model: Model, work: Work) -> tuple[dict[str, float], float]:
+    """Return the seconds of each part of one run, and the seconds of its floor."""
+    net: Any = model.forward
+    floor, packed = _Floor(net), net.packed
+
+    def counted(flat: Flat, *arguments: object) -> torch.Tensor:
+        floor.add(flat)
+        return packed(flat, *arguments)
+
+    with mock.patch.object(net, "packed", counted):
+        parts = parts_of(work, net, ("sampling", floor, "add"))
+    del parts["sampling"]
+    return parts, floor.seconds
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--model", choices=SHAPES, default="qwen3-0.6b")
+    add("--weights", nargs="+", choices=WEIGHTS, default=list(WEIGHTS))
+    add("--layers", type=int, help="fewer than the model's; the head is cut in proportion")
+    add("--steps", type=int, default=CASE.steps)
+    options = parser.parse_args(arguments)
+    shape, rows = SHAPES[options.model], []
+    if options.layers:
+        vocab = shape.vocab * options.layers // shape.layers
+        shape = dataclasses.replace(shape, layers=options.layers, vocab=vocab)
+    for name in options.weights:
+        model = random_model(shape, "cpu", *WEIGHTS[name])
+        work = five_placements(model, CASE._replace(steps=options.steps))
+        parts, floor = against_floor(model, work)
+        seconds = sum(parts.values())
+        shares = (f"{part / seconds:.0%}" for part in parts.values())
+        rows.append((name, f"{seconds:.1f}", f"{seconds / floor:.2f}x", *shares))
+    columns = "Weights", "Seconds", "Over the floor", *map(str.capitalize, parts)
+    show(Table(environment.device_name("cpu"), columns, rows))
+
+
+if __name__ == "__main__":
+    main()

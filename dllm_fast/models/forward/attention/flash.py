@@ -1,0 +1,56 @@
+"""Attention on a GPU by FlashAttention, in one call for rows of any lengths."""
+
+import torch
+from torch import Tensor
+
+from dllm_fast.models.forward.arena import Arena
+from dllm_fast.models.forward.attention.interface import Attention
+from dllm_fast.models.forward.flat import Flat
+
+
+def has_flash(like: Tensor, head_size: int) -> bool:
+    """Return whether FlashAttention takes heads of this size, in `like`'s type and device."""
+    return (
+        like.is_cuda
+        and not torch.version.hip  # ROCm's refuses `seqused_k`
+        and like.itemsize == 2
+        and head_size % 8 == 0
+        and head_size <= 256
+        and torch.backends.cuda.is_flash_attention_available()
+        and torch.cuda.get_device_capability(like.device)[0] >= 8
+    )
+
+
+class FlashAttention(Attention):
+    """Each row's keys must lie in one range, and no layer may slide.
+
+    The ranges are read on the device, so a CUDA graph can replay the call for other rows.
+    """
+
+    def __init__(self, flat: Flat, arena: Arena | None) -> None:
+        super().__init__(flat, arena)
+        *self._first_queries, first_keys, counts = flat.rows.int()
+        self._key_counts = counts[:-1]
+        self._first_keys = (
+            first_keys if arena is None else arena.by_layer(flat.rows[2]).int().unbind()
+        )
+        # A most of 1 would pick the path for decoders, which reads no ranges.
+        self._most_queries = max(2, *(max(s.queries, s.wanted) for s in flat.stripes))
+        self._most_keys = max(stripe.keys for stripe in flat.stripes)
+
+    def _attend(
+        self, layer: int, q: Tensor, kv: Tensor, wanted_only: bool, reach: int | None
+    ) -> Tensor:
+        # The public `varlen_attn` takes `seqused_k` only from torch 2.13.
+        return torch.ops.aten._flash_attention_forward(
+            q,
+            *(kv if self._arena is None else self._arena.kept).unbind(1),
+            self._first_queries[wanted_only],
+            self._first_keys if self._arena is None else self._first_keys[layer],
+            self._most_queries,
+            self._most_keys,
+            dropout_p=0.0,
+            is_causal=False,
+            return_debug_mask=False,
+            seqused_k=self._key_counts,
+        )[0]
