@@ -5,7 +5,7 @@ file(STRINGS dllm_fast/__init__.py version REGEX "^__version__")
 string(REGEX MATCH "[0-9.]+" version "${version}")
 project(dllm_fast VERSION ${version} LANGUAGES CXX)
 
-set(DLLM_FAST_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO (if nvcc is found)")
+set(DLLM_FAST_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO (if nvcc can)")
 option(DLLM_FAST_PYTHON "Build the Python extensions" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
@@ -66,6 +66,19 @@ if(DLLM_FAST_CUDA STREQUAL "AUTO")
   include(CheckLanguage)
   check_language(CUDA)
   set(DLLM_FAST_CUDA ${CMAKE_CUDA_COMPILER})
+  if(NOT DLLM_FAST_CUDA)
+    message(STATUS "No working nvcc was found, so the CUDA backend is left out")
+  elseif(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
+    file(WRITE ${PROJECT_BINARY_DIR}/empty.cu "")
+    execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --dryrun -arch=compute_90 -ptx empty.cu
+      WORKING_DIRECTORY ${PROJECT_BINARY_DIR}
+      RESULT_VARIABLE refused OUTPUT_QUIET ERROR_VARIABLE complaint)
+    if(refused)
+      message(WARNING "The CUDA backend is left out, since it needs nvcc 11.8 or later. "
+        "A GPU will run the Triton backend. ${CMAKE_CUDA_COMPILER} said: ${complaint}")
+      set(DLLM_FAST_CUDA OFF)
+    endif()
+  endif()
 endif()
 if(DLLM_FAST_CUDA)
   if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)

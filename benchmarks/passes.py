@@ -57,7 +57,7 @@ def measure(work: Workload, rounds: int = 3) -> dict[str, float]:
         "exhaustive_to_static": seconds["exhaustive"] / seconds["static"],
         "outside_forward": 1 - sum(inside.spans) / sum(whole.spans),
     }
-    if isinstance(model.forward, Transformer):
+    if type(model.forward) is Transformer:  # a diffusion model, and not ModernBERT
         ours, plain = pass_flops(model.forward.shape, len(row.ids), length)
         found["flops_to_plain"] = ours / plain
         found["of_matmul_peak"] = (

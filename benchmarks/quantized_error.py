@@ -16,7 +16,7 @@ from torch import Tensor
 
 import dllm_fast
 from dllm_fast.formats.tables import Table, markdown
-from dllm_fast.models.forward import w8a8
+from dllm_fast.models.forward import transformer, w8a8
 from dllm_fast.models.forward.preparing import unpack
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -43,8 +43,9 @@ def _predictions(model: dllm_fast.Model, ids: Tensor) -> list[Tensor]:
     every, attend = torch.arange(ids.shape[1]).expand_as(ids), F.scaled_dot_product_attention
     found = []
     for causal in (True, False):
-        with mock.patch.object(
-            F, "scaled_dot_product_attention", partial(attend, is_causal=causal)
+        with (
+            mock.patch.object(transformer, "has_kernel", return_value=not causal),
+            mock.patch.object(F, "scaled_dot_product_attention", partial(attend, is_causal=True)),
         ):
             found.append(model.forward(ids, every).log_softmax(-1))
     return found

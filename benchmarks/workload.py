@@ -32,7 +32,7 @@ class Workload:
         return commit_counts(self.model.family, self.gen_length, steps, None)
 
     def plain_forward(self) -> FullForward:
-        if isinstance(self.model.forward, Transformer):
+        if type(self.model.forward) is Transformer:  # a diffusion model, and not ModernBERT
             return plain_twin(self.model.forward)
         net = transformers.AutoModelForMaskedLM.from_pretrained(self.name, dtype=self.model.dtype)
         net.to(self.model.device)

@@ -4,6 +4,7 @@ import datetime
 import os
 import platform
 import re
+import warnings
 from importlib import metadata
 from pathlib import Path
 
@@ -23,6 +24,39 @@ def versions() -> dict[str, str | None]:
     for name in ("transformers", "triton"):
         found[name] = next((d.version for d in metadata.distributions(name=name)), None)
     return found
+
+
+def usable_device(device: torch.device | str | None) -> torch.device:
+    """Return `device` with its index, or raise if it can't run a kernel.
+
+    None means the current GPU, or the CPU on a machine that has no GPU.
+    """
+    asked = device if device is not None else "cuda" if _has_gpu() else "cpu"
+    try:
+        probe = torch.zeros(1, device=asked)
+        probe.item()  # "meta" holds no values
+    except (RuntimeError, AssertionError, ImportError) as error:
+        if device is not None:
+            raise ValueError(f"device {device!r} can't be used: {error}") from error
+        raise ValueError(
+            f"this machine has a GPU that torch {torch.__version__} can't use: {error}\n"
+            "Install a torch that suits the GPU and its driver, or run on the CPU with "
+            'device="cpu" (--device cpu in a command).'
+        ) from error
+    return probe.device
+
+
+def _has_gpu() -> bool:
+    """Return whether torch's build finds a GPU, whether or not it can use it.
+
+    With a driver that is too old, CUDA is unavailable and yet the GPUs are counted. With a broken
+    driver none is counted, but torch warns. A machine with no GPU gets neither.
+    """
+    with warnings.catch_warnings(record=True) as complaints:
+        warnings.filterwarnings("always", "CUDA initialization")
+        available = torch.cuda.is_available()
+    broken = any(str(each.message).startswith("CUDA initialization") for each in complaints)
+    return available or broken or torch.cuda.device_count() > 0
 
 
 def device_name(device: torch.device | str) -> str:

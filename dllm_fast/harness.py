@@ -355,7 +355,7 @@ def _device(asked: str | None) -> str | None:
     if asked not in (None, "cuda", "cuda:0"):
         return asked
     if not torch.cuda.is_available():
-        return "cpu"
+        return None  # the CPU, unless there is a GPU that torch can't use
     return environment.own_gpu() if environment.launched_with_others() else asked
 
 

@@ -22,6 +22,12 @@ ROOT = Path(__file__).parents[1]
 FIXTURES = ROOT / "tests" / "fixtures"
 
 
+DATA = ROOT.parent / "shared" / "data"
+
+
+needs_data = pytest.mark.skipif(not DATA.is_dir(), reason="../shared/data is absent")
+
+
 MODERNBERT = "answerdotai/ModernBERT-base"
 
 

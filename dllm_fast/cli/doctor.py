@@ -12,8 +12,13 @@ def command(*, model: ModelOptions) -> None:
     from dllm_fast.ops.backends import BACKENDS, get_backend
     from dllm_fast.ops.selfcheck import find_fault
 
-    gpus = [torch.device("cuda", i) for i in range(torch.cuda.device_count())]
-    devices, rows, sound = [torch.device("cpu"), *gpus], [], True
+    devices, rows, sound = [torch.device("cpu")], [], True
+    try:
+        environment.usable_device(None)
+        devices += [torch.device("cuda", i) for i in range(torch.cuda.device_count())]
+    except ValueError as error:
+        rows.append(("", "cuda", f"UNUSABLE: {error}"))
+        sound = False
     for backend in BACKENDS:
         usable, reason = [], ""
         for device in devices:

@@ -98,7 +98,8 @@ class ModelOptions:
         str | None, Option(help="float32, bfloat16, float16 or auto. [default: the checkpoint's]")
     ] = None
     quantize: Annotated[
-        str | None, Option(help="w8a8, fp8 or int8, for a diffusion model. It can change answers.")
+        str | None,
+        Option(help="w8a8, fp8 or int8, for a diffusion LM or ModernBERT. It can change answers."),
     ] = None
     revision: Annotated[str | None, Option(help="A branch, tag or commit of a hub id.")] = None
     base: Annotated[

@@ -41,7 +41,10 @@ def _load(name: str) -> tuple[Backend, tuple[str, ...]]:
         extension = _import(name, "dllm_fast._cpu", "it was not built; install with pip")
         return native.Cpu(extension, extension.best_isa()), ("cpu",)
     if name == "cuda":
-        cause = "nvcc was not found when dllm-fast was built; reinstall with nvcc on PATH"
+        cause = (
+            "nvcc was not found when dllm-fast was built, or was older than 11.8; "
+            "reinstall with a recent nvcc on PATH"
+        )
         return native.Cuda(_import(name, "dllm_fast._cuda", cause)), ("cuda",)
     cause = "it needs Triton, which runs on Linux only; choose backend 'cuda' or 'torch'"
     module = _import(name, "dllm_fast.ops.triton_ops", cause)

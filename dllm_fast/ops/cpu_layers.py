@@ -73,7 +73,9 @@ class AttentionTables:
 
 def _operand(x: Tensor | None, size: int, dtype: torch.dtype) -> Tensor | None:
     """Return `x` in the type and layout that a kernel reads. Any other size is an error."""
-    return None if x is None else x.to(dtype).contiguous().view(size)
+    if x is None or (x.dtype == dtype and x.is_contiguous() and x.numel() == size):
+        return x  # between products the caches are cold, and each call of torch takes microseconds
+    return x.to(dtype).contiguous().view(size)
 
 
 def _address(x: Tensor | None) -> int:
@@ -91,15 +93,16 @@ def round_rotated(
 ) -> tuple[Tensor, Tensor]:
     """Do what `rounding.round_rotated` does, then add `zero`, and leave `spare` rows unwritten.
 
-    Given a `norm` or a `gate`, the kernel applies it to `x` as it reads, and rounds the result.
+    With a `zero` the bytes are unsigned. Given a `norm` or a `gate`, the kernel applies it to `x`
+    as it reads, and rounds the result.
     """
     cpu, x = cpu_kernels(), x if x.stride(1) == 1 else x.contiguous()
-    rows, width = len(x), x.shape[1] // (1 if gate is None else 2)
+    rows, width = x.shape[0], x.shape[1] // (1 if gate is None else 2)
     gain, epsilon, centered = norm or (None, 0.0, False)
     gate_scale, gelu = gate or (None, False)
     gain, gate_scale = _operand(gain, width, x.dtype), _operand(gate_scale, rows, torch.float32)
     threads, padded = torch.get_num_threads(), padded_width(width)
-    values = x.new_empty(rows + spare, padded, dtype=torch.int8)
+    values = x.new_empty(rows + spare, padded, dtype=torch.uint8 if zero else torch.int8)
     scale = x.new_empty(rows, 1, dtype=torch.float32)
     workspace = scale.new_empty(threads, padded)
     cpu.extension.round_rotated(
@@ -167,7 +170,7 @@ def attend(
     for index, read in tables.tokens_read.items():
         kv = sources[index]
         alike = (kv.dtype, kv.shape[1:], kv.stride(3)) == (q.dtype, (2, kv_heads, size), 1)
-        if not alike or len(kv) < read:
+        if not alike or kv.shape[0] < read:
             raise ValueError(f"keys of {kv.dtype} {list(kv.shape)} don't fit the queries or rows")
     if tables.shifts and rotations is None:
         raise ValueError("keys that have moved need rotations")

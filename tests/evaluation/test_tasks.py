@@ -4,16 +4,13 @@ import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import permutations, product
-from pathlib import Path
 
 import pytest
 
 from dllm_fast.evaluation import grade
 from dllm_fast.tasks import TASKS, get_task
 from dllm_fast.tasks.math_judge import Judge
-
-DATA = Path(__file__).resolve().parents[3] / "shared" / "data"
-needs_data = pytest.mark.skipif(not DATA.is_dir(), reason="../shared/data is absent")
+from tests.support import DATA, needs_data
 
 GRID = "1234\n3412\n2143\n4321"
 ROWS = {

@@ -19,6 +19,7 @@ def test_the_accuracy_of_answers(tmp_path):
 
 def test_the_error_of_predictions():
     table = quantized_error.measure(FIXTURES / "tiny-llada", "Question: 7 + 5? " * 30, 32, 2)
+    assert all(causal != bidirectional for _, causal, bidirectional in table.rows)
     for column in (1, 2):
         int8, fp8, *both = (float(row[column].split()[0]) for row in table.rows)
         assert 0 < int8 < both[-1] <= both[0] < fp8

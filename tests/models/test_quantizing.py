@@ -98,6 +98,16 @@ def test_fp8_gives_the_bits_of_torchao(dtype):
     assert layer(0 * x).equal(bias.expand(9, -1))
 
 
+@pytest.mark.parametrize("name", ["llada", "qwen3"])  # Qwen3's head is tied to its embedding
+def test_on_a_cpu_w8a8_rounds_the_head_and_leaves_the_embedding(name):
+    plain = tiny(name).forward
+    net = dllm_fast.load(FIXTURES / f"tiny-{name}", "cpu", quantize="w8a8").forward
+    x = noise(0, 9, plain.shape.width)
+    wanted = rounded(x, "w8a8", activation_top(x.device)) @ rounded(plain.head.weight, "w8a8").T
+    assert distance(net.head(x), wanted) < distance(plain.head(x), wanted) / 5
+    assert net.embedding.weight.equal(plain.embedding.weight)
+
+
 def test_w8a8_keeps_the_small_channels_beside_a_few_large_ones():
     weight, x = noise(0, 48, 1024), noise(1, 40, 1024)
     x[:, ::300] *= 100

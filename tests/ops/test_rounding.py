@@ -73,7 +73,7 @@ def test_no_bit_depends_on_the_batch_the_threads_or_the_zero(cpu_kernels, top, m
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     unsigned, together = round_rotated(x, top, top + 1, spare=3)
     assert len(unsigned) == 40
-    assert unsigned[:37].view(torch.uint8).int().equal(values.int() + top + 1)
+    assert unsigned[:37].int().equal(values.int() + top + 1)
     assert together.equal(scale)
 
 

@@ -6,6 +6,7 @@ import os
 import torch
 
 from dllm_fast.checks import check_choice
+from dllm_fast.environment import usable_device
 from dllm_fast.models import identity
 from dllm_fast.models.checkpoints.config import Config
 from dllm_fast.models.checkpoints.diffusion import load_diffusion
@@ -34,20 +35,21 @@ def load(
 
     Args:
         name: A hub id, a folder, or "pocket" for the small model that comes with the package.
-        device: By default the current CUDA device if there is one, else the CPU.
+        device: By default the current CUDA device, or the CPU if there is no GPU. A GPU that
+            torch can't use, such as one with an old driver, is an error.
         dtype: float32, bfloat16, float16, or "auto" for the one that config.json names. By
             default the checkpoint's own.
         compile: Whether to compile a diffusion model's block. By default, on a GPU.
-        quantize: Eight bits for a diffusion model, which can change answers. "w8a8" multiplies in
-            int8, for speed. "fp8" does so in FP8, on a recent GPU. "int8" only saves memory, and
-            needs the `quantize` extra.
+        quantize: Eight bits for a diffusion model or ModernBERT, which can change answers. "w8a8"
+            multiplies in int8, for speed. "fp8" does so in FP8, on a recent GPU. "int8" only saves
+            memory, and needs the `quantize` extra.
         revision: A branch, tag or commit of a hub id.
         base: The hub id or folder of an adapter's base model, in place of the one that it names.
 
     >>> load("answerdotai/ModernBERT-base", device="cpu").max_length
     8192
     """
-    name, target = os.fspath(name), _device(device)
+    name, target = os.fspath(name), usable_device(device)
     if dtype is not None:
         dtype = str(dtype).removeprefix("torch.")
         check_choice("dtype", dtype, (*_DTYPES, "auto"))
@@ -88,7 +90,9 @@ def _read(
     known = model.fingerprint + (origin.adapter.fingerprint() if origin.adapter else "")
     known += identity.part("quantization", quantize) if quantize else ""
     if quantize == "w8a8":
-        known += identity.part("rounding", {"rotated": ROTATED, "top": activation_top(device)})
+        rounding = {"rotated": ROTATED, "top": activation_top(device)}
+        head = {"head": True} if device.type == "cpu" else {}  # a GPU's keeps its type
+        known += identity.part("rounding", rounding | head)
     return dataclasses.replace(model, name=origin.named.label, fingerprint=known)
 
 
@@ -99,14 +103,3 @@ def _precision(dtype: str | None, config: Config) -> torch.dtype | None:
         if dtype is not None:
             check_choice(f"dtype in {config.file}:", dtype, _DTYPES)
     return None if dtype is None else getattr(torch, dtype)
-
-
-def _device(device: torch.device | str | None) -> torch.device:
-    if device is None:
-        device = "cuda" if torch.cuda.is_available() else "cpu"
-    try:
-        probe = torch.zeros(1, device=device)
-        probe.item()  # "meta" holds no values
-        return probe.device  # "cuda" has become "cuda:0"
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise ValueError(f"device {device!r} can't be used: {error}") from error

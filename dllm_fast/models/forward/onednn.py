@@ -15,8 +15,18 @@ _NARROW = 512  # inputs
 
 
 @functools.cache
-def _has_bfloat16() -> bool:
-    return _onednn._is_mkldnn_bf16_supported()
+def _has_product(dtype: torch.dtype) -> bool:
+    """Return whether oneDNN multiplies by packed weights of this float type here.
+
+    The product is tried, since builds for Arm have oneDNN but may lack these ops.
+    """
+    x = torch.ones(8, 8, dtype=dtype, device="cpu")
+    try:
+        if dtype == torch.bfloat16 and not _onednn._is_mkldnn_bf16_supported():
+            return False
+        return bool((_product(x, pack(x), None) == 8).all())
+    except (AttributeError, RuntimeError):
+        return False
 
 
 def _spare_rows(rows: int, width: int) -> int:
@@ -74,6 +84,7 @@ class PackedW8A8(PackedLinear):
     def __init__(self, layer: W8A8Linear) -> None:
         super().__init__(layer)
         self.scales, self._top, self._zero = layer.scales, layer.top, layer.top + 1
+        self._inputs = layer.weight.shape[1]
         sums = torch.cat([rows.sum(1, dtype=torch.int32) for rows in layer.weight.split(256)])
         self._offset = -self._zero * sums * layer.scales
 
@@ -86,12 +97,12 @@ class PackedW8A8(PackedLinear):
 
         `made` tells the kernel how to make the layer's input from `x`.
         """
-        spare = _spare_rows(len(x), self._packed.shape[0])
+        rows, spare = x.shape[0], _spare_rows(x.shape[0], self._inputs)
         values, scale = cpu_layers.round_rotated(x, self._top, self._zero, spare=spare, **made)
-        narrow = x.dtype == torch.bfloat16 and _has_bfloat16()  # float16 would overflow
+        narrow = x.dtype == torch.bfloat16 and _has_product(x.dtype)  # float16 would overflow
         dtype = x.dtype if narrow else torch.float32
-        y = onednn_product(values.view(torch.uint8), self._packed, self.scales, self._offset, dtype)
-        return y[: len(x)] if spare else y, scale
+        y = onednn_product(values, self._packed, self.scales, self._offset, dtype)
+        return y[:rows] if spare else y, scale
 
     def forward(self, x: Tensor, **made: Any) -> Tensor:
         y, scale = self.unscaled(x, **made)
@@ -129,10 +140,8 @@ def pack(weight: Tensor) -> Tensor:
 
 
 def can_pack(weight: Tensor) -> bool:
-    if not torch.backends.mkldnn.is_available():
-        return False
     if type(weight) is not nn.Parameter or not weight.is_cpu:  # torchao's tensors are subclasses
         return False
-    if weight.dtype == torch.bfloat16:
-        return _has_bfloat16()
-    return weight.dtype in (torch.float32, torch.int8)
+    if weight.dtype == torch.int8:
+        return True  # `W8A8Linear` has tried the product
+    return weight.dtype in (torch.float32, torch.bfloat16) and _has_product(weight.dtype)

@@ -19,8 +19,17 @@ def prepare(net: Transformer, compile: bool | None) -> None:
     net.compiled = net.like.is_cuda and net.compilable if compile is None else compile
     if not experts.capturable(net.shape, net.like):
         net.graphs = None
+    if net.like.is_cpu and net.quantization == "w8a8":
+        _round_head(net)
     if net.like.is_cpu and not net.compiled:
         pack_for_cpu(net)
+
+
+def _round_head(net: Transformer) -> None:
+    """Round the product with the vocabulary, which would take a CPU a quarter of a window pass."""
+    name = [name for name, _ in net.head.named_modules(prefix="head")][-1]
+    last: Any = net.get_submodule(name)
+    net.set_submodule(name, W8A8Linear(last.weight, last.bias))
 
 
 def pack_for_cpu(net: nn.Module, even_for_amx: bool = False) -> None:

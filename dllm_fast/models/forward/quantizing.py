@@ -10,7 +10,7 @@ from dllm_fast.extras import require
 from dllm_fast.models.forward.experts import GroupedLinear
 from dllm_fast.models.forward.fp8 import Fp8Linear
 from dllm_fast.models.forward.shape import Shape
-from dllm_fast.models.forward.w8a8 import W8A8Linear
+from dllm_fast.models.forward.w8a8 import W8A8Linear, activation_top
 
 QUANTIZATIONS = ("int8", "w8a8", "fp8")
 _SLICES = 16
@@ -62,6 +62,24 @@ def check_usable(kind: str, shape: Shape, device: torch.device) -> None:
     outputs = shape.width, 2 * shape.mlp, shape.q_width + 2 * shape.kv_width
     if any(size % unit for size in (*inputs, *outputs)):
         raise ValueError(f"quantize={kind!r} needs layers whose sizes divide by {unit}; use 'int8'")
+    if device.type == "cpu":
+        _check_cpu_product(kind, device)
+
+
+def _check_cpu_product(kind: str, device: torch.device) -> None:
+    """Try one small product, since torch's builds and versions differ in which ones a CPU has."""
+    x = torch.ones(16, 16, device=device)
+    try:
+        if kind == "fp8":
+            Fp8Linear(x, None)(x)
+        else:
+            activation_top(device)
+    except (AttributeError, AssertionError, RuntimeError) as error:
+        product = "an FP8 product with row scales" if kind == "fp8" else "oneDNN's int8 product"
+        raise ValueError(
+            f"quantize={kind!r} needs {product}, which torch {torch.__version__} lacks on this "
+            f"CPU ({error}); use 'int8' to save memory, or leave quantize out"
+        ) from error
 
 
 def quantize_block(block: Any, kind: str) -> None:

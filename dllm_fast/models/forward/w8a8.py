@@ -11,15 +11,15 @@ from dllm_fast.ops.rounding import round_rotated
 
 TOP = 127  # of a weight, and of an activation but on some CPUs
 _FEWEST_ROWS = 32  # on a GPU, where `_int_mm` refuses 16 or fewer
+_NO_ZERO_POINT = torch.zeros(1, dtype=torch.int32, device="cpu")
 
 
 def onednn_product(
     x: Tensor, packed: Tensor, scale: Tensor, bias: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
     """uint8 [N, K] by packed int8 [K, M], times `scale` [M] and plus `bias` [M]."""
-    zeros = torch.zeros(1, dtype=torch.int32)
     return torch.ops.onednn.qlinear_pointwise.default(
-        x, 1.0, 0, packed, scale, zeros, bias, 1.0, 0, dtype, "none", [], ""
+        x, 1.0, 0, packed, scale, _NO_ZERO_POINT, bias, 1.0, 0, dtype, "none", [], ""
     )
 
 
@@ -29,9 +29,9 @@ def activation_top(device: torch.device) -> int:
 
     A CPU without VNNI adds two products in 16 bits, where 2 x 255 x 127 saturates. One operand must
     lose a bit, and rotated activations miss it less than weights do. oneDNN is asked and not the
-    CPU, since it can be told to leave features unused.
+    CPU, since it can be told to leave features unused. A CPU that lacks the product raises.
     """
-    if device.type != "cpu" or not torch.backends.mkldnn.is_available():
+    if device.type != "cpu":
         return TOP
     x = torch.full((64, 64), 255, dtype=torch.uint8, device=device)
     packed = torch.ops.onednn.qlinear_prepack(torch.full_like(x, TOP, dtype=torch.int8), [64, 64])
