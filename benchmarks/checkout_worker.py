@@ -24,9 +24,11 @@ Work = Callable[[], object]
 
 def five_placements(weights: str, toy: bool) -> Work:
     """The route of `benchmarks.routes`."""
-    dtype, quantize = (
-        (torch.bfloat16, weights) if weights == "w8a8" else (getattr(torch, weights), None)
-    )
+    if weights == "w8a8":  # on the fastest float type
+        narrow = torch.ops.mkldnn._is_mkldnn_bf16_supported()
+        dtype, quantize = torch.bfloat16 if narrow else torch.float32, weights
+    else:
+        dtype, quantize = getattr(torch, weights), None
     shape = SHAPES["toy" if toy else "qwen3-0.6b"]
     model = random_model(dataclasses.replace(shape, tied=True), "cpu", dtype, quantize)
     prompt = prompt_of(Case(822, 128, 48, 32, "nested"))

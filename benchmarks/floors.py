@@ -33,11 +33,13 @@ class Pass(NamedTuple):
         mix = shape.q_width * shape.width + 3 * shape.width * shape.mlp
         return 2 * self.rows * (self.computed * shape.layers * project + self._mixed(shape) * mix)
 
+    def attention_flops(self, shape: Shape) -> int:
+        return 4 * self.rows * self._mixed(shape) * self.tokens * shape.q_width
+
     def flops(self, shape: Shape) -> int:
         """Return the FLOPs of the layers' products, their attention and the head."""
-        attention = self._mixed(shape) * 2 * self.tokens * shape.q_width
-        head = self.wanted * shape.width * shape.vocab
-        return self.product_flops(shape) + 2 * self.rows * (attention + head)
+        head = 2 * self.rows * self.wanted * shape.width * shape.vocab
+        return self.product_flops(shape) + self.attention_flops(shape) + head
 
     def _mixed(self, shape: Shape) -> int:
         """Past its keys and values, the last layer computes the wanted tokens alone."""

@@ -18,9 +18,11 @@ from torch import Tensor, nn
 
 import dllm_fast
 from benchmarks.measure import Stopwatch, medians
+from benchmarks.real_weights import compare
 from dllm_fast import Model, environment
 from dllm_fast.formats.records import read_pairs
 from dllm_fast.formats.tables import Table, show
+from dllm_fast.models.forward.w8a8 import TOP, activation_top
 
 MODERNBERT = "answerdotai/ModernBERT-base"
 _TURNS = 8  # in which each side gets through the file, so that drift favours neither
@@ -38,7 +40,10 @@ class _AnswerRows(nn.Module):
 
 
 def export(name: str, folder: Path) -> Path:
-    """Export the model and quantise it, with a scale for each channel, unless `folder` has it."""
+    """Export the model and quantise it, with a scale for each channel, unless `folder` has it.
+
+    On a CPU without VNNI the weights get seven bits, since its sums would otherwise saturate.
+    """
     from onnxruntime.quantization import quantize_dynamic
 
     plain, quantized = folder / "float32.onnx", folder / "int8.onnx"
@@ -56,7 +61,13 @@ def export(name: str, folder: Path) -> Path:
                 dynamic_axes=axes,
                 dynamo=False,
             )
-        quantize_dynamic(plain, quantized, op_types_to_quantize=["MatMul"], per_channel=True)
+        quantize_dynamic(
+            plain,
+            quantized,
+            op_types_to_quantize=["MatMul"],
+            per_channel=True,
+            reduce_range=activation_top(torch.device("cpu")) < TOP,
+        )
         plain.unlink()
     return quantized
 
@@ -83,7 +94,7 @@ def on_onnx_runtime(model: Model, file: Path) -> Model:
 
 def one_pass(ours: Model, theirs: Model, tokens: int, rounds: int) -> tuple[float, float]:
     """Return each side's seconds for one row."""
-    ids = torch.randint(1000, (1, tokens), generator=torch.Generator().manual_seed(0))
+    ids = torch.arange(tokens)[None]
     at = torch.tensor([[tokens - 2]])
     works = {"ours": partial(ours.forward, ids, at), "theirs": partial(theirs.forward, ids, at)}
     seconds = medians(works, "cpu", rounds)
@@ -110,33 +121,43 @@ def labelling(ours: Model, theirs: Model, data: Path, queries: int) -> tuple[flo
     return sum(sides[0][2].spans) / len(texts), sum(sides[1][2].spans) / len(texts)
 
 
-def main(arguments: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    add = parser.add_argument
-    add("data", type=Path, help="labelled texts, such as ag_news.jsonl")
-    add("out", type=Path, help="a folder for the exported model")
-    add("--model", default=MODERNBERT)
-    add("--dtype", help="of our side's activations; by default the checkpoint's")
-    add("--tokens", type=int, default=235)
-    add("--queries", type=int, default=128)
-    add("--rounds", type=int, default=31)
-    options = parser.parse_args(arguments)
-    ours = dllm_fast.load(options.model, "cpu", options.dtype, quantize="w8a8")
-    theirs = on_onnx_runtime(ours, export(options.model, options.out))
+def times(ours: Model, theirs: Model, data: Path, tokens: int, queries: int, rounds: int) -> Table:
     found = {
-        f"One pass of {options.tokens} tokens": one_pass(
-            ours, theirs, options.tokens, options.rounds
-        ),
-        "A text, five placements against one": labelling(
-            ours, theirs, options.data, options.queries
-        ),
+        f"One pass of {tokens} tokens": one_pass(ours, theirs, tokens, rounds),
+        "A text, five placements against one": labelling(ours, theirs, data, queries),
     }
     rows = [
         (work, f"{1e3 * a:.0f}", f"{1e3 * b:.0f}", f"{a / b:.2f}x")
         for work, (a, b) in found.items()
     ]
     columns = "Work", "Ours, ms", "ONNX Runtime, ms", "Our time over its"
-    show(Table(environment.device_name("cpu"), columns, rows))
+    return Table(environment.device_name("cpu"), columns, rows)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("data", type=Path, help="a folder with words/ and labels/")
+    add("out", type=Path, help="a folder for the exported model and the grades, which resume")
+    add("--accuracy", action="store_true", help="grade the six tasks instead of timing")
+    add("--model", default=MODERNBERT)
+    add("--tokens", type=int, default=235)
+    add("--queries", type=int, default=128)
+    add("--rounds", type=int, default=31)
+    options = parser.parse_args(arguments)
+    ours = dllm_fast.load(options.model, "cpu", quantize="w8a8")
+    theirs = on_onnx_runtime(ours, export(options.model, options.out))
+    if not options.accuracy:
+        news = options.data / "labels" / "ag_news.jsonl"
+        return show(times(ours, theirs, news, options.tokens, options.queries, options.rounds))
+    sides = {
+        "float32": (dllm_fast.load(options.model, "cpu"), {}),
+        "w8a8": (ours, {}),
+        "w8a8 and fast": (ours, {"fast": True}),
+        "ONNX Runtime": (theirs, {}),
+    }
+    for table in compare(sides, options.data, options.out):
+        show(table)
 
 
 if __name__ == "__main__":

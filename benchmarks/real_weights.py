@@ -74,6 +74,27 @@ def graded(model: Model, trial: Trial, setting: Mapping[str, Any], kept: Path) -
     return json.loads(kept.read_text())
 
 
+def compare(
+    sides: Mapping[str, tuple[Model, Mapping[str, Any]]],
+    data: Path,
+    out: Path,
+    tasks: Sequence[str] = tuple(QUERIES),
+    sets: int = SETS,
+    settling: bool = False,
+) -> Iterator[Table]:
+    """Grade each named model and setting on the same queries, and compare it with the first."""
+    out.mkdir(parents=True, exist_ok=True)
+    found: dict[str, Any] = defaultdict(lambda: defaultdict(list))
+    first, _ = next(iter(sides.values()))
+    for task in tasks:
+        path = data / task
+        for i, trial in enumerate(trials(first, path, sets, QUERIES[task], settling)):
+            for name, (model, setting) in sides.items():
+                kept = out / f"{path.stem}, {name}, {i + 1} of {sets}.json"
+                found[path.stem][name] += graded(model, trial, setting, kept)
+    return tables(found)
+
+
 def tables(found: Mapping[str, Mapping[str, list[list[bool]]]]) -> Iterator[Table]:
     """`found` is by task and then by setting. The first setting is the one to compare with."""
     names = list(next(iter(found.values())))
@@ -112,17 +133,9 @@ def main(arguments: list[str] | None = None) -> None:
     add("--settling", action="store_true", help="other queries, for choosing a method")
     options = parser.parse_args(arguments)
     model, out = dllm_fast.load(options.model), options.out / ("settling" * options.settling)
-    out.mkdir(parents=True, exist_ok=True)
-    found: dict[str, Any] = defaultdict(lambda: defaultdict(list))
-    for task in options.tasks:
-        path = options.data / task
-        for i, trial in enumerate(
-            trials(model, path, options.sets, QUERIES[task], options.settling)
-        ):
-            for name in SETTINGS:
-                kept = out / f"{path.stem}, {name}, {i + 1} of {options.sets}.json"
-                found[path.stem][name] += graded(model, trial, SETTINGS[name], kept)
-    print(*map(markdown, tables(found)), sep="\n\n")
+    sides = {name: (model, setting) for name, setting in SETTINGS.items()}
+    found = compare(sides, options.data, out, options.tasks, options.sets, options.settling)
+    print(*map(markdown, found), sep="\n\n")
 
 
 if __name__ == "__main__":

@@ -26,11 +26,13 @@ from dllm_fast.models.forward import onednn
 from dllm_fast.models.forward.attention.interface import Attention
 from dllm_fast.models.forward.flat import Flat
 
+has_bfloat16 = torch.ops.mkldnn._is_mkldnn_bf16_supported
+
 CASE = Case(tokens=822, length=128, steps=48, block=32, cache="nested")
 WEIGHTS = {
     "float32": (torch.float32, None),
     "bfloat16": (torch.bfloat16, None),
-    "w8a8": (torch.bfloat16, "w8a8"),
+    "w8a8": (torch.bfloat16 if has_bfloat16() else torch.float32, "w8a8"),
 }
 
 
@@ -88,16 +90,17 @@ class _Floor:
 
     def __init__(self, net: Any) -> None:
         self._shape, self._dtype = net.shape, net.like.dtype
-        self._of_layers = torch.int8 if net.quantization == "w8a8" else self._dtype
-        self._products = {dtype: best_products(dtype) for dtype in {self._of_layers, self._dtype}}
+        self._of_weights = torch.int8 if net.quantization == "w8a8" else self._dtype
+        self._products = {x: best_products(x) for x in {self._of_weights, self._dtype}}
         self._flops = Counter[torch.dtype]()
         self._rates = defaultdict[torch.dtype, list[float]](list)
 
     def add(self, flat: Flat) -> None:
         for stripe in flat.stripes:
             each = Pass(stripe.rows, stripe.keys, stripe.queries, stripe.wanted)
-            self._flops[self._of_layers] += each.product_flops(self._shape)
-            self._flops[self._dtype] += each.flops(self._shape) - each.product_flops(self._shape)
+            attention = each.attention_flops(self._shape)
+            self._flops[self._dtype] += attention
+            self._flops[self._of_weights] += each.flops(self._shape) - attention
         for dtype, (works, flops) in self._products.items():
             self._rates[dtype].append(flops / min(medians(works, "cpu", 1).values()))
 
@@ -124,8 +127,9 @@ def against_floor(model: Model, work: Work) -> tuple[dict[str, float], float]:
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
+    native = [name for name in WEIGHTS if name != "bfloat16" or has_bfloat16()]
     add("--model", choices=SHAPES, default="qwen3-0.6b")
-    add("--weights", nargs="+", choices=WEIGHTS, default=list(WEIGHTS))
+    add("--weights", nargs="+", choices=WEIGHTS, default=native)
     add("--layers", type=int, help="fewer than the model's; the head is cut in proportion")
     add("--steps", type=int, default=CASE.steps)
     options = parser.parse_args(arguments)

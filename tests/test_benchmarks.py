@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import re
+from functools import partial
 from unittest.mock import Mock
 
 import pytest
@@ -12,8 +13,10 @@ from safetensors.torch import load_file
 
 from benchmarks import (
     accuracy,
+    attention,
     beds,
     caches,
+    checkouts,
     fast,
     host,
     labels,
@@ -21,11 +24,14 @@ from benchmarks import (
     likelihood,
     many,
     memory,
+    onnx_runtime,
     overhead,
     real_weights,
+    routes,
     sharing,
 )
 from benchmarks import test_cpu as cpu
+from benchmarks.floors import best_products
 from benchmarks.measure import peak_bytes
 from benchmarks.plain import PlainTransformer, plain_decode, plain_route
 from benchmarks.shapes import plain_twin
@@ -34,7 +40,8 @@ from dllm_fast.decoding.schedule import commit_counts
 from dllm_fast.models.checkpoints.layouts import DREAM, LLADA
 from dllm_fast.tasks import get_task
 from tests.ranks import spawn
-from tests.support import FIXTURES, MODERNBERT, expected, jsonl, tiny
+from tests.scripted import watched
+from tests.support import FIXTURES, MODERNBERT, ROOT, expected, jsonl, tiny
 
 TINY = ["--model", str(FIXTURES / "tiny-llada"), "--device", "cpu", "--gen-length", "4"]
 
@@ -109,6 +116,33 @@ def test_the_smaller_benchmarks(capsys):
     assert re.search(r"^fast +one +\d+\.\d\d +1\.00", capsys.readouterr().out, re.MULTILINE)
     likelihood.main(["--toy", "--device", "cpu"])
     assert re.search(r"^\(1, 1, 1, 1\) +35 +4 +1 ", capsys.readouterr().out, re.MULTILINE)
+
+
+def test_attention_is_timed_against_the_product_rate_and_sdpa(capsys, monkeypatch):
+    monkeypatch.setattr(attention, "best_products", partial(best_products, n=64))
+    attention.main(["--models=Dream-7B", "--dtypes=float32", "--keys=50", "--rounds=1"])
+    assert len(re.findall(r" x 50 +\d+ +\d+% +\d+\.\d\dx", capsys.readouterr().out)) == 2
+
+
+def test_a_routes_parts_add_up_and_stand_beside_its_floor(capsys, monkeypatch):
+    monkeypatch.setattr(routes, "best_products", partial(best_products, n=64))
+    routes.main(["--model=toy", "--steps=4", "--weights", "float32", "w8a8"])
+    rows = re.findall(r"\dx +(\d+)% +(\d+)% +(\d+)% +(\d+)%", capsys.readouterr().out)
+    assert [sum(map(int, row)) for row in rows] == pytest.approx([100, 100], abs=2)
+
+
+@pytest.mark.slow
+def test_two_checkouts_are_compared_in_time_and_memory(capsys):
+    checkouts.main([str(ROOT), "--works=qwen3:w8a8", "--toy"])
+    assert re.search(r"^qwen3:w8a8 +\d+\.\d\dx", capsys.readouterr().out, re.MULTILINE)
+
+
+def test_the_other_runtime_is_timed_on_one_placement_of_each_text(tmp_path):
+    rows = [{"input": f"{y} {i}", "output": y} for y in "12" for i in range(4)]
+    theirs, passes = watched(tiny())
+    table = onnx_runtime.times(tiny(), theirs, jsonl(tmp_path / "texts.jsonl", rows), 20, 3, 1)
+    assert len(table.rows) == 2
+    assert sum(len(ids) for ids in passes if len(ids[0]) > 20) == 3
 
 
 def test_the_laptop_benchmark_times_the_same_model_twice(capsys, monkeypatch):
