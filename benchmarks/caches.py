@@ -47,7 +47,7 @@ def measure(shape: Shape, case: Case, rounds: int) -> Table:
     blocks = Sampler(block_length=case.block)
 
     def anew(call: Callable[..., object]) -> None:
-        model.forward.primed.trim(0)
+        model.forward.shared_prompts.trim(0)
         call(fast=True, sampler=blocks)
 
     row = prompt.row(4, case.length, model.mask_id)

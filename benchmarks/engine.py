@@ -117,7 +117,7 @@ def _sixteen(model: Model, queries: Queries) -> Iterator[Figure]:
         _finish(route_many(model, prompts, sampler=sampler, token_budget=tokens, **static))
 
     alone = _seconds(lambda: [route(model, prompt, sampler=sampler, **static) for prompt in some])
-    model.forward.idle.clear()  # earlier figures have left their graphs
+    model.forward.idle_kv_caches.clear()  # earlier figures have left their graphs
     first, again = _seconds(together), _seconds(together)  # only the first should capture graphs
     yield Figure("16 cached static decodes at once, seconds", {"first": first, "again": again})
     speedup = alone / len(some) / (first / len(prompts))

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from benchmarks.measure import Work, medians
 from benchmarks.stages import Figure
 from dllm_fast import Model
-from dllm_fast.decoding.pool import Entry
-from dllm_fast.engine.passes import Runner
-from dllm_fast.models.forward.flat import Line
+from dllm_fast.decoding.token_pool import ScheduledRow
+from dllm_fast.engine.model_runner import ModelRunner
 from dllm_fast.models.forward.onednn import PackedLinear, can_pack, pack
+from dllm_fast.models.forward.packed_batch import BatchRow
 from dllm_fast.models.forward.shape import Shape
 from dllm_fast.models.forward.w8a8 import onednn_product
 
@@ -64,14 +64,14 @@ def weight_bytes(net: nn.Module) -> int:
 def as_works(model: Model, passes: dict[str, Pass]) -> dict[str, Work]:
     """Without their steps, on random keys and values."""
     net: Any = model.forward
-    longest, runner = max(each.tokens for each in passes.values()), Runner(model)
-    net.idle.append(net.new_arena(PLACEMENTS * longest))
-    net.idle[-1].kept.normal_()
-    leases, works = runner.lease(PLACEMENTS, longest, 0) or [], {}
+    longest, runner = max(each.tokens for each in passes.values()), ModelRunner(model)
+    net.idle_kv_caches.append(net.new_kv_cache(PLACEMENTS * longest))
+    net.idle_kv_caches[-1].tensor.normal_()
+    leases, works = runner.allocate_slots(PLACEMENTS, longest, 0) or [], {}
     for name, (rows, tokens, computed, wanted) in passes.items():
         ids, window = np.arange(tokens) % 400, None if computed == tokens else range(computed)
-        lines = (Line(ids, np.arange(wanted), window, lease) for lease in leases[:rows])
-        works[name] = partial(runner.run, [Entry((line,), None) for line in lines])
+        lines = (BatchRow(ids, np.arange(wanted), window, lease) for lease in leases[:rows])
+        works[name] = partial(runner.run, [ScheduledRow((line,), None) for line in lines])
     return works
 
 

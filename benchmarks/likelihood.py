@@ -14,10 +14,9 @@ from benchmarks.measure import medians, peak_bytes
 from benchmarks.plain import FullForward
 from benchmarks.shapes import LLADA_8B, TASKS, TOY, plain_twin, random_model, random_prompt
 from dllm_fast import Model, Prompt, environment
-from dllm_fast.engine.driver import complete
+from dllm_fast.engine.core import complete
 from dllm_fast.formats.tables import Table, show
-from dllm_fast.routing.likelihood import Candidate, Estimator, likelihoods
-from dllm_fast.routing.settings import Settings
+from dllm_fast.routing.estimators import Candidate, Estimator, likelihoods
 
 _BATCH = 8  # rows in each of the official method's passes
 
@@ -42,8 +41,8 @@ def plain_bound(
 def ours(model: Model, context: list[int], answers: list[list[int]], samples: int) -> float:
     """Returns how many rows it took."""
     candidates = [Candidate(Prompt(context), 0, tuple(answer)) for answer in answers]
-    estimator = Estimator("bound", Settings(), samples, greedy=True)
-    return sum(complete(model, likelihoods(candidates, estimator, model)).rows)
+    estimator = Estimator("bound", samples, greedy=True)
+    return sum(complete(model, likelihoods(candidates, estimator, model)).passes)
 
 
 def _answers(*lengths: int) -> list[list[int]]:

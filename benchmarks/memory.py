@@ -14,20 +14,21 @@ from benchmarks.measure import peak_bytes
 from benchmarks.shapes import SHAPES, TASKS, random_model, random_prompt
 from dllm_fast import Sampler
 from dllm_fast.engine.budget import GPU_PASS, Budget
-from dllm_fast.engine.driver import Driver
+from dllm_fast.engine.core import EngineCore
 from dllm_fast.formats.tables import Table, show
+from dllm_fast.routing.options import Options
+from dllm_fast.routing.plan import Plan
 from dllm_fast.routing.programs import routing
-from dllm_fast.routing.request import Request
-from dllm_fast.routing.settings import Settings
+from dllm_fast.routing.resolve import resolve
 
 
-def first_passes(request: Request, rows: int) -> None:
+def first_passes(plan: Plan, rows: int) -> None:
     """Later passes need no more memory."""
-    tokens = rows * (request.prompt.length + request.settings.gen_length)
-    with contextlib.closing(Driver(request.model, Budget(tokens, GPU_PASS))) as driver:
-        job = driver.add(routing(request))
+    tokens = rows * (plan.prompt.length + plan.gen_length)
+    with contextlib.closing(EngineCore(plan.model, Budget(tokens, GPU_PASS))) as core:
+        job = core.add(routing(plan))
         for _ in range(2):
-            driver.turn()
+            core.step()
         job.result()  # which raises if it failed
 
 
@@ -55,8 +56,8 @@ def main(arguments: list[str] | None = None) -> None:
 
         def run(shots: int, length: int, rows: int, cache: str | None) -> None:
             sampler = Sampler(cache=cache, block_length=32)
-            settings = Settings(gen_length=length, sampler=sampler, max_rows=rows)
-            first_passes(Request(model, prompts[shots], settings), rows)
+            settings = Options.read(gen_length=length, sampler=sampler, max_rows=rows)
+            first_passes(resolve(model, prompts[shots], (), settings), rows)
 
         rows = []
         for shots, factor, max_rows in cases:

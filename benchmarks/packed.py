@@ -13,10 +13,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from benchmarks.measure import medians
 from benchmarks.shapes import SHAPES, TASKS
 from benchmarks.stages import Figure
-from dllm_fast.models.forward.arena import Arena
 from dllm_fast.models.forward.attention.flash import FlashAttention, has_flash
 from dllm_fast.models.forward.attention.plain import PlainAttention
-from dllm_fast.models.forward.flat import Flat, Line, lay_out, upload
+from dllm_fast.models.forward.kv_cache import KVCache
+from dllm_fast.models.forward.packed_batch import BatchRow, PackedBatch, pack_rows, upload
 
 
 def _plain_attention(q: Tensor, kv: Tensor) -> Tensor:
@@ -35,9 +35,14 @@ def measure(device: str, model: str, task: str, beyond: int) -> Iterator[Figure]
     if like.is_cuda and not flash:
         raise RuntimeError("this GPU has no FlashAttention, so it has no packed call and no graphs")
     # The second layer starts after the first, and after a spare range of a quarter of that.
-    arena = Arena(shape, max(24 * tokens, beyond // (2 * shape.kv_width) * 4 // 5 + 1), like, False)
-    leases = [*reversed(arena.lease(5, tokens) or []), None]  # the keys' ranges need no order
-    yield Figure("elements before the leases", arena.kept[: arena.spare + arena.capacity].numel())
+    kv_cache = KVCache(
+        shape, max(24 * tokens, beyond // (2 * shape.kv_width) * 4 // 5 + 1), like, False
+    )
+    leases = [*reversed(kv_cache.allocate(5, tokens) or []), None]  # the keys' ranges need no order
+    yield Figure(
+        "elements before the leases",
+        kv_cache.tensor[: kv_cache.scratch + kv_cache.capacity].numel(),
+    )
     sizes = (shape.heads, shape.head_size), (2, shape.kv_heads, shape.head_size)
     rows = [
         [torch.randn(n, *size, device=device).bfloat16() for size in sizes]
@@ -47,14 +52,19 @@ def measure(device: str, model: str, task: str, beyond: int) -> Iterator[Figure]
     for name, windows in (("whole rows", [None] * 5), ("windows", [*[block] * 5, None])):
         spans = [window or range(len(row[0])) for row, window in zip(rows, windows, strict=False)]
         lines = [
-            Line(np.zeros(len(row[0]), np.int64), np.array(span), window, lease)
+            BatchRow(np.zeros(len(row[0]), np.int64), np.array(span), window, lease)
             for row, span, window, lease in zip(rows, spans, windows, leases, strict=False)
         ]
-        *arrays, stripes = lay_out(lines, shifted=False)
-        flat, pairs = Flat(*upload(arrays, like.device), stripes), [*zip(rows, spans, strict=False)]
+        *arrays, attention_groups = pack_rows(lines, shifted=False)
+        batch, pairs = (
+            PackedBatch(*upload(arrays, like.device), attention_groups),
+            [*zip(rows, spans, strict=False)],
+        )
         qkv = [torch.cat([row[i][s.start : s.stop] for row, s in pairs]) for i in range(2)]
-        plain = PlainAttention(flat, arena, lambda _: [])  # no row here has moved keys to rotate
-        packed = partial(FlashAttention(flat, arena) if flash else plain, 1, *qkv, False)
+        plain = PlainAttention(
+            batch, kv_cache, lambda _: []
+        )  # no row here has moved keys to rotate
+        packed = partial(FlashAttention(batch, kv_cache) if flash else plain, 1, *qkv, False)
         sdpa = partial(plain, 1, *qkv, False)
         wanted = torch.cat([_plain_attention(*row)[s.start : s.stop] for row, s in pairs])
         deviation = float((packed() - wanted).abs().max() / wanted.abs().max())

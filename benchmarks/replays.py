@@ -11,31 +11,31 @@ from torch import Tensor
 from benchmarks.plain import Kept
 from benchmarks.shapes import SHAPES, plain_twin, random_model
 from benchmarks.stages import Figure
-from dllm_fast.models.forward.arena import Arena
-from dllm_fast.models.forward.flat import Flat, Line, lay_out, upload
-from dllm_fast.models.forward.graphs import rung
+from dllm_fast.models.forward.cuda_graphs import capture_size
+from dllm_fast.models.forward.kv_cache import KVCache
+from dllm_fast.models.forward.packed_batch import BatchRow, PackedBatch, pack_rows, upload
 
 _MOST = 0.05  # of a row's logits, by their norm
 
 
-def _logits(net: Any, arena: Arena, lines: Sequence[Line]) -> Tensor:
+def _logits(net: Any, kv_cache: KVCache, lines: Sequence[BatchRow]) -> Tensor:
     tokens = sum(len(line.window or line.ids) + net.shifted for line in lines)
-    padded = rung(tokens, len(lines)) if arena.ladder else None
-    *arrays, stripes = lay_out(lines, net.shifted, padded)
-    flat = Flat(*upload(arrays, arena.kept.device), stripes)
-    return net.replayed(flat, arena.ladder) if padded else net.packed(flat, arena)
+    padded = capture_size(tokens, len(lines)) if kv_cache.graph_runner else None
+    *arrays, attention_groups = pack_rows(lines, net.shifted, padded)
+    batch = PackedBatch(*upload(arrays, kv_cache.tensor.device), attention_groups)
+    return net.replayed(batch, kv_cache.graph_runner) if padded else net.packed(batch, kv_cache)
 
 
 def measure(device: str, model: str) -> Iterator[Figure]:
     """Two layers at the true width. Each pass has new tokens, so no stale value can pass."""
     shape = dataclasses.replace(SHAPES[model], layers=2, vocab=512)
     net: Any = random_model(shape, device, torch.bfloat16).forward
-    arena, plain, draw = net.new_arena(4096), plain_twin(net), np.random.default_rng(0)
-    if device == "cuda" and arena.ladder is None:
+    kv_cache, plain, draw = net.new_kv_cache(4096), plain_twin(net), np.random.default_rng(0)
+    if device == "cuda" and kv_cache.graph_runner is None:
         raise RuntimeError("no graph was captured")
-    arena.kept.fill_(torch.nan)
+    kv_cache.tensor.fill_(torch.nan)
     rows = [draw.integers(400, size=n) for n in (300, 170, 90)]
-    leases, kept = arena.lease(3, 300)[::-1], [Kept() for _ in rows]
+    leases, kept = kv_cache.allocate(3, 300)[::-1], [Kept() for _ in rows]
     passes = {
         "whole rows": [None] * 3,
         "windows": [range(250, 282), range(5, 37), range(58, 90)],
@@ -47,10 +47,10 @@ def measure(device: str, model: str) -> Iterator[Figure]:
         for ids, window, lease, own in zip(rows, windows, leases, kept, strict=True):
             at = np.array(window or range(len(ids)))
             ids[at] = draw.integers(400, size=len(at))
-            lines.append(Line(ids, at, window, lease))
+            lines.append(BatchRow(ids, at, window, lease))
             part = window and slice(window.start - net.shifted, window.stop)
             wanted.append(plain(torch.tensor(ids, device=device)[None], own, part)[0, -len(at) :])
-        found = _logits(net, arena, lines).float().split([len(x) for x in wanted])
+        found = _logits(net, kv_cache, lines).float().split([len(x) for x in wanted])
         each = [(a - b).norm() / b.float().norm() for a, b in zip(found, wanted, strict=True)]
         if not (deviation := float(torch.stack(each).max())) < _MOST:
             raise RuntimeError(f"the logits of {name} are off by {deviation:.3g}")

@@ -24,7 +24,7 @@ from dllm_fast import Model, environment, route
 from dllm_fast.formats.tables import Table, show
 from dllm_fast.models.forward import onednn
 from dllm_fast.models.forward.attention.interface import Attention
-from dllm_fast.models.forward.flat import Flat
+from dllm_fast.models.forward.packed_batch import PackedBatch
 
 has_bfloat16 = torch.ops.mkldnn._is_mkldnn_bf16_supported
 
@@ -95,9 +95,9 @@ class _Floor:
         self._flops = Counter[torch.dtype]()
         self._rates = defaultdict[torch.dtype, list[float]](list)
 
-    def add(self, flat: Flat) -> None:
-        for stripe in flat.stripes:
-            each = Pass(stripe.rows, stripe.keys, stripe.queries, stripe.wanted)
+    def add(self, batch: PackedBatch) -> None:
+        for group in batch.attention_groups:
+            each = Pass(group.rows, group.keys, group.queries, group.wanted)
             attention = each.attention_flops(self._shape)
             self._flops[self._dtype] += attention
             self._flops[self._of_weights] += each.flops(self._shape) - attention
@@ -114,9 +114,9 @@ def against_floor(model: Model, work: Work) -> tuple[dict[str, float], float]:
     net: Any = model.forward
     floor, packed = _Floor(net), net.packed
 
-    def counted(flat: Flat, *arguments: object) -> torch.Tensor:
-        floor.add(flat)
-        return packed(flat, *arguments)
+    def counted(batch: PackedBatch, *arguments: object) -> torch.Tensor:
+        floor.add(batch)
+        return packed(batch, *arguments)
 
     with mock.patch.object(net, "packed", counted):
         parts = parts_of(work, net, ("sampling", floor, "add"))

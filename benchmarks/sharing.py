@@ -17,11 +17,11 @@ from benchmarks.measure import Stopwatch, peak_bytes
 from benchmarks.shapes import TASKS, TOY, random_model
 from dllm_fast import Model, Sampler, environment
 from dllm_fast.engine.budget import Budget
-from dllm_fast.engine.driver import stream
+from dllm_fast.engine.core import stream
 from dllm_fast.formats.records import read_pairs
 from dllm_fast.formats.tables import Table, show
-from dllm_fast.routing.likelihood import Candidate, Estimator, likelihoods
-from dllm_fast.routing.settings import Settings
+from dllm_fast.routing.estimators import Candidate, Estimator, likelihoods
+from dllm_fast.routing.options import Options
 
 SHARED = Sampler(share_examples=True)
 _TURNS = 8  # in which each work gets through its queries, so that drift favours none
@@ -75,7 +75,7 @@ def labelling(
         works = {str(count): (partial(answer, count, sampler=SHARED), some) for count in many}
         few, most = seconds_a_query(model, works)
         peak = peak_bytes(partial(answer, many[1], model, some[:1], sampler=SHARED), model.device)
-        budget = Budget.of(model, None).tokens * model.forward.bytes_a_token
+        budget = Budget.of(model, None).tokens * model.forward.bytes_per_token
         work = f"{many[1]} shots, all placements, {len(some)} queries"
         yield work, f"{many[0]} shots", f"{most / few:.1f}x the time"
         yield work, "the default budget's memory", f"{peak / budget:.2f}x at the peak"
@@ -90,7 +90,7 @@ def multiple_choice(toy: bool, questions: int) -> Iterator[Row]:
     answers = [tuple(range(100 * i, 100 * i + n)) for i, n in enumerate((1, 2, 2, 3))]
 
     def answer(sampler: Sampler, model: Model, prompts: Sequence[Any]) -> None:
-        estimator = Estimator("bound", Settings(sampler=sampler), greedy=True)
+        estimator = Estimator.of(Options(sampler=sampler), "bound", greedy=True)
         asked = ([Candidate(x, p, ids) for p in range(6) for ids in answers] for x in prompts)
         programs = (likelihoods(own, estimator, model) for own in asked)
         for job in stream(model, programs, Budget.of(model, None)):

@@ -7,6 +7,7 @@ from dllm_fast.notices import announce_imports
 
 if TYPE_CHECKING:
     from dllm_fast import evaluation, ops
+    from dllm_fast.checks import SettingError
     from dllm_fast.decoding.sampler import Sampler
     from dllm_fast.models.checkpoints.huggingface import adapt
     from dllm_fast.models.checkpoints.loading import load
@@ -14,10 +15,10 @@ if TYPE_CHECKING:
     from dllm_fast.prompts.prompt import Prompt
     from dllm_fast.routing.api import decode, route, route_many
     from dllm_fast.routing.calibrate import calibrate
+    from dllm_fast.routing.engine import Engine
     from dllm_fast.routing.likelihood import log_likelihood
     from dllm_fast.routing.results import Placement, RouteResult
     from dllm_fast.routing.router import Router
-    from dllm_fast.routing.service import Engine
     from dllm_fast.search import Beam, BestFirst, Calibration, Race
 
 __version__ = "0.4.0"
@@ -34,6 +35,7 @@ __all__ = [
     "RouteResult",
     "Router",
     "Sampler",
+    "SettingError",
     "adapt",
     "calibrate",
     "decode",
@@ -49,7 +51,8 @@ __all__ = [
 _HOMES = {
     "routing.calibrate": ("calibrate",),
     "routing.likelihood": ("log_likelihood",),
-    "routing.service": ("Engine",),
+    "routing.engine": ("Engine",),
+    "checks": ("SettingError",),
     "routing.router": ("Router",),
     "models.checkpoints.huggingface": ("adapt",),
     "models.checkpoints.loading": ("load",),

@@ -1,8 +1,48 @@
-"""Argument checks whose errors name the argument, what it got and what it takes."""
+"""Argument checks, whose errors name the argument, what it got and what it takes.
 
-from collections.abc import Collection
+Each check's `name` is how the message calls the value. That is usually a setting's name, and the
+error is then a `SettingError`. It may also be a phrase, such as "a token id of the prompt".
+"""
+
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from numbers import Integral, Real
 from typing import Any
+
+
+class SettingError(ValueError):
+    """Raised for a setting or an argument that has a bad value, or that can't go with another.
+
+    Attributes:
+        setting: The name of the setting to change, as Python spells it.
+
+    >>> from dllm_fast import Sampler
+    >>> try:
+    ...     Sampler(temperature=-1)
+    ... except SettingError as error:
+    ...     print(error.setting)
+    temperature
+    """
+
+    def __init__(self, setting: str, message: str) -> None:
+        super().__init__(setting, message)
+        self.setting = setting
+
+    def __str__(self) -> str:
+        return self.args[1]
+
+
+@contextmanager
+def blaming(setting: str) -> Iterator[None]:
+    """Turn any ValueError from the block into a `SettingError` for this setting."""
+    try:
+        yield
+    except ValueError as error:
+        raise SettingError(setting, str(error)) from None
+
+
+def _bad_value(name: str, message: str) -> ValueError:
+    return SettingError(name, message) if name.isidentifier() else ValueError(message)
 
 
 def check_int(name: str, value: Any, low: int, high: int | None = None) -> None:
@@ -10,13 +50,13 @@ def check_int(name: str, value: Any, low: int, high: int | None = None) -> None:
     if whole and low <= value and (high is None or value <= high):
         return
     span = f"of at least {low}" if high is None else f"from {low} to {high:,}"
-    raise ValueError(f"{name} must be an integer {span}, got {value!r}")
+    raise _bad_value(name, f"{name} must be an integer {span}, got {value!r}")
 
 
 def check_real(
     name: str, value: object, low: float, high: float = float("inf"), *, open_low: bool = False
 ) -> None:
-    """A finite number in [low, high], or in (low, high] if `open_low`."""
+    """Require a finite number in [low, high], or in (low, high] if `open_low`."""
     if isinstance(value, Real) and not isinstance(value, bool):
         number = float(value)
         if (low < number if open_low else low <= number) and number <= min(high, 1e300):
@@ -24,29 +64,29 @@ def check_real(
     span = f"{'above' if open_low else 'at least'} {low:g}"
     if high < float("inf"):
         span += f" and at most {high:g}"
-    raise ValueError(f"{name} must be a finite number {span}, got {value!r}")
+    raise _bad_value(name, f"{name} must be a finite number {span}, got {value!r}")
 
 
 def check_bool(name: str, value: Any) -> None:
-    """0 and 1 will do, and numpy's booleans. Text won't, since "no" is true."""
+    """Accept 0, 1 and numpy's booleans too. Text is refused, since "no" would count as true."""
     if getattr(value, "ndim", 0) or value not in (False, True):
-        raise ValueError(f"{name} must be True or False, got {value!r:.80}")
+        raise _bad_value(name, f"{name} must be True or False, got {value!r:.80}")
 
 
 def check_unicode(name: str, text: str) -> None:
-    """JSON can spell half of an emoji, which no tokenizer takes."""
+    """Refuse a lone surrogate. JSON can spell half of an emoji, which no tokenizer takes."""
     try:
         text.encode()
     except UnicodeEncodeError as error:
-        raise ValueError(f"{name} is not valid Unicode: {error}") from None
+        raise _bad_value(name, f"{name} is not valid Unicode: {error}") from None
 
 
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:
     if not isinstance(value, str) or value not in choices:
-        raise ValueError(f"unknown {name} {value!r}; choose from {', '.join(choices)}")
+        raise _bad_value(name, f"unknown {name} {value!r}; choose from {', '.join(choices)}")
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """On a CPU, torch raises a bare RuntimeError."""
+    """Recognise a failed allocation. On a CPU torch raises a bare RuntimeError for one."""
     signs = ("out of memory", "DefaultCPUAllocator", "bad_alloc", "Cannot allocate memory")
     return isinstance(error, MemoryError) or any(sign in str(error) for sign in signs)

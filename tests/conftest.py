@@ -98,7 +98,7 @@ def backend(request, monkeypatch):
 def _nothing_primed():
     """The tiny models outlive a test, and their sets would count towards the next one's budget."""
     for model in LOADED.values():
-        model.forward.primed.trim(0)
+        model.forward.shared_prompts.trim(0)
 
 
 @pytest.fixture(params=FAMILIES)

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import dllm_fast
-from dllm_fast.models.forward.flat import Flat, Line, lay_out, upload
+from dllm_fast.models.forward.packed_batch import BatchRow, PackedBatch, pack_rows, upload
 
 ROOT = Path(__file__).parents[1]
 
@@ -95,16 +95,18 @@ def text_of(model, ids):
 
 def with_cache(net, rows, length):
     """A forward that takes a `Router`'s window and cache rows too, as a user's engine would."""
-    arena = net.new_arena(rows * length)
-    leases = arena.lease(rows, length)
+    kv_cache = net.new_kv_cache(rows * length)
+    leases = kv_cache.allocate(rows, length)
 
     def forward(ids, positions, window, cache_rows):
         spans = [None] * len(ids) if window is None else [range(w[0], w[-1] + 1) for w in window]
         each = zip(ids.tolist(), positions.tolist(), spans, cache_rows, strict=True)
-        lines = [Line(np.array(x), np.array(at), span, leases[row]) for x, at, span, row in each]
-        *arrays, stripes = lay_out(lines, net.shifted)
-        flat = Flat(*upload(arrays, ids.device), stripes)
-        return net.packed(flat, arena).unflatten(0, positions.shape)
+        lines = [
+            BatchRow(np.array(x), np.array(at), span, leases[row]) for x, at, span, row in each
+        ]
+        *arrays, attention_groups = pack_rows(lines, net.shifted)
+        batch = PackedBatch(*upload(arrays, ids.device), attention_groups)
+        return net.packed(batch, kv_cache).unflatten(0, positions.shape)
 
     return forward
 

@@ -16,9 +16,9 @@ from benchmarks.gpu_code import dry_triton
 from benchmarks.passes import pass_flops
 from benchmarks.shapes import LLADA_8B, TOY, random_model
 from benchmarks.stages import Stage, run
-from dllm_fast.models.forward import graphs
-from dllm_fast.models.forward.arena import Arena
+from dllm_fast.models.forward import cuda_graphs
 from dllm_fast.models.forward.attention.flash import FlashAttention
+from dllm_fast.models.forward.kv_cache import KVCache
 from dllm_fast.ops import backends
 from tests.engine.device import flash_on_the_cpu, graphed_twins
 from tests.scripted_stages import scripted
@@ -179,11 +179,11 @@ def test_the_packed_stage_passes_the_packed_call_and_catches_a_wrong_one(monkeyp
 def test_the_replays_stage_passes_graphs_and_catches_one_layer_reading_anothers_keys(
     family, monkeypatch
 ):
-    monkeypatch.setattr(graphs, "RUNGS", (128, 640))
+    monkeypatch.setattr(cuda_graphs, "CAPTURE_SIZES", (128, 640))
     with graphed_twins(family, monkeypatch) as (_, graphed, recorders):
         monkeypatch.setattr(replays, "random_model", lambda *_: graphed)
         assert max(figure.value for figure in toy_figures("replays").values()) < 1e-4
         assert recorders[0].replays == 2 + 4
-        monkeypatch.setattr(Arena, "by_layer", lambda self, places: places.repeat(2, 1))
+        monkeypatch.setattr(KVCache, "by_layer", lambda self, places: places.repeat(2, 1))
         with pytest.raises(RuntimeError, match="logits of windows are off"):
             toy_figures("replays")

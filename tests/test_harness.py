@@ -14,7 +14,7 @@ from lm_eval.tasks import TaskManager
 import dllm_fast
 from dllm_fast import Prompt, log_likelihood
 from dllm_fast.harness import RoutedLM
-from dllm_fast.prompts.contexts import split_context
+from dllm_fast.integrations.lm_eval.contexts import split_context
 from tests.models.checkpoints import write_adapter
 from tests.scripted import saying, watched
 from tests.support import FIXTURES, chatting, jsonl, text_of, tiny

@@ -7,8 +7,8 @@ from tests.support import ROOT
 
 # Each may import only those after it.
 LAYERS = (
-    *("cli", "harness", "serving", "analysis", "evaluation", "routing", "tasks", "engine"),
-    *("search", "decoding", "prompts", "models", "formats", "ops"),
+    *("cli", "harness", "integrations", "serving", "analysis", "evaluation", "diagnostics"),
+    *("routing", "tasks", "engine", "search", "decoding", "prompts", "models", "formats", "ops"),
     *("environment", "notices", "extras", "declare", "checks"),
 )
 

@@ -10,8 +10,9 @@ from typing import Annotated
 import typer
 
 from dllm_fast import __version__
-from dllm_fast.checks import is_out_of_memory
+from dllm_fast.checks import SettingError, is_out_of_memory
 from dllm_fast.cli import calibrate, chat, doctor, evaluate, report, reproduce, route, serve
+from dllm_fast.cli.flags import flag_of
 from dllm_fast.cli.help import Sectioned
 from dllm_fast.cli.options import with_groups
 from dllm_fast.formats.tables import printable
@@ -78,11 +79,15 @@ def main() -> None:
     try:
         with announce_imports(), hush_torchao():
             _run()
+    except SettingError as error:
+        flag = flag_of(error.setting)
+        _say("error", f"{flag}: {error}" if flag else error)
+        sys.exit(1)
     except (ValueError, OSError, ImportError) as error:
         _say("error", error)
         sys.exit(1)
     except (RuntimeError, MemoryError) as error:
-        if type(error).__name__ in ("OutOfMemoryError", "RankFailed", "NoRoom"):
+        if type(error).__name__ in ("OutOfMemoryError", "RankFailed", "RowTooLarge"):
             _say("error", error)
         elif is_out_of_memory(error):
             _say("error", "out of memory; try --max-rows 1, or fewer examples or answer positions")

@@ -7,7 +7,7 @@ from typer import Option
 
 import dllm_fast
 from dllm_fast.cli.examples import check_examples_fit
-from dllm_fast.cli.flags import DecodeOptions, MachineOptions, route_options
+from dllm_fast.cli.flags import MachineOptions, decode_flags, route_options
 from dllm_fast.cli.options import (
     Checkpoints,
     ExampleOptions,
@@ -18,12 +18,15 @@ from dllm_fast.cli.options import (
 )
 from dllm_fast.cli.progress import progress_bar
 from dllm_fast.formats.tables import Table, show
-from dllm_fast.routing.settings import Settings
+from dllm_fast.routing.options import Options
 
 if TYPE_CHECKING:
+    from dllm_fast.diagnostics.speedups import Speedup
     from dllm_fast.models.model import Model
-    from dllm_fast.routing.speedups import Speedup
     from dllm_fast.search import Calibration
+
+# A calibration compares searches that drop placements, and a vote or a choice needs them all.
+DecodeOptions: Any = decode_flags("vote", "choices", "weigh")
 
 
 def command(
@@ -52,12 +55,6 @@ def command(
     decoding: DecodeOptions,
 ) -> None:
     """Compare the searches on your queries, and set the race margin."""
-    for name in ("vote", "choices", "weigh"):
-        if getattr(decoding, name) is not None:
-            raise ValueError(
-                f"calibrate can't use --{name}: it compares searches that drop placements as they "
-                "are decoded, and a vote or a choice needs all of them"
-            )
     if out is not None:
         _check_out(out)
     race = given(coverage=coverage, checkpoints=listed("--checkpoints", checkpoints, fraction))
@@ -140,22 +137,20 @@ def _time_speedups(
     options: dict[str, Any],
     calibration: "Calibration",
 ) -> list["Speedup"]:
-    from dllm_fast.routing.request import Request
-    from dllm_fast.routing.speedups import compare_speedups
+    from dllm_fast.diagnostics.speedups import compare_speedups
 
-    settings = Settings(**{name: value for name, value in options.items() if name != "fast"})
-    requests = [Request.of(model, text, pairs, settings) for text in texts]
     race = dllm_fast.Race(float(f"{calibration.margin:.4g}"), calibration.checkpoints)
     flags = f"--search race --margin {race.margin:g}"
     if race.checkpoints != dllm_fast.Race.checkpoints:
         flags += f" --checkpoints {','.join(f'{x:g}' for x in race.checkpoints)}"
     with progress_bar("Timing") as progress:
-        return compare_speedups(requests, {flags: race}, progress)
+        asked = Options.read(**options)
+        return compare_speedups(model, texts, pairs, asked, {flags: race}, progress)
 
 
 def _advice(timed: list["Speedup"], queries: int, share: float) -> dict[str, Any] | None:
+    from dllm_fast.diagnostics.speedups import advised
     from dllm_fast.evaluation.statistics import wilson
-    from dllm_fast.routing.speedups import advised
 
     if (best := advised(timed, share)) is None:
         return None

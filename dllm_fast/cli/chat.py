@@ -13,19 +13,20 @@ from rich.console import Console
 from rich.text import Text
 
 from dllm_fast.cli.examples import check_examples_fit
-from dllm_fast.cli.flags import DecodeOptions, MachineOptions, route_options
+from dllm_fast.cli.flags import MachineOptions, decode_flags, route_options
 from dllm_fast.cli.options import ExampleOptions, ModelOptions, SearchOptions
 from dllm_fast.cli.progress import live_answer
 from dllm_fast.declare import values_of
 from dllm_fast.formats.tables import printable
 from dllm_fast.prompts.wording import Wording
-from dllm_fast.routing.settings import Settings
+from dllm_fast.routing.options import Options
 
 if TYPE_CHECKING:
     from dllm_fast.models.model import Model
     from dllm_fast.prompts.prompt import Prompt
     from dllm_fast.routing.results import RouteResult
 
+DecodeOptions: Any = decode_flags("choices", "weigh", "blanks")  # a reply is one free text
 Turn = tuple[str, str]  # a message and its reply
 _REPLY_ROOM = 256  # tokens kept free for a reply of automatic length, or a quarter of the context
 
@@ -43,10 +44,6 @@ def command(
     Here --gen-length is auto by default, and the model's chat template is used unless it has none
     or you give --template or --separator. From a pipe, each line is a message.
     """
-    if decoding.choices is not None or decoding.weigh is not None:
-        raise ValueError("a chat's replies are free text; for --choices and --weigh, use route")
-    if decoding.blanks:
-        raise ValueError("a chat's reply is one text; for --blank, use route")
     if str(examples.examples) == "-":
         raise ValueError("standard input holds the messages, so --examples must be a file")
     decoding = dataclasses.replace(decoding, gen_length=decoding.gen_length or "auto")
@@ -78,21 +75,23 @@ class Conversation:
     def __init__(
         self, model: "Model", examples: Sequence[Sequence[str]], options: dict[str, Any]
     ) -> None:
-        self._model, self._examples, self._settings = model, examples, Settings(**options)
+        self._model, self._examples, self._options = model, examples, Options.read(**options)
         self._turns: list[Turn] = []
 
     def reply(self, message: str) -> "RouteResult":
         """If it raises, the conversation is unchanged."""
-        from dllm_fast.engine.driver import complete
+        from dllm_fast.engine.core import complete
         from dllm_fast.routing.programs import routing, watching
-        from dllm_fast.routing.request import Request
+        from dllm_fast.routing.query import TokenizedQuery
+        from dllm_fast.routing.resolve import resolve
 
         prompt, dropped = self._prompt(message)
         outputs = [output for _, output in self._examples]
         replies = [reply for _, reply in self._turns[dropped:]]
-        request = Request(self._model, prompt, self._settings, outputs=outputs, replies=replies)
+        query = TokenizedQuery(prompt, outputs=outputs, replies=replies)
+        plan = resolve(self._model, query, (), self._options)
         with live_answer("Replying", routed=bool(self._examples)) as callbacks:
-            result = complete(self._model, routing(request), watching(*callbacks))
+            result = complete(self._model, routing(plan), watching(*callbacks))
         self._turns = [*self._turns[dropped:], (message, result.text)]
         if dropped:
             which = "turn was" if dropped == 1 else f"{dropped} turns were"
@@ -103,8 +102,8 @@ class Conversation:
         """And how many of the oldest turns had to go, to leave room for the reply."""
         from dllm_fast.prompts.prompt import Prompt
 
-        model, shots, length = self._model, len(self._examples), self._settings.gen_length
-        wording = values_of(self._settings, Wording)
+        model, shots, length = self._model, len(self._examples), self._options.gen_length
+        wording = values_of(self._options, Wording)
         whole = Prompt.from_text(model, message, [*self._examples, *self._turns], **wording)
         bare = Prompt.from_text(model, message, self._examples, **wording)
         turns = [(*turn, *whole.joint) for turn in whole.examples[shots:]]

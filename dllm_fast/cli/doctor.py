@@ -43,7 +43,7 @@ def command(*, model: ModelOptions) -> None:
 
 
 def _check_model(options: ModelOptions) -> bool:
-    from dllm_fast.routing.checkup import check_up
+    from dllm_fast.diagnostics.model_check import check_up
 
     model = options.load()
     findings, rows = list(check_up(model)), []

@@ -12,8 +12,8 @@ def check_examples_fit(
     model: "Model", examples: Sequence[tuple[str, ...]], options: dict[str, Any]
 ) -> None:
     from dllm_fast.prompts.prompt import PromptTooLong
-    from dllm_fast.routing.request import Request
-    from dllm_fast.routing.settings import Settings
+    from dllm_fast.routing.options import Options
+    from dllm_fast.routing.resolve import resolve
 
     choices = options.get("choices")
     if choices and examples and not any(output in choices for _, output in examples):
@@ -22,7 +22,7 @@ def check_examples_fit(
             stacklevel=1,
         )
     try:
-        Request.of(model, "", examples, Settings(**options))
+        resolve(model, "", examples, Options.read(**options))
     except PromptTooLong as error:
         raise ValueError(no_room(error, len(examples))) from None
 

@@ -3,7 +3,6 @@
 import csv
 import dataclasses
 import re
-import warnings
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
@@ -11,11 +10,11 @@ from typing import Annotated, Any, NamedTuple
 from typer import Option
 
 from dllm_fast.cli.options import given, listed
-from dllm_fast.decoding.sampler import Sampler
 from dllm_fast.decoding.shapes import read_schema
 from dllm_fast.extras import FUNCTION, load_if_function
 from dllm_fast.prompts.wording import unescape
-from dllm_fast.routing.settings import FIELDS, Settings, from_flat
+from dllm_fast.routing.options import Options
+from dllm_fast.routing.settings import FIELDS, NAMES, SAMPLER_FIELDS, SAMPLER_NAMES, from_flat
 
 
 def _cells(text: str) -> list[str]:
@@ -84,7 +83,7 @@ class _Flags:
 
 
 def _flag(field: dataclasses.Field) -> tuple[str, Any, Any]:
-    name, kind, help = field.name, field.type, field.metadata["help"].split(" In Python, ")[0]
+    name, kind, help = field.name, field.type, field.metadata["help"]
     flag = name.replace("_", "-")
     if name in _SET_BY_FAST:
         return name, Annotated[bool | None, Option(f"--{flag}/--no-{flag}", help=help)], None
@@ -103,14 +102,28 @@ def _group(name: str, fields: Iterable[dataclasses.Field]) -> Any:
     return dataclasses.make_dataclass(name, map(_flag, fields), bases=(_Flags,), frozen=True)
 
 
-_DECODING = [f for f in FIELDS if f.name not in (*_NO_FLAG, *_OF_THE_MACHINE)]
-DecodeOptions: Any = _group("DecodeOptions", [*_DECODING, *dataclasses.fields(Sampler)])
+def decode_flags(*without: str) -> Any:
+    """Return the group of flags for a command that takes all settings but these."""
+    left_out = (*_NO_FLAG, *_OF_THE_MACHINE, *without)
+    return _group(
+        "DecodeOptions", (f for f in (*FIELDS, *SAMPLER_FIELDS) if f.name not in left_out)
+    )
+
+
+def flag_of(setting: str) -> str | None:
+    """Return the flag that gives a setting of `route`, or None if there is none."""
+    if setting in _SPELLINGS and _SPELLINGS[setting].flags:
+        return _SPELLINGS[setting].flags[0]
+    has_flag = setting != "sampler" and setting in NAMES | SAMPLER_NAMES
+    return f"--{setting.replace('_', '-')}" if has_flag else None
+
+
+DecodeOptions: Any = decode_flags()
 MachineOptions: Any = _group("MachineOptions", (f for f in FIELDS if f.name in _OF_THE_MACHINE))
 
 
 def route_options(*groups: Any) -> dict[str, Any]:
     """Arguments of `route` from groups of flags, checked before any weights are fetched."""
     options = from_flat({k: v for group in groups for k, v in group.arguments().items()})
-    with warnings.catch_warnings(action="ignore"):  # the settings that are used will warn
-        Settings(**options)
+    Options.read(**options)
     return options

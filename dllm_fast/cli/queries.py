@@ -16,9 +16,8 @@ from dllm_fast.cli.options import KeyOptions
 from dllm_fast.formats.answers import AnswerFile, own_columns
 from dllm_fast.formats.records import example_keys, own_examples, query_of, read_query_rows
 from dllm_fast.formats.rows import EXAMPLES, Record, as_json, fold_key
-from dllm_fast.prompts.cutting import how_tokenized
 from dllm_fast.prompts.wording import TEMPLATE, checked_blanks
-from dllm_fast.routing.settings import Settings
+from dllm_fast.routing.options import Options
 
 if TYPE_CHECKING:
     from dllm_fast.models.model import Model
@@ -42,7 +41,7 @@ class QueryFile:
 
     def print_lines(self, whole: bool) -> int:
         first, records = self._read()
-        failures, settings = 0, Settings(**self.options)
+        failures, settings = 0, Options.read(**self.options)
         optional = {"fields": bool(settings.blanks), "gen_length": _finds_lengths(settings)}
         optional |= {"settings": settings.fast, "parsed": settings.schema is not None}
         for record, outcome in self._routed(self.load(), chain([first], records)):
@@ -61,7 +60,7 @@ class QueryFile:
             records = iter(held)
         else:
             file.survey([first])
-        model, settings = self.load(), Settings(**self.options)
+        model, settings = self.load(), Options.read(**self.options)
         columns = _answer_columns(settings)
         with file.open(list(columns), self._identity(model, settings), records) as earlier:
             failed = ["error" in answer for answer in earlier]
@@ -82,25 +81,21 @@ class QueryFile:
             first.value(self.keys.input_key)
         return first, records
 
-    def _identity(self, model: "Model", settings: Settings) -> dict[str, Any]:
+    def _identity(self, model: "Model", settings: Options) -> dict[str, Any]:
         """All that decides a row's answer, by the name that a refusal gives it."""
-        from dllm_fast.routing.request import Request
+        from dllm_fast.routing.resolve import resolve
 
-        stored = settings.stored()
-        if settings.fast:  # with its choices, which another release may make otherwise
-            stored = Request.of(model, "", self.examples, settings).settings.stored() | {
-                name: stored[name] for name in ("fast", "gen_length")
-            }
-        for within, name in ((stored, "fast"), (stored["sampler"], "share_examples")):
-            if not within[name]:  # so that a journal from before they existed still resumes
-                del within[name]
+        # The plan shows what `fast` picks. Rows may bring examples, so positions stay as given.
+        plan = resolve(model, "", self.examples, dataclasses.replace(settings, positions=None))
+        stored = plan.stored() | {"positions": settings.positions}
+        if settings.fast:
+            stored["gen_length"] = settings.gen_length
         return {
             "model": model.fingerprint or model.name,
             "dtype": model.dtype,
             "column names": [fold_key(self.keys.input_key), fold_key(self.keys.output_key)],
             "examples": self.examples,
             **stored,
-            **how_tokenized(model.tokenizer, settings),
         }
 
     def _routed(
@@ -134,13 +129,13 @@ class QueryFile:
             yield record, fault or outcome
 
 
-def _finds_lengths(settings: Settings) -> bool:
+def _finds_lengths(settings: Options) -> bool:
     return settings.gen_length == "auto" or (settings.fast and settings.choices is None)
 
 
-def _answer_columns(settings: Settings) -> dict[str, Callable[["RouteResult"], Any] | None]:
+def _answer_columns(settings: Options) -> dict[str, Callable[["RouteResult"], Any] | None]:
     """The columns that `--out` adds, and how each is read from a result."""
-    score = str(settings.score or Settings.score)
+    score = str(settings.score or Options.score)
 
     def share(choice: str) -> Callable[["RouteResult"], float]:
         return lambda result: (result.winner.probabilities or {})[choice]

@@ -6,12 +6,12 @@ import socket
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Context, Option
 
 from dllm_fast.cli.examples import check_examples_fit
-from dllm_fast.cli.flags import DecodeOptions, MachineOptions, route_options
+from dllm_fast.cli.flags import MachineOptions, decode_flags, route_options
 from dllm_fast.cli.options import (
     ExampleOptions,
     ModelOptions,
@@ -24,6 +24,7 @@ from dllm_fast.extras import require
 if TYPE_CHECKING:
     from dllm_fast.models.model import Model
 
+DecodeOptions: Any = decode_flags("blanks")  # a reply is one text
 _KEY = "DLLM_FAST_API_KEY"
 
 
@@ -80,15 +81,17 @@ def command(
         options, _, pairs, load_model = read_like(
             like, context, model, machine, examples, decoding, search
         )
-    if options.get("blanks"):
-        raise ValueError("a reply is one text, so there are no blanks; to infill, send a suffix")
+        if options["blanks"]:
+            raise ValueError(
+                f"{like} fills blanks, and a reply is one text; to infill, send a suffix"
+            )
 
     serving = require("dllm_fast.serving.server", "serve")
     from dllm_fast.decoding.shapes import Mismatch
     from dllm_fast.engine.budget import Budget
-    from dllm_fast.engine.worker import Worker
-    from dllm_fast.serving.offer import Offer
-    from dllm_fast.serving.warming import warm_up
+    from dllm_fast.engine.thread import EngineThread
+    from dllm_fast.serving.served_model import ServedModel
+    from dllm_fast.serving.warm_up import warm_up
 
     with _bound(host, port) as listener:  # a port in use shows before the weights are read
         address, port = listener.getsockname()[:2]
@@ -97,21 +100,21 @@ def command(
         if pairs:
             check_examples_fit(loaded, pairs, {"gen_length": "auto"} | options)
         warnings.simplefilter("ignore", Mismatch)  # it would log a client's turns
-        offer = Offer(loaded, model.model or loaded.loading["name"], options, pairs)
-        worker = Worker(loaded, Budget.of(loaded, token_budget))
+        served = ServedModel(loaded, model.model or loaded.loading["name"], options, pairs)
+        engine = EngineThread(loaded, Budget.of(loaded, token_budget))
         try:
-            warm_up(offer, worker)
-            server = serving.Server(offer, worker, api_key, max_queue, origins)
+            warm_up(served, engine)
+            server = serving.Server(served, engine, api_key, max_queue, origins)
             gc.freeze()  # or each full collection walks torch's objects, and holds up every client
             listener.listen()
             url = f"http://{f'[{address}]' if ':' in address else address}:{port}/v1"
-            print(f"Serving {offer.name} and {offer.routed_name} at {url}", flush=True)
+            print(f"Serving {served.name} and {served.routed_name} at {url}", flush=True)
             server.run([listener])
         finally:
-            worker.close(cancel=True)
+            engine.close(cancel=True)
             gc.unfreeze()
-    if worker.lost.done():
-        raise OSError(f"the device has failed, so the server has stopped: {worker.lost.result()}")
+    if engine.lost.done():
+        raise OSError(f"the device has failed, so the server has stopped: {engine.lost.result()}")
 
 
 def _origin(text: str) -> str:

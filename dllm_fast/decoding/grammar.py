@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from dllm_fast.checks import SettingError
 from dllm_fast.decoding.ending import Ending
 from dllm_fast.decoding.shapes import AnswerShape, Mismatch
 from dllm_fast.extras import require
@@ -92,7 +93,8 @@ class Grammar:
             cause = " ".join(_NOISE.sub("", matcher.get_error()).split())
             if cause == "NoExtensionBias":
                 cause = "it leads to a point where no token matches"
-            raise ValueError(f"{self.shape.setting} can't be enforced: {cause:.300}")
+            setting = self.shape.setting
+            raise SettingError(setting, f"{setting} can't be enforced: {cause:.300}")
 
     def spells(self, token: int) -> bool:
         """A head may have more rows than the tokenizer has tokens, and ids may have gaps."""
@@ -190,5 +192,6 @@ class Matcher:
         if self._by_token.is_accepting():
             allowed[[token for token in grammar.enders if token < vocab]] = True
         if not allowed.any():
-            raise ValueError(f"{grammar.shape.setting} needs a token that this model can't predict")
+            setting = grammar.shape.setting
+            raise SettingError(setting, f"{setting} needs a token that this model can't predict")
         return allowed

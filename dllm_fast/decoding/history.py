@@ -1,4 +1,4 @@
-"""What a decode leaves behind: enough for every score, and to replay any search."""
+"""The confidences that a decode records, which suffice to score it and to replay a search."""
 
 import dataclasses
 import functools
@@ -13,7 +13,7 @@ Floats = NDArray[np.float64]
 
 
 class Steps(NamedTuple):
-    """Consecutive steps of one placement, an entry each. A doubt is 1 - confidence."""
+    """Arrays with one value for each of some consecutive steps. A doubt is 1 - confidence."""
 
     weight: NDArray[np.int64]
     doubt: Floats  # the mean over the answer
@@ -48,7 +48,7 @@ class History:
         return self.since(0, 0)
 
     def since(self, first: int, progress: int) -> Steps:
-        """The steps from `first` on, given the `progress` before it."""
+        """Return the steps from `first` on, given the `progress` before that step."""
         doubt = 1 - self.step_confidence[first:]
         masked = np.full_like(doubt, np.nan)
         if self.masked_confidence is not None:
@@ -73,7 +73,7 @@ class History:
 
 
 class NoSoftmax(ValueError):
-    pass
+    """Raised when a model's logits hold NaN or +inf."""
 
 
 def check_softmax(confidence: NDArray[np.float32]) -> None:
@@ -84,8 +84,8 @@ def check_softmax(confidence: NDArray[np.float32]) -> None:
         )
 
 
-class Ledger:
-    """The host's copy of one placement's trace. Each pass is summed up once."""
+class TraceRecorder:
+    """Records one placement's trace on the host, and keeps the means that scores need."""
 
     def __init__(self, length: int, total: int, by_tokens: bool) -> None:
         self.total, self.by_tokens = total, by_tokens
@@ -93,8 +93,8 @@ class Ledger:
         self.stopped = self.cut_off = False
         self._unmask_step = np.full(length, -1)
         self._token_confidence = np.ones(length)
-        self._means = np.empty((2, total))  # a step: over the answer, and over its masks
-        self._trace: list[NDArray[np.float32]] = []  # [G] a step
+        self._means = np.empty((2, total))  # for each step: over the answer, and over its masks
+        self._trace: list[NDArray[np.float32]] = []  # [G] for each step
 
     def record(
         self, trace: NDArray[np.float32], steps: Sequence[int], unmask_step: NDArray[np.int64]
@@ -113,19 +113,19 @@ class Ledger:
             self.passes, self.steps = self.passes + 1, step + 1
 
     def stop(self) -> None:
-        """End early: the last pass stands for all that are skipped."""
+        """End the trace early. The last pass stands for all the passes that are skipped."""
         np.copyto(self._token_confidence, self._trace[-1], where=self._unmask_step < 0)
         self._means[:, self.steps] = self._means[0, self.steps - 1], 1
         self.steps, self.stopped = self.steps + 1, True
 
     @property
     def trace(self) -> NDArray[np.float32]:
-        """[steps taken, G]"""
+        """Each position's confidence at each step so far, [steps, G]."""
         return np.array(self._trace, np.float32).reshape(-1, len(self._unmask_step))
 
     @property
     def history(self) -> History:
-        """A view, good until the next pass is recorded."""
+        """The history so far. It is a view, which is valid until the next pass is recorded."""
         means, masked_means = self._means[:, : self.steps]
         return History(
             step_confidence=means,
@@ -139,7 +139,7 @@ class Ledger:
         )
 
     def closed(self, columns: Sequence[int]) -> History:
-        """Of a finished decode whose answer is in `columns`. An empty one has no confidence."""
+        """Return a finished decode's history. Its answer is in `columns`, and scores 0 if empty."""
         history, confidence = self.history, 0.0
         if columns:
             means = self.trace.take(columns, 1).mean(1, dtype=np.float64)

@@ -1,13 +1,20 @@
-"""The settings of a decode."""
+"""The settings of a decode: `Sampler`, and the others that shape a trace."""
 
 import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import InitVar, dataclass, fields, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
-from dllm_fast.checks import check_bool, check_choice, check_int, check_real
-from dllm_fast.declare import documented, function_name, is_function, setting
+from dllm_fast.checks import SettingError, check_choice, check_int, check_real
+from dllm_fast.declare import (
+    check_switches,
+    documented,
+    function_name,
+    is_function,
+    setting,
+    values_of,
+)
 from dllm_fast.decoding.scores import SCORES
 
 if TYPE_CHECKING:
@@ -16,41 +23,51 @@ if TYPE_CHECKING:
 Length = int | Literal["auto"]
 Order = Callable[["Tensor", "Tensor", "Tensor"], "Tensor"]
 
+# The settings that `fast` picks unless they are given. By default each of them is off.
+SHORTCUTS = ("block_length", "threshold", "cache", "share_examples", "stop_early")
+
 
 def steps_within(most: int | None, length: int, block_length: int | None) -> int:
-    """Steps of an automatic length: at most one a position, and at least one a block."""
+    """Return the steps of an automatic length: at most one a position, and at least one a block."""
     return max(min(most or length, length), math.ceil(length / (block_length or length)))
 
 
-def _remembering(kind: Any) -> Any:
-    """Note the keywords of each call, since a default that is written out wins over `fast`."""
+def _noting_given(kind: Any) -> Any:
+    """Make the constructor fill in `given`. `dataclasses.replace` passes on the original's."""
     init = kind.__init__
 
     @functools.wraps(init)
-    def remember(self: Any, **keywords: Any) -> None:
-        init(self, **{"_named": frozenset(keywords)} | keywords)
+    def noting(self: Any, *, given: Sequence[str] | None = None, **keywords: Any) -> None:
+        named = set(keywords if given is None else given)
+        named |= {name for name in SHORTCUTS if keywords.get(name) is not getattr(kind, name)}
+        given = tuple(name for name in SHORTCUTS if name in named and name in keywords)
+        init(self, given=given, **keywords)
 
-    kind.__init__ = remember
+    kind.__init__ = noting
     return kind
 
 
 @documented
-@_remembering
+@_noting_given
 @dataclass(frozen=True, kw_only=True)
 class Sampler:
     """How each pass picks tokens and positions. The default is greedy, exact and KV-free.
 
     Routing scores always come from the model's own softmax, whatever is set here.
 
-    >>> Sampler(block_length=32, threshold=0.9, cache="examples").order
-    'confidence'
+    `given` is filled in for you. It names the shortcuts that were passed, even as None or False,
+    and `fast` leaves those alone. So `Sampler(threshold=None)` does not equal `Sampler()`.
+
+    >>> Sampler(threshold=None, cache="examples").given
+    ('threshold', 'cache')
     """
 
     order: str | Order = setting(
         "confidence",
-        "Which positions go first: confidence, margin, entropy, random or left. In Python, also a "
-        "function of (confidence, tokens, masked), each [B, G], that returns each position's "
-        "priority; the highest goes first, and of equals the most confident.",
+        "Which positions go first: confidence, margin, entropy, random or left.",
+        in_python="In Python, also a function of (confidence, tokens, masked), each [B, G], that "
+        "returns each position's priority; the highest goes first, and of equals the most "
+        "confident.",
     )
     block_length: int | None = setting(
         None, "Fill the answer left to right in blocks of this length; the last may be shorter."
@@ -91,16 +108,14 @@ class Sampler:
     stop_early: bool = setting(
         False, "End a placement once its text, up to the first EOS or stop string, is committed."
     )
-    _named: InitVar[frozenset[str]] = frozenset()  # no field, yet `replace` passes it on
+    given: tuple[str, ...] = ()
 
-    def __post_init__(self, _named: frozenset[str]) -> None:
-        object.__setattr__(self, "_named", _named)
+    def __post_init__(self) -> None:
         if not (callable(self.order) or is_function(self.order)):
             check_choice("order", self.order, ("confidence", "margin", "entropy", "random", "left"))
         check_real("temperature", self.temperature, 0)
         check_real("guidance", self.guidance, 0)
-        for name in ("ban_eos", "defer_eos", "stop_early", "share_examples"):
-            check_bool(name, getattr(self, name))
+        check_switches(self)
         for name, low in (("block_length", 1), ("top_k", 1), ("seed", 0), ("refresh_every", 1)):
             if getattr(self, name) is not None:
                 check_int(name, getattr(self, name), low)
@@ -109,35 +124,33 @@ class Sampler:
         if self.top_p is not None:
             check_real("top_p", self.top_p, 0, 1, open_low=True)
         if self.share_examples and self.cache == "block":
-            raise ValueError(
+            raise SettingError(
+                "share_examples",
                 'share_examples can\'t go with cache="block", which computes the examples again '
-                'for every block; use cache="nested"'
+                'for every block; use cache="nested"',
             )
-        if self.share_examples and self.cache is None:
-            object.__setattr__(self, "cache", "examples")
         if self.cache is not None:
             check_choice("cache", self.cache, ("examples", "block", "nested"))
-        elif self.refresh_every is not None:
-            raise ValueError("refresh_every needs a cache; with none, every pass is whole")
-
-    @property
-    def _given(self) -> set[str]:
-        """The fields that the user set. A cache that sharing only implies is not among them."""
-        implied = {"cache"} if self.share_examples and self.cache == "examples" else set()
-        changed = {f.name for f in fields(self) if getattr(self, f.name) != f.default}
-        return (changed - implied) | vars(self)["_named"]
+        elif self.refresh_every is not None and not self.share_examples:
+            message = "refresh_every needs a cache; with none, every pass is whole"
+            raise SettingError("refresh_every", message)
 
 
-def as_stored(sampler: Sampler) -> Sampler:
-    """With an order of the user's by its name, as runs and calibrations know it."""
-    return (
-        replace(sampler, order=function_name(sampler.order)) if callable(sampler.order) else sampler
-    )
+def given_values(sampler: Sampler) -> dict[str, Any]:
+    """Return the sampler's settings, without the shortcuts that were not given."""
+    values = values_of(sampler, Sampler).items()
+    return {name: x for name, x in values if name in sampler.given or name not in SHORTCUTS}
+
+
+def stored_values(sampler: Sampler) -> dict[str, Any]:
+    """Return the settings as runs and calibrations store them: a user's order is only its name."""
+    order = function_name(sampler.order) if callable(sampler.order) else sampler.order
+    return values_of(sampler, Sampler) | {"order": order}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Decoding:
-    """The settings that shape a query's traces, and so bind a calibration."""
+    """The settings that shape a query's traces. A calibration holds only for their values."""
 
     gen_length: Length = setting(
         256, 'Answer positions, at most 4,096, or "auto" to find a length for each query.'
@@ -146,8 +159,8 @@ class Decoding:
     sampler: Sampler = setting(Sampler(), "How tokens and positions are picked.")
     score: str | Callable[[Any], float] | None = setting(
         "average",
-        f"The confidence that picks the winner: {', '.join(SCORES)}. In Python, also a function of "
-        "a finished placement; the highest wins.",
+        f"The confidence that picks the winner: {', '.join(SCORES)}.",
+        in_python="In Python, also a function of a finished placement; the highest wins.",
     )
     positions: Sequence[int] | None = setting(
         None, "Consider only these placements; -1 is the last."

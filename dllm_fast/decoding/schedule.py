@@ -1,14 +1,13 @@
 """Unmasking schedules: how many tokens each step commits, and which steps need a pass."""
 
 import functools
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from dllm_fast.checks import check_int
-from dllm_fast.decoding.sampler import Length, Sampler
+from dllm_fast.checks import SettingError
+from dllm_fast.decoding.sampler import Sampler
 from dllm_fast.models.model import FAMILIES
 from dllm_fast.ops.step import MAX_LENGTH
 
@@ -16,7 +15,9 @@ MAX_STEPS = 4 * MAX_LENGTH
 
 
 @dataclass(frozen=True)
-class Pass:
+class ScheduledStep:
+    """A step that takes a forward pass, and the number of tokens that it commits."""
+
     step: int
     commits: int
     draw: int | None = None  # the step that seeds its draws, if that is another
@@ -43,13 +44,14 @@ SCHEDULES = {"even": _llada_counts, "timed": _dream_counts}
 
 
 def commit_counts(family: str, length: int, steps: int, block_length: int | None) -> list[int]:
-    """Tokens committed at each step. Blocks share the steps by length, at least one each."""
+    """Return the tokens that each step commits. Blocks share the steps by their lengths."""
     size = min(block_length or length, length)
     blocks = [min(size, length - start) for start in range(0, length, size)]
     if steps < len(blocks):
-        raise ValueError(
+        raise SettingError(
+            "steps",
             f"{steps} steps can't fill {len(blocks)} blocks (gen_length {length}, block_length "
-            f"{size}); raise steps to at least {len(blocks)} or lengthen the blocks"
+            f"{size}); raise steps to at least {len(blocks)} or lengthen the blocks",
         )
     shares = [max(1, steps * block // length) for block in blocks]
     by_need = sorted(range(len(blocks)), key=lambda i: shares[i] * length - steps * blocks[i])
@@ -59,49 +61,34 @@ def commit_counts(family: str, length: int, steps: int, block_length: int | None
     return [k for block, share in zip(blocks, shares, strict=True) for k in within(block, share)]
 
 
-def resolve_length(gen_length: Length) -> Length:
-    if isinstance(gen_length, str):
-        if gen_length != "auto":
-            raise ValueError(f'gen_length must be an integer or "auto", got {gen_length!r:.80}')
-        return gen_length
-    check_int("gen_length", gen_length, 1, MAX_LENGTH)
-    return int(gen_length)
-
-
-def resolve_steps(gen_length: Length, steps: int | None, sampler: Sampler) -> int | None:
-    """None, for an automatic length, is a step for each position."""
-    each = None if gen_length == "auto" else gen_length
-    if steps is None:
-        return each
-    check_int("steps", steps, 1, MAX_STEPS)
-    if sampler.threshold is not None and steps != gen_length:
-        warnings.warn(f"steps={steps} has no effect under a threshold", stacklevel=2)
-        return each
-    return int(steps)
-
-
-def plan_passes(family: str, length: int, steps: int, sampler: Sampler) -> Sequence[Pass]:
-    """The passes of a decode, the final scoring pass included; under a threshold, at most these.
+def make_schedule(
+    family: str, length: int, steps: int, sampler: Sampler
+) -> Sequence[ScheduledStep]:
+    """Return a decode's passes, with the final one that only scores. A threshold may take fewer.
 
     A step that commits nothing has the same input as the next, so the next one's pass serves both.
     """
-    return _plan(family, length, steps, sampler.block_length, sampler.threshold is None)
+    return _schedule(family, length, steps, sampler.block_length, sampler.threshold is None)
 
 
 @functools.lru_cache(maxsize=32)  # so that waiting requests share one
-def _plan(
+def _schedule(
     family: str, length: int, steps: int, block_length: int | None, scheduled: bool
-) -> tuple[Pass, ...]:
+) -> tuple[ScheduledStep, ...]:
     counts = commit_counts(family, length, steps, block_length) if scheduled else [1] * length
-    return (*(Pass(step, k) for step, k in enumerate(counts) if k), Pass(len(counts), 0))
+    return (
+        *(ScheduledStep(step, k) for step, k in enumerate(counts) if k),
+        ScheduledStep(len(counts), 0),
+    )
 
 
-def plan_constrained(free: Sequence[Pass], length: int) -> list[Pass]:
-    """At most these passes, where a grammar may hold each of them to one token.
+def constrained_schedule(free: Sequence[ScheduledStep], length: int) -> list[ScheduledStep]:
+    """Return the longest schedule under a grammar, which may hold each pass to one token.
 
-    They offer as many tokens as the `free` ones, and draw as those do; the last of those repeats.
+    Its passes offer as many tokens as those of the `free` schedule, and make the same draws. The
+    last free pass is repeated as often as needed.
     """
     *busy, last = free[:-1]
-    more = (Pass(last.step + i, last.commits) for i in range(length - len(busy)))
-    passes = [Pass(i, each.commits, each.step) for i, each in enumerate([*busy, *more])]
-    return [*passes, Pass(length, 0)]
+    more = (ScheduledStep(last.step + i, last.commits) for i in range(length - len(busy)))
+    passes = [ScheduledStep(i, each.commits, each.step) for i, each in enumerate([*busy, *more])]
+    return [*passes, ScheduledStep(length, 0)]

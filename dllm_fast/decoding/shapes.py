@@ -1,5 +1,6 @@
 """What an answer must match: a JSON schema or a pattern, checked without a model."""
 
+import functools
 import json
 import re
 from collections.abc import Callable, Mapping
@@ -7,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dllm_fast.checks import check_unicode
+from dllm_fast.checks import blaming, check_unicode
 from dllm_fast.decoding.keywords import MAX_DEPTH, enforceable
 from dllm_fast.decoding.patterns import MAX_PATTERN, SPACE, in_rust
 
@@ -65,6 +66,7 @@ def read_schema(path: str | Path) -> Any:
     return schema
 
 
+@blaming("schema")
 def schema_shape(schema: SchemaLike) -> AnswerShape:
     if isinstance(schema, AnswerShape):
         return schema
@@ -97,9 +99,15 @@ def _check_size(setting: str, text: str, most: int) -> None:
     check_unicode(setting, text)
 
 
+@blaming("regex")
 def regex_shape(pattern: str) -> AnswerShape:
     if not isinstance(pattern, str) or not pattern:
         raise ValueError(f"regex must be a pattern, as text that isn't empty, got {pattern!r:.80}")
+    return _checked_pattern(pattern)
+
+
+@functools.lru_cache(maxsize=64)  # every query of a file asks again
+def _checked_pattern(pattern: str) -> AnswerShape:
     _check_size("regex", pattern, MAX_PATTERN)
     try:  # compiling it takes up to a minute, to fold the case of wide classes
         re._parser.parse(pattern)  # type: ignore[attr-defined]

@@ -1,4 +1,4 @@
-"""The one decode step: a sampler's settings, applied through the fused op to pooled rows."""
+"""The decoding step: applies a sampler to rows of the token pool, through `ops.unmask_step`."""
 
 import functools
 import hashlib
@@ -12,17 +12,17 @@ import torch
 from torch import Tensor
 
 from dllm_fast import ops
-from dllm_fast.decoding.pool import Pool
 from dllm_fast.decoding.priority import Priority, View
 from dllm_fast.decoding.sampler import Sampler
-from dllm_fast.models.forward.flat import Ints
+from dllm_fast.decoding.token_pool import TokenPool
+from dllm_fast.models.forward.packed_batch import Ints
 from dllm_fast.models.model import FAMILIES
 from dllm_fast.ops.reference import ranking_logits
 from dllm_fast.ops.step import ORDERS, Rule, Sampling
 
 
 class RowStep(NamedTuple):
-    """What differs among the rows of one launch."""
+    """One row's operands for `Unmasking`."""
 
     commits: int
     step: int
@@ -32,13 +32,15 @@ class RowStep(NamedTuple):
 
 
 class Predictions(NamedTuple):
+    """The logits of one launch, by rows."""
+
     logits: Tensor  # [B, W, V]
-    twins: Tensor | None  # theirs, under guidance
+    unconditional: Tensor | None  # the logits of the unconditional rows, under guidance
     mask_id: int | None  # None if the head has no row for the mask, and so can't predict it
 
 
 class Unmasking(NamedTuple):
-    """What the rows of one launch share. Its results are their traces."""
+    """The `LogitsConsumer` that commits tokens. Its values are each position's confidence."""
 
     width: int  # answer positions: all of them, or one whole block
     guidance: float
@@ -71,7 +73,7 @@ class Unmasking(NamedTuple):
         )
 
     def narrowed(self, width: int, guided: bool) -> Self:
-        """For a window of `width` positions, or for rows that have no twins."""
+        """Return this consumer for a window of `width` positions, with or without guidance."""
         guidance = self.guidance if guided else 0.0
         same = width == self.width and guidance == self.guidance
         return self if same else self._replace(width=width, guidance=guidance)
@@ -83,15 +85,15 @@ class Unmasking(NamedTuple):
 
     def rows(self, logits: Tensor, mask_id: int) -> Predictions:
         vocab = logits.shape[-1]
-        own, twins = logits.reshape(-1, self.width, vocab), None
+        own, unconditional = logits.reshape(-1, self.width, vocab), None
         if self.guidance:
-            own, twins = own[::2], own[1::2]
-        return Predictions(own, twins, mask_id if mask_id < vocab else None)
+            own, unconditional = own[::2], own[1::2]
+        return Predictions(own, unconditional, mask_id if mask_id < vocab else None)
 
     def fused(
         self, predicted: Predictions, step: int | Tensor, seed: int | Tensor, offset: int | Tensor
     ) -> Callable[..., Tensor]:
-        """The op, given all but the rows' state and the rule for their turns."""
+        """Return `ops.unmask_step`, bound to all but the rows' state and the rule for commits."""
         return functools.partial(
             ops.unmask_step,
             predicted.logits,
@@ -106,11 +108,11 @@ class Unmasking(NamedTuple):
             rank_tempered=self.rank_tempered,
             seed=seed,
             offset=offset,
-            unconditional=predicted.twins,
+            unconditional=predicted.unconditional,
             guidance=self.guidance,
         )
 
-    def launch(self, pool: Pool, logits: Tensor, packed: Tensor) -> Tensor:
+    def launch(self, pool: TokenPool, logits: Tensor, packed: Tensor) -> Tensor:
         predicted = self.rows(logits, pool.mask_id)
         rows = len(predicted.logits)
         commits, step, seed, offset, cells = packed.split_with_sizes(
@@ -122,12 +124,15 @@ class Unmasking(NamedTuple):
         commit = functools.partial(fused, block_length=self.block_length, threshold=self.threshold)
         if self.order in ORDERS:
             trace = commit(tokens, unmask_step, commits, order=self.order)
-        else:  # the op is shown only the masks that this order leaves to it
+        else:
+            # The op doesn't know this order. So it is shown only the masks that the order picks,
+            # and the other positions look committed to it.
             masked = unmask_step < 0
             if self.order == "left" and self.threshold is None and not self.deferred:
                 offered = masked & (masked.cumsum(1) <= commits[:, None])
             else:
-                # A draw depends on the seed, the step and the position alone, so it will recur.
+                # A draw depends only on the seed, the step and the position, so the tokens that are
+                # proposed here are the ones that the op commits below.
                 proposed = tokens.clone()
                 trace = fused(proposed, unmask_step.clone(), self.width)
                 confidence = self.probability(predicted, proposed)
@@ -146,22 +151,22 @@ class Unmasking(NamedTuple):
         return trace
 
     def rankings(self, predicted: Predictions) -> Iterator[Tensor]:
-        """The logits by whose softmax "confidence" and a threshold judge tokens, [W, V].
+        """Yield each row's logits as the confidence order and a threshold see them, [W, V].
 
         They come a row at a time, since each may be a float32 copy.
         """
-        logits, twins, mask_id = predicted
+        logits, unconditional, mask_id = predicted
         rule = Rule(
             mask_id=-1 if mask_id is None else mask_id, banned=self.banned, deferred=self.deferred
         )
         top_k = self.top_k if self.top_k and self.top_k < logits.shape[-1] else 0
         sampling = Sampling(self.temperature, self.top_p or 1.0, top_k, self.rank_tempered)
         for i, own in enumerate(logits):
-            twin = None if twins is None else twins[i]
-            yield ranking_logits(own, twin, self.guidance, rule, sampling)
+            unconditional_row = None if unconditional is None else unconditional[i]
+            yield ranking_logits(own, unconditional_row, self.guidance, rule, sampling)
 
     def probability(self, predicted: Predictions, tokens: Tensor) -> Tensor:
-        """Of `tokens`, [B, W], by their `rankings`."""
+        """Return the probabilities of `tokens`, [B, W], under the softmax of `rankings`."""
         rows = []
         for ranking, ids in zip(self.rankings(predicted), tokens, strict=True):
             most, best = ops.confidence(ranking, self.backend)
@@ -170,7 +175,7 @@ class Unmasking(NamedTuple):
         return torch.stack(rows)
 
     def _contenders(self, priority: Tensor, view: View, commits: Tensor) -> tuple[Tensor, Tensor]:
-        """The positions that are sure of their turn, and those that tie for the last turns.
+        """Return the positions that are sure to be committed, and those that tie for the rest.
 
         The op settles a tie, by a confidence that is finer than float32.
         """
@@ -187,7 +192,10 @@ class Unmasking(NamedTuple):
 
 
 def row_seed(sampler: Sampler, row: Sequence[int]) -> int:
-    """An int64 that depends only on the seed and the row's tokens; without one, a new one."""
+    """Return a row's own int64 seed, from the sampler's seed and the row's tokens.
+
+    A sampler with no seed gives a new one each time.
+    """
     if not sampler.temperature and sampler.order != "random":
         return 0
     seed = secrets.randbits(64) if sampler.seed is None else int(sampler.seed)

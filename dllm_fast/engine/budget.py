@@ -1,4 +1,4 @@
-"""How much may run at once, and the refusal of a request that can't fit at all."""
+"""The token budget, which limits how much runs at once, and the machine's memory behind it."""
 
 import functools
 import os
@@ -13,7 +13,7 @@ from dllm_fast.checks import check_int
 from dllm_fast.models.forward.caching import CachingForward
 from dllm_fast.models.model import Model
 
-# Tokens a pass. A CPU gains nothing once a pass outgrows its caches.
+# The tokens of one pass. A CPU gains nothing once a pass outgrows its caches.
 CPU_PASS, GPU_PASS = 2048, 16384
 _CPU_TOKENS, _GPU_TOKENS = 2**15, 2**17  # held at once, where memory would allow more
 _PATIENCE, _MOST_PATIENCE = 16, 1024  # passes
@@ -22,12 +22,15 @@ _TOKEN = 24  # bytes: in the row's list, its tensor, and the result's list
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
-class NoRoom(MemoryError, torch.OutOfMemoryError):
-    """Not even one row fits. The message says what to lower."""
+class RowTooLarge(MemoryError, torch.OutOfMemoryError):
+    """Raised when not even one row fits in memory. The message says what to lower."""
 
 
 def check_memory(placements: int, passes: int, steps: int, gen_length: int, length: int) -> None:
-    """Each placement has a trace by passes while it decodes, and one by steps in the result."""
+    """Refuse a request whose traces could never fit in the host's memory.
+
+    Each placement has one trace by passes while it decodes, and another by steps in the result.
+    """
     need = placements * (_CONFIDENCE * gen_length * (passes + steps + 1) + _TOKEN * length)
     if need > (limit := host_memory()):
         raise ValueError(
@@ -38,7 +41,7 @@ def check_memory(placements: int, passes: int, steps: int, gen_length: int, leng
 
 
 def host_memory() -> int:
-    """The most that this process could ever hold, in bytes."""
+    """Return the most bytes that this process could ever hold."""
     allowed = resource.getrlimit(resource.RLIMIT_AS)[0]
     return _installed() if allowed == resource.RLIM_INFINITY else min(allowed, _installed())
 
@@ -51,22 +54,22 @@ def _installed() -> int:
 
 
 class Budget:
-    """How many tokens the rows under way may hold, and how many one pass may compute.
+    """How many tokens the running rows may hold, and how many one pass may compute.
 
     Running out of memory lowers them. They double again after some passes with no failure, and each
     time that proves too soon, the wait doubles.
     """
 
-    def __init__(self, tokens: int, per_pass: int, largest_arena: int = sys.maxsize) -> None:
+    def __init__(self, tokens: int, per_pass: int, largest_kv_cache: int = sys.maxsize) -> None:
         self.tokens, self.per_pass = self._full = tokens, per_pass
-        self._largest_arena = largest_arena
-        self._calm, self._patience, self._probing = 0, _PATIENCE, False
+        self._largest_kv_cache = largest_kv_cache
+        self._good_passes, self._patience, self._just_raised = 0, _PATIENCE, False
 
     @classmethod
     def of(cls, model: Model, token_budget: int | None) -> Self:
         device, fitting = torch.device(model.device), sys.maxsize
         if isinstance(model.forward, CachingForward):
-            fitting = max(1, _for_an_arena(device) // model.forward.bytes_a_token)
+            fitting = max(1, _kv_cache_bytes(device) // model.forward.bytes_per_token)
         if token_budget is not None:
             check_int("token_budget", token_budget, 1)
             return cls(int(token_budget), int(token_budget), fitting)
@@ -76,44 +79,46 @@ class Budget:
         return cls(min(tokens, fitting), per_pass, fitting)
 
     @property
-    def arena(self) -> int:
-        """The tokens to make room for, once rows are cached."""
-        return min(self.tokens, self._largest_arena)
+    def kv_cache(self) -> int:
+        """The capacity to give a new KV cache, in tokens."""
+        return min(self.tokens, self._largest_kv_cache)
 
-    def for_primed(self, held: int) -> int:
-        """The tokens that primed sets may have beside `held` in rows: the rest, or a quarter.
+    def for_shared_prompts(self, held: int) -> int:
+        """Return the tokens that shared prompts may take while running rows hold `held`.
 
-        They lie outside the arena, so they never get more than a quarter of the largest.
+        They get the rest of the budget, and at least a quarter of it. They lie outside the KV
+        cache, so they never get more than a quarter of the largest cache that memory allows.
         """
-        return min(max(self.tokens - held, self.tokens // 4), self._largest_arena // 4)
+        return min(max(self.tokens - held, self.tokens // 4), self._largest_kv_cache // 4)
 
     @property
     def lowered(self) -> bool:
         return (self.tokens, self.per_pass) != self._full
 
     def lower(self, *, tokens: int | None = None, per_pass: int | None = None) -> None:
-        """To half of what failed."""
+        """Lower a limit to half of the size that ran out of memory."""
         if tokens is not None:
             self.tokens = max(1, min(self.tokens, tokens // 2))
         if per_pass is not None:
             self.per_pass = max(1, min(self.per_pass, per_pass // 2))
-        if self._probing:
+        if self._just_raised:
             self._patience = min(2 * self._patience, _MOST_PATIENCE)
-        self._calm, self._probing = 0, False
+        self._good_passes, self._just_raised = 0, False
 
-    def passed(self) -> None:
-        self._calm += 1
-        if self._calm >= self._patience and self.lowered:
+    def note_pass(self) -> None:
+        """Count a pass, and double lowered limits once enough passes have gone by."""
+        self._good_passes += 1
+        if self._good_passes >= self._patience and self.lowered:
             self.tokens, self.per_pass = map(min, (2 * self.tokens, 2 * self.per_pass), self._full)
-            self._calm, self._probing = 0, True
+            self._good_passes, self._just_raised = 0, True
 
     def restore(self) -> None:
         self.tokens, self.per_pass = self._full
-        self._patience, self._probing = _PATIENCE, False
+        self._patience, self._just_raised = _PATIENCE, False
 
 
-def _for_an_arena(device: torch.device) -> int:
-    """Bytes. The rest is for a pass's activations and logits, and for the user."""
+def _kv_cache_bytes(device: torch.device) -> int:
+    """Return the bytes for a KV cache. The rest is for activations, logits and the user."""
     if device.type != "cuda":
         return host_memory() // 4
     unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)

@@ -1,34 +1,42 @@
-"""What a driver runs. A program is a generator that yields each `Work` that it needs done, and
-returns its result. A `Job` is a program under way, and a `Share` has the jobs of one request.
+"""What the engine runs.
+
+A program is a generator that yields each `Work` that it needs done, and then returns its result.
+A `Job` is a running program, and a `RequestGroup` holds the jobs of one client's request.
 """
 
 from collections import deque
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator
 from dataclasses import dataclass, field
 from typing import Any, Generic, Protocol, TypeVar, cast
 
-from dllm_fast.decoding.pool import Entry, Pool
+from dllm_fast.decoding.sequence import FirstSlots
+from dllm_fast.decoding.token_pool import ScheduledRow, TokenPool
 
 T = TypeVar("T")
+Passes = Generator[list[ScheduledRow], None, None]
 
 
 class Work(Protocol):
-    """A decode or a weighing."""
+    """A series of forward passes: a `DecodeWork` or a `ScoringWork`."""
 
-    length: int  # of its longest row
-    twins: int  # rows that must share a pass
-    cached: bool
+    row_length: int  # of the longest row
+    rows_per_placement: int  # 2 under guidance. Both rows must be in the same pass.
+    cached: bool  # whether its rows need slots in the KV cache
 
     @property
-    def share_done(self) -> float: ...
+    def fraction_done(self) -> float: ...
 
-    def rows(self, per_pass: int) -> int:
-        """The most rows that it would put in a pass, where a pass has about this many tokens."""
+    def rows_wanted(self, per_pass: int) -> int:
+        """Return the most rows that it would put in a pass of about `per_pass` tokens."""
 
     def passes(
-        self, pool: Pool, leases: Sequence[int | None], give_back: Callable[[int], None]
-    ) -> Generator[list[Entry], None, None]:
-        """From the start, with a row for each lease. Each list is launched before it resumes."""
+        self, pool: TokenPool, first_slots: FirstSlots, free_slots: Callable[[int], None]
+    ) -> Passes:
+        """Yield the rows of each pass, which the engine launches before it resumes the generator.
+
+        The work may use as many rows at once as `first_slots` has entries. It calls `free_slots`
+        with any that it no longer needs. After running out of memory, the engine calls this again.
+        """
 
 
 Program = Generator[Work, None, T]
@@ -36,38 +44,41 @@ Watch = Callable[[Any], object]  # called with the work, after each of its passe
 
 
 @dataclass(eq=False, kw_only=True)
-class Share:
-    """One client's request. However many jobs it has, they take one turn and one part of a budget.
+class RequestGroup:
+    """The jobs of one client's request, which count as one for fairness and for the budget.
 
-    That part is half, unless the request is the driver's `only` one. A job that would hold more
-    gets fewer rows. A cached one must then compute keys and values again, so it `evicts` by choice.
+    Attributes:
+        only: Whether this is the engine's only request. Any other may hold half of the budget, and
+            a job that would hold more gets fewer rows.
+        evicts: Whether that limit applies to cached jobs too. With fewer rows, their placements
+            evict each other from the KV cache and are computed again.
     """
 
     only: bool = False
     evicts: bool = False
 
     backlog: "deque[Job]" = field(default_factory=deque, init=False)  # jobs that have not begun
-    waiting: int = field(default=0, init=False)  # jobs that have begun, and have no rows
-    tokens: int = field(default=0, init=False)  # in the rows of the rest
+    waiting: int = field(default=0, init=False)  # jobs that have begun, and wait for rows
+    tokens: int = field(default=0, init=False)  # in the rows of its running jobs
 
 
 @dataclass(eq=False)
 class Job(Generic[T]):
-    """One program under way. Once it is `done`, it has an `error` or a `value`."""
+    """One running program. Once it is `done`, it has an `error` or a `value`."""
 
     program: Program[T]
     watch: Watch | None
-    share: Share
+    group: RequestGroup
     done: bool = False
     value: T | None = None
     error: BaseException | None = None
     seconds: float = 0.0  # its share of the time, by its share of each pass's tokens
 
     work: Work = field(init=False)
-    passes: Generator[list[Entry], None, None] | None = None
-    entries: list[Entry] = field(default_factory=list)  # of its next pass
-    leases: set[int] = field(default_factory=set)
-    rows: int = 0  # that it holds
+    passes: Passes | None = None
+    scheduled_rows: list[ScheduledRow] = field(default_factory=list)  # of its next pass
+    first_slots: set[int] = field(default_factory=set)
+    rows: int = 0  # how many it has been granted
     rows_alone: int | None = None  # once it has run out of memory, it runs alone with at most these
 
     @property

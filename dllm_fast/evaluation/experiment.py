@@ -1,6 +1,5 @@
 """One run to make: its task, queries and settings, and how an answer is judged."""
 
-import dataclasses
 import re
 import warnings
 from collections.abc import Callable, Mapping
@@ -19,9 +18,11 @@ from dllm_fast.models.tokens import decode, encode
 from dllm_fast.prompts.prompt import answer_lead
 from dllm_fast.prompts.wording import SEPARATOR, split_template, warn_of_unfilled
 from dllm_fast.routing.length import LONGEST
-from dllm_fast.routing.request import Request
+from dllm_fast.routing.options import Options
+from dllm_fast.routing.plan import Plan
+from dllm_fast.routing.resolve import resolve
 from dllm_fast.routing.results import final_text
-from dllm_fast.routing.settings import Settings, extractor
+from dllm_fast.routing.settings import extractor
 from dllm_fast.tasks import Row, Task, get_task
 from dllm_fast.tasks.sudoku import with_clues
 
@@ -39,31 +40,28 @@ class Experiment:
     selection: Selection
     folder: Path
     draw: Json  # the limit and seeds of `selection`, for the manifest
-    settings: Settings
+    options: Options
     attention: int  # queries whose attention flow is recorded
     grader: Callable[[str, Row], bool] | None = None  # the user's, in place of the task's
     traces: bool = False  # whether they are stored whole
     token_budget: int | None = None
-    trims_space: bool = False  # a run of version 1 ends no query with a space, and goes on so
     field: str | None = None  # the blank that is graded
 
     def examples_of(self, query: Query) -> Pairs:
         return self.selection.examples if query.examples is None else query.examples
 
-    def request(self, model: Model, query: Query | None = None) -> Request:
-        """With no query, the shortest that this run could ask, to check or to warm up with."""
+    def plan(self, model: Model, query: Query | None, options: Options | None = None) -> Plan:
+        """Return a query's plan, by default under the run's own options.
+
+        With no query, it is the shortest plan that this run could make, to check or to warm up.
+        """
         if query is None:
-            empty = ("", *("" for _ in self.settings.blanks or ["output"]))
-            text = "x" if self.settings.choices else ""  # an empty query gets no choice
+            empty = ("", *("" for _ in self.options.blanks or ["output"]))
+            text = "x" if self.options.choices else ""  # an empty query gets no choice
             examples = self.selection.examples or [empty] * self.selection.shots
         else:
             text, examples = query.input, self.examples_of(query)
-        request = Request.of(model, text, examples, self.settings)
-        if not self.trims_space or self.settings.chat:
-            return request
-        lead = split_template(self.settings.template)[0].rstrip(" ").replace("{input}", text)
-        prompt = dataclasses.replace(request.prompt, query=encode(model.tokenizer, lead))
-        return dataclasses.replace(request, prompt=prompt)
+        return resolve(model, text, examples, options or self.options)
 
     def said(self, text: str, fields: Mapping[str, str] | None) -> Said:
         """Of a finished placement."""
@@ -71,10 +69,10 @@ class Experiment:
 
     def judge(self, model: Model, said: Said, query: Query) -> tuple[str | None, bool]:
         """The final answer that a vote counts, and whether the graded text is right."""
-        vote, (text, last) = self.settings.vote, said
+        vote, (text, last) = self.options.vote, said
         answer = self.task.extract(last) if vote is None else extractor(vote)(last)
         final = answer if answer is None or isinstance(answer, str) else repr(answer)
-        spellings = [text] if self.settings.choices else _spellings(model, text, query.gold)
+        spellings = [text] if self.options.choices else _spellings(model, text, query.gold)
         if self.grader is None:
             return final, any(self.task.grade(spelling, query.row) for spelling in spellings)
         try:
@@ -105,23 +103,23 @@ def _spellings(model: Model, text: str, gold: str) -> list[str]:
     return [other for other in others if other == text or encode(tokenizer, other) == ids]
 
 
-def task_settings(task: Task, options: Json) -> Settings:
-    """The task's own settings, under the `options` of `route` that were given."""
+def task_options(task: Task, arguments: Json) -> Options:
+    """The task's own settings, under the `arguments` of `route` that were given."""
     own: Json = {n: getattr(task, n) for n in ("template", "instruction", "stop", "gen_length")}
     frame = {"template": task.template, "separator": SEPARATOR}
-    if any(options.get(name, value) != value for name, value in frame.items()):
+    if any(arguments.get(name, value) != value for name, value in frame.items()):
         own["stop"] = None  # the task's stop strings belong to its own frame
-    if options.get("chat"):
+    if arguments.get("chat"):
         del own["template"]
-    if options.get("blanks"):
+    if arguments.get("blanks"):
         del own["gen_length"]
-    return Settings(**own | options)
+    return Options.read(**own | arguments)
 
 
 def plan_experiment(
     name: str,
     folder: Path,
-    options: Json,
+    arguments: Json,
     *,
     attention: int = 0,
     allow_code_execution: bool = False,
@@ -153,24 +151,24 @@ def plan_experiment(
         check_int("token_budget", token_budget, 1)
     draw: Json = {"limit": limit, "seed": seed}
     draw["example_seed"] = seed if example_seed is None else example_seed
-    settings = task_settings(task, options)
-    if settings.score is None:
+    options = task_options(task, arguments)
+    if options.score is None:
         raise ValueError("a run stores every score, so score can't be None")
     source |= {"limit": limit, "seed": seed, "example_seed": example_seed}
-    if blanks := list(settings.blanks or ()):
+    if blanks := list(options.blanks or ()):
         check_choice("field", field := field or blanks[-1], blanks)
     elif field is not None:
         raise ValueError(f"field names the blank to grade, and {field!r:.40} is none; add blanks")
     selection = select(task, whole_rows=grader is not None, blanks=blanks, graded=field, **source)
-    warn_of_unfilled(settings.template, selection.columns, blanks)
+    warn_of_unfilled(options.template, selection.columns, blanks)
     shown = [(x, ys[blanks.index(field)] if field else ys[0]) for x, *ys in selection.examples]
-    warn_of_missing_classes(shown, selection.pool, settings.choices)
+    warn_of_missing_classes(shown, selection.pool, options.choices)
     experiment = Experiment(
         task,
         selection,
         folder,
         draw,
-        settings,
+        options,
         attention,
         grader,
         traces,
@@ -182,7 +180,7 @@ def plan_experiment(
 
 
 def _warn_of_unlisted_golds(experiment: Experiment) -> None:
-    choices, queries = experiment.settings.choices, experiment.selection.queries
+    choices, queries = experiment.options.choices, experiment.selection.queries
     if choices is None or experiment.grader is not None or experiment.task.name != "custom":
         return
     if unlisted := [query.gold for query in queries if query.gold not in choices]:
@@ -194,20 +192,18 @@ def _warn_of_unlisted_golds(experiment: Experiment) -> None:
 
 
 def warn_of_unreachable_golds(experiment: Experiment, model: Model) -> None:
-    settings, queries = experiment.settings, experiment.selection.queries
+    options, queries = experiment.options, experiment.selection.queries
     examples = experiment.examples_of(queries[0])
-    most = LONGEST if settings.gen_length == "auto" else settings.gen_length
-    template, limit, cure = settings.template, f"gen_length {settings.gen_length}", "--gen-length "
-    if settings.blanks and (field := experiment.field):  # as if it were the only one
-        i, most = list(settings.blanks).index(field), settings.blanks[field]
-        template = f"{{input}}{split_template(template, settings.blanks)[i]}{{output}}"
+    most = LONGEST if options.gen_length == "auto" else options.gen_length
+    template, limit, cure = options.template, f"gen_length {options.gen_length}", "--gen-length "
+    if options.blanks and (field := experiment.field):  # as if it were the only one
+        i, most = list(options.blanks).index(field), options.blanks[field]
+        template = f"{{input}}{split_template(template, options.blanks)[i]}{{output}}"
         examples = [(x, ys[i]) for x, *ys in examples]
         limit, cure = f"the blank's {most}", f"--blank {field}="
     space = answer_lead(model.tokenizer, template, examples, queries[0].input)
-    if settings.chat:
+    if options.chat:
         space = ""
-    elif experiment.trims_space and " {output}" in settings.template:
-        space = " "
     golds = [encode(model.tokenizer, space + query.gold) for query in queries]
     lengths = [*map(len, golds)]
     if long := sum(length > most for length in lengths):

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator, Sequence
 
 from dllm_fast.decoding.history import NoSoftmax
-from dllm_fast.engine.budget import NoRoom
+from dllm_fast.engine.budget import RowTooLarge
 from dllm_fast.evaluation.attention import attention_record
 from dllm_fast.evaluation.experiment import Experiment
 from dllm_fast.evaluation.schema import Asked, Entry, Failed, Scored
@@ -13,8 +13,8 @@ from dllm_fast.evaluation.selection import Query
 from dllm_fast.evaluation.traces import graded, trace_record
 from dllm_fast.models.model import Model
 from dllm_fast.prompts.prompt import PromptTooLong
+from dllm_fast.routing.plan import Plan
 from dllm_fast.routing.programs import Decoded, decode_each
-from dllm_fast.routing.request import Request
 from dllm_fast.routing.results import Decodes, choose
 
 STATIC_TIMINGS = 3  # queries that run alone, and then as a static decode, for their latency
@@ -28,9 +28,9 @@ def records(
     One that runs out of memory gets no record, since it may fit next time. That is raised last.
     """
 
-    def ask(query: Query) -> Request | Exception:
+    def ask(query: Query) -> Plan | Exception:
         try:
-            return experiment.request(model, query)
+            return experiment.plan(model, query)
         except PromptTooLong as error:
             return error
 
@@ -42,36 +42,37 @@ def records(
     _warm_up(experiment, model)
     no_room = []
     for (index, query), done in zip(queries, decoded(), strict=True):
-        if isinstance(done.outcome, NoRoom):
+        if isinstance(done.outcome, RowTooLarge):
             no_room.append(f"query {query.id}: {done.outcome}")
         else:
             yield _record(experiment, model, index, query, done)
     if no_room:
-        raise NoRoom(
+        raise RowTooLarge(
             f"{no_room[0]}. The same command tries again the {len(no_room):,} that didn't fit; "
             "the other queries are stored"
         )
 
 
-def _alone(model: Model, request: Request | Exception) -> Decoded:
+def _alone(model: Model, plan: Plan | Exception) -> Decoded:
     start = time.perf_counter()
-    (done,) = decode_each(model, [request])  # results are on the host, so the device has finished
+    (done,) = decode_each(model, [plan])  # results are on the host, so the device has finished
     return done._replace(seconds=time.perf_counter() - start)
 
 
 def _warm_up(experiment: Experiment, model: Model) -> None:
     """One step as a batch and one as a single row, so that no latency holds a compiler's time."""
-    request = experiment.request(model)
-    sampler = dataclasses.replace(experiment.settings.sampler, block_length=None, threshold=None)
+    plan = experiment.plan(model, None)
     brief = dataclasses.replace(
-        request.settings,
-        gen_length=request.gen_length,
+        experiment.options,
+        fast=False,
+        gen_length=plan.gen_length,
         steps=1,
-        sampler=sampler,
+        sampler=dataclasses.replace(plan.sampler, block_length=None, threshold=None),
         search="exhaustive",
     )
-    for settings in (brief, brief.static()):
-        if isinstance(outcome := _alone(model, request.under(settings)).outcome, Exception):
+    for options in (brief, brief.static()):
+        outcome = _alone(model, experiment.plan(model, None, options)).outcome
+        if isinstance(outcome, Exception):
             raise outcome
 
 
@@ -79,15 +80,15 @@ def _record(experiment: Experiment, model: Model, index: int, query: Query, done
     asked: Asked = {"id": query.id, "input": query.input, "gold": query.gold}
     if query.examples is not None:
         asked["examples"] = [*map(list, query.examples)]
-    decodes, request = done.outcome, done.request
+    decodes, plan = done.outcome, done.plan
     if isinstance(decodes, PromptTooLong | NoSoftmax):
         return Failed(**asked, error=str(decodes))
     if isinstance(decodes, Exception):
         raise decodes
     assert decodes is not None
-    assert request is not None
+    assert plan is not None
 
-    result = choose(decodes, experiment.settings)
+    result = choose(decodes, plan)
     said = {p.position: experiment.said(p.text, p.fields) for p in result.placements if p.finished}
     judged = {texts: experiment.judge(model, texts, query) for texts in set(said.values())}
     record = Scored(
@@ -106,9 +107,9 @@ def _record(experiment: Experiment, model: Model, index: int, query: Query, done
         ],
     )
     if index < STATIC_TIMINGS:
-        static = _alone(model, request.under(request.settings.static()))
+        static = _alone(model, experiment.plan(model, query, experiment.options.static()))
         if isinstance(static.outcome, Decodes):
             record["static_seconds"] = static.seconds
     if index < experiment.attention:
-        record["attention"] = attention_record(model, request.prompt, result)
+        record["attention"] = attention_record(model, plan.prompt, result)
     return record

@@ -12,32 +12,23 @@ from typing import Any, NamedTuple, TypeVar
 import torch.distributed as dist
 
 from dllm_fast import environment
-from dllm_fast.declare import function_name, values_of
-from dllm_fast.decoding.sampler import Sampler
+from dllm_fast.declare import function_name
+from dllm_fast.decoding.sampler import SHORTCUTS, given_values
 from dllm_fast.evaluation import schema, store
 from dllm_fast.evaluation.experiment import Experiment, warn_of_unreachable_golds
 from dllm_fast.evaluation.recording import records
 from dllm_fast.evaluation.schema import Entry, Json, Manifest, is_scored, winner
-from dllm_fast.evaluation.selection import Query, Selection
+from dllm_fast.evaluation.selection import Query
 from dllm_fast.models.identity import differing_part
 from dllm_fast.models.model import Model
-from dllm_fast.prompts.cutting import how_tokenized
 from dllm_fast.prompts.prompt import PromptTooLong
 from dllm_fast.routing.distributed import gather
-from dllm_fast.routing.fast import CHOSEN
-from dllm_fast.routing.length import LONGEST
-from dllm_fast.routing.request import check_forward
+from dllm_fast.routing.resolve import check_forward
 from dllm_fast.routing.settings import from_flat
-from dllm_fast.search import get_search, read_search
+from dllm_fast.search import read_search
 
 T = TypeVar("T")
 Progress = Callable[[int, int, int, int], object]  # done, in all, scored, right
-
-_WORDS = ("template", "separator", "instruction", "chat")
-_CHANGED_SINCE_VERSION_1 = {
-    "instruction": r"--instruction no longer turns \n, \t and \\ into other characters",
-    "data": "that run counted every column, used or not, and read each cell as it was encoded",
-}
 
 
 class Resumed(NamedTuple):
@@ -64,9 +55,9 @@ def evaluate(
         everywhere(
             lambda: None if rank else stack.enter_context(store.sole_writer(experiment.folder))
         )
-        if (asked := experiment).settings.fast:
-            choices = everywhere(lambda: {} if rank else _choices_of_fast(asked, load))[0]
-            experiment = _with(asked, choices)
+        if (asked := experiment).options.fast:
+            shortcuts = everywhere(lambda: {} if rank else _shortcuts_of_run(asked, load))[0]
+            experiment = _with_shortcuts(asked, shortcuts)
         manifests = everywhere(lambda: _manifest(experiment, load(), ranks))
         if len({(m["data"]["digest"], m["settings"]["own_examples"]) for m in manifests}) > 1:
             raise ValueError("the ranks read different data; give them one file, and no pipe")
@@ -75,7 +66,6 @@ def evaluate(
             return None if rank else _start_or_resume(experiment, load(), manifests[0])
 
         stored, done = next(filter(None, everywhere(resume)))
-        experiment = dataclasses.replace(experiment, trims_space=stored["version"] == 1)
         todo = [item for item in enumerate(experiment.selection.queries) if item[1].id not in done]
         mine, grades = todo[rank::ranks], list(done.values())
 
@@ -85,13 +75,12 @@ def evaluate(
                 progress(len(grades), len(done) + len(mine), scored, grades.count(True))
 
         def work() -> None:
-            if mine and rank == 0 and experiment.settings.choices is None:
+            if mine and rank == 0 and experiment.options.choices is None:
                 warn_of_unreachable_golds(experiment, load())
             report()
             with store.appender(experiment.folder, rank) as append:
                 for record in records(experiment, load(), mine) if mine else ():
-                    if "run" in stored:
-                        record["run"] = stored["run"]
+                    record["run"] = stored["run"]
                     append(record)
                     grades.append(_is_right(record))
                     report()
@@ -107,52 +96,60 @@ def evaluate(
         everywhere(work_aloud)
 
 
-def _choices_of_fast(experiment: Experiment, load: Callable[[], Model]) -> Json:
-    """They are made once for a run, and one that has begun keeps its own."""
-    asked, folder, then = experiment.settings, experiment.folder, None
-    if (folder / store.MANIFEST).exists():
-        stored = store.read_manifest(folder)
-        then = stored["settings"] if next(store.read_entries(folder, stored), None) else None
-    if then and then["fast"]:
-        sampler, search = then["sampler"], read_search(then["search"])
+def _shortcuts_of_run(experiment: Experiment, load: Callable[[], Model]) -> Json:
+    """Return what `fast` picks for the whole run, which is what it picks for the first query.
+
+    A run that has begun keeps its own, since a larger sample may start with another query.
+    """
+    options, stored = experiment.options, _begun_run(experiment.folder)
+    if stored and stored["settings"]["fast"]:
+        settings = stored["settings"]
     else:
         try:
-            now = experiment.request(load(), experiment.selection.queries[0]).settings
+            settings = experiment.plan(load(), experiment.selection.queries[0]).stored()
         except PromptTooLong:
-            now = experiment.request(load()).settings
-        sampler, search = values_of(now.sampler, Sampler), get_search(now.search)
-    found = {name: sampler[name] for name in CHOSEN - asked.sampler._given}
-    return found | {"search": asked.search or search}
+            settings = experiment.plan(load(), None).stored()
+    picked = {n: settings["sampler"][n] for n in SHORTCUTS if n not in options.sampler.given}
+    return picked | {"search": options.search or read_search(settings["search"])}
 
 
-def _with(experiment: Experiment, choices: Json) -> Experiment:
-    """The sampler's fields among `choices` are written out, so `fast` can't choose them again."""
-    own = from_flat(values_of(experiment.settings.sampler, Sampler) | choices)
-    return dataclasses.replace(experiment, settings=dataclasses.replace(experiment.settings, **own))
+def _with_shortcuts(experiment: Experiment, shortcuts: Json) -> Experiment:
+    """Give the shortcuts as if the user had, so that `fast` can't pick others for another query."""
+    given = from_flat(given_values(experiment.options.sampler) | shortcuts)
+    return dataclasses.replace(experiment, options=dataclasses.replace(experiment.options, **given))
+
+
+def _begun_run(folder: Path) -> Manifest | None:
+    """Return the manifest of the run in `folder`, if it has at least one record."""
+    if not ((folder / store.MANIFEST).exists() or store.record_files(folder)):
+        return None
+    stored = store.read_manifest(folder)
+    return stored if next(store.read_entries(folder, stored), None) else None
 
 
 def _manifest(experiment: Experiment, model: Model, ranks: int) -> Manifest:
-    request = experiment.request(model)  # it checks every setting before any is stored
-    settings, selection = experiment.settings, experiment.selection
-    check_forward(model, settings)
-    own = {"score": settings.score, "vote": settings.vote, "grader": experiment.grader}
+    plan = experiment.plan(model, None)  # this checks every setting before any is stored
+    options, selection = experiment.options, experiment.selection
+    check_forward(model, plan.sampler)
+    longest = plan.automatic.cap if plan.automatic else options.gen_length
+    own = {"score": options.score, "vote": options.vote, "grader": experiment.grader}
     manifest = {
         "format": schema.FORMAT,
         "version": schema.VERSION,
         "settings": {
             "task": experiment.task.name,
-            "shots": request.shots,
-            **settings.stored(),
-            **dataclasses.asdict(request.conditions),
+            "shots": plan.shots,
+            **plan.stored(),
+            **plan.conditions.to_dict(),
             **{name: function_name(value) for name, value in own.items() if callable(value)},
             **experiment.draw,
             "own_examples": selection.own_digest,
             "attention": experiment.attention,
-            **({"longest": request.longest or LONGEST} if settings.fast else {}),
-            **how_tokenized(model.tokenizer, settings),
+            **({"longest": longest} if options.fast else {}),
             **({"traces": True} if experiment.traces else {}),
             **({"field": experiment.field} if experiment.field else {}),
         },
+        "grader": experiment.task.grader,
         "queries": len(selection.queries),
         "examples": selection.examples,
         "data": selection.identity,
@@ -167,25 +164,20 @@ def _manifest(experiment: Experiment, model: Model, ranks: int) -> Manifest:
 def _start_or_resume(experiment: Experiment, model: Model, manifest: Manifest) -> Resumed:
     """What the folder already holds. Other settings are refused once it holds a record."""
     folder = experiment.folder
-    if (folder / store.MANIFEST).exists() or store.record_files(folder):
-        stored = store.read_manifest(folder)
-        if next(store.read_entries(folder, stored), None):
-            _refuse_other_run(folder, stored, manifest, experiment.selection)
-            done = _done(experiment, model, stored)
-            if manifest["queries"] > stored["queries"]:
-                stored["queries"] = manifest["queries"]
-                stored["settings"]["limit"] = manifest["settings"]["limit"]
-            stored["columns"] = manifest["columns"]
-            stored["loading"] = manifest["loading"] or stored["loading"]
-            if stored != store.read_manifest(folder):
-                store.write_manifest(folder, stored)
-            return Resumed(stored, done)
+    if stored := _begun_run(folder):
+        _refuse_other_run(folder, stored, manifest)
+        done = _done(experiment, model, stored)
+        if manifest["queries"] > stored["queries"]:
+            stored["queries"] = manifest["queries"]
+            stored["settings"]["limit"] = manifest["settings"]["limit"]
+        stored["columns"] = manifest["columns"]
+        stored["loading"] = manifest["loading"] or stored["loading"]
+        if stored != store.read_manifest(folder):
+            store.write_manifest(folder, stored)
+        return Resumed(stored, done)
     # The same command on the same weights names its run alike, so its records may be pooled.
     whose = json.dumps([_identity(manifest), manifest["settings"]["fingerprint"]], sort_keys=True)
-    manifest |= {
-        "run": hashlib.sha256(whose.encode()).hexdigest()[:12],
-        "grader": experiment.task.grader,
-    }
+    manifest["run"] = hashlib.sha256(whose.encode()).hexdigest()[:12]
     store.write_manifest(folder, manifest)
     return Resumed(manifest, {})
 
@@ -203,18 +195,15 @@ def _done(experiment: Experiment, model: Model, stored: Manifest) -> dict[int, b
         return (r for r in store.read_entries(experiment.folder, stored, ids) if r["id"] in queries)
 
     done = {record["id"]: _is_right(record) for record in entries()}
-    # A user's function has no version, and may have been edited.
-    own = experiment.grader is not None or callable(experiment.settings.vote)
-    # Before version 3, a right answer was wrong if the tokenizer spelled it otherwise.
-    corrected = stored["version"] < 3 or stored.get("grader") != experiment.task.grader
-    if own or (corrected and len(done) < len(queries)):
+    if experiment.grader is not None or callable(experiment.options.vote):
+        # A user's function has no version, and may have been edited.
         for record in entries():
             _refuse_other_grades(experiment, model, queries[record["id"]], record)
     return done
 
 
 def _refuse_other_grades(experiment: Experiment, model: Model, query: Query, record: Entry) -> None:
-    """A corrected grader may finish a run in which it would have changed nothing."""
+    """Refuse to resume if a user's function now judges a stored answer otherwise."""
     placements = record["placements"] if is_scored(record) else []
     judged = {
         experiment.said(p["text"], p.get("fields")): (p["answer"], p["correct"])
@@ -230,9 +219,16 @@ def _refuse_other_grades(experiment: Experiment, model: Model, query: Query, rec
             )
 
 
-def _refuse_other_run(
-    folder: Path, stored: Manifest, manifest: Manifest, selection: Selection
-) -> None:
+def _refuse_other_run(folder: Path, stored: Manifest, manifest: Manifest) -> None:
+    same_task = stored["settings"]["task"] == manifest["settings"]["task"]
+    other_grader = same_task and stored.get("grader") != manifest["grader"]
+    if stored["version"] != schema.VERSION or other_grader:
+        release = stored["versions"].get("dllm-fast")
+        raise ValueError(
+            f"{folder} was made by another release, dllm-fast {release}, whose answers or grades "
+            "may differ; report still opens it. Finish it with that release, or choose another "
+            "folder"
+        )
     then, now = stored["settings"], manifest["settings"]
     part = differing_part(then["model"], then["fingerprint"], now["model"], now["fingerprint"])
     if part is not None:
@@ -240,24 +236,10 @@ def _refuse_other_run(
             f"{folder} holds a run of {then['model']}, and this model differs in its "
             f"{part}; resume it with its own model, or choose another folder"
         )
-    if now["own_examples"] and not then["own_examples"] and then["shots"]:
-        raise ValueError(
-            f"{folder} holds a run that didn't use the rows' own examples, and this one would; "
-            "choose another folder, or rename the 'examples' column to resume without them"
-        )
-    if "tokenization" in now.keys() - then.keys() and all(then[n] == now[n] for n in _WORDS):
-        raise ValueError(
-            f"{folder} can't be resumed: its examples were tokenized one by one, and this "
-            "tokenizer gives the whole prompt other tokens; report still opens it, and a new run "
-            "needs another folder"
-        )
     given = _identity(manifest)
-    if stored["data"]["digest"] == selection.whole_digest:
-        given["data"] = selection.whole_digest
     if manifest["queries"] >= stored["queries"]:  # a larger sample holds every smaller one
         given["limit"] = then["limit"]
-    notes = _CHANGED_SINCE_VERSION_1 if stored["version"] == 1 else {}
-    _refuse_changes(folder, _identity(stored), given, notes)
+    _refuse_changes(folder, _identity(stored), given)
 
 
 def _identity(manifest: Manifest) -> Json:
@@ -266,16 +248,13 @@ def _identity(manifest: Manifest) -> Json:
     return settings | {"data": manifest["data"]["digest"], "examples": manifest["examples"]}
 
 
-def _refuse_changes(
-    folder: Path, stored: Mapping[str, Any], given: Mapping[str, Any], notes: Mapping[str, str]
-) -> None:
+def _refuse_changes(folder: Path, stored: Mapping[str, Any], given: Mapping[str, Any]) -> None:
     for key in {**stored, **given}:
         then, now = stored.get(key), given.get(key)
         if isinstance(then, dict) and isinstance(now, dict):
-            _refuse_changes(folder, then, now, notes)
+            _refuse_changes(folder, then, now)
         elif then != now:
-            note = f" ({notes[key]})" if key in notes else ""
             raise ValueError(
-                f"{folder} holds a run with {key} {then!r:.60}, not {now!r:.60}{note}; "
+                f"{folder} holds a run with {key} {then!r:.60}, not {now!r:.60}; "
                 "resume it with its own settings, or choose another folder"
             )

@@ -17,8 +17,9 @@ from dllm_fast.evaluation.schema import Json, Scored, contenders
 from dllm_fast.evaluation.selection import Rows
 from dllm_fast.evaluation.store import read_entries, read_manifest
 from dllm_fast.evaluation.traces import ONLY_WITH_TRACES, from_traces, history, restore
+from dllm_fast.routing.arguments import Keywords, takes_settings
 from dllm_fast.routing.results import Placement, own_score
-from dllm_fast.routing.settings import Keywords, defaults, takes_settings
+from dllm_fast.routing.settings import defaults
 from dllm_fast.search import Conditions, read_search
 from dllm_fast.tasks import Row
 

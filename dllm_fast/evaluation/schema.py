@@ -18,7 +18,7 @@ from dllm_fast.models import identity
 from dllm_fast.routing.settings import defaults
 from dllm_fast.search import SEARCHES, Conditions
 
-FORMAT, VERSION = "dllm-fast run", 4
+FORMAT, VERSION = "dllm-fast run", 5
 
 Json = dict[str, Any]
 Seconds = Annotated[float, msgspec.Meta(gt=0)]

@@ -48,7 +48,6 @@ class Dataset:
     name: str
     rows: list[Query] = field(default_factory=list)
     columns: set[str] = field(default_factory=set)
-    whole_digest: str = ""
 
 
 @dataclass(frozen=True)
@@ -123,7 +122,7 @@ class Reader:
 
     def _validated(self, name: str, records: Iterable[_Read], *, graded: bool) -> Dataset:
         """Rows that are only shown skip the check of their gold: a user can't mend the hub's."""
-        table, whole = Dataset(name), hashlib.sha256(b"[")
+        table = Dataset(name)
         for index, (record, examples, texts) in enumerate(records):
             row = record.fields
             try:
@@ -139,10 +138,6 @@ class Reader:
             }
             table.rows.append(Query(index, text, gold, used, examples, blanks))
             table.columns.update(row)
-            content = json.dumps(row, sort_keys=True, default=repr)
-            whole.update(b", " * bool(index) + content.encode())
-        whole.update(b"]")
-        table.whole_digest = whole.hexdigest()
         return table
 
 
@@ -160,7 +155,6 @@ class Selection:
     queries: list[Query]  # in the source's order
     identity: Data  # of the queries' source
     columns: frozenset[str] = frozenset()  # of the examples' source, used or not
-    whole_digest: str = ""  # counts unused columns too, as the digest of a version 1 run does
     pool: Sequence[tuple[str, ...]] = ()  # what the examples stand for
     own_digest: str | None = None  # of the examples that the rows bring, if any are used
     keys: tuple[str, str] = PLAIN_COLUMNS
@@ -250,7 +244,6 @@ def select(
             "digest": _digest([row.row for row in table.rows]),
         },
         columns=frozenset(shown.columns),
-        whole_digest=table.whole_digest,
         pool=_pairs(shown if examples is None else table),
         own_digest=_digest(own)[:16] if any(own) else None,
         keys=keys,

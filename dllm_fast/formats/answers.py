@@ -22,7 +22,7 @@ from dllm_fast.formats.files import write_whole
 from dllm_fast.formats.rows import Cells, Record, as_json, as_text, fold_key
 from dllm_fast.formats.tables import csv_line
 
-_VERSION = 1  # of the journal
+_VERSION = 2  # of the journal
 _EDITED = "it has been edited; move it away, and it is written anew"
 _WRITTEN = b'{"written": '  # opens a line of the journal that holds the whole file's digest
 _APPENDED = (".csv", ".jsonl")

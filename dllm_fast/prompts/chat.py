@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import cache, partial
 from typing import NamedTuple
 
+from dllm_fast.checks import SettingError
 from dllm_fast.models.model import FAMILIES, Model
 from dllm_fast.models.tokens import Ids, encode, encode_after, encode_between, unspelled
 from dllm_fast.prompts.markup import Markup
@@ -35,8 +36,8 @@ def read_chat(
     """With the query last, the ids before the masks are those of `apply_chat_template`."""
     tokenizer = model.tokenizer
     if not tokenizer.chat_template:
-        raise ValueError(
-            f"chat=True needs a chat template, and {model.name or 'this model'} has none"
+        raise SettingError(
+            "chat", f"chat=True needs a chat template, and {model.name or 'this model'} has none"
         )
     markup = Markup(tokenizer, bool(instruction), len(pairs))
     lead, trail = markup.margins()

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from dllm_fast.checks import SettingError, blaming
 from dllm_fast.models.model import Model, check_model
 from dllm_fast.models.tokens import encode, encode_each_after
 from dllm_fast.prompts.prompt import Prompt, answer_lead
@@ -59,11 +60,13 @@ def with_choices(
     ids = tuple(continuations(tokenizer, whole.query, [lead + text for text in texts]))
     seen: dict[tuple[int, ...], str] = {}
     for text, own in zip(texts, ids, strict=True):
-        check_spelled(tokenizer, "choice", text, own)
+        with blaming("choices"):
+            check_spelled(tokenizer, "choice", text, own)
         if own in seen:
-            raise ValueError(
+            raise SettingError(
+                "choices",
                 f"the choices {seen[own]!r} and {text!r} are the same tokens to this tokenizer; "
-                "reword one"
+                "reword one",
             )
         seen[own] = text
     unequal = len({*map(len, ids)}) > 1

@@ -5,7 +5,6 @@ from typing import Any
 
 from dllm_fast.models.tokens import Ids, encode, encode_after, encode_between, encode_parts
 from dllm_fast.prompts.masking import shared_start
-from dllm_fast.prompts.wording import Wording
 
 CONTEXT = 32  # characters on either side that may decide how a text is tokenized
 
@@ -86,20 +85,3 @@ def _handed_on(texts: list[str]) -> list[str]:
     spaces = [" " * text.endswith(" ") for text in texts[:-1]]
     each = zip(["", *spaces], texts, [*spaces, ""], strict=True)
     return [taken + text.removesuffix(given) for taken, text, given in each]
-
-
-def how_tokenized(tokenizer: Any, wording: Wording) -> dict[str, str]:
-    """What stored answers must say of their prompts, if more are to join them.
-
-    Earlier releases tokenized each piece alone, and said nothing. So it is empty where that gives
-    the same ids.
-    """
-    if tokenizer is None:
-        return {}
-    example = wording.template.replace("{input}", "a") + wording.separator
-    description = wording.instruction and wording.instruction + wording.separator
-    if wording.chat:  # which is cut between words, so only a space that the tokenizer adds counts
-        description, example = "", ":\n"
-    ids = FewShot(tokenizer, description, [example], example, exact=False)
-    alone = [encode(tokenizer, text) for text in (description, example, example)]
-    return {} if [ids.opening, *ids.examples, ids.query] == alone else {"tokenization": "whole"}

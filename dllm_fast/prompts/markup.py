@@ -17,6 +17,10 @@ _MESSAGE = re.compile(f"[{_STAND_IN['user']}{_STAND_IN['assistant']}]")
 _TAG = r"<[^<>\s]+>|\[[^\[\]\s]+\]"
 
 
+class ChatTemplateError(ValueError):
+    """Raised when a chat template refuses a conversation, or its turns can't be rearranged."""
+
+
 class Markup:
     """A conversation is `head`, a user's text, `reply`, an assistant's, `joint`, a user's, ...
 
@@ -36,11 +40,11 @@ class Markup:
         head, *between, self.ask = pieces
         replies, joints = set(between[::2]), set(between[1::2])
         if len(between) != len(turns) - system or len(replies) != 1 or len(joints) != 1:
-            raise ValueError(
+            raise ChatTemplateError(
                 "the chat template doesn't write every turn alike, so turns can't be moved"
             )
         if system and head.count(_STAND_IN["system"]) != 1:
-            raise ValueError(
+            raise ChatTemplateError(
                 "the chat template has no system turn; put the instruction in each input"
             )
         before_system, _, head = head.rpartition(_STAND_IN["system"])
@@ -65,7 +69,9 @@ class Markup:
         before, after = self._around[place]
         whole = self._render(roles, place, text)
         if not (whole.startswith(before) and whole[len(before) :].endswith(after)):
-            raise ValueError(f"the chat template changes its markup for the message {text!r:.60}")
+            raise ChatTemplateError(
+                f"the chat template changes its markup for the message {text!r:.60}"
+            )
         return whole[len(before) : len(whole) - len(after)]
 
     def margins(self) -> tuple[str, str]:
@@ -95,7 +101,9 @@ class Markup:
                 enable_thinking=False,  # as Qwen3's diffusion models were tuned
             )
         except TemplateError as error:
-            raise ValueError(f"the chat template refuses this conversation: {error}") from error
+            raise ChatTemplateError(
+                f"the chat template refuses this conversation: {error}"
+            ) from error
 
 
 def _shared_start(first: str, second: str) -> str:

@@ -7,7 +7,7 @@ from decimal import Decimal
 from numbers import Real
 from typing import Any, NamedTuple, Self
 
-from dllm_fast.checks import check_bool, check_int
+from dllm_fast.checks import SettingError, check_bool, check_int
 from dllm_fast.models.model import Model, check_model
 from dllm_fast.models.tokens import Ids, decode, encode, encode_after, unspelled
 from dllm_fast.prompts.chat import Chat, read_chat
@@ -169,7 +169,8 @@ class Prompt:
 
         if wording.chat:
             if (template, separator) != (TEMPLATE, SEPARATOR):
-                raise ValueError("with chat, the chat template replaces template and separator")
+                message = "with chat, the chat template replaces template and separator"
+                raise SettingError("chat", message)
             if blanks:
                 raise ValueError("blanks stand in a template, and chat=True replaces that")
             stop = None if stop is None else _stop_strings(stop)
@@ -330,7 +331,8 @@ def _token_ids(piece: Sequence[int]) -> tuple[int, ...]:
 def _stop_strings(stop: str | Sequence[str]) -> tuple[str, ...]:
     strings = [stop] if isinstance(stop, str) else stop
     if not isinstance(strings, Sequence) or not all(s and isinstance(s, str) for s in strings):
-        raise ValueError(f"stop must be a non-empty string or a list of them, got {stop!r}")
+        message = f"stop must be a non-empty string or a list of them, got {stop!r}"
+        raise SettingError("stop", message)
     return tuple(strings)
 
 

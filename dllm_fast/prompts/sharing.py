@@ -1,7 +1,7 @@
-"""A row as its shared examples and a window of its own, and the rows that prime the examples.
+"""Splits a row into the examples that it shares with other rows, and a window of its own.
 
 Without its query, every placement is the same run of tokens. A row is that run with one window
-spliced in: the query, the answer, what ends it, and the joint that it adds.
+spliced in: the query, the answer, the text that ends the answer, and the joint that it adds.
 """
 
 from functools import partial
@@ -9,52 +9,62 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dllm_fast.models.forward.flat import Ints
-from dllm_fast.models.forward.primed import Primer
+from dllm_fast.models.forward.packed_batch import Ints
+from dllm_fast.models.forward.shared_prompts import SharedPrompt
 from dllm_fast.models.model import Model
 from dllm_fast.prompts.prompt import Prompt, Row
 
 
-class Shared(NamedTuple):
+class SharedLayout(NamedTuple):
+    """A row's own window, and the shared prompts that hold the keys and values around it."""
+
     window: range
-    primers: tuple[Primer, Primer]  # of the row, and of its twin under guidance
+    prompts: tuple[SharedPrompt, SharedPrompt]  # for the row, and for its unconditional row
 
     @property
-    def passes(self) -> int:
-        """Rows that went through the model to prime for this one."""
-        return sum(primer.passes for primer in self.primers)
+    def prefills(self) -> int:
+        """The number of passes that were run to prefill this row's shared prompts."""
+        return sum(prompt.prefills for prompt in self.prompts)
 
     @property
-    def found(self) -> int:
-        """The row's tokens that somebody else had primed."""
-        return 0 if self.passes else self.primers[0].tokens
+    def cached_tokens(self) -> int:
+        """The number of this row's tokens that had been prefilled for another row."""
+        return 0 if self.prefills else self.prompts[0].tokens
 
 
-def shared(model: Model, prompt: Prompt, position: int, row: Row) -> Shared:
-    """Nothing in the primers depends on the query, or on the length of its answer."""
-    shots, ids = len(prompt.examples), np.array(row.ids)
+def shared_layout(model: Model, prompt: Prompt, position: int, row: Row) -> SharedLayout:
+    """Split `row`. Its shared prompts depend on neither the query nor the answer's length."""
+    shots = len(prompt.examples)
     joint = prompt.joint if shots else ()
-    last = position == shots  # its joint comes before it; that of any other comes after
+    is_last = position == shots  # the last item's joint comes before it, and any other's after it
     window = range(
-        row.query.start - len(joint) * last,
-        row.span.stop + len(prompt.after) + len(joint) * (not last),
+        row.query.start - (len(joint) if is_last else 0),
+        row.span.stop + len(prompt.after) + (0 if is_last else len(joint)),
     )
-    run, stand_in = np.delete(ids, slice(window.start, window.stop)), _stand_in(model, prompt)
-    if position == 0 and shots:  # primed with it last, real weights lose 9 points here
+    shared = np.delete(np.array(row.ids), slice(window.start, window.stop))
+    stand_in = _stand_in(model, prompt)
+    if position == 0 and shots:  # with the stand-in last, real weights lose 9 points here
         at, stand_in = len(prompt.opening), (*stand_in, *joint)
     else:
-        at, stand_in = len(run) - len(prompt.closing), (*joint, *stand_in)
+        at, stand_in = len(shared) - len(prompt.closing), (*joint, *stand_in)
     if model.max_length is not None:  # the query fitted, but the stand-in may be longer
-        stand_in = stand_in[len(run) - model.max_length :]
-    primed: Ints = np.concatenate((run[:at], stand_in, run[at:]))
-    primer = partial(Primer, stand_in=range(at, at + len(stand_in)), examples=run.tobytes())
-    return Shared(window, (primer(primed), primer(np.full_like(primed, model.mask_id))))
+        stand_in = stand_in[len(shared) - model.max_length :]
+    ids: Ints = np.concatenate((shared[:at], stand_in, shared[at:]))
+    of_ids = partial(
+        SharedPrompt, stand_in=range(at, at + len(stand_in)), examples=shared.tobytes()
+    )
+    return SharedLayout(window, (of_ids(ids), of_ids(np.full_like(ids, model.mask_id))))
 
 
 def _stand_in(model: Model, prompt: Prompt) -> tuple[int, ...]:
-    """Bare ids don't show where an output lies, so the last token before `after` stands for it."""
+    """Return the tokens that stand for the query in a prefill: an example with its output masked.
+
+    A prompt of bare ids doesn't show where an output lies, so its last token before `after` is
+    taken for the output.
+    """
     if prompt._stand_in:
         return prompt._stand_in
-    example, after = tuple(prompt.examples[0]) if prompt.examples else (), tuple(prompt.after)
+    example = tuple(prompt.examples[0]) if prompt.examples else ()
+    after = tuple(prompt.after)
     end = len(example) - len(after) if after and example[-len(after) :] == after else len(example)
     return (*example[: max(end - 1, 0)], model.mask_id, *example[end:])

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from dllm_fast.checks import check_int
+from dllm_fast.checks import SettingError, blaming, check_int
 from dllm_fast.declare import setting
 from dllm_fast.formats.rows import brief, fold_key
 
@@ -43,6 +43,11 @@ def checked_blanks(template: str, blanks: Mapping[str, int] | None) -> dict[str,
     if blanks is None:
         split_template(template)
         return None
+    with blaming("blanks"):
+        return _ordered_blanks(template, blanks)
+
+
+def _ordered_blanks(template: str, blanks: Mapping[str, int]) -> dict[str, int]:
     if not isinstance(blanks, Mapping) or not blanks:
         raise ValueError(
             f'blanks must give names their lengths, as {{"why": 48}}, got {blanks!r:.80}'
@@ -71,9 +76,10 @@ def split_template(template: str, blanks: Collection[str] | None = None) -> list
         return re.split("|".join(re.escape(f"{{{name}}}") for name in blanks), template)
     parts = template.split("{output}") if isinstance(template, str) else []
     if len(parts) != 2 or "{input}" not in template:
-        raise ValueError(
+        raise SettingError(
+            "template",
             f"template must hold {{input}}, and {{output}} once, got {template!r:.120}; "
-            "any other blank needs a length in blanks"
+            "any other blank needs a length in blanks",
         )
     return parts
 

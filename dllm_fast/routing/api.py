@@ -1,31 +1,30 @@
-"""Auto-ICL: decode the query at every placement, and keep the most confident answer."""
+"""Auto-ICL: decode the query at every placement, and keep the most confident answer.
+
+`dllm_fast/engine/__init__.py` follows a query from here to the kernel.
+"""
 
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, cast
 
+from dllm_fast.checks import SettingError
 from dllm_fast.decoding.sampler import Length, Sampler
 from dllm_fast.decoding.shapes import SchemaLike
 from dllm_fast.engine.budget import Budget
-from dllm_fast.engine.driver import Program, complete, stream
+from dllm_fast.engine.core import complete, stream
+from dllm_fast.engine.jobs import Program
 from dllm_fast.models.model import Model
 from dllm_fast.prompts.prompt import Example, Prompt, read_examples
 from dllm_fast.prompts.wording import SEPARATOR, TEMPLATE
-from dllm_fast.routing.distributed import run_across
-from dllm_fast.routing.labelling import Priors
+from dllm_fast.routing.arguments import Scoring, check_names, settings_among, takes_settings
+from dllm_fast.routing.choices import Priors
+from dllm_fast.routing.distributed import route_across
+from dllm_fast.routing.options import Options
+from dllm_fast.routing.plan import Plan
 from dllm_fast.routing.programs import OnPass, Progress, decode_one, routing, watching
-from dllm_fast.routing.request import Request, check_forward
+from dllm_fast.routing.resolve import check_forward, resolve
 from dllm_fast.routing.results import Placement, RouteResult
-from dllm_fast.routing.settings import (
-    NAMES,
-    SAMPLER_NAMES,
-    Extract,
-    Scoring,
-    Settings,
-    check_names,
-    settings_among,
-    takes_settings,
-)
+from dllm_fast.routing.settings import NAMES, SAMPLER_NAMES, Extract
 from dllm_fast.search import SearchLike
 
 
@@ -81,17 +80,18 @@ def route(
     """
     settings, watch = settings_among(locals()), watching(progress, on_pass)
 
-    def ask() -> Request:
-        return Request.of(model, query, examples, Settings(**settings), whole=group is not None)
+    def make_plan() -> Plan:
+        return resolve(model, query, examples, Options.read(**settings), in_full=group is not None)
 
-    if group is not None and gen_length == "auto":
-        raise ValueError(
+    if group is None:
+        return complete(model, routing(make_plan()), watch)
+    if gen_length == "auto":
+        raise SettingError(
+            "gen_length",
             'the ranks of a group compare answers only at the end, so gen_length="auto" '
-            "can't apply; give a number"
+            "can't apply; give a number",
         )
-    if group is not None:  # a rank with a bad request must fail the others too
-        return run_across(group, ask, lambda share: decode_one(share, watch))
-    return complete(model, routing(ask()), watch)
+    return route_across(group, make_plan, watch)
 
 
 @takes_settings
@@ -130,9 +130,9 @@ def decode(
     >>> decode(model, "BADCAFED", examples, position=1, gen_length=12, **cipher).text
     'FDEADCBE'
     """
-    settings = Settings(**settings_among(locals()), positions=[position])
-    request = Request.of(model, query, examples, settings)
-    return decode_one(request, watching(None, on_pass)).placements[request.positions[0]]
+    options = Options.read(**settings_among(locals()), positions=[position])
+    plan = resolve(model, query, examples, options)
+    return decode_one(plan, watching(None, on_pass)).placements[plan.positions[0]]
 
 
 @takes_settings
@@ -187,21 +187,23 @@ def route_many(
     settings = settings_among(locals())
     if isinstance(queries, str | Mapping) or not isinstance(queries, Iterable):
         raise ValueError(f"queries must be a list of queries, got {type(queries).__name__}")
-    asked = Settings(**settings)
+    options = Options.read(**settings)
     examples = list(examples) if isinstance(examples, Iterator) else examples
-    shared = read_examples(examples, asked.template, asked.blanks)
-    check_forward(model, asked)
+    common_examples = read_examples(examples, options.template, options.blanks)
+    check_forward(model, options.sampler)
     priors: Priors = {}
 
-    def program(query: Any) -> Program[RouteResult]:
+    def make_plan(query: Any) -> Plan:
         if not isinstance(query, Mapping):
-            return (yield from routing(Request.of(model, query, shared, asked), priors))
-        own, changes = query.get("examples"), _own_settings(query)
-        changed = Settings(**{**settings, **changes}) if changes else asked
-        if own is None:  # other blanks read other keys
-            own = examples if "blanks" in changes else shared
-        request = Request.of(model, query["input"], own, changed)
-        return (yield from routing(request, priors))
+            return resolve(model, query, common_examples, options)
+        changes = _own_settings(query)
+        own_options = Options.read(**settings | dict(changes)) if changes else options
+        if (own_examples := query.get("examples")) is None:  # other blanks read other keys
+            own_examples = examples if "blanks" in changes else common_examples
+        return resolve(model, query["input"], own_examples, own_options)
+
+    def program(query: Any) -> Program[RouteResult]:  # so that a bad query fails only its own job
+        return (yield from routing(make_plan(query), priors))
 
     jobs = stream(model, map(program, queries), Budget.of(model, token_budget))
     return (cast(RouteResult | Exception, job.outcome) for job in jobs)

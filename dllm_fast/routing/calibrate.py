@@ -7,10 +7,11 @@ from dllm_fast.checks import check_choice
 from dllm_fast.decoding.scores import SCORES
 from dllm_fast.models.model import Model
 from dllm_fast.prompts.prompt import Example, Prompt, read_examples
+from dllm_fast.routing.arguments import DecodingKeywords, takes_settings
+from dllm_fast.routing.options import Options
 from dllm_fast.routing.programs import decode_each
-from dllm_fast.routing.request import Request
+from dllm_fast.routing.resolve import resolve
 from dllm_fast.routing.results import Decodes
-from dllm_fast.routing.settings import DecodingKeywords, Settings, takes_settings
 from dllm_fast.search import Calibration, Race
 from dllm_fast.search.calibration import check_conditions, conformal_rank, fit
 from dllm_fast.search.replay import Histories
@@ -46,22 +47,23 @@ def calibrate(
         raise ValueError("queries must be a list of queries, got one string")
     if refused := options.keys() & {"search", "vote", "choices", "weigh"}:
         raise ValueError(f"calibration decodes and scores every placement; drop {min(refused)}=")
-    settings = Settings(**options)
-    check_choice("score", settings.score, SCORES)
-    queries, examples = list(queries), read_examples(examples, settings.template, settings.blanks)
-    conformal_rank(len(queries), coverage)
+    asked = Options.read(**options)
+    check_choice("score", asked.score, SCORES)
+    queries = list(queries)
+    examples = read_examples(examples, asked.template, asked.blanks)
+    conformal_rank(len(queries), coverage)  # this and the next line refuse bad arguments early
     Race(checkpoints=checkpoints)
-    requests = [Request.of(model, query, examples, settings, whole=True) for query in queries]
-    conditions, *others = {request.conditions for request in requests}
+    plans = [resolve(model, query, examples, asked, in_full=True) for query in queries]
+    conditions, *others = {plan.conditions for plan in plans}
     if others:
         raise ValueError("every Prompt must have the same number of examples")
     check_conditions(conditions)
 
     histories: list[Histories] = []
-    for job in decode_each(model, requests):
+    for job in decode_each(model, plans):
         if not isinstance(job.outcome, Decodes):
             raise ValueError(f"query {len(histories)} failed: {job.outcome}")
         histories.append(job.outcome.histories)
         if progress is not None:
-            progress(len(histories) / len(requests))
+            progress(len(histories) / len(plans))
     return fit(histories, conditions, coverage, checkpoints)

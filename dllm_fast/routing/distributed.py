@@ -1,4 +1,4 @@
-"""One placement a GPU: the ranks of a process group share the placements of one query."""
+"""Routing on several GPUs: the ranks of a process group share the placements of one query."""
 
 import dataclasses
 import functools
@@ -7,7 +7,10 @@ from typing import TypeVar
 
 import torch.distributed as dist
 
-from dllm_fast.routing.request import Request
+from dllm_fast.checks import SettingError
+from dllm_fast.engine.jobs import Watch
+from dllm_fast.routing.plan import Plan
+from dllm_fast.routing.programs import decode_one
 from dllm_fast.routing.results import Decodes, RouteResult, choose
 from dllm_fast.search.searches import Exhaustive
 
@@ -15,11 +18,11 @@ T = TypeVar("T")
 
 
 class RankFailed(RuntimeError):
-    pass
+    """Raised on every other rank when one rank's work has raised."""
 
 
 def gather(group: dist.ProcessGroup | None, work: Callable[[], T]) -> list[T]:
-    """Every rank's `work()`. If it raises on one rank, this raises on all, and none hangs."""
+    """Return every rank's `work()`. If it raises on one rank, this raises on all of them."""
     outcomes: list = [None] * dist.get_world_size(group)
     try:
         mine = work()
@@ -33,42 +36,45 @@ def gather(group: dist.ProcessGroup | None, work: Callable[[], T]) -> list[T]:
     return [value for _, value in outcomes]
 
 
-def run_across(
-    group: dist.ProcessGroup, ask: Callable[[], Request], run: Callable[[Request], Decodes]
+def route_across(
+    group: dist.ProcessGroup, make_plan: Callable[[], Plan], watch: Watch | None
 ) -> RouteResult:
-    """Decode this rank's share, and exchange results once, at the end."""
+    """Decode this rank's share of the placements, and exchange results once, at the end.
+
+    The plan is made inside the exchange, so that a rank with a bad query fails the others too.
+    """
     if not isinstance(group, dist.ProcessGroup):
         raise ValueError(
             f"group must be a process group that this rank is in, such as dist.group.WORLD, "
             f"got {group!r}"
         )
     rank, ranks = dist.get_rank(group), dist.get_world_size(group)
+    make_plan = functools.cache(make_plan)
 
-    ask = functools.cache(ask)
-
-    def share() -> tuple[object, Decodes | None]:
-        request = ask()
-        if not isinstance(request.search, Exhaustive):
-            raise ValueError(
-                "with a group, search must be 'exhaustive': the ranks exchange no running scores"
+    def decode_share() -> tuple[object, Decodes | None]:
+        plan = make_plan()
+        if not isinstance(plan.search, Exhaustive):
+            raise SettingError(
+                "search",
+                "with a group, search must be 'exhaustive': the ranks exchange no running scores",
             )
-        own = request.settings
-        asked = request.prompt, request.conditions, request.choices, own.weigh, own.shape
-        if not (mine := request.positions[rank::ranks]):
-            return asked, None
-        settings = dataclasses.replace(own, positions=mine)
-        # What `fast` chose may hold a function, which can't be sent, and every rank knows it.
-        return asked, run(dataclasses.replace(request, settings=settings, was_fast=False))
+        shape = plan.grammar and plan.grammar.shape
+        identity = plan.prompt, plan.conditions, plan.choice_tokens, plan.weigh, shape
+        if not (positions := plan.positions[rank::ranks]):
+            return identity, None
+        # Without `fast` a placement holds no sampler, whose order might be a function that can't
+        # be sent. Every rank knows the sampler, and puts it back below.
+        own = dataclasses.replace(plan, positions=positions, fast=False)
+        return identity, decode_one(own, watch)
 
-    asked, shares = zip(*gather(group, share), strict=True)
-    if strays := [rank for rank, theirs in enumerate(asked) if theirs != asked[0]]:
+    identities, shares = zip(*gather(group, decode_share), strict=True)
+    if strays := [rank for rank, theirs in enumerate(identities) if theirs != identities[0]]:
         raise ValueError(f"rank {strays[0]} was given another query, model or settings than rank 0")
-    whole, *others = filter(None, shares)
-    for placements, histories in others:
+    plan, decoded = make_plan(), list(filter(None, shares))
+    whole = Decodes(decoded[0].placements, {})
+    for placements, histories in decoded:
         whole.histories.update(histories)
         for position in histories:
-            whole.placements[position] = placements[position]
-    for position in whole.histories:
-        placement = whole.placements[position]
-        whole.placements[position] = dataclasses.replace(placement, _settings=ask().choices_of_fast)
-    return choose(whole, ask().settings)
+            placement = dataclasses.replace(placements[position], _settings=plan.chosen_by_fast)
+            whole.placements[position] = placement
+    return choose(whole, plan)

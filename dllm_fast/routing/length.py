@@ -1,7 +1,7 @@
-"""Where `gen_length="auto"` starts: from the examples' outputs, or else by asking the model.
+"""Finds the first length that `gen_length="auto"` tries: from the examples, or by a probe.
 
-Asking is the first stage of DAEDAL (arXiv 2508.00819). A model that has room to spare predicts EOS
-at the end of its masks, and one that hasn't doesn't.
+The probe is the first stage of DAEDAL (arXiv 2508.00819). A model that has room to spare predicts
+EOS at the end of its masks, and one that hasn't doesn't.
 """
 
 import math
@@ -14,27 +14,30 @@ from torch import Tensor
 
 from dllm_fast import ops
 from dllm_fast.decoding.history import Floats
-from dllm_fast.decoding.pool import Pool
-from dllm_fast.engine.driver import Program
-from dllm_fast.engine.weighing import Question, Weighing
-from dllm_fast.models.forward.flat import Ints, Line
+from dllm_fast.decoding.token_pool import TokenPool
+from dllm_fast.engine.jobs import Program
+from dllm_fast.engine.scoring_work import ScoringRow, ScoringWork
+from dllm_fast.models.forward.packed_batch import BatchRow, Ints
 from dllm_fast.models.model import Model
 from dllm_fast.models.tokens import encode
 from dllm_fast.prompts.prompt import Prompt
 
-LONGEST = 2048
+LONGEST = 2048  # the default cap of an automatic length
 _PROBED = (64, 128, 256, 512)
-_WINDOW, _ENOUGH = 32, 0.5  # DAEDAL's
+_WINDOW, _ENOUGH = 32, 0.5  # DAEDAL's: the last positions that count, and their mean EOS confidence
 _LEAST_MARGIN = 4
 
 
 def can_end(model: Model, prompt: Prompt) -> bool:
-    """Whether an answer can show where it ends."""
+    """Return whether an answer can show where it ends."""
     return bool(model.eos_ids or prompt.end_ids or (prompt.stop and model.tokenizer is not None))
 
 
 def expected_length(model: Model, prompt: Prompt, outputs: Sequence[str]) -> int | None:
-    """What the examples suggest. Of a `Prompt` we know its first output, or only their lengths."""
+    """Return the answer's length as the examples suggest it, or None if there are none.
+
+    A `Prompt` shows only its first example's output or, if it is bare ids, its examples' lengths.
+    """
     if outputs:
         return first_length(model, outputs)
     if not prompt.examples:
@@ -43,7 +46,7 @@ def expected_length(model: Model, prompt: Prompt, outputs: Sequence[str]) -> int
 
 
 def first_length(model: Model, outputs: Sequence[str]) -> int:
-    """The longest output and a quarter more, which is also room for the text that ends it."""
+    """Return the longest output's length and a quarter more, which has room for its ending."""
     if not outputs:
         return _PROBED[0]
     longest = max(len(encode(model.tokenizer, output)) for output in outputs)
@@ -51,7 +54,7 @@ def first_length(model: Model, outputs: Sequence[str]) -> int:
 
 
 class _Predicted(NamedTuple):
-    """Each candidate's probability where it is the likeliest token, and 0 elsewhere."""
+    """A `LogitsConsumer` that gives a candidate's probability where it is best, and else 0."""
 
     candidates: int
     backend: str | None
@@ -59,15 +62,17 @@ class _Predicted(NamedTuple):
     def pack(self, operands: Sequence[Ints]) -> Ints:
         return np.concatenate(operands)
 
-    def launch(self, pool: Pool, logits: Tensor, packed: Tensor) -> Tensor:
+    def launch(self, pool: TokenPool, logits: Tensor, packed: Tensor) -> Tensor:
         confidence, token = ops.confidence(logits, self.backend)
         return confidence[..., None] * (token[..., None] == packed.view(*token.shape, -1))
 
 
-class _Probe(Weighing):
+class _Probe(ScoringWork):
+    """A probe's pass, which counts for none of the answer's progress."""
+
     @property
-    def share_done(self) -> float:
-        return 0.0  # of the answer
+    def fraction_done(self) -> float:
+        return 0.0
 
 
 def probing(
@@ -78,17 +83,21 @@ def probing(
     backend: str | None,
     hint: int | None = None,
 ) -> Program[tuple[int, int]]:
-    """The length to start from, and how many rows it took to find, with the query last.
+    """Return the length to start from, and the passes that it took to find, with the query last.
 
     It tries `_PROBED` and the `hint` in rising order, within `limit` and the trained length.
     """
 
     def ends(length: int) -> Program[Floats]:
-        """The probability of each position that predicts an end."""
-        row, found = prompt.row(len(prompt.examples), length, model.mask_id), list[Floats]()
-        line = Line(np.array(row.ids), np.array(row.answer))
-        reducer, tokens = _Predicted(len(end_ids), backend), np.tile(end_ids, (length, 1))
-        yield _Probe([Question((line,), tokens, reducer, found.append)], 1, len(row.ids))
+        """Return the probability at each position that predicts an end."""
+        row = prompt.row(len(prompt.examples), length, model.mask_id)
+        batch_row = BatchRow(np.array(row.ids), np.array(row.answer))
+        candidates = np.tile(end_ids, (length, 1))
+        found: list[Floats] = []
+        probe = ScoringRow(
+            (batch_row,), candidates, _Predicted(len(end_ids), backend), found.append
+        )
+        yield _Probe([probe], 1, len(row.ids))
         return found[0][found[0] > 0]
 
     most = min(limit, max(_PROBED[0], (model.trained_length or sys.maxsize) - prompt.length))
@@ -97,7 +106,8 @@ def probing(
         return min(lengths), 0
     sureness: dict[int, float] = {}
     for length in sorted(lengths):
-        predicted, window = (yield from ends(length)), _WINDOW
+        predicted = yield from ends(length)
+        window = _WINDOW
         if length < _PROBED[0]:  # a short hint has no more than its margin to spare
             window = max(1, length // 8)
         sureness[length] = predicted[-window:].sum() / window

@@ -1,4 +1,4 @@
-"""What the decode of one placement gives its caller."""
+"""`Placement`: the answer, the trace and the scores of one placement, as users get them."""
 
 import functools
 import json
@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dllm_fast.routing.notebook import Shown, Token, render
+from dllm_fast.formats.notebook import PlacementView, Token, render
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Placement:
         unmask_step: The step that committed each of them, or -1.
         answer_length: How many of `tokens` make up the answer. Count throughput in these.
         forward_passes: Rows that went through the model for this placement. With shared examples
-            they include those that primed them, unless they were found.
+            they include the passes that prefilled those, unless they were cached.
         trace: [steps + 1, G]: the largest probability at each position, in each step reached.
         scores: Each score that is known, by the name that `score=` takes.
         finish_reason: Why the text ended: "eos", "stop" (a stop string), "length" (it filled every
@@ -53,9 +53,10 @@ class Placement:
     finish_reason: str | None = None
     probabilities: dict[str, float] | None = field(default=None, repr=False)
     fields: dict[str, str] = field(default_factory=dict, repr=False)
-    _pieces: Iterable[str] = field(default=(), repr=False, compare=False)  # of the answer's tokens
-    _leads: dict[int, str] = field(default_factory=dict, repr=False, compare=False)  # `Ending`'s
-    _found: int = field(default=0, repr=False, compare=False)  # tokens, primed for somebody else
+    # For the notebook's view: each token's text, and the fixed text between blanks.
+    _pieces: Iterable[str] = field(default=(), repr=False, compare=False)
+    _leads: dict[int, str] = field(default_factory=dict, repr=False, compare=False)
+    _cached_tokens: int = field(default=0, repr=False, compare=False)  # prefilled for another row
     _parse: Callable[[str], Any] | None = field(default=None, repr=False, compare=False)
     _settings: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
 
@@ -86,12 +87,13 @@ class Placement:
         return {"parsed": json.loads(self.text)} if self._parse else {}
 
     def _repr_html_(self) -> str:
-        return render([shown := self._shown()], shown)
+        view = self._view()
+        return render([view], view)
 
-    def _shown(self) -> Shown:
+    def _view(self) -> PlacementView:
         spelled = enumerate(zip(self._pieces, self.unmask_step, strict=False))
         tokens = (Token(piece, step, self.trace[step, i]) for i, (piece, step) in spelled)
-        return Shown(
+        return PlacementView(
             position=self.position,
             text=self.text,
             finished=self.finished,
@@ -103,7 +105,10 @@ class Placement:
 
 
 class _MadeWhenRead:
-    """A field that may be given a function. N+1 rows of N examples are too many to make unasked."""
+    """A field that may be given a function, which is called when the field is first read.
+
+    With many examples, laying out all N+1 rows would take long, and most are never looked at.
+    """
 
     def __init__(self, name: str) -> None:
         self._name = name

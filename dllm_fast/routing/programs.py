@@ -1,170 +1,120 @@
-"""Auto-ICL as a program for the engine: what a request needs done, and what it makes of that."""
+"""Auto-ICL as a program: a generator that yields work to the engine, and returns the result."""
 
-import dataclasses
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import zip_longest
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import NamedTuple, cast
 
-from dllm_fast.decoding.ending import Pieces
-from dllm_fast.decoding.history import History
-from dllm_fast.decoding.scores import SCORES
+from dllm_fast.decoding.schedule import constrained_schedule
+from dllm_fast.decoding.sequence import DecodePlan
+from dllm_fast.decoding.unmasking import Unmasking
 from dllm_fast.engine.budget import Budget
-from dllm_fast.engine.contest import Contest
-from dllm_fast.engine.driver import Program, Watch, Work, complete, stream
+from dllm_fast.engine.core import complete, stream
+from dllm_fast.engine.decode_work import DecodeWork
+from dllm_fast.engine.jobs import Program, Watch, Work
 from dllm_fast.models.model import Model
-from dllm_fast.routing.labelling import Priors, labelling
+from dllm_fast.prompts.sharing import shared_layout
+from dllm_fast.routing.choices import Priors, weighing_choices
 from dllm_fast.routing.length import probing
-from dllm_fast.routing.request import Request, check_forward
-from dllm_fast.routing.results import Decodes, Placement, RouteResult, choose
+from dllm_fast.routing.outputs import decodes_of
+from dllm_fast.routing.plan import Plan
+from dllm_fast.routing.resolve import check_forward, with_length
+from dllm_fast.routing.results import Decodes, RouteResult, choose
 
 Progress = Callable[[float], object]
 OnPass = Callable[[int, str], object]
 
 
-def routing(request: Request, priors: Priors | None = None) -> Program[RouteResult]:
-    """The paper's Algorithm 1, given the N+1 placements (Eq. 1)."""
-    decodes = yield from decoding(request, priors)  # each one's answer and trace
-    return choose(decodes, request.settings)  # the most confident (Eq. 6 and 7)
+def routing(plan: Plan, priors: Priors | None = None) -> Program[RouteResult]:
+    """Run the paper's Algorithm 1 on the plan's placements (Eq. 1)."""
+    decodes = yield from decoding(plan, priors)  # each placement's answer and trace
+    return choose(decodes, plan)  # the most confident of them (Eq. 6 and 7)
 
 
-def decoding(request: Request, priors: Priors | None = None) -> Program[Decodes]:
-    check_forward(request.model, request.settings)
-    if request.choices is not None:
-        return (yield from labelling(request, {} if priors is None else priors))
-    request, probes = yield from _starting(request)
-    spent = [0] * request.shots + [probes]  # rows of each placement, on lengths that didn't serve
+def decoding(plan: Plan, priors: Priors | None = None) -> Program[Decodes]:
+    """Decode the placements. An automatic length doubles until the winner ends within it."""
+    check_forward(plan.model, plan.sampler)
+    if plan.choices is not None:
+        return (yield from weighing_choices(plan, {} if priors is None else priors))
+
+    earlier_passes = [0] * (plan.shots + 1)  # each placement's, at lengths that were too short
+    if plan.automatic and plan.automatic.probes:
+        limit, hint = plan.automatic.limit, plan.automatic.hint
+        length, earlier_passes[-1] = yield from probing(
+            plan.model, plan.prompt, plan.ending.end_ids, limit, plan.backend, hint
+        )
+        plan = with_length(plan, length)
     while True:
-        contest = contest_of(request)
-        yield contest
-        decodes = decodes_of(request, contest, spent)
-        if not contest.course.provisional:
+        work = decode_work(plan)
+        yield work
+        decodes = decodes_of(plan, work, earlier_passes)
+        if not work.plan.may_grow or choose(decodes, plan).winner.finish_reason != "length":
             return decodes
-        if choose(decodes, request.settings).winner.finish_reason != "length":
-            return decodes
-        spent = [placement.forward_passes for placement in decodes.placements]
-        request = request.at(2 * request.gen_length)
+        earlier_passes = [placement.forward_passes for placement in decodes.placements]
+        plan = with_length(plan, 2 * plan.gen_length)
 
 
-def _starting(request: Request) -> Program[tuple[Request, int]]:
-    """The request at its first length, and the rows that it took to find that."""
-    settings, end_ids = request.settings, request.ending.end_ids
-    if settings.gen_length != "auto" or request.outputs or not end_ids:
-        return request, 0
-    hint = request.gen_length if request.replies else None
-    length, rows = yield from probing(
-        request.model, request.prompt, end_ids, request.limit, settings.backend, hint
+def decode_work(plan: Plan) -> DecodeWork:
+    """Lay out each placement's row, and return the work of decoding them."""
+    model, prompt, sampler, length = plan.model, plan.prompt, plan.sampler, plan.gen_length
+    rows = {position: prompt.row(position, length, model.mask_id) for position in plan.positions}
+    decode_plan = DecodePlan(
+        schedule=constrained_schedule(plan.schedule, length) if plan.grammar else plan.schedule,
+        sampler=sampler,
+        unmasking=Unmasking.of(sampler, model.family, length, plan.ending.end_ids, plan.backend),
+        ending=plan.ending,
+        may_grow=plan.automatic is not None and length < plan.automatic.limit,
+        shared_layout=partial(shared_layout, model, prompt) if sampler.share_examples else None,
+        grammar=plan.grammar,
     )
-    return request.at(length), rows
-
-
-def contest_of(request: Request) -> Contest:
-    settings, mask_id = request.settings, request.model.mask_id
-    rows = {p: request.prompt.row(p, request.gen_length, mask_id) for p in request.positions}
-    score = "average" if callable(settings.score) else settings.score
-    return Contest(rows, request.course, request.search, score, settings.max_rows)
-
-
-def decodes_of(request: Request, contest: Contest, spent: Sequence[int] = ()) -> Decodes:
-    """`spent` counts each placement's rows before this contest."""
-    pairs = [_placement(request, contest, position) for position in range(request.shots + 1)]
-    histories = {p.position: history for p, history in pairs if history is not None}
-    placements = [
-        dataclasses.replace(p, forward_passes=p.forward_passes + rows) if rows else p
-        for (p, _), rows in zip_longest(pairs, spent)
-    ]
-    return Decodes(placements, histories)
-
-
-def _placement(
-    request: Request, contest: Contest, position: int
-) -> tuple[Placement, History | None]:
-    placement, ending = request.unstarted(position), contest.course.ending
-    if (decode := contest.decodes.get(position)) is None:
-        return placement, None
-    ledger, (tokens, unmask_step) = decode.ledger, decode.cells().tolist()
-    primed, kept = (decode.shared.passes, decode.shared.found) if decode.shared else (0, 0)
-    found = dict(
-        input_ids=decode.row.ids,
-        tokens=tokens,
-        unmask_step=unmask_step,
-        forward_passes=decode.forward_passes + primed,
-        trace=ledger.trace,
-        _found=kept,
-    )
-    if not contest.finished(position):
-        return dataclasses.replace(placement, **found), None
-    answer = decode.answer
-    history = ledger.closed(() if ending.decode is not None and answer.empty else answer.columns)
-    scores = {
-        name: 1 - score.shortfall(history)
-        for name, score in SCORES.items()
-        if contest.scored or not score.needs_final_pass
-    }
-    return dataclasses.replace(
-        placement,
-        **found,
-        text=answer.text,
-        finished=True,
-        average_confidence=scores.get("average"),
-        decoded_confidence=scores.get("decoded"),
-        answer_length=len(answer.columns),
-        fields=answer.fields,
-        scores=scores,
-        finish_reason=answer.reason,
-        _pieces=Pieces(_only(tokens, answer.columns, request.model.mask_id), ending.decode),
-        _leads=ending.leads,
-        _parse=shape.parse if (shape := request.settings.shape) and decode.parses else None,
-    ), history
-
-
-def _only(tokens: list[int], columns: Sequence[int], mask_id: int) -> list[int]:
-    """Up to the last of `columns`, with masks, which spell nothing, after each blank's end."""
-    kept = set(columns)
-    return [tokens[i] if i in kept else mask_id for i in range(max(kept, default=-1) + 1)]
+    score = "average" if callable(plan.score) else plan.score  # a function gets the whole trace
+    return DecodeWork(rows, decode_plan, plan.search, score, plan.max_rows)
 
 
 def watching(progress: Progress | None, on_pass: OnPass | None) -> Watch | None:
-    """The user's callbacks. Progress never goes back, though a program may start a new work."""
+    """Return a watch that calls the user's callbacks. The progress that it reports never falls."""
     for name, callback in (("progress", progress), ("on_pass", on_pass)):
         if callback is not None and not callable(callback):
             raise ValueError(f"{name} must be a function, got {callback!r:.80}")
-    most = 0.0
+    furthest = 0.0
 
     def watch(work: Work) -> None:
-        nonlocal most
+        nonlocal furthest
         if progress is not None:
-            progress(most := max(most, work.share_done))
-        if on_pass is not None and isinstance(work, Contest):
+            furthest = max(furthest, work.fraction_done)
+            progress(furthest)
+        if on_pass is not None and isinstance(work, DecodeWork):
             on_pass(*work.leader())
 
     return None if progress is None and on_pass is None else watch
 
 
-def decode_one(request: Request, watch: Watch | None = None) -> Decodes:
-    return complete(request.model, decoding(request), watch)
+def decode_one(plan: Plan, watch: Watch | None = None) -> Decodes:
+    return complete(plan.model, decoding(plan), watch)
 
 
 class Decoded(NamedTuple):
-    request: Request | None
+    """What became of one query of `decode_each`."""
+
+    plan: Plan | None
     outcome: Decodes | Exception
     seconds: float  # its share of the time, by its share of each pass's tokens
 
 
 def decode_each(
-    model: Model, requests: Iterable[Request | Exception], token_budget: int | None = None
+    model: Model, plans: Iterable[Plan | Exception], token_budget: int | None = None
 ) -> Iterator[Decoded]:
-    """In order, several to a pass. An exception among `requests` is that query's outcome."""
+    """Decode plans in shared passes, and yield them in order. An exception is its own outcome."""
     priors: Priors = {}
-    asked: deque[Request | None] = deque()
+    begun: deque[Plan | None] = deque()
 
-    def program(request: Request | Exception) -> Program[Decodes]:
-        asked.append(request if isinstance(request, Request) else None)
-        if isinstance(request, Exception):
-            raise request
-        return (yield from decoding(request, priors))
+    def program(plan: Plan | Exception) -> Program[Decodes]:
+        begun.append(plan if isinstance(plan, Plan) else None)
+        if isinstance(plan, Exception):
+            raise plan
+        return (yield from decoding(plan, priors))
 
     return (
-        Decoded(asked.popleft(), cast(Decodes | Exception, job.outcome), job.seconds)
-        for job in stream(model, map(program, requests), Budget.of(model, token_budget))
+        Decoded(begun.popleft(), cast(Decodes | Exception, job.outcome), job.seconds)
+        for job in stream(model, map(program, plans), Budget.of(model, token_budget))
     )

@@ -4,13 +4,16 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from dllm_fast.decoding.history import History
 from dllm_fast.decoding.scores import SCORES, best, elect
-from dllm_fast.routing.notebook import render
+from dllm_fast.formats.notebook import render
 from dllm_fast.routing.placement import Placement
-from dllm_fast.routing.settings import Settings, as_json, extractor
+from dllm_fast.routing.settings import as_json, extractor
+
+if TYPE_CHECKING:
+    from dllm_fast.routing.plan import Plan
 
 
 @dataclass(frozen=True)
@@ -56,9 +59,9 @@ class RouteResult:
         return self.winner.settings
 
     @property
-    def _found(self) -> int:
-        """Tokens of the prompt that no placement had to compute."""
-        return min((p._found for p in self.placements if p.forward_passes), default=0)
+    def _cached_tokens(self) -> int:
+        """The number of the prompt's tokens that no placement had to compute."""
+        return min((p._cached_tokens for p in self.placements if p.forward_passes), default=0)
 
     def to_dict(self) -> dict[str, Any]:
         """The attributes, ready for JSON."""
@@ -74,40 +77,46 @@ class RouteResult:
         }
 
     def _repr_html_(self) -> str:
-        shown = [placement._shown() for placement in self.placements]
-        return render(shown, shown[self.position])
+        views = [placement._view() for placement in self.placements]
+        return render(views, views[self.position])
 
 
 class Decodes(NamedTuple):
+    """One query's placements, before a winner has been chosen."""
+
     placements: list[Placement]  # all N+1
     histories: dict[int, History]  # of the finished ones, by position
 
 
-def choose(decodes: Decodes, settings: Settings) -> RouteResult:
+def choose(decodes: Decodes, plan: "Plan") -> RouteResult:
+    """Pick the winner among the finished placements, by the plan's score and its vote."""
     placements, histories = decodes
-    histories = {p: history for p, history in histories.items() if not history.cut_off} or histories
-    if callable(score := settings.score):
-        own = {position: own_score(score, placements[position]) for position in histories}
-        if settings.vote is None:
-            return RouteResult(best({position: -x for position, x in own.items()}), placements)
-        if not all(0 <= x < math.inf for x in own.values()):
+    whole = {position: history for position, history in histories.items() if not history.cut_off}
+    histories = whole or histories
+    if callable(score := plan.score):
+        values = {position: own_score(score, placements[position]) for position in histories}
+        if plan.vote is None:
+            return RouteResult(best({position: -x for position, x in values.items()}), placements)
+        if not all(0 <= x < math.inf for x in values.values()):
             raise ValueError("a vote adds scores up, so none may be negative or infinite")
-        shortfalls = {position: 1 - x / (max(own.values()) or 1) for position, x in own.items()}
+        highest = max(values.values()) or 1
+        shortfalls = {position: 1 - x / highest for position, x in values.items()}
     else:
         shortfalls = {p: SCORES[score or "decoded"].shortfall(h) for p, h in histories.items()}
-    if settings.vote is None:
+    if plan.vote is None:
         return RouteResult(best(shortfalls), placements)
-    extract = extractor(settings.vote)
+    extract = extractor(plan.vote)
     answers = {p: extract(final_text(placements[p].text, placements[p].fields)) for p in shortfalls}
     return RouteResult(elect(shortfalls, answers), placements)
 
 
 def final_text(text: str, fields: Mapping[str, str] | None) -> str:
-    """What a vote reads: with blanks, the last."""
+    """Return the text that a vote reads, which with blanks is the last blank's."""
     return [text, *(fields or {}).values()][-1]
 
 
 def own_score(score: Callable[[Placement], float], placement: Placement) -> float:
+    """Call a user's score function, and check what it returns."""
     value = score(placement)
     if not isinstance(value, Real) or math.isnan(value):
         raise ValueError(f"score must return a number for each placement, got {value!r:.80}")

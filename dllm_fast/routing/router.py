@@ -1,29 +1,32 @@
 """Routing as a state object, for those who run the forward pass themselves."""
 
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from torch import Tensor
 
-from dllm_fast.decoding.pool import Pool
+from dllm_fast.checks import SettingError
 from dllm_fast.decoding.sampler import Sampler
 from dllm_fast.decoding.shapes import SchemaLike
-from dllm_fast.engine.passes import Batch, grouped, shape_of
+from dllm_fast.decoding.token_pool import TokenPool
+from dllm_fast.engine.model_runner import DenseBatch, grouped, shape_of
 from dllm_fast.models.model import Model
 from dllm_fast.prompts.prompt import Prompt
-from dllm_fast.prompts.wording import SEPARATOR, TEMPLATE
-from dllm_fast.routing.programs import contest_of, decodes_of
-from dllm_fast.routing.request import Request
+from dllm_fast.routing.arguments import Scoring, settings_among, takes_settings
+from dllm_fast.routing.options import Options
+from dllm_fast.routing.outputs import decodes_of
+from dllm_fast.routing.programs import decode_work
+from dllm_fast.routing.resolve import resolve
 from dllm_fast.routing.results import RouteResult, choose
-from dllm_fast.routing.settings import Extract, Scoring, Settings, settings_among, takes_settings
+from dllm_fast.routing.settings import Extract
 from dllm_fast.search import SearchLike
 
 
 class Router:
     """One query being routed. Read its rows, run your forward pass, hand back the logits.
 
-    The settings are those of `route`, which is this loop. The batch changes from pass to pass
-    as placements finish or are dropped; the length doesn't.
+    The settings are those of `route` that apply to a finished `Prompt`. The batch changes from pass
+    to pass as placements finish or are dropped; the length doesn't.
 
     >>> import torch
     >>> router = Router(Model(mask_id=0), Prompt([1], [[2, 3]]), gen_length=2)
@@ -42,52 +45,48 @@ class Router:
         gen_length: int = 256,
         steps: int | None = None,
         *,
-        template: str = TEMPLATE,
-        blanks: Mapping[str, int] | None = None,
-        separator: str = SEPARATOR,
-        instruction: str = "",
-        stop: str | Sequence[str] | None = None,
-        chat: bool = False,
         sampler: Sampler = Sampler(),
         score: Scoring = "average",
         positions: Sequence[int] | None = None,
         search: SearchLike | None = None,
         vote: str | Extract | None = None,
-        choices: Sequence[str] | None = None,
-        weigh: str | None = None,
         schema: SchemaLike | None = None,
         regex: str | None = None,
         max_rows: int | None = None,
         backend: str | None = None,
     ) -> None:
-        settings = Settings(**settings_among(locals()))
-        if settings.gen_length == "auto":
-            raise ValueError(
+        options = Options.read(**settings_among(locals()))
+        if options.gen_length == "auto":
+            raise SettingError(
+                "gen_length",
                 'the rows of a Router keep one length, so gen_length="auto" can\'t apply; give a '
-                "number, or use route()"
+                "number, or use route()",
             )
-        if settings.sampler.share_examples:
-            raise ValueError(
+        if options.sampler.share_examples:
+            raise SettingError(
+                "share_examples",
                 "share_examples needs our forward, and a Router leaves the keys and values to "
-                'yours; use cache="examples", or route()'
+                'yours; use cache="examples", or route()',
             )
         if not isinstance(prompt, Prompt):
             raise ValueError(f"prompt must be a dllm_fast.Prompt, got {prompt!r:.80}")
-        self._request = Request.of(model, prompt, (), settings)
-        self._contest, self._pool = contest_of(self._request), Pool(model.mask_id, model.device)
-        rows = range(self._contest.rows(per_pass=1))  # of the user's cache, which is never freed
-        leases = rows if self._contest.cached else [None] * len(rows)
-        self._passes = self._contest.passes(self._pool, leases, give_back=lambda row: None)
-        self._batches: deque[Batch] = deque()
-        self._ask()
+        self._plan = resolve(model, prompt, (), options)
+        self._work = decode_work(self._plan)
+        self._pool = TokenPool(model.mask_id, model.device)
+        # The rows of the user's cache take the place of slots, and are never freed.
+        rows = range(self._work.rows_wanted(per_pass=1))
+        slots = rows if self._work.cached else [None] * len(rows)
+        self._passes = self._work.passes(self._pool, slots, free_slots=lambda row: None)
+        self._batches: deque[DenseBatch] = deque()
+        self._fetch_next_pass()
 
-    def _ask(self) -> None:
+    def _fetch_next_pass(self) -> None:
         if not self._batches:
             groups = grouped(next(self._passes, []), shape_of)
-            self._batches.extend(Batch(self._pool, group) for group in groups)
+            self._batches.extend(DenseBatch(self._pool, group) for group in groups)
 
     @property
-    def _batch(self) -> Batch:
+    def _batch(self) -> DenseBatch:
         if self.done:
             raise ValueError("routing is done, so there is no next pass; call result()")
         return self._batches[0]
@@ -128,16 +127,16 @@ class Router:
     @property
     def progress(self) -> float:
         """The share of an exhaustive search that is behind us; 1 when done."""
-        return self._contest.share_done
+        return self._work.fraction_done
 
     def advance(self, logits: Tensor) -> None:
         """Take a step, given the logits that predict `answer_positions`, [B, G, V]."""
-        self._batch.reduce(logits)
+        self._batch.consume(logits)
         self._batches.popleft()
-        self._ask()
+        self._fetch_next_pass()
 
     def result(self) -> RouteResult:
         """What `route` would return. It needs `done`."""
         if not self.done:
             raise ValueError("routing is not done; advance until `done` is true")
-        return choose(decodes_of(self._request, self._contest), self._request.settings)
+        return choose(decodes_of(self._plan, self._work), self._plan)

@@ -4,6 +4,7 @@ import dataclasses
 import os
 from typing import Any
 
+from dllm_fast.checks import SettingError
 from dllm_fast.search.base import Conditions, Scoreboard, Search
 from dllm_fast.search.calibration import Calibration
 from dllm_fast.search.searches import Beam, BestFirst, Exhaustive, Race
@@ -28,9 +29,10 @@ def get_search(search: SearchLike | None) -> Search:
         return SEARCHES[search]()
     if isinstance(search, str | os.PathLike) and os.path.isfile(search):
         return Calibration.load(search)
-    raise ValueError(
+    raise SettingError(
+        "search",
         f"unknown search {search!r}; choose from {', '.join(SEARCHES)}, "
-        "or give the path of a calibration file"
+        "or give the path of a calibration file",
     )
 
 

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Protocol, Self
 
-from dllm_fast.decoding.sampler import Decoding, Sampler, as_stored
+from dllm_fast.declare import values_of
+from dllm_fast.decoding.sampler import Decoding, Sampler
 
 Rounds = Iterator[list[int]]
 
@@ -46,16 +47,16 @@ class Conditions(Decoding):
     score: str
     positions: tuple[int, ...]
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "sampler", as_stored(self.sampler))
-
     @classmethod
     def read(cls, stored: Mapping[str, Any]) -> Self:
         """From JSON. A setting that it doesn't name is at its default."""
         known = {field.name: stored[field.name] for field in fields(cls) if field.name in stored}
-        known["sampler"] = Sampler(**stored["sampler"])
+        known["sampler"] = Sampler(**values_of(Sampler, Sampler) | stored["sampler"])
         known["positions"] = tuple(stored["positions"])
         return cls(**known)
+
+    def to_dict(self) -> dict[str, Any]:
+        return vars(self) | {"sampler": values_of(self.sampler, Sampler)}
 
 
 class Search(ABC):

@@ -94,7 +94,8 @@ class Calibration(Search):
 
     def to_dict(self) -> dict[str, Any]:
         """The file's content."""
-        return {"format": FORMAT, "version": VERSION, **dataclasses.asdict(self)}
+        content = dataclasses.asdict(self) | {"conditions": self.conditions.to_dict()}
+        return {"format": FORMAT, "version": VERSION, **content}
 
     def save(self, path: str | os.PathLike[str]) -> None:
         text = json.dumps(self.to_dict(), indent=1, default=lambda number: number.item())  # numpy's
@@ -121,7 +122,7 @@ class Calibration(Search):
 
 def _comparable(conditions: Conditions) -> dict[str, object]:
     flat: dict[str, Any] = {"shots": conditions.shots}  # named before the positions that follow it
-    flat |= dataclasses.asdict(conditions)
+    flat |= conditions.to_dict()
     flat |= {f"sampler {name}": value for name, value in flat.pop("sampler").items()}
     del flat["model"], flat["fingerprint"]
     del flat["sampler seed"]  # another seed draws like queries

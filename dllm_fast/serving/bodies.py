@@ -4,9 +4,9 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
+from dllm_fast.serving.errors import ApiError
 from dllm_fast.serving.fields import SETTINGS, Api, StreamOptions, read_fields
 from dllm_fast.serving.messages import Conversation, Message
-from dllm_fast.serving.refusal import Refusal
 from dllm_fast.serving.structure import Structure
 
 MOST_BYTES = 2**20
@@ -38,18 +38,19 @@ class Body:
         """The field that holds the queries."""
         return _ASKED_IN[self.api]
 
-    @property
-    def structured_by(self) -> str:
-        """The field that `structure` comes from."""
-        own = "text" if self.api == "responses" else "response_format"
-        return "tools" if self.structure.tools else own
+    def field_of(self, setting: str) -> str | None:
+        """Return the field of this request that a setting came from, or None if none did."""
+        if setting == "schema" and self.structure:
+            own = "text" if self.api == "responses" else "response_format"
+            return "tools" if self.structure.tools else own
+        return setting if setting in self.settings else None
 
 
 def read_body(data: bytes, api: Api) -> Body:
     fields = read_fields(data, api)
     for name in ("model", _ASKED_IN[api]):
         if name not in fields:
-            raise Refusal(f"{name} is needed", name)
+            raise ApiError(f"{name} is needed", name)
     settings, asked = _settings(fields), fields.pop(_ASKED_IN[api])
     if api == "completions":
         queries = _prompts(asked)
@@ -79,7 +80,7 @@ def _settings(fields: dict[str, Any]) -> dict[str, Any]:
     """A value that clients send for "none" or "any" becomes None, which overrides a flag too."""
     own = {name: value for name, value in fields.items() if name in SETTINGS}
     if own.get("template", "").count("{input}") > 2:  # each copies the text
-        raise Refusal("a request's template may hold {input} at most twice", "template")
+        raise ApiError("a request's template may hold {input} at most twice", "template")
     if (stop := own.get("stop")) is not None:
         own["stop"] = list(filter(None, [stop] if isinstance(stop, str) else stop))
     if own.get("seed", 0) < -1:  # the API takes any signed 64 bits
@@ -99,11 +100,11 @@ def _structure(fields: dict[str, Any], query: Query) -> Structure:
     }
     for name, clash in clashes.items():
         if clash and name in fields:
-            raise Refusal(f"{name} can't go with tools or a format for the reply", name)
+            raise ApiError(f"{name} can't go with tools or a format for the reply", name)
     if not (isinstance(query, Conversation) and query.prefill):
         return structure
     if structure.insists or fields.keys() & {"schema", "regex"}:
-        raise Refusal("a reply that must match a format can't continue the assistant's message")
+        raise ApiError("a reply that must match a format can't continue the assistant's message")
     return Structure()  # text has been begun, so it is no call
 
 
@@ -114,7 +115,7 @@ def _conversation(asked: str | list[Any], fields: dict[str, Any], name: str) -> 
     try:
         chat = Conversation.of(messages)
     except ValueError as error:
-        raise Refusal(str(error), name) from None
+        raise ApiError(str(error), name) from None
     if chat.system is None:
         return chat
     system = "\n\n".join(filter(None, [fields.get("instruction"), chat.system]))
@@ -124,8 +125,8 @@ def _conversation(asked: str | list[Any], fields: dict[str, Any], name: str) -> 
 def _prompts(prompt: Any) -> list[Any]:
     kinds = {str} if isinstance(prompt, str) else set(map(type, prompt))
     if len(kinds) != 1:
-        raise Refusal("prompt must be text, token ids, or a list of either", "prompt")
+        raise ApiError("prompt must be text, token ids, or a list of either", "prompt")
     prompts = [prompt] if isinstance(prompt, str) or kinds == {int} else prompt
     if len(prompts) > MOST_PROMPTS:
-        raise Refusal(f"a request may have {MOST_PROMPTS} prompts, not {len(prompts):,}", "prompt")
+        raise ApiError(f"a request may have {MOST_PROMPTS} prompts, not {len(prompts):,}", "prompt")
     return prompts

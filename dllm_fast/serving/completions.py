@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import msgspec
 
 from dllm_fast.serving.bodies import Body
-from dllm_fast.serving.refusal import Refusal
+from dllm_fast.serving.errors import ApiError
 from dllm_fast.serving.replies import Json, Update, Usage
 
 _DONE = b"data: [DONE]\n\n"
@@ -55,8 +55,8 @@ class Completions:
             yield self._chunk([], _usage(usage))
         yield _DONE
 
-    def failure(self, refusal: Refusal) -> Iterator[bytes]:
-        yield _event(refusal.to_dict())
+    def failure(self, api_error: ApiError) -> Iterator[bytes]:
+        yield _event(api_error.to_dict())
         yield _DONE
 
     def _chunk(self, choices: list[Json], usage: Json | None) -> bytes:

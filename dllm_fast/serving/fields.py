@@ -6,9 +6,10 @@ import msgspec
 from msgspec import Meta, Struct
 
 from dllm_fast.ops.step import MAX_LENGTH
+from dllm_fast.routing.settings import FIELDS, SAMPLER_FIELDS
 from dllm_fast.search import SEARCHES
+from dllm_fast.serving.errors import ApiError
 from dllm_fast.serving.messages import ChatMessage, InputItem
-from dllm_fast.serving.refusal import Refusal
 from dllm_fast.serving.structure import Format, Text, ToolChoice, Tools
 
 MOST_MESSAGES = 256
@@ -32,9 +33,16 @@ _Short = Annotated[str, Meta(max_length=1024)]
 _Stop = Annotated[str, Meta(max_length=128)]  # a stream looks for each one's start in every pass
 _SOME = Meta(min_length=1, max_length=MOST_MESSAGES)
 
-# Ours, which check their own ranges. `search` alone could take a path, so it takes only names, and
-# `vote` runs no task's code.
+# A setting that is a switch or a number is a field as soon as it is declared.
+_PLAIN: dict[Any, Any] = {bool: bool, float: float, float | None: float, int | None: _Count}
+# Our settings check their own ranges. Text is listed here, since it might name a file or a
+# function: `search` takes only names, and `vote` runs no task's code.
 SETTINGS: dict[str, Any] = {
+    **{
+        field.name: _PLAIN[field.type]
+        for field in (*FIELDS, *SAMPLER_FIELDS)
+        if field.type in _PLAIN and field.metadata["stored"]
+    },
     "gen_length": Annotated[int, Meta(ge=1, le=MAX_LENGTH)] | Literal["auto"],
     "stop": _Stop | Annotated[list[_Stop | None], Meta(max_length=32)],
     "choices": Annotated[list[_Short], Meta(max_length=128)],
@@ -46,9 +54,6 @@ SETTINGS: dict[str, Any] = {
     "schema": dict[str, Any] | bool,
     **dict.fromkeys(("instruction", "regex"), str),
     **dict.fromkeys(("template", "separator", "score", "weigh", "order", "cache"), _Short),
-    **dict.fromkeys(("steps", "block_length", "top_k", "refresh_every"), _Count),
-    **dict.fromkeys(("temperature", "top_p", "threshold"), float),
-    **dict.fromkeys(("chat", "ban_eos", "defer_eos", "stop_early", "share_examples", "fast"), bool),
 }
 _SHARED: dict[str, Any] = {
     **SETTINGS,
@@ -115,7 +120,7 @@ def read_fields(data: bytes, api: Api) -> dict[str, Any]:
     try:
         given = msgspec.json.decode(data, type=dict[str, Any])
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-        raise Refusal(f"the body must be a JSON object in UTF-8: {error}") from None
+        raise ApiError(f"the body must be a JSON object in UTF-8: {error}") from None
     fields, types = {}, _TYPES[api]
     for name, value in given.items():
         if value is None or (name in _NO_LIMIT and value == -1):
@@ -125,10 +130,16 @@ def read_fields(data: bytes, api: Api) -> dict[str, Any]:
                 fields[name] = msgspec.convert(value, types[name])
             except msgspec.ValidationError as error:
                 message = f"{name}: {str(error).replace('`$', f'`{name}'):.200}"
-                raise Refusal(message + _STATELESS * ("item_reference" in message), name) from None
+                raise ApiError(message + _STATELESS * _refers_back(value), name) from None
         elif name not in _IDLE and not _is_neutral(name, value):
-            raise Refusal(_unsupported(name, api), name[:60])
+            raise ApiError(_unsupported(name, api), name[:60])
     return fields
+
+
+def _refers_back(value: object) -> bool:
+    """Return whether a list of input items refers to an item that a server would have stored."""
+    items = value if isinstance(value, list) else []
+    return any(isinstance(item, dict) and item.get("type") == "item_reference" for item in items)
 
 
 def _is_neutral(name: str, value: object) -> bool:

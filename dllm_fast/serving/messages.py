@@ -32,12 +32,12 @@ def call_opening(name: str) -> str:
 class _Part(Struct):
     type: Literal["text", "input_text", "output_text", "refusal"]
     text: str = ""
-    refusal: str = ""
+    api_error: str = ""
 
 
 def _text(content: str | list[_Part] | None) -> str:
     if isinstance(content, list):
-        return "\n".join(part.text or part.refusal for part in content)
+        return "\n".join(part.text or part.api_error for part in content)
     return content or ""
 
 

@@ -11,9 +11,10 @@ from dllm_fast.checks import check_int
 from dllm_fast.declare import values_of
 from dllm_fast.models.model import FAMILIES, Model
 from dllm_fast.models.tokens import encode, encode_after, unspelled
+from dllm_fast.prompts.markup import ChatTemplateError
 from dllm_fast.prompts.prompt import Example, Prompt, _refuse_huge, continued, read_examples
 from dllm_fast.prompts.wording import Wording
-from dllm_fast.routing.settings import Settings
+from dllm_fast.routing.options import Options
 from dllm_fast.serving.messages import Conversation, Message
 from dllm_fast.serving.templating import chat_ids
 
@@ -26,12 +27,12 @@ class Asked:
     """A query and its examples as `route` takes them. Subclasses `reword` the prompt of that."""
 
     model: Model
-    settings: Settings
+    options: Options
     query: str
     examples: Sequence[Example] = ()
 
     def prompt(self) -> Prompt:
-        wording = values_of(self.settings, Wording)
+        wording = values_of(self.options, Wording)
         return self.reword(Prompt.from_text(self.model, self.query, self.examples, **wording))
 
     def reword(self, prompt: Prompt) -> Prompt:
@@ -51,7 +52,7 @@ class RawPrompt(Asked):
 
     def prompt(self) -> Prompt:
         _refuse_huge(self.model, [self.query, self.suffix], 0)
-        return self.reword(Asked(self.model, self.settings, "").prompt())
+        return self.reword(Asked(self.model, self.options, "").prompt())
 
     def reword(self, prompt: Prompt) -> Prompt:
         tokenizer, parts = self.model.tokenizer, dict[str, Any]()
@@ -80,21 +81,21 @@ class Chatted(Asked):
 
     def prompt(self) -> Prompt:
         texts = [message.text for message in self.chat.messages]
-        _refuse_huge(self.model, [*texts, self.chat.prefill or "", self.settings.instruction], 0)
+        _refuse_huge(self.model, [*texts, self.chat.prefill or "", self.options.instruction], 0)
         try:
             return super().prompt()
-        except ValueError as error:
-            if not (self.in_order and str(error).startswith("the chat template")):
+        except ChatTemplateError:
+            if not self.in_order:
                 raise
         # Its turns can't be moved, and here none has to be.
-        bare = Prompt.from_text(self.model, self.query, stop=self.settings.stop, **NO_WORDING)
+        bare = Prompt.from_text(self.model, self.query, stop=self.options.stop, **NO_WORDING)
         return self._prefilled(self._templated(dataclasses.replace(bare, closing=())))
 
     def reword(self, prompt: Prompt) -> Prompt:
         chat = self.chat
         regular = not (chat.asked is None or chat.loose or self.tools or self._with_tools)
         return self._prefilled(
-            self._templated(prompt) if self.settings.chat and not regular else prompt
+            self._templated(prompt) if self.options.chat and not regular else prompt
         )
 
     @property
@@ -116,12 +117,14 @@ class Chatted(Asked):
         if self.in_order:
             return dataclasses.replace(prompt, opening=opening, query=query, examples=())
         if query != prompt.query:
-            raise ValueError("the chat template can't put the turns that form no example first")
+            raise ChatTemplateError(
+                "the chat template can't put the turns that form no example first"
+            )
         return dataclasses.replace(prompt, opening=opening)
 
     def _messages(self) -> list[Message]:
         """All of them if they stay in order, and otherwise all but the examples."""
-        chat, instruction = self.chat, self.settings.instruction
+        chat, instruction = self.chat, self.options.instruction
         messages = [Message("system", instruction)] * bool(instruction)
         if not self.in_order:
             return [*messages, *chat.loose, Message("user", self.query)]

@@ -11,25 +11,25 @@ import secrets
 from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Any, NamedTuple
 
-from dllm_fast.decoding.state import Course, Decode
-from dllm_fast.engine.contest import Contest
-from dllm_fast.engine.jobs import Program, Share, Work
-from dllm_fast.engine.worker import Worker
+from dllm_fast.decoding.sequence import DecodePlan, DecodeSequence
+from dllm_fast.engine.decode_work import DecodeWork
+from dllm_fast.engine.jobs import Program, RequestGroup, Work
+from dllm_fast.engine.thread import EngineThread
+from dllm_fast.routing.plan import Plan
 from dllm_fast.routing.programs import routing
-from dllm_fast.routing.request import Request
 from dllm_fast.routing.results import RouteResult
 from dllm_fast.serving.bodies import Body
 
 Json = dict[str, Any]
 
 
-def certain(contest: Contest, strip: bool, pattern: bool = False) -> str:
+def certain(decode_work: DecodeWork, strip: bool, pattern: bool = False) -> str:
     """How the reply begins, whichever placement wins."""
-    ending, texts = contest.course.ending, []
-    for position, decode in contest.decodes.items():
-        if position in contest.alive or contest.finished(position):
+    ending, texts = decode_work.plan.ending, []
+    for position, decode in decode_work.sequences.items():
+        if position in decode_work.alive or decode_work.finished(position):
             tokens = decode.cells()[0].tolist()
-            if contest.course.provisional and not _ends(contest.course, decode, tokens):
+            if decode_work.plan.may_grow and not _ends(decode_work.plan, decode, tokens):
                 return ""  # if this one wins, all may be decoded again
             text = ending.spelled(tokens, final=False)
             if pattern and text[:1].isspace():
@@ -40,10 +40,12 @@ def certain(contest: Contest, strip: bool, pattern: bool = False) -> str:
     return os.path.commonprefix(texts)  # noqa: RUF071 (these are not paths)
 
 
-def _ends(course: Course, decode: Decode, tokens: list[int]) -> bool:
-    if course.grammar is not None:  # a stop string within a value ends nothing
+def _ends(decode_plan: DecodePlan, decode: DecodeSequence, tokens: list[int]) -> bool:
+    if decode_plan.grammar is not None:  # a stop string within a value ends nothing
         return decode.stopped or decode.parses
-    return not set(tokens).isdisjoint(course.ending.end_ids) or course.ending.reached(tokens)
+    return not set(tokens).isdisjoint(decode_plan.ending.end_ids) or decode_plan.ending.reached(
+        tokens
+    )
 
 
 class Outcome(NamedTuple):
@@ -51,7 +53,7 @@ class Outcome(NamedTuple):
 
     cut_short: bool
     tokens: int
-    cached: int  # tokens of the prompt that another request had primed
+    cached: int  # tokens of the prompt that had been prefilled for another request
     extras: Json  # our own fields of a choice
 
     @classmethod
@@ -62,14 +64,16 @@ class Outcome(NamedTuple):
         if score is not None:
             confidences = [placement.scores.get(str(score)) for placement in result.placements]
             extras["routing"] = {"position": result.position, "confidences": confidences}
-        return cls(winner.finish_reason == "length", winner.answer_length, result._found, extras)
+        return cls(
+            winner.finish_reason == "length", winner.answer_length, result._cached_tokens, extras
+        )
 
 
 @dataclasses.dataclass(eq=False)
 class Choice:
     """One of a reply's answers. One that `continues` keeps its outer whitespace, unlike `route`."""
 
-    request: Request
+    plan: Plan
     changed: Callable[[], object]
     draw: int = 0  # which of the prompt's answers it is
     continues: bool = False
@@ -78,32 +82,30 @@ class Choice:
     outcome: Outcome | None = None  # set after the last `text`
 
     def __post_init__(self) -> None:
-        settings = self.request.settings
-        self.continues &= settings.choices is None and settings.shape is None
+        self.continues &= self.plan.choices is None and self.plan.grammar is None
 
     def program(self) -> Program[None]:
-        request = self._seeded()
-        result = yield from routing(request)
-        self.text = request.ending.spelled(result.winner.tokens) if self.continues else result.text
-        self.outcome = Outcome.of(result, request.settings.score)
+        plan = self._seeded()
+        result = yield from routing(plan)
+        self.text = plan.ending.spelled(result.winner.tokens) if self.continues else result.text
+        self.outcome = Outcome.of(result, plan.score)
 
-    def _seeded(self) -> Request:
+    def _seeded(self) -> Plan:
         """What is drawn has a seed: if the engine starts a stream over, it must write the same."""
-        settings, sampler = self.request.settings, self.request.settings.sampler
+        sampler = self.plan.sampler
         draws = sampler.temperature or sampler.order == "random"
         if not (draws if sampler.seed is None else self.draw):
-            return self.request
+            return self.plan
         seed = secrets.randbits(64) if sampler.seed is None else sampler.seed + self.draw
-        sampler = dataclasses.replace(sampler, seed=seed)
-        return self.request.under(dataclasses.replace(settings, sampler=sampler))
+        return dataclasses.replace(self.plan, sampler=dataclasses.replace(sampler, seed=seed))
 
     def watch(self, work: Work) -> None:
-        if isinstance(work, Contest) and work.alive:
+        if isinstance(work, DecodeWork) and work.alive:
             if self.diffusing:
                 text = work.leader()[1]
             else:
                 # It falls back when the engine starts over, or a tokenizer rereads a run of bytes.
-                pattern = self.request.settings.regex is not None
+                pattern = self.plan.regex is not None
                 text = max(self.text, certain(work, not self.continues, pattern), key=len)
             if text != self.text:
                 self.text = text
@@ -125,24 +127,24 @@ class Usage(NamedTuple):
 
 
 class Reply:
-    """Submits `n` choices for each of `requests` at once. Make and use it on the event loop."""
+    """Submits `n` choices for each of `plans` at once. Make and use it on the event loop."""
 
     def __init__(
-        self, worker: Worker, body: Body, requests: Sequence[Request], continues: bool
+        self, engine: EngineThread, body: Body, plans: Sequence[Plan], continues: bool
     ) -> None:
-        loop, event, share = asyncio.get_running_loop(), asyncio.Event(), Share(evicts=True)
+        loop, event, group = asyncio.get_running_loop(), asyncio.Event(), RequestGroup(evicts=True)
 
         def changed(_: object = None) -> None:
             loop.call_soon_threadsafe(event.set)
 
-        self._changed, self._requests, self._structure = event, requests, body.structure
+        self._changed, self._plans, self._structure = event, plans, body.structure
         self.choices = [
-            Choice(request, changed, draw, continues, body.diffusing)
-            for request in requests
+            Choice(plan, changed, draw, continues, body.diffusing)
+            for plan in plans
             for draw in range(body.n)
         ]
         self._futures = [
-            worker.submit(choice.program(), choice.watch if body.stream else None, share)
+            engine.submit(choice.program(), choice.watch if body.stream else None, group)
             for choice in self.choices
         ]
         for future in self._futures:
@@ -176,7 +178,7 @@ class Reply:
     @property
     def usage(self) -> Usage:
         """A prompt counts once, however many placements and choices it has."""
-        prompt = sum(request.prompt.length for request in self._requests)
+        prompt = sum(plan.prompt.length for plan in self._plans)
         ended = [(choice.draw, choice.outcome) for choice in self.choices if choice.outcome]
         cached = sum(outcome.cached for draw, outcome in ended if not draw)
         return Usage(prompt, sum(outcome.tokens for _, outcome in ended), cached)

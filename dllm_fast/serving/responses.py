@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import msgspec
 
 from dllm_fast.serving.bodies import Body
-from dllm_fast.serving.refusal import Refusal
+from dllm_fast.serving.errors import ApiError
 from dllm_fast.serving.replies import Json, Update, Usage
 
 _REPEATED: Json = {  # fields of the request, with what stands for one that it lacks
@@ -90,9 +90,9 @@ class Responses:
     def closing(self, usage: Usage) -> Iterator[bytes]:
         yield self._event(_status(self._last), response=self.whole([self._last], usage))
 
-    def failure(self, refusal: Refusal) -> Iterator[bytes]:
-        code = "invalid_prompt" if refusal.status < 500 else "server_error"
-        failed = {"status": "failed", "error": {"code": code, "message": str(refusal)}}
+    def failure(self, api_error: ApiError) -> Iterator[bytes]:
+        code = "invalid_prompt" if api_error.status < 500 else "server_error"
+        failed = {"status": "failed", "error": {"code": code, "message": str(api_error)}}
         yield self._event("failed", response=self._response | failed)
 
     def _item(self, update: Update) -> Json:

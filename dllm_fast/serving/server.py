@@ -22,16 +22,17 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from dllm_fast.engine.budget import NoRoom
-from dllm_fast.engine.worker import Worker
+from dllm_fast.checks import SettingError
+from dllm_fast.engine.budget import RowTooLarge
+from dllm_fast.engine.thread import EngineThread
 from dllm_fast.serving.bodies import MOST_BYTES, Body, read_body
 from dllm_fast.serving.completions import Completions
+from dllm_fast.serving.errors import ApiError
 from dllm_fast.serving.fields import Api
-from dllm_fast.serving.gauges import Gauges
-from dllm_fast.serving.offer import Offer
-from dllm_fast.serving.refusal import Refusal
+from dllm_fast.serving.metrics import Metrics
 from dllm_fast.serving.replies import Json, Reply
 from dllm_fast.serving.responses import Responses
+from dllm_fast.serving.served_model import ServedModel
 
 # A client that stalls must hold neither the queue nor the exit.
 BODY_SECONDS = 30.0  # to send its request
@@ -50,13 +51,13 @@ class Server(uvicorn.Server):
 
     def __init__(
         self,
-        offer: Offer,
-        worker: Worker,
+        served: ServedModel,
+        engine: EngineThread,
         key: str | None,
         max_queue: int,
         origins: Sequence[str] = (),
     ) -> None:
-        self.offer, self.worker, self.gauges = offer, worker, Gauges(worker.driver, offer.model)
+        self.served, self.engine, self.metrics = served, engine, Metrics(engine.core, served.model)
         # Two threads, so that one slow request stalls nobody. More would starve the engine's.
         self.preparing = ThreadPoolExecutor(2, "dllm-fast tokenizer")
         self._key, self._max_queue, self._held = key, max_queue, 0
@@ -88,7 +89,7 @@ class Server(uvicorn.Server):
         )
         super().__init__(config)
         # A replica that fails at once would attract all of a proxy's traffic.
-        worker.lost.add_done_callback(lambda _: setattr(self, "should_exit", True))
+        engine.lost.add_done_callback(lambda _: setattr(self, "should_exit", True))
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """As uvicorn's own, but the signal isn't raised again, so a clean exit has status 0."""
@@ -101,12 +102,12 @@ class Server(uvicorn.Server):
             and scheme.lower() == "bearer"
         ):
             message = "send this server's key, as Authorization: Bearer KEY"
-            raise Refusal(message, status=401, code="invalid_api_key")
+            raise ApiError(message, status=401, code="invalid_api_key")
 
     @contextlib.contextmanager
     def holding_a_place(self) -> Iterator[None]:
         if self._held >= self._max_queue:
-            raise Refusal("the queue is full; try again", status=429, code="rate_limit_exceeded")
+            raise ApiError("the queue is full; try again", status=429, code="rate_limit_exceeded")
         self._held += 1
         try:
             yield
@@ -121,26 +122,26 @@ class Server(uvicorn.Server):
         try:
             self.check_key(http)
             if name := http.path_params.get("name"):
-                self.offer.is_routed(name)
+                self.served.is_routed(name)
                 return _json({"id": name, **facts})
-        except Refusal as refusal:
-            return _refused(refusal)
-        names = self.offer.name, self.offer.routed_name
+        except ApiError as api_error:
+            return _refused(api_error)
+        names = self.served.name, self.served.routed_name
         return _json({"object": "list", "data": [{"id": name, **facts} for name in names]})
 
     async def _health(self, _: fastapi.Request) -> Response:
-        if self.worker.lost.done():
-            return _refused(Refusal("the device has failed, and the server is ending", status=503))
+        if self.engine.lost.done():
+            return _refused(ApiError("the device has failed, and the server is ending", status=503))
         return _json({"status": "ok"})
 
     async def _metrics(self, _: fastapi.Request) -> Response:
-        text = prometheus_client.generate_latest(self.gauges.registry)
+        text = prometheus_client.generate_latest(self.metrics.registry)
         return Response(text, media_type=prometheus_client.CONTENT_TYPE_LATEST)
 
     async def _no_route(self, _: fastapi.Request, error: HTTPException) -> Response:
         message = f"{error.detail}; the routes are {', '.join(self._routes)}"
-        refusal = Refusal(message, status=error.status_code)
-        return _json(refusal.to_dict(), refusal.status, dict(error.headers or {}))
+        api_error = ApiError(message, status=error.status_code)
+        return _json(api_error.to_dict(), api_error.status, dict(error.headers or {}))
 
 
 class _Link(H11Protocol):
@@ -182,20 +183,20 @@ class _Exchange(Response):
         except (ClientDisconnect, asyncio.CancelledError):
             pass  # nobody is left to tell
         except Exception as error:
-            await _refused(self._refusal(error))(scope, receive, send)
+            await _refused(self._api_error(error))(scope, receive, send)
         finally:
-            self._server.gauges.requests.labels(self._status).inc()
+            self._server.metrics.requests.labels(self._status).inc()
 
     async def _answer(self, body: Body, send: Send) -> None:
-        server, offer, loop = self._server, self._server.offer, asyncio.get_running_loop()
-        offer.is_routed(body.model)  # an unknown name takes no place
+        server, served, loop = self._server, self._server.served, asyncio.get_running_loop()
+        served.is_routed(body.model)  # an unknown name takes no place
         writer = Responses(body) if body.api == "responses" else Completions(body)
         with server.holding_a_place():
-            requests = [  # one by one, so that requests take turns here too
-                await loop.run_in_executor(server.preparing, offer.request, body, query)
+            plans = [  # one by one, so that requests take turns here too
+                await loop.run_in_executor(server.preparing, served.plan, body, query)
                 for query in body.queries
             ]
-            reply = Reply(server.worker, body, requests, offer.continues(body))
+            reply = Reply(server.engine, body, plans, served.continues(body))
             try:
                 if body.stream:
                     events = self._events(reply, writer)
@@ -217,30 +218,30 @@ class _Exchange(Response):
             yield b"".join(writer.opening())
             async for update in reply.updates():
                 if first:
-                    self._server.gauges.first_text_seconds.observe(self._seconds())
+                    self._server.metrics.first_text_seconds.observe(self._seconds())
                 first = False
                 yield b"".join(writer.events(update))
             self._finished(reply)
             yield b"".join(writer.closing(reply.usage))
         except Exception as error:  # the status line has gone, so this is an event
-            yield b"".join(writer.failure(self._refusal(error)))
+            yield b"".join(writer.failure(self._api_error(error)))
 
-    def _refusal(self, error: Exception) -> Refusal:
+    def _api_error(self, error: Exception) -> ApiError:
         """Only two faults of a client's show in the engine: its size, and its grammar's cost."""
-        grammar = isinstance(error, ValueError) and str(error).startswith(("schema ", "regex "))
-        if grammar or isinstance(error, NoRoom):
-            error = Refusal(str(error))
-        elif not isinstance(error, Refusal):
+        grammar = isinstance(error, SettingError) and error.setting in ("schema", "regex")
+        if grammar or isinstance(error, RowTooLarge):
+            error = ApiError(str(error))
+        elif not isinstance(error, ApiError):
             logging.getLogger("uvicorn.error").error("A request failed", exc_info=error)
-            error = Refusal("the model failed; the server's log has the cause", status=500)
+            error = ApiError("the model failed; the server's log has the cause", status=500)
         self._status = error.status
         return error
 
     def _finished(self, reply: Reply) -> None:
-        gauges, self._status = self._server.gauges, 200
-        gauges.reply_seconds.observe(self._seconds())
+        metrics, self._status = self._server.metrics, 200
+        metrics.reply_seconds.observe(self._seconds())
         for kind, tokens in reply.usage._asdict().items():
-            gauges.tokens.labels(kind).inc(tokens)
+            metrics.tokens.labels(kind).inc(tokens)
 
     def _seconds(self) -> float:
         return time.perf_counter() - self._began
@@ -256,8 +257,8 @@ async def _upload(http: fastapi.Request) -> bytes:
                     return bytes(data)
                 data += part
     except TimeoutError:
-        raise Refusal(f"the body took over {BODY_SECONDS:g} seconds", status=408) from None
-    raise Refusal(f"the body may have at most {MOST_BYTES:,} bytes", status=413)
+        raise ApiError(f"the body took over {BODY_SECONDS:g} seconds", status=408) from None
+    raise ApiError(f"the body may have at most {MOST_BYTES:,} bytes", status=413)
 
 
 async def _departure(receive: Receive) -> None:
@@ -265,8 +266,8 @@ async def _departure(receive: Receive) -> None:
         pass
 
 
-def _refused(refusal: Refusal) -> Response:
-    return _json(refusal.to_dict(), refusal.status, _HEADERS.get(refusal.status))
+def _refused(api_error: ApiError) -> Response:
+    return _json(api_error.to_dict(), api_error.status, _HEADERS.get(api_error.status))
 
 
 def _json(content: Json, status: int = 200, headers: dict[str, str] | None = None) -> Response:

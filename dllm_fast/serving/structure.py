@@ -8,8 +8,8 @@ from typing import Annotated, Any, Literal, Self
 from msgspec import Meta, Struct
 
 from dllm_fast.decoding.shapes import OrText, SchemaLike, schema_shape
+from dllm_fast.serving.errors import ApiError
 from dllm_fast.serving.messages import call_opening
-from dllm_fast.serving.refusal import Refusal
 
 MOST_TOOLS = 128
 
@@ -89,7 +89,7 @@ class Structure:
         wanted = fields.get("response_format") or fields.get("text", Text()).format
         tools = {(x.function or x).name: x.function or x for x in fields.get("tools", ())}
         if len(tools) < len(fields.get("tools", ())):
-            raise Refusal("two tools have the same name", "tools")
+            raise ApiError("two tools have the same name", "tools")
         mode, names = fields.get("tool_choice", "auto"), list(tools)
         if isinstance(choice := mode, ToolChoice):
             allowed = choice.allowed_tools or choice
@@ -97,9 +97,11 @@ class Structure:
             mode = "required" if choice.type == "function" else allowed.mode
             names = list(dict.fromkeys((each.function or each).name for each in named))
         if unknown := [name for name in names if name not in tools]:
-            raise Refusal(f"tool_choice names {unknown[0]!r}, which is not in tools", "tool_choice")
+            raise ApiError(
+                f"tool_choice names {unknown[0]!r}, which is not in tools", "tool_choice"
+            )
         if mode == "required" and not names:
-            raise Refusal("tool_choice requires a call, and there are no tools", "tool_choice")
+            raise ApiError("tool_choice requires a call, and there are no tools", "tool_choice")
         offered = () if mode == "none" else tuple(tools[name] for name in names)
         purpose = wanted and (wanted.json_schema or wanted).description
         return cls(wanted and wanted.read(), offered, mode == "required", purpose or "")
@@ -168,7 +170,7 @@ def _call_of(tool: _Function) -> Json:
             raise ValueError("its parameters must be the schema of an object")
         schema_shape(parameters)
     except ValueError as error:
-        raise Refusal(f"the tool {tool.name}: {error}", "tools") from None
+        raise ApiError(f"the tool {tool.name}: {error}", "tools") from None
     arguments = parameters | {"$id": f"urn:tool:{tool.name}"}
     return _object(name={"const": tool.name}, arguments=arguments)
 

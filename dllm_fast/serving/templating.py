@@ -10,6 +10,7 @@ from typing import Any
 from jinja2 import TemplateError
 
 from dllm_fast.models.tokens import Ids, encode, special_tokens
+from dllm_fast.prompts.markup import ChatTemplateError
 from dllm_fast.serving.messages import Call, Message
 
 Json = dict[str, Any]
@@ -86,4 +87,4 @@ def _render(tokenizer: Any, turns: list[Json], tools: list[Json], *, ask: bool) 
             turns, tools or None, tokenize=False, add_generation_prompt=ask, enable_thinking=False
         )
     except (TemplateError, TypeError, LookupError) as error:  # a template is a program
-        raise ValueError(f"the chat template refuses this conversation: {error}") from error
+        raise ChatTemplateError(f"the chat template refuses this conversation: {error}") from error

@@ -9,7 +9,7 @@ import pytest
 import dllm_fast
 from dllm_fast import Beam, Calibration, Sampler, route
 from dllm_fast.cli import progress
-from dllm_fast.models.forward import arena
+from dllm_fast.models.forward import kv_cache
 from dllm_fast.ops import native
 from tests.scripted import EXAMPLES, saying
 from tests.support import FIXTURES, MODEL, jsonl, tiny
@@ -153,10 +153,12 @@ def test_doctor_runs_a_model_in_each_mode_and_catches_a_wrong_cache(cli, monkeyp
     command = "doctor", "--model", FIXTURES / "tiny-dream", "--device", "cpu"
     assert "cache block" in cli(*command)
     # Every layer now writes over the first one's keys and values.
-    right = arena.Arena.by_layer
-    monkeypatch.setattr(arena.Arena, "by_layer", lambda self, at: at.expand_as(right(self, at)))
-    empty = arena.empty_keys  # the other layers' ranges are never written, and might hold NaN
-    monkeypatch.setattr(arena, "empty_keys", lambda *sizes: empty(*sizes).zero_())
+    right = kv_cache.KVCache.by_layer
+    monkeypatch.setattr(
+        kv_cache.KVCache, "by_layer", lambda self, at: at.expand_as(right(self, at))
+    )
+    empty = kv_cache.empty_keys  # the other layers' ranges are never written, and might hold NaN
+    monkeypatch.setattr(kv_cache, "empty_keys", lambda *sizes: empty(*sizes).zero_())
     out = cli(*command, error="")
     modes = re.findall(r"^(eager|compiled|cache \w+) .*% +(\w+)", out, re.MULTILINE)
     assert [result for _, result in modes] == ["ok", "ok", *["MISMATCH"] * 3]

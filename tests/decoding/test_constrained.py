@@ -20,10 +20,10 @@ import dllm_fast
 from dllm_fast import Engine, Prompt, Router, Sampler, decode, route, route_many
 from dllm_fast.decoding import grammar
 from dllm_fast.decoding.shapes import OrText
-from dllm_fast.engine.driver import complete
+from dllm_fast.engine.core import complete
+from dllm_fast.routing.options import Options
 from dllm_fast.routing.programs import decoding
-from dllm_fast.routing.request import Request
-from dllm_fast.routing.settings import Settings
+from dllm_fast.routing.resolve import resolve
 from dllm_fast.search import SEARCHES
 from dllm_fast.search.replay import Replay
 from tests.scripted import EXAMPLES, fixed, saying, watched
@@ -188,6 +188,29 @@ def test_draws_follow_the_softmax_over_the_allowed_tokens(top_k, allowed):
         assert chisquare(seen, len(texts) * shares / shares.sum()).pvalue > 0.01
 
 
+def test_a_second_draw_is_independent_of_the_refused_one():
+    """a has half of the mass and is refused, so b and c must each come half of the time.
+
+    The random numbers that draw a are those below 1/2. Used again among b and c, all of them would
+    give b, which would then come three times in four.
+    """
+    logits, masses = torch.full((1, 448), -30.0), dict(a=0.5, b=0.25, c=0.25)
+    assert ids("a") < ids("b") < ids("c")
+    for letter, mass in masses.items():
+        logits[0, ids(letter)] = np.log(mass)
+    model = dataclasses.replace(tiny(), forward=fixed(logits).forward)
+    prompt = Prompt(ids("\n"), [[i] for i in range(49)])  # each placement draws by itself
+    texts = [
+        placement.text
+        for seed in range(40)
+        for sampler in [Sampler(temperature=1.0, seed=seed)]
+        for placement in route(
+            model, prompt, gen_length=1, regex="[bc]", sampler=sampler
+        ).placements
+    ]
+    assert chisquare([texts.count("b"), texts.count("c")], [1000, 1000]).pvalue > 0.001
+
+
 def test_forced_tokens_take_no_pass():
     schema = record(first={"type": "boolean"}, second={"type": "boolean"})
     model, passes = watched(reciting('{"first": true, "second": false}', 40))
@@ -272,8 +295,8 @@ def test_an_answer_that_is_cut_off_never_wins_over_one_that_ended(settings):
 @pytest.mark.parametrize("search", SEARCHES)
 def test_a_replay_picks_and_spends_as_the_live_search(search):
     def decodes(search):
-        settings = Settings(gen_length=6, regex="[a-m]{2,9}", search=search)
-        return complete(tiny(), decoding(Request.of(tiny(), "7 + 5", EXAMPLES, settings)))
+        settings = Options.read(gen_length=6, regex="[a-m]{2,9}", search=search)
+        return complete(tiny(), decoding(resolve(tiny(), "7 + 5", EXAMPLES, settings)))
 
     histories = decodes("exhaustive").histories
     assert {history.cut_off for history in histories.values()} == {False, True}
@@ -342,7 +365,7 @@ def test_a_pass_forces_a_bounded_number_of_bytes():
     schema = {"type": "array", "items": {"const": "ab" * 20_000}, "minItems": 5000}
     answer = decode(tiny(), "q", gen_length=8, schema=schema, **BARE)
     assert (answer.finish_reason, answer.text[:6]) == ("length", '["abab')
-    request = Request.of(tiny(), "q", (), Settings(schema=schema, gen_length=8, **BARE))
+    request = resolve(tiny(), "q", (), Options.read(schema=schema, gen_length=8, **BARE))
     (matcher := grammar.Matcher(request.grammar)).force(most=4096)
     assert 1000 < len(matcher.text) <= grammar.MOST_FORCED
 

@@ -11,9 +11,9 @@ from dllm_fast.declare import values_of
 from dllm_fast.decoding import history
 from dllm_fast.decoding.ending import Ending
 from dllm_fast.decoding.scores import SCORES
+from dllm_fast.routing.options import Options
 from dllm_fast.routing.programs import decode_one
-from dllm_fast.routing.request import Request
-from dllm_fast.routing.settings import Settings
+from dllm_fast.routing.resolve import resolve
 from dllm_fast.search.replay import Replay
 from tests.scripted import EXAMPLES, fixed
 from tests.support import tiny
@@ -96,14 +96,14 @@ def test_an_early_stop_scores_what_remains_at_its_last_pass():
 )
 def test_an_early_stop_keeps_the_text_and_best_first_exact(family, others):
     model, sampler = tiny(family), Sampler(**others)
-    settings = Settings(gen_length=12, stop=list("aeiou"), sampler=sampler)
-    full = decode_one(Request.of(model, "3 + 4", EXAMPLES, settings)).placements
+    settings = Options.read(gen_length=12, stop=list("aeiou"), sampler=sampler)
+    full = decode_one(resolve(model, "3 + 4", EXAMPLES, settings)).placements
     settings = dataclasses.replace(settings, sampler=Sampler(stop_early=True, **others))
-    stopped, histories = decode_one(Request.of(model, "3 + 4", EXAMPLES, settings))
+    stopped, histories = decode_one(resolve(model, "3 + 4", EXAMPLES, settings))
     assert [(p.text, p.answer_length) for p in stopped] == [(p.text, p.answer_length) for p in full]
     assert sum(p.forward_passes for p in stopped) < sum(p.forward_passes for p in full)
     for score, search in (("average", BestFirst()), ("masked", BestFirst()), ("answer", Race(0))):
-        options = values_of(settings, Settings) | dict(score=score, search=search)
+        options = values_of(settings, Options) | dict(score=score, search=search)
         result = route(model, "3 + 4", EXAMPLES, **options)
         assert (result.position, result.forward_passes) == Replay(histories, score).run(search)
         if search == BestFirst():

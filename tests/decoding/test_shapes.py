@@ -16,14 +16,14 @@ import pytest
 
 from dllm_fast import Prompt, Sampler, route
 from dllm_fast.decoding.shapes import Mismatch
-from dllm_fast.routing.request import Request
-from dllm_fast.routing.settings import Settings
+from dllm_fast.routing.options import Options
+from dllm_fast.routing.resolve import resolve
 from tests.support import tiny
 from tests.tokenizers import model_of
 
 
 def grammar(**settings):
-    return Request.of(tiny(), "q", (), Settings(gen_length=4, **settings)).grammar
+    return resolve(tiny(), "q", (), Options.read(gen_length=4, **settings)).grammar
 
 
 def keyed(count, keyword="properties"):
@@ -125,7 +125,7 @@ def test_a_bad_pattern_is_refused(regex, error):
 )
 def test_a_setting_that_cannot_apply_is_refused_by_name(settings, named):
     with pytest.raises(ValueError, match=f"so {named} can't apply"):
-        Settings(regex="a", **settings)
+        Options.read(regex="a", **settings)
 
 
 def test_a_model_or_a_prompt_that_cannot_be_used_is_refused():

@@ -14,11 +14,11 @@ import torch.nn.functional as F
 
 from dllm_fast import Engine, Model, Prompt, Race, Router, Sampler, decode, log_likelihood, route
 from dllm_fast import route_many as many
-from dllm_fast.engine.passes import Runner
+from dllm_fast.engine.model_runner import ModelRunner
+from dllm_fast.integrations.lm_eval.contexts import Contexts
 from dllm_fast.models.forward import transformer
 from dllm_fast.models.forward.modernbert import ModernBert
-from dllm_fast.prompts.contexts import Contexts
-from dllm_fast.prompts.sharing import shared
+from dllm_fast.prompts.sharing import shared_layout
 from tests.engine.device import graphed_twins
 from tests.scripted import EXAMPLES, watched
 from tests.support import chatting, small, text_of, tiny, with_cache
@@ -221,13 +221,15 @@ def test_no_sliding_mask_lies_at_an_address_that_cuda_refuses(monkeypatch):
 
 @pytest.mark.parametrize("refresh_every", [None, 2])
 def test_a_cpu_copies_no_set_and_a_decode_holds_on_to_its_own(family, refresh_every, monkeypatch):
-    model, run = model_of(family), Runner.run
+    model, run = model_of(family), ModelRunner.run
     sampler = Sampler(share_examples=True, refresh_every=refresh_every)
     with monkeypatch.context() as patch:
         patch.setattr(transformer, "has_kernel", lambda *_: False)
         copied = route(model_of(family), PROMPT, gen_length=4, sampler=sampler)
     monkeypatch.setattr(model.forward, "place", None, raising=False)
-    monkeypatch.setattr(Runner, "run", lambda *args: (run(*args), model.forward.primed.trim(0)))
+    monkeypatch.setattr(
+        ModelRunner, "run", lambda *args: (run(*args), model.forward.shared_prompts.trim(0))
+    )
     in_place = route(model, PROMPT, gen_length=4, sampler=sampler)
     assert in_place.forward_passes == copied.forward_passes
     for ours, theirs in zip(in_place.placements, copied.placements, strict=True):
@@ -236,8 +238,10 @@ def test_a_cpu_copies_no_set_and_a_decode_holds_on_to_its_own(family, refresh_ev
 
 def stand_in(model, prompt, position=-1):
     position %= len(prompt.examples) + 1
-    primer = shared(model, prompt, position, prompt.row(position, 3, model.mask_id)).primers[0]
-    return text_of(model, primer.ids[primer.stand_in].tolist())
+    shared_prompt = shared_layout(
+        model, prompt, position, prompt.row(position, 3, model.mask_id)
+    ).prompts[0]
+    return text_of(model, shared_prompt.ids[shared_prompt.stand_in].tolist())
 
 
 def test_the_stand_in_is_the_first_example_with_its_outputs_masked():
@@ -258,7 +262,9 @@ def test_the_stand_in_is_the_first_example_with_its_outputs_masked():
 def test_a_stand_in_that_is_longer_than_the_query_is_cut_to_the_models_length():
     model = dataclasses.replace(model_of("llada"), max_length=12)
     prompt = Prompt([1], [[2] * 8])
-    assert len(shared(model, prompt, 1, prompt.row(1, 1, model.mask_id)).primers[0].ids) == 12
+    assert (
+        len(shared_layout(model, prompt, 1, prompt.row(1, 1, model.mask_id)).prompts[0].ids) == 12
+    )
     assert route(model, prompt, gen_length=1, sampler=SHARING).winner.finished
 
 
@@ -289,7 +295,7 @@ def test_a_set_is_primed_once_and_only_its_own_examples_find_it():
     first, again = (route(model, "1 + 2", EXAMPLES[:2], **options) for _ in range(2))
     assert (first.forward_passes, again.forward_passes) == (3 * 4 + 2, 3 * 4)
     assert route(model, "another query", EXAMPLES[:2], 5, sampler=SHARING).forward_passes == 3 * 6
-    assert (first._found, again._found) == (
+    assert (first._cached_tokens, again._cached_tokens) == (
         0,
         sum(map(len, Prompt.from_text(model, "", EXAMPLES[:2]).examples)) + len(model.opening_ids),
     )
@@ -297,7 +303,7 @@ def test_a_set_is_primed_once_and_only_its_own_examples_find_it():
     assert route(model, "1 + 2", other, **options) == route(
         model_of("llada"), "1 + 2", other, **options
     )
-    assert pickle.loads(pickle.dumps(model.forward.primed)).tokens == 0
+    assert pickle.loads(pickle.dumps(model.forward.shared_prompts)).tokens == 0
 
 
 @pytest.mark.parametrize("choices", [None, ["1", "22", "3"]])
@@ -318,20 +324,20 @@ def test_a_result_is_the_same_found_evicted_or_asked_for_by_fifty(choices, monke
         futures = [engine.submit(query, EXAMPLES[:3], **options) for query in queries * 10]
     assert_same(future.result() for future in futures)
     assert_same(future.result() for future in lone)
-    sets = model.forward.primed
-    assert sets.primed == sets.tokens > 0
+    sets = model.forward.shared_prompts
+    assert sets.prefilled_tokens == sets.tokens > 0
 
-    run = Runner.run
-    monkeypatch.setattr(Runner, "run", lambda *args: (sets.trim(0), run(*args)))
+    run = ModelRunner.run
+    monkeypatch.setattr(ModelRunner, "run", lambda *args: (sets.trim(0), run(*args)))
     assert_same(many(model, queries, EXAMPLES[:3], token_budget=300, **options))
-    assert sets.primed > 2 * sets.tokens  # so it was primed anew
+    assert sets.prefilled_tokens > 2 * sets.tokens  # so it was primed anew
 
 
 def test_sets_stay_within_their_room_and_the_least_recently_used_goes_first(monkeypatch):
     model, held = model_of("llada"), []
-    sets, run = model.forward.primed, Runner.run
-    monkeypatch.setattr(Runner, "_room", lambda runner: 25)
-    monkeypatch.setattr(Runner, "run", lambda *args: (run(*args), held.append(sets.tokens)))
+    sets, run = model.forward.shared_prompts, ModelRunner.run
+    monkeypatch.setattr(ModelRunner, "_room", lambda runner: 25)
+    monkeypatch.setattr(ModelRunner, "run", lambda *args: (run(*args), held.append(sets.tokens)))
     prompts = [Prompt([1], [[k] * 10]) for k in (2, 3, 2, 4, 2, 3)]
     rows = [
         decode(model, prompt, gen_length=1, sampler=SHARING).forward_passes for prompt in prompts
@@ -352,7 +358,7 @@ def test_sets_give_way_before_a_request_is_refused(monkeypatch):
     net, packed = model.forward, model.forward.packed
 
     def full(*arguments):
-        if net.primed.tokens:
+        if net.shared_prompts.tokens:
             raise torch.OutOfMemoryError("out of memory")
         return packed(*arguments)
 

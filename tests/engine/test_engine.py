@@ -18,16 +18,16 @@ import torch
 
 from dllm_fast import Beam, Engine, Prompt, Sampler, route, route_many
 from dllm_fast.decoding.history import NoSoftmax
-from dllm_fast.decoding.pool import Pool
+from dllm_fast.decoding.token_pool import TokenPool
 from dllm_fast.engine.budget import Budget
-from dllm_fast.engine.driver import Driver
-from dllm_fast.engine.passes import Runner
-from dllm_fast.engine.worker import Worker
-from dllm_fast.models.forward.arena import Arena
+from dllm_fast.engine.core import EngineCore
+from dllm_fast.engine.model_runner import ModelRunner
+from dllm_fast.engine.thread import EngineThread
+from dllm_fast.models.forward.kv_cache import KVCache
 from dllm_fast.models.tokens import encode
+from dllm_fast.routing.options import Options
 from dllm_fast.routing.programs import routing
-from dllm_fast.routing.request import Request
-from dllm_fast.routing.settings import Settings
+from dllm_fast.routing.resolve import resolve
 from tests.scripted import EXAMPLES, fixed, watched
 from tests.support import tiny
 
@@ -94,10 +94,12 @@ class Gate:
         self.opened.set()
 
 
-def add(driver, length, gen_length, shots=0, model=None, **settings):
+def add(core, length, gen_length, shots=0, model=None, **settings):
     prompt = Prompt([1] * (length - gen_length - shots), [[2]] * shots)
-    return driver.add(
-        routing(Request(model or tiny(), prompt, Settings(gen_length=gen_length, **settings)))
+    return core.add(
+        routing(
+            resolve(model or tiny(), prompt, (), Options.read(gen_length=gen_length, **settings))
+        )
     )
 
 
@@ -128,12 +130,12 @@ def test_a_short_request_joins_at_the_next_pass_and_ends_first(sampler):
 
 @pytest.mark.parametrize("sampler", [Sampler(), CACHED], ids=["exact", "cached"])
 def test_short_requests_pass_a_large_one_only_while_its_elders_run(sampler):
-    driver = Driver(tiny(), Budget(100, 100))
-    elder, large = add(driver, 30, 12, sampler=sampler), add(driver, 150, 3, sampler=sampler)
+    core = EngineCore(tiny(), Budget(100, 100))
+    elder, large = add(core, 30, 12, sampler=sampler), add(core, 150, 3, sampler=sampler)
     shorts = []
     for turn in range(25):  # there is always a short one under way
-        shorts.append(add(driver, 10, 3, sampler=sampler))
-        driver.turn()
+        shorts.append(add(core, 10, 3, sampler=sampler))
+        core.step()
         if turn == 5:
             assert (shorts[0].done, elder.done, large.done) == (True, False, False)
     assert large.result().winner.finished
@@ -153,11 +155,11 @@ def test_cancelling_frees_the_rows_by_the_next_pass():
 
 
 def test_a_dropped_placement_gives_its_range_to_another_request():
-    driver = Driver(tiny(), Budget(100, 100))
-    beam = add(driver, 20, 12, shots=4, sampler=CACHED, search=Beam(keep=1, after=0.25))
-    waiting = add(driver, 70, 3, sampler=CACHED)
-    while waiting not in driver.active:
-        driver.turn()
+    core = EngineCore(tiny(), Budget(100, 100))
+    beam = add(core, 20, 12, shots=4, sampler=CACHED, search=Beam(keep=1, after=0.25))
+    waiting = add(core, 70, 3, sampler=CACHED)
+    while waiting not in core.running:
+        core.step()
     assert (beam.rows, beam.done) == (1, False)
 
 
@@ -224,11 +226,13 @@ def test_a_lost_device_is_not_tried_again_and_fails_those_that_wait(where, monke
 
     def program():
         assert entered.wait(WAIT)
-        yield from routing(Request(model, Prompt([1]), Settings(gen_length=1)))
+        yield from routing(resolve(model, Prompt([1]), (), Options.read(gen_length=1)))
 
     model, calls, entered = fixed(torch.eye(2)[1:]), [], threading.Event()
-    monkeypatch.setattr(*((Runner, "run") if where == "forward" else (Pool, "read")), lost)
-    worker = Worker(model, Budget(4, 4))
+    monkeypatch.setattr(
+        *((ModelRunner, "run") if where == "forward" else (TokenPool, "read")), lost
+    )
+    worker = EngineThread(model, Budget(4, 4))
     with worker._lock:  # so that it finds them all at once
         futures = [worker.submit(program()) for _ in range(4)]
     entered.set()
@@ -268,12 +272,12 @@ def no_collector():
 
 
 def test_under_constant_load_no_result_is_kept(no_collector):
-    driver, jobs = Driver(tiny(), Budget(10, 10)), []
+    core, jobs = EngineCore(tiny(), Budget(10, 10)), []
     for _ in range(8):  # each waits for the one before
-        jobs.append(weakref.ref(add(driver, 10, 1)))
-        while driver.waiting:
-            driver.turn()
-    driver.take_ended()
+        jobs.append(weakref.ref(add(core, 10, 1)))
+        while core.waiting:
+            core.step()
+    core.take_ended()
     assert [job() is None for job in jobs] == [True] * 7 + [False]
 
 
@@ -294,13 +298,13 @@ def test_ctrl_c_just_after_a_lease_leaves_the_next_call_its_room(monkeypatch):
         lease(*arguments)
         raise KeyboardInterrupt
 
-    lease, net = Arena.lease, tiny().forward
+    lease, net = KVCache.allocate, tiny().forward
     monkeypatch.setattr(net, "idle", [])
-    monkeypatch.setattr(Arena, "lease", interrupted)
+    monkeypatch.setattr(KVCache, "allocate", interrupted)
     with pytest.raises(KeyboardInterrupt):
         route(tiny(), "q", gen_length=3, sampler=CACHED)
-    (arena,) = net.idle
-    assert lease(arena, 1, arena.capacity) == [arena.spare]
+    (kv_cache,) = net.idle_kv_caches
+    assert lease(kv_cache, 1, kv_cache.capacity) == [kv_cache.scratch]
 
 
 @pytest.mark.parametrize("when", ["in the block", "while leaving it"])
@@ -337,13 +341,13 @@ def test_a_budget_that_shrank_recovers_under_load():
         return torch.ones(*positions.shape, 3)
 
     model = dataclasses.replace(tiny(), forward=forward)
-    driver = Driver(model, Budget(10**4, 10**4))
-    jobs = [add(driver, 100, 90, model=model) for _ in range(8)]
-    driver.turn()
+    core = EngineCore(model, Budget(10**4, 10**4))
+    jobs = [add(core, 100, 90, model=model) for _ in range(8)]
+    core.step()
     assert sizes == [2] * 4
     room = 8
     for _ in range(40):
-        driver.turn()
+        core.step()
     assert sizes[-1] == 8
     assert not any(job.done for job in jobs)
 
@@ -354,7 +358,7 @@ def test_each_time_that_the_budget_grew_too_soon_the_wait_doubles():
         budget.lower(per_pass=64)
         waits.append(0)
         while budget.lowered:
-            budget.passed()
+            budget.note_pass()
             waits[-1] += 1
     assert waits == [16, 32, 64, 128, 256, 512, 1024, 1024, 1024]
 
@@ -374,36 +378,36 @@ def test_an_idle_engine_has_its_whole_budget_again():
     assert sizes == [1] * 8 + [4] * 2
 
 
-def test_an_arena_that_shrank_grows_again(monkeypatch):
+def test_an_kv_cache_that_shrank_grows_again(monkeypatch):
     net, sizes, room = tiny().forward, [], 60
-    new_arena = net.new_arena
+    new_kv_cache = net.new_kv_cache
 
     def cramped(capacity):
         if capacity > room:
             raise torch.OutOfMemoryError("CUDA out of memory")
         sizes.append(capacity)
-        return new_arena(capacity)
+        return new_kv_cache(capacity)
 
     monkeypatch.setattr(net, "idle", [])
     monkeypatch.setattr(net, "new_arena", cramped)
-    driver = Driver(tiny(), Budget(200, 200))
-    jobs = [add(driver, 20, 6, sampler=CACHED) for _ in range(40)]
-    driver.turn()
+    core = EngineCore(tiny(), Budget(200, 200))
+    jobs = [add(core, 20, 6, sampler=CACHED) for _ in range(40)]
+    core.step()
     room = 200
     while not all(job.done for job in jobs):
-        driver.turn()
+        core.step()
     assert (sizes[0], sizes[-1]) == (50, 200)
     assert len({tuple(job.result().winner.tokens) for job in jobs}) == 1
 
 
-def test_exact_rows_stay_out_of_the_caches_when_the_budget_outgrows_the_arena():
-    driver, model = Driver(tiny("dream"), Budget(400, 400)), tiny("dream")
-    driver.budget.lower(tokens=60)
-    cached = add(driver, 30, 12, model=model, sampler=CACHED)
-    driver.turn()
-    driver.budget.restore()
-    exact = [add(driver, 25, 4, model=model) for _ in range(8)]
+def test_exact_rows_stay_out_of_the_caches_when_the_budget_outgrows_the_kv_cache():
+    core, model = EngineCore(tiny("dream"), Budget(400, 400)), tiny("dream")
+    core.budget.lower(tokens=60)
+    cached = add(core, 30, 12, model=model, sampler=CACHED)
+    core.step()
+    core.budget.restore()
+    exact = [add(core, 25, 4, model=model) for _ in range(8)]
     while not cached.done:
-        driver.turn()
+        core.step()
     assert_as_alone(cached.result(), model, query=Prompt([1] * 18), gen_length=12, sampler=CACHED)
     assert_as_alone(exact[-1].result(), model, query=Prompt([1] * 21), gen_length=4)

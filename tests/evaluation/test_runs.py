@@ -221,7 +221,7 @@ def test_half_an_emoji_is_named_before_the_run_starts(cli, command, tmp_path):
 )
 def test_a_tasks_stop_strings_follow_its_frame(tmp_path, options, stop):
     job = plan_experiment("sudoku", tmp_path, options, limit=1)
-    assert job.request(chatting("dream")).prompt.stop == stop
+    assert job.plan(chatting("dream"), None).prompt.stop == stop
 
 
 def test_mbpp_needs_consent(cli, tmp_path):

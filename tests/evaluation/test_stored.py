@@ -1,4 +1,4 @@
-"""The files of each format version in tests/stored keep opening, resuming and routing."""
+"""The files of each format version in tests/stored keep opening and routing."""
 
 import copy
 import json
@@ -14,7 +14,6 @@ from dllm_fast.routing.settings import defaults
 from tests.support import ROOT
 
 RUN, CALIBRATION = ROOT / "tests/stored/run-v2", ROOT / "tests/stored/calibration-v2.json"
-SAMPLER = dllm_fast.Sampler(cache="block", block_length=4, stop_early=True, seed=0)
 
 
 def test_the_runs_traces_still_give_its_scores():
@@ -28,20 +27,25 @@ def test_the_runs_traces_still_give_its_scores():
             assert [1 - score.shortfall(h) for h in histories] == pytest.approx(stored)
 
 
-def test_the_run_grows_and_the_calibration_routes(tmp_path):
-    model, folder = dllm_fast.load("pocket", "cpu"), shutil.copytree(RUN, tmp_path / "run")
-    run = evaluate(model, "cipher", limit=5, gen_length=16, sampler=SAMPLER, out=folder)
-    assert len(run.scored) == 5
+@pytest.mark.parametrize("version", [1, 2, 3, 4])
+def test_an_earlier_releases_run_is_not_resumed_and_not_changed(version, tmp_path):
+    stored = RUN.with_name(f"run-v{version}")
+    folder = shutil.copytree(stored, tmp_path / "run")
+    with pytest.raises(ValueError, match=r"another release.*report still opens it.*another folder"):
+        evaluate(dllm_fast.load("pocket", "cpu"), "cipher", limit=5, out=folder)
+    assert all((folder / path.name).read_bytes() == path.read_bytes() for path in stored.iterdir())
+
+
+def test_version_2_of_a_run_and_a_calibration_routes():
+    model, run = dllm_fast.load("pocket", "cpu"), read_run(RUN)
     settings, record = run.like() | dict(search=CALIBRATION, positions=None), run.records[0]
     winner = dllm_fast.route(model, record["input"], **settings).winner
     assert winner.text == record["placements"][winner.position]["text"]
 
 
-def test_version_4_grows_under_the_choices_that_fast_made(tmp_path):
-    folder = shutil.copytree(RUN.with_name("run-v4"), tmp_path / "run")
-    model, asked = dllm_fast.load("pocket", "cpu"), dict(sampler=dllm_fast.Sampler(seed=0), shots=2)
-    run = evaluate(model, "cipher", limit=3, fast=True, out=folder, **asked)
-    assert (len(run.scored), run.settings["sampler"]["share_examples"]) == (3, True)
+def test_version_4_routes_under_the_choices_that_fast_made():
+    model, run = dllm_fast.load("pocket", "cpu"), read_run(RUN.with_name("run-v4"))
+    assert run.like()["sampler"].share_examples
     calibration = dllm_fast.Calibration.load(RUN.with_name("calibration-v3.json"))
     settings = run.like() | dict(search=calibration, positions=None)
     assert dllm_fast.route(model, "BADCAFED", **settings).winner.finished

@@ -13,10 +13,10 @@ from torch.utils.flop_counter import FlopCounterMode
 import dllm_fast
 from benchmarks.shapes import SHAPES, TOY, plain_twin, random_model
 from dllm_fast.analysis.flops import read_size
+from dllm_fast.diagnostics.model_check import check_up
 from dllm_fast.evaluation.attention import attention_flow
 from dllm_fast.models.forward.experts import Experts, capturable
 from dllm_fast.models.forward.transformer import Transformer
-from dllm_fast.routing.checkup import check_up
 from tests.models.checkpoints import IDS, ROWS, bidirectional, copy_of, edit, logits_of, save_as
 from tests.scripted import EXAMPLES
 from tests.support import FIXTURES, needs_gpu, tiny, with_cache

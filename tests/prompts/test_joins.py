@@ -13,10 +13,7 @@ import transformers
 from dllm_fast import Prompt, decode
 from dllm_fast.harness import RoutedLM
 from dllm_fast.models.tokens import encode
-from dllm_fast.prompts.cutting import how_tokenized
-from dllm_fast.prompts.wording import Wording
 from tests.scripted import watched
-from tests.support import tiny
 from tests.tokenizers import KINDS, SPECIAL, WORDS, model_of
 
 TEMPLATE = "Question: {input}\nAnswer: {output}"
@@ -190,24 +187,3 @@ def test_a_tokenizer_with_no_offsets_is_cut_too():
     pieces = prompt.opening[1:], *prompt.examples, prompt.query, prompt.after
     texts = ["Go.\n\n", "Q: a\nA: b\n\n", "Q: c\nA: d\n\n", "Q: é\nA: ", "\n\n"]
     assert [spelled(model, ids) for ids in pieces] == texts
-
-
-@pytest.mark.parametrize(
-    ("kind", "wording", "differs"),
-    [
-        ("byte-level", Wording(instruction="Go."), False),
-        ("wordpiece", Wording(), False),
-        ("gpt2", Wording(), True),
-        ("gpt2", Wording(separator="\n"), False),
-        ("gpt2", Wording(chat=True), False),
-        ("byte-level", Wording(template=TEMPLATE, separator=" "), True),
-        ("sentencepiece", Wording(separator="\n"), True),
-        ("sentencepiece", Wording(chat=True), True),
-    ],
-)
-def test_stored_answers_are_marked_only_where_pieces_differ_alone(kind, wording, differs):
-    assert bool(how_tokenized(model_of(kind).tokenizer, wording)) == differs
-
-
-def test_the_diffusion_models_pieces_are_the_same_alone(family):
-    assert not how_tokenized(tiny(family).tokenizer, Wording(instruction="Go."))

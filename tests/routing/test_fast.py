@@ -10,12 +10,13 @@ import pytest
 
 import dllm_fast
 from dllm_fast import Beam, Engine, Prompt, Sampler, decode, log_likelihood, route, route_many
+from dllm_fast.declare import values_of
+from dllm_fast.diagnostics.speedups import EXACT, STATIC, Speedup, advised
 from dllm_fast.evaluation import evaluate, read_run
 from dllm_fast.formats.answers import AnswerFile
 from dllm_fast.routing import fast
-from dllm_fast.routing.request import Request
-from dllm_fast.routing.settings import Settings
-from dllm_fast.routing.speedups import EXACT, STATIC, Speedup, advised
+from dllm_fast.routing.options import Options
+from dllm_fast.routing.resolve import resolve
 from dllm_fast.search.searches import Exhaustive
 from tests.scripted import watched
 from tests.support import MODEL, ROOT, tiny
@@ -57,7 +58,7 @@ def adapted():
     return watched(tiny())[0]
 
 
-SHARED, EVERY = dict(share_examples=True), Exhaustive()
+SHARED, EVERY = dict(share_examples=True, cache="examples"), Exhaustive()
 BRIEF, LENGTHY = SHARED | dict(threshold=0.99), SHARED | PUBLISHED
 UNSCHEDULED = dict(threshold=None, block_length=None, ban_eos=True)
 
@@ -95,14 +96,23 @@ UNSCHEDULED = dict(threshold=None, block_length=None, ban_eos=True)
 )
 def test_what_it_chooses(model, examples, given, sampler, search, limit):
     """`limit` is that of an automatic length, or None for a fixed one."""
-    request = Request.of(model(), "q", examples, Settings(fast=True, **given))
-    assert (request.settings.sampler, request.search) == (Sampler(**sampler), search)
-    assert (request.limit if request.settings.gen_length == "auto" else None) == limit
+    plan = resolve(model(), "q", examples, Options.read(fast=True, **given))
+    assert values_of(plan.sampler, Sampler) == values_of(Sampler(**sampler), Sampler)
+    assert plan.search == search
+    assert (plan.automatic and plan.automatic.limit) == limit
+
+
+@pytest.mark.parametrize(("positions", "blocks"), [(64, None), (65, 32)])
+def test_an_answer_is_long_from_65_positions_on(positions, blocks):
+    """Either the cap or the examples can keep an answer short."""
+    capped = resolve(tiny(), "q", LONG, Options(fast=True, gen_length=positions))
+    shown = resolve(tiny(), Prompt([1], [[2] * positions]), (), Options(fast=True))
+    assert capped.sampler.block_length == shown.sampler.block_length == blocks
 
 
 def test_a_prompts_examples_say_whether_its_answer_is_long():
     def blocks(prompt):
-        return Request(tiny(), prompt, Settings(fast=True)).settings.sampler.block_length
+        return resolve(tiny(), prompt, (), Options.read(fast=True)).sampler.block_length
 
     worded = (Prompt.from_text(tiny(), "q", [("7" * 99, y)]) for y in ("7", "7" * 80))
     bare = (Prompt([1], [[2] * length]) for length in (9, 80))
@@ -151,8 +161,8 @@ def test_an_answer_file_resumes_only_under_the_same_choices(cli, tmp_path, monke
 
 def test_a_given_default_survives_a_copy_and_a_change_of_another_field():
     sampler = pickle.loads(pickle.dumps(dataclasses.replace(Sampler(threshold=None), seed=1)))
-    settings = Request.of(tiny(), "q", SHORT, Settings(fast=True, sampler=sampler)).settings
-    assert settings.sampler == Sampler(share_examples=True, seed=1)
+    resolved = resolve(tiny(), "q", SHORT, Options(fast=True, sampler=sampler)).sampler
+    assert (resolved.threshold, resolved.share_examples, resolved.seed) == (None, True, 1)
 
 
 def test_likelihoods_share_where_the_model_can():

@@ -20,11 +20,12 @@ from dllm_fast import (
     route,
     route_many,
 )
-from dllm_fast.engine.driver import complete
+from dllm_fast.engine.core import complete
 from dllm_fast.evaluation import read_run
+from dllm_fast.routing.options import Options
 from dllm_fast.routing.programs import routing
-from dllm_fast.routing.request import Request
-from dllm_fast.routing.settings import Settings
+from dllm_fast.routing.query import TokenizedQuery
+from dllm_fast.routing.resolve import resolve
 from tests.support import FIXTURES, jsonl, tiny
 
 EXAMPLES = [("a", "7"), ("b", "7" * 20)]  # a token a digit, so the first length is 25
@@ -119,14 +120,21 @@ def test_the_probe_stays_within_the_trained_length():
 @pytest.mark.parametrize(("count", "lengths"), [(18, [25]), (40, [25, 64])])
 def test_earlier_replies_are_a_first_guess_that_the_model_must_confirm(count, lengths):
     model, seen = sevens(count)
-    settings = Settings(gen_length="auto", sampler=AT_ONCE)
-    request = Request(model, Prompt([5]), settings, replies=[y for _, y in EXAMPLES])
+    settings = Options.read(gen_length="auto", sampler=AT_ONCE)
+    request = resolve(
+        model, TokenizedQuery(Prompt([5]), replies=[y for _, y in EXAMPLES]), (), settings
+    )
     assert (complete(model, routing(request)).text, tried(seen)) == ("7" * count, lengths)
 
 
 def test_one_long_reply_does_not_size_a_short_one():
     model, seen = sevens(3)
-    request = Request(model, Prompt([5]), Settings(gen_length="auto", steps=1), replies=["7" * 900])
+    request = resolve(
+        model,
+        TokenizedQuery(Prompt([5]), replies=["7" * 900]),
+        (),
+        Options.read(gen_length="auto", steps=1),
+    )
     assert (complete(model, routing(request)).gen_length, tried(seen)) == (64, [64])
 
 
@@ -135,12 +143,12 @@ def test_a_model_that_is_never_sure_of_an_end_does_not_run_away(text):
     assert route(load("pocket"), text, gen_length="auto", chat=True).forward_passes <= 4 + 65
 
 
-def test_a_limit_stops_the_doubling_and_a_watcher_knows_which_contest_is_the_last():
+def test_a_limit_stops_the_doubling_and_a_watcher_knows_which_decode_work_is_the_last():
     model, watched = sevens(500)[0], {}
-    request = Request.of(model, "c", EXAMPLES, Settings(gen_length="auto", steps=1), longest=70)
+    request = resolve(model, "c", EXAMPLES, Options.read(gen_length="auto", steps=1), cap=70)
 
-    def watch(contest):
-        watched[contest.course.unmasking.width] = contest.course.provisional
+    def watch(decode_work):
+        watched[decode_work.decode_plan.unmasking.width] = decode_work.decode_plan.provisional
 
     assert complete(model, routing(request), watch).winner.finish_reason == "length"
     assert watched == {25: True, 50: True, 70: False}

@@ -10,9 +10,10 @@ import pytest
 import torch
 
 from dllm_fast import Model, Prompt, Sampler, decode, log_likelihood, route, route_many
-from dllm_fast.engine.driver import complete
-from dllm_fast.routing.likelihood import Candidate, Estimator, likelihoods
-from dllm_fast.routing.settings import METHODS, Settings
+from dllm_fast.engine.core import complete
+from dllm_fast.routing.estimators import Candidate, Estimator, likelihoods
+from dllm_fast.routing.options import Options
+from dllm_fast.routing.settings import METHODS
 from tests.scripted import fixed, watched
 from tests.support import chatting, tiny
 
@@ -116,7 +117,7 @@ def test_the_head_sees_only_what_is_scored():
 def test_the_batch_does_not_change_the_number(method):
     answers, prompt = [(70, 71, 72, 73), (70, 71, 90, 91), (70,), (80, 81)], Prompt([5, 6], [[7]])
     sampler, candidates = Sampler(seed=3, guidance=0.5), [Candidate(prompt, 1, x) for x in answers]
-    estimator = Estimator(method, Settings(sampler=sampler), samples=5)
+    estimator = Estimator.of(Options(sampler=sampler), method, samples=5)
     together = complete(tiny(), likelihoods(candidates, estimator, tiny())).values
     options = dict(method=method, samples=5, seed=3, guidance=0.5, max_rows=2)
     alone = [log_likelihood(tiny(), prompt, answer, **options) for answer in answers]
@@ -127,7 +128,7 @@ def test_the_batch_does_not_change_the_number(method):
 @pytest.mark.parametrize(("method", "samples"), [*((m, 128) for m in METHODS), ("bound", 2)])
 def test_an_answer_is_greedy_if_a_decode_gives_it(method, samples, guidance):
     model, sampler = leaning(), Sampler(guidance=guidance)
-    estimator = Estimator(method, Settings(sampler=sampler), samples, greedy=True)
+    estimator = Estimator.of(Options(sampler=sampler), method, samples, greedy=True)
     for prompt in (Prompt([1, token]) for token in range(1, 6)):
         tokens = decode(model, prompt, gen_length=4, sampler=sampler).tokens
         near = [[*tokens[:i], tokens[i] % 5 + 1, *tokens[i + 1 :]] for i in range(4)]

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from dllm_fast import Prompt, Sampler, route, route_many
-from dllm_fast.engine.driver import MOST_QUERIES
+from dllm_fast.engine.core import MOST_QUERIES
 from dllm_fast.models.forward.transformer import Transformer
 from tests.scripted import EXAMPLES, fixed, watched
 from tests.support import tiny
@@ -55,9 +55,9 @@ def passes(monkeypatch):
     """The row lengths of each call of our transformer."""
     packed, seen = Transformer.packed, []
 
-    def spy(net, flat, arena=None):
-        seen.append(sorted(flat.rows[3, :-1].tolist(), reverse=True))
-        return packed(net, flat, arena)
+    def spy(net, batch, kv_cache=None):
+        seen.append(sorted(batch.rows[3, :-1].tolist(), reverse=True))
+        return packed(net, batch, kv_cache)
 
     monkeypatch.setattr(Transformer, "packed", spy)
     return seen
@@ -120,7 +120,7 @@ def test_a_source_that_fails_loses_no_earlier_query():
 
 @pytest.mark.parametrize("cache", [None, "examples"])
 def test_running_out_of_memory_halves_the_batch_down_to_one_row(monkeypatch, cache):
-    packed, new_arena, failures = Transformer.packed, Transformer.new_arena, []
+    packed, new_kv_cache, failures = Transformer.packed, Transformer.new_kv_cache, []
 
     def cramped(work, size):
         def limited(net, *arguments):
@@ -133,7 +133,7 @@ def test_running_out_of_memory_halves_the_batch_down_to_one_row(monkeypatch, cac
 
     with monkeypatch.context() as patch:
         patch.setattr(Transformer, "packed", cramped(packed, lambda x, *_: x.tokens.shape[1]))
-        patch.setattr(Transformer, "new_arena", cramped(new_arena, lambda capacity: capacity))
+        patch.setattr(Transformer, "new_arena", cramped(new_kv_cache, lambda capacity: capacity))
         queries, settings = [*QUERIES, "z " * 200], dict(gen_length=6, sampler=Sampler(cache=cache))
         *results, huge = route_many(tiny(), queries, EXAMPLES[:2], **settings)
     assert_as_alone(tiny(), results, **settings)
@@ -159,11 +159,11 @@ def test_bad_settings_raise_at_the_call(arguments, cause):
 def test_queries_that_other_caches_crowd_out_start_over(monkeypatch):
     packed, failures = Transformer.packed, []
 
-    def cramped(net, flat, arena=None):
-        if arena is not None and arena.capacity > 300:
+    def cramped(net, batch, kv_cache=None):
+        if kv_cache is not None and kv_cache.capacity > 300:
             failures.append(1)
             raise torch.OutOfMemoryError("CUDA out of memory")
-        return packed(net, flat, arena)
+        return packed(net, batch, kv_cache)
 
     monkeypatch.setattr(Transformer, "packed", cramped)
     settings = dict(gen_length=3, sampler=Sampler(cache="examples"))

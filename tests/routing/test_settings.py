@@ -1,6 +1,5 @@
 """A setting that is declared once reaches every way in."""
 
-import dataclasses
 import inspect
 import json
 import os
@@ -13,16 +12,19 @@ import pytest
 
 import dllm_fast
 from dllm_fast import Calibration, Sampler, route
+from dllm_fast.declare import values_of
 from dllm_fast.decoding.scores import SCORES
 from dllm_fast.evaluation import read_run
-from dllm_fast.routing.settings import FIELDS, NAMES, SAMPLER_NAMES, Settings
+from dllm_fast.routing.options import Options
+from dllm_fast.routing.settings import FIELDS, NAMES, SAMPLER_FIELDS, SAMPLER_NAMES
 from tests.support import MODEL, ROOT, tiny
 
+WORDING = ("template", "blanks", "separator", "instruction", "stop", "chat")
 CALLS = {  # how each starts, and the settings that it leaves out
     "route(model, 'q'": (route, ()),
     "decode(model, 'q'": (dllm_fast.decode, ("search", "positions", "vote")),
     "route_many(model, ['q']": (dllm_fast.route_many, ()),
-    "Router(model, Prompt([1])": (dllm_fast.Router, ("fast",)),
+    "Router(model, Prompt([1])": (dllm_fast.Router, (*WORDING, "fast", "choices", "weigh")),
     "Engine(model).submit('q'": (dllm_fast.Engine.submit, ()),
     "calibrate(model, ['q']": (dllm_fast.calibrate, ("search", "vote", "choices", "weigh")),
     "evaluation.evaluate(model, out='o'": (dllm_fast.evaluation.evaluate, ()),
@@ -74,11 +76,9 @@ def test_a_typos_error_names_the_call_and_the_nearest_setting(start, typo, advic
         eval(f"{start}, {typo}=4)", names)
 
 
-@pytest.mark.parametrize(
-    "name", [f.name for f in (*FIELDS, *dataclasses.fields(Sampler)) if f.type is bool]
-)
+@pytest.mark.parametrize("name", [f.name for f in (*FIELDS, *SAMPLER_FIELDS) if f.type is bool])
 def test_a_boolean_setting_takes_no_text(name):
-    kind = Sampler if name in SAMPLER_NAMES else Settings
+    kind = Sampler if name in SAMPLER_NAMES else Options
     assert getattr(kind(**{name: np.True_}), name)
     with pytest.raises(ValueError, match=f"{name} must be True or False, got 'no'"):
         kind(**{name: "no"})
@@ -90,7 +90,8 @@ def test_settings_reach_a_run_and_the_calibration_made_from_it(cli, tmp_path):
     cli("eval", "cipher", "--limit=3", "--shots=2", "--out", tmp_path, *flags)
     cli("calibrate", "--run", tmp_path, "--coverage=0.5", "--out", tmp_path / "race.json")
     wanted = Sampler(cache="block", refresh_every=2, block_length=3, stop_early=True, seed=0)
-    assert Calibration.load(tmp_path / "race.json").conditions.sampler == wanted
+    stored = Calibration.load(tmp_path / "race.json").conditions.sampler
+    assert values_of(stored, Sampler) == values_of(wanted, Sampler)
 
     run = read_run(tmp_path)
     histories = [run.histories(record) for record in run.records]

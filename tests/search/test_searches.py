@@ -3,9 +3,9 @@ import pytest
 
 from dllm_fast import Beam, BestFirst, Race, Sampler, route
 from dllm_fast.decoding.scores import SCORES
+from dllm_fast.routing.options import Options
 from dllm_fast.routing.programs import decode_one
-from dllm_fast.routing.request import Request
-from dllm_fast.routing.settings import Settings
+from dllm_fast.routing.resolve import resolve
 from dllm_fast.search.replay import Replay
 from dllm_fast.search.searches import Exhaustive
 from tests.scripted import EXAMPLES
@@ -59,7 +59,7 @@ def test_a_live_search_does_what_its_replay_does(family, sampler, score):
     options = dict(gen_length=10, sampler=sampler, score=score)
     whole = route(tiny(family), "3 + 4", EXAMPLES, **options)
     histories = decode_one(
-        Request.of(tiny(family), "3 + 4", EXAMPLES, Settings(**options))
+        resolve(tiny(family), "3 + 4", EXAMPLES, Options.read(**options))
     ).histories
     for search in (*[BestFirst(), BestFirst(3)] * (score in EXACT), Beam(), Race(0.01)):
         result = route(tiny(family), "3 + 4", EXAMPLES, search=search, **options)

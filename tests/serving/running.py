@@ -13,9 +13,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from dllm_fast.cli import app
 from dllm_fast.cli.options import ModelOptions
-from dllm_fast.serving import warming
+from dllm_fast.serving import warm_up
 from dllm_fast.serving.bodies import read_body
-from dllm_fast.serving.offer import Offer
+from dllm_fast.serving.served_model import ServedModel
 from dllm_fast.serving.server import Server
 
 CHAT, TEXT, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
@@ -73,7 +73,7 @@ def turns(query, examples=(), instruction=None):
 def request_of(model, name="m", defaults=(), **fields):
     data = json.dumps(dict(model=name, gen_length=2, **fields)).encode()
     body = read_body(data, "completions" if "prompt" in fields else "chat")
-    return Offer(model, "m", dict(defaults)).request(body, body.queries[0])
+    return ServedModel(model, "m", dict(defaults)).plan(body, body.queries[0])
 
 
 def before_the_masks(request, position=None):
@@ -102,7 +102,7 @@ def serving(*flags, model=None, warm=False):
     with (
         mock.patch.object(Server, "run", announced),
         mock.patch.object(ModelOptions, "load", load),
-        mock.patch.object(warming, "warm_up", warming.warm_up if warm else lambda *_: None),
+        mock.patch.object(warm_up, "warm_up", warm_up.warm_up if warm else lambda *_: None),
     ):
         thread.start()
         if isinstance(running := started.get(timeout=120), Exception):

@@ -13,7 +13,7 @@ from benchmarks import serving as benchmark
 from dllm_fast import Sampler, decode, route
 from dllm_fast.evaluation import read_run
 from dllm_fast.serving.bodies import read_body
-from dllm_fast.serving.offer import Offer
+from dllm_fast.serving.served_model import ServedModel
 from tests.scripted import watched
 from tests.serving.running import CHAT, serving, turns
 from tests.support import FIXTURES, ROOT, jsonl, tiny
@@ -37,9 +37,9 @@ def test_there_are_two_names_and_no_other(client):
     assert client.models.retrieve("m:routed").id == "m:routed"
     with pytest.raises(openai.NotFoundError, match="'org/m'"):
         client.models.retrieve("org/m")
-    with pytest.raises(openai.NotFoundError, match="m:routed") as refusal:
+    with pytest.raises(openai.NotFoundError, match="m:routed") as api_error:
         chat(client, "gpt-4")
-    assert (refusal.value.code, refusal.value.param) == ("model_not_found", "model")
+    assert (api_error.value.code, api_error.value.param) == ("model_not_found", "model")
 
 
 @pytest.mark.parametrize(
@@ -113,9 +113,9 @@ def test_the_plain_name_keeps_the_conversation_in_order(pocket):
 def test_max_tokens_is_a_cap_unless_the_masks_must_be_filled(pocket, flags, fields, masks):
     api, chatting = ("completions", {}) if "prompt" in fields else ("chat", {"messages": MESSAGES})
     body = read_body(json.dumps(dict(model="m", **chatting, **fields)).encode(), api)
-    request = Offer(pocket, "m", dict.fromkeys(flags, 7)).request(body, body.queries[0])
+    request = ServedModel(pocket, "m", dict.fromkeys(flags, 7)).plan(body, body.queries[0])
     assert request.gen_length == masks
-    assert (request.limit > masks) == (masks == 12)
+    assert bool(request.automatic and request.automatic.limit > masks) == (masks == 12)
 
 
 def test_fast_is_a_flag_and_a_field_and_what_a_request_fixes_wins(client, pocket):
@@ -123,7 +123,7 @@ def test_fast_is_a_flag_and_a_field_and_what_a_request_fixes_wins(client, pocket
         body = read_body(
             json.dumps(dict(model="m:routed", messages=MESSAGES) | fields).encode(), "chat"
         )
-        return Offer(pocket, "m", {"fast": True}).request(body, body.queries[0])
+        return ServedModel(pocket, "m", {"fast": True}).plan(body, body.queries[0])
 
     wanted = route(pocket, "BADCAFED", EXAMPLES, fast=True, **CIPHER)
     (choice,) = chat(client, fast=True).choices
@@ -132,9 +132,7 @@ def test_fast_is_a_flag_and_a_field_and_what_a_request_fixes_wins(client, pocket
     assert (choice.message.content, None in scores) == (wanted.text, True)
     assert (asked(max_tokens=99).gen_length, asked(max_tokens=99).limit) == (12, 99)
     assert asked(gen_length=99).gen_length == asked(max_tokens=99, ignore_eos=True).gen_length == 99
-    samplers = [
-        asked(**x).settings.sampler for x in ({}, {"share_examples": False}, {"fast": False})
-    ]
+    samplers = [asked(**x).sampler for x in ({}, {"share_examples": False}, {"fast": False})]
     assert [(s.share_examples, s.cache) for s in samplers] == [
         (True, "examples"),
         (False, "examples"),
@@ -325,9 +323,9 @@ def test_lm_evals_two_clients_generate_and_its_likelihoods_name_our_harness(serv
             f"{served.url}/completions", "huggingface", tokenized_requests=as_ids, **options
         )
         assert generate(lm, FEW_SHOT) == "FDEADCBE"
-    with pytest.raises(OSError, match="400") as refusal:
+    with pytest.raises(OSError, match="400") as api_error:
         lm.loglikelihood([Instance("loglikelihood", {}, ("Q:", " A"), 0)])
-    assert "dllm_fast.harness" in refusal.value.response.text
+    assert "dllm_fast.harness" in api_error.value.response.text
 
 
 @pytest.mark.slow

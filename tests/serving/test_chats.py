@@ -6,7 +6,7 @@ import random
 import pytest
 
 from dllm_fast.models.tokens import decode, encode
-from dllm_fast.serving.refusal import Refusal
+from dllm_fast.serving.errors import ApiError
 from tests.serving.running import CHAT, TEXT, before_the_masks, request_of, turns
 from tests.support import chatting
 from tests.tokenizers import KINDS, model_of
@@ -71,10 +71,10 @@ def test_a_template_whose_turns_cannot_be_moved_still_serves_the_plain_name():
     model = chatting("llada", "{% for m in messages %}{{ loop.index }}.{{ m.content }}{% endfor %}")
     found = before_the_masks(request_of(model, messages=chat("uau")))
     assert model.tokenizer.decode(found) == "1.u 02.a 13.u 24."
-    with pytest.raises(Refusal, match="turns can't be moved"):
+    with pytest.raises(ApiError, match="turns can't be moved"):
         request_of(model, "m:routed", messages=chat("uau"))
     strict = chatting("llada", "{{ raise_exception('the user goes first') }}")
-    with pytest.raises(Refusal, match="the user goes first"):
+    with pytest.raises(ApiError, match="the user goes first"):
         request_of(strict, messages=chat("au"))
 
 

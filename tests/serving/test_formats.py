@@ -16,9 +16,10 @@ from torch.nn.functional import one_hot
 from dllm_fast import Prompt, route
 from dllm_fast.decoding.grammar import Matcher
 from dllm_fast.decoding.shapes import OrText
-from dllm_fast.engine.driver import complete
-from dllm_fast.routing.request import Request
-from dllm_fast.routing.settings import Settings
+from dllm_fast.engine.core import complete
+from dllm_fast.routing.options import Options
+from dllm_fast.routing.query import TokenizedQuery
+from dllm_fast.routing.resolve import resolve, with_length
 from dllm_fast.serving.bodies import read_body
 from dllm_fast.serving.replies import Choice
 from dllm_fast.serving.structure import Structure
@@ -182,16 +183,15 @@ def test_arguments_are_sent_as_they_come_and_the_calls_own_brace_never():
 
 
 def test_nothing_is_sent_of_a_call_that_may_be_decoded_again(wishing):
-    model, sent = wishing(CALL).server.offer.model, []
-    settings = Settings(gen_length="auto", stop="a", schema=OrText({"type": "object"}))
-    request = Request(
-        model, Prompt([5], stop=["a"]), settings, outputs=["{}"], gen_length=9, longest=10
-    )
+    model, sent = wishing(CALL).server.served.model, []
+    settings = Options.read(gen_length="auto", stop="a", schema=OrText({"type": "object"}))
+    query = TokenizedQuery(Prompt([5], stop=["a"]), outputs=["{}"])
+    request = with_length(resolve(model, query, (), settings, cap=10), 9)
     choice = Choice(request, lambda: sent.append(choice.text))
 
-    def watch(contest):
-        choice.watch(contest)
-        assert not (contest.course.provisional and sent)
+    def watch(decode_work):
+        choice.watch(decode_work)
+        assert not (decode_work.decode_plan.provisional and sent)
 
     complete(model, choice.program(), watch)
     assert sent
@@ -308,14 +308,14 @@ def test_a_json_object_keeps_the_flags_schema_if_that_is_an_objects(pocket):
 def test_a_formats_description_joins_the_instruction(pocket):
     described = dict(type="json_schema", json_schema=dict(schema=SCHEMA, description="A word."))
     request = request_of(pocket, messages=turns("?", (), "Go."), response_format=described)
-    assert request.settings.instruction == "Go.\n\nA word."
+    assert request.instruction == "Go.\n\nA word."
 
 
 def test_a_format_replaces_the_flags_that_cannot_go_with_it(pocket):
     flags = dict(choices=["A", "B"], weigh="chain"), dict(regex="a")
     for defaults in flags:
         request = request_of(pocket, defaults=defaults, messages=turns("?"), response_format=FORMAT)
-        assert request.settings.shape.given == SCHEMA
+        assert request.shape.given == SCHEMA
     for fields in (
         dict(prompt="?", ignore_eos=True),
         dict(messages=[*turns("?", [("A", "B")])[:2]]),

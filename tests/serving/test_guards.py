@@ -80,13 +80,13 @@ def message(role, content="x", **fields):
     ],
 )
 def test_a_bad_field_is_refused_by_name_before_any_pass(served, fields, param, cause):
-    passes = served.server.worker.driver.passes_run
+    passes = served.server.engine.core.passes_run
     path, body = (TEXT, dict(model="m")) if "prompt" in fields else (CHAT, HELLO)
     status, reply = served.ask(path, body | fields | {"stream": True})
     assert (status, reply["error"]["param"]) == (400, param)
     assert cause in reply["error"]["message"]
     assert set(reply["error"]) == {"message", "type", "param", "code"}
-    assert served.server.worker.driver.passes_run == passes
+    assert served.server.engine.core.passes_run == passes
 
 
 def test_neutral_values_change_nothing(served):
@@ -163,7 +163,7 @@ def test_a_browser_may_call_from_the_origins_that_are_allowed_and_no_other(serve
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::UserWarning")
-def test_any_body_gets_a_reply_or_a_refusal(served):
+def test_any_body_gets_a_reply_or_a_api_error(served):
     texts = ["", " ", "A", "\0", "é😀", "{input}{output}", "<|mdm_mask|>", "\ue001", "\n\n"]
     wild = [
         *texts,

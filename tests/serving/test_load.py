@@ -17,9 +17,9 @@ import torch
 from dllm_fast import Placement, route
 from dllm_fast.cli import app
 from dllm_fast.cli.options import ModelOptions
-from dllm_fast.decoding.history import Ledger
-from dllm_fast.decoding.pool import Pool
-from dllm_fast.serving import replies, server, warming
+from dllm_fast.decoding.history import TraceRecorder
+from dllm_fast.decoding.token_pool import TokenPool
+from dllm_fast.serving import replies, server, warm_up
 from tests.scripted import watched
 from tests.serving.running import CHAT, RESPONSES, TEXT, Running, read, serving, turns, until
 
@@ -30,12 +30,12 @@ ROUTED = dict(model="m:routed")
 def test_a_full_queue_is_refused_at_once_and_those_in_it_are_answered(gated):
     model, gate = gated
     with serving("--max-queue=1", "--token-budget=1", model=model) as served:
-        driver = served.server.worker.driver
+        core = served.server.engine.core
         with contextlib.closing(served.send(CHAT, HELLO | {"n": 3, "max_tokens": 4})) as first:
-            until(lambda: driver.active)
-            with served.client() as client, pytest.raises(openai.RateLimitError) as refusal:
+            until(lambda: core.running)
+            with served.client() as client, pytest.raises(openai.RateLimitError) as api_error:
                 client.chat.completions.create(**HELLO)
-            assert refusal.value.response.headers["Retry-After"] == "1"
+            assert api_error.value.response.headers["Retry-After"] == "1"
             assert served.ask("/health")[0] == 200  # while a pass is under way
             gate.release()
             until(lambda: (served.metric("running"), served.metric("waiting")) == (1, 2))
@@ -77,14 +77,14 @@ def test_a_large_request_takes_half_of_the_budget_and_keeps_its_answer(pocket):
 def test_a_client_that_leaves_frees_its_rows_and_its_place(gated, stream):
     model, gate = gated
     with serving("--max-queue=1", model=model) as served:
-        driver = served.server.worker.driver
+        core = served.server.engine.core
         leaving = served.send(CHAT, HELLO | dict(max_tokens=64, n=2, stream=stream))
-        until(lambda: driver.active)
+        until(lambda: core.running)
         leaving.close()
         until(lambda: served.metric("requests_total", status="499") == 1)
         gate.release(1000)
-        until(lambda: not driver.unfinished)
-        assert driver.passes_run <= 2
+        until(lambda: not core.unfinished)
+        assert core.passes_run <= 2
         assert served.ask(CHAT, HELLO | {"n": 2})[0] == 200
 
 
@@ -105,24 +105,24 @@ def test_a_client_that_stops_reading_holds_neither_the_queue_nor_the_exit(
         data = json.dumps(fields)
         head = f"POST {TEXT} HTTP/1.1\r\nHost: x\r\nContent-Length: {len(data)}\r\n\r\n"
         link.sendall((head + data).encode())
-        until(lambda: served.server.worker.driver.passes_run)
+        until(lambda: served.server.engine.core.passes_run)
         until(lambda: not served.server.server_state.connections)
         assert served.ask(CHAT, HELLO)[0] == 200
 
 
 def test_a_request_takes_one_place_and_its_finished_choices_keep_no_trace(gated):
     def traces():
-        return sum(type(x) in (Placement, Ledger) for x in gc.get_objects())
+        return sum(type(x) in (Placement, TraceRecorder) for x in gc.get_objects())
 
     model, gate = gated
     with serving("--max-queue=2", "--token-budget=1", model=model) as served:
-        driver, before = served.server.worker.driver, traces()
+        core, before = served.server.engine.core, traces()
         many = dict(model="m", prompt=["A"] * 16, n=16, gen_length=1)
         with contextlib.closing(served.send(TEXT, many)):
             gate.release(8)
-            until(lambda: driver.passes_run == 8)
+            until(lambda: core.passes_run == 8)
             with contextlib.closing(served.send(CHAT, HELLO)) as short:
-                until(lambda: served.server.worker._inbox.qsize())
+                until(lambda: served.server.engine._inbox.qsize())
                 assert traces() - before <= 1  # of the choice that is in the pass
                 gate.release(1 + 1 + 2)  # that pass, the choice that waits, and its own two
                 assert read(short)[0] == 200
@@ -163,16 +163,16 @@ def test_a_lost_device_ends_the_server_with_an_error(pocket, monkeypatch):
 
 
 def test_each_kind_of_launch_has_run_before_the_server_listens(pocket, monkeypatch):
-    kinds, sizes, reduce = set(), set(), Pool.reduce
+    kinds, sizes, reduce = set(), set(), TokenPool.consume
 
     def noted(pool, entries, *arguments):
-        reducer = entries[0].reducer
-        kinds.add((type(reducer), bool(getattr(reducer, "temperature", 0))))
-        sizes.add(len(entries[0].lines[0].wanted))
+        consumer = entries[0].consumer
+        kinds.add((type(consumer), bool(getattr(consumer, "temperature", 0))))
+        sizes.add(len(entries[0].batch_rows[0].wanted))
         reduce(pool, entries, *arguments)
 
-    monkeypatch.setattr(Pool, "reduce", noted)
-    monkeypatch.setattr(warming, "SHAPES_SECONDS", 60)
+    monkeypatch.setattr(TokenPool, "consume", noted)
+    monkeypatch.setattr(warm_up, "SHAPES_SECONDS", 60)
     with serving("--token-budget=40", model=pocket, warm=True) as served:
         warm = set(kinds)
         assert sizes >= {*range(1, 16), *range(16, 32, 2), 32, 36, 40}  # oneDNN's, for this width
@@ -190,7 +190,7 @@ def beside_the_server(monkeypatch, client):
         run(self, sockets)
 
     monkeypatch.setattr(server.Server, "run", announced)
-    monkeypatch.setattr(warming, "warm_up", lambda *_: None)
+    monkeypatch.setattr(warm_up, "warm_up", lambda *_: None)
     return ThreadPoolExecutor(1).submit(lambda: client(started.result(60)))
 
 
@@ -199,7 +199,7 @@ def test_sigterm_finishes_what_was_admitted_and_exits_with_0(gated, cli, monkeyp
 
     def ask_and_stop(served):
         with contextlib.closing(served.send(CHAT, HELLO)) as admitted:
-            until(lambda: served.server.worker.driver.active)
+            until(lambda: served.server.engine.core.running)
             os.kill(os.getpid(), signal.SIGTERM)
             until(lambda: not served.server.servers[0].is_serving())
             gate.release(2)

@@ -10,10 +10,10 @@ import pytest
 import torch
 
 from dllm_fast import Beam, Sampler, route
-from dllm_fast.engine.driver import complete
+from dllm_fast.engine.core import complete
 from dllm_fast.models.tokens import encode
-from dllm_fast.routing.request import Request
-from dllm_fast.routing.settings import Settings
+from dllm_fast.routing.options import Options
+from dllm_fast.routing.resolve import resolve
 from dllm_fast.serving.replies import Choice
 from tests.serving.running import CHAT, TEXT, serving, turns
 
@@ -36,7 +36,7 @@ def writing(pocket, script):
 
 def shown(model, examples=(), continues=False, **settings):
     """Each text that could be sent, in order, and the final one."""
-    request, texts = Request.of(model, "?", examples, Settings(**settings)), []
+    request, texts = resolve(model, "?", examples, Options.read(**settings)), []
     choice = Choice(request, lambda: texts.append(choice.text), continues=continues)
     complete(model, choice.program(), choice.watch)
     return texts, choice.text
@@ -112,7 +112,7 @@ def test_a_stream_goes_on_while_another_prompt_is_tokenized(pocket, letters):
         return {"input_ids": [done.wait(10)]}
 
     model = writing(pocket, lambda *_: letters("ab"))
-    choice = Choice(Request.of(model, "?", (), Settings(gen_length=3)), lambda: None)
+    choice = Choice(resolve(model, "?", (), Options.read(gen_length=3)), lambda: None)
     with ThreadPoolExecutor(1) as other:
         tokenizing = other.submit(encode, slow, "a long prompt")
         assert begun.wait(10)

@@ -41,7 +41,7 @@ class Block(nn.Module):
     def project(self, x: Tensor, rope: Tensor) -> tuple[Tensor, Tensor]:
         """Turn [N, width] into queries, [N, heads, size], and keys and values, [N, 2, heads, size].
 
-        Keys and values lie side by side, as in the arena, so one copy takes them there.
+        Keys and values lie side by side, as in the KV cache, so one copy takes them there.
         """
         qkv = self._rotated_heads(x, rope)
         return qkv[:, : self.heads], qkv[:, self.heads :].unflatten(1, (2, -1))

@@ -1,4 +1,4 @@
-"""What a forward declares in order to keep keys and values, and what follows from that."""
+"""The base class of a forward that can use a KV cache and shared prompts."""
 
 from abc import abstractmethod
 from typing import Any
@@ -7,30 +7,36 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dllm_fast.models.forward.arena import Arena, empty_keys
-from dllm_fast.models.forward.flat import Flat, Line, PackedForward, lay_out, upload
-from dllm_fast.models.forward.graphs import Ladder
-from dllm_fast.models.forward.primed import PrimedSets, Primer
+from dllm_fast.models.forward.cuda_graphs import CudaGraphRunner
+from dllm_fast.models.forward.kv_cache import KVCache, empty_keys
+from dllm_fast.models.forward.packed_batch import (
+    BatchRow,
+    PackedBatch,
+    PackedForward,
+    pack_rows,
+    upload,
+)
 from dllm_fast.models.forward.rope import move
 from dllm_fast.models.forward.shape import Shape
+from dllm_fast.models.forward.shared_prompts import SharedPrompt, SharedPromptCache
 
 
 class CachingForward(PackedForward):
-    """A forward whose rows can live in an arena, and whose positions enter only through RoPE.
+    """A forward that can keep keys and values, and whose positions enter only through RoPE.
 
-    RoPE is a rotation, so a key that was computed at one position is moved to another by turning it
-    through the distance. That lets every placement use one primed copy of the examples.
+    RoPE is a rotation, so a key that was computed at one position is moved to another by rotating
+    it through the distance. That lets every placement use one prefilled copy of the examples.
     """
 
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         self.shape, self.shifted = shape, shape.shifted
-        self.idle: list[Arena] = []  # between calls, with their graphs
-        self.primed = PrimedSets()
+        self.idle_kv_caches: list[KVCache] = []  # kept between calls, with their CUDA graphs
+        self.shared_prompts = SharedPromptCache()
 
     def __getstate__(self) -> dict[str, Any]:
         state: Any = super().__getstate__()
-        return state | {"idle": [], "primed": PrimedSets()}  # a copy captures and primes anew
+        return state | {"idle_kv_caches": [], "shared_prompts": SharedPromptCache()}
 
     @property
     @abstractmethod
@@ -38,7 +44,7 @@ class CachingForward(PackedForward):
         """A tensor with the type and the device of the keys."""
 
     @abstractmethod
-    def packed(self, flat: Flat, arena: Arena | None = None) -> Tensor: ...
+    def packed(self, batch: PackedBatch, kv_cache: KVCache | None = None) -> Tensor: ...
 
     @abstractmethod
     def ropes(self, positions: Tensor) -> list[Tensor]:
@@ -46,55 +52,57 @@ class CachingForward(PackedForward):
 
     @property
     def reads_in_place(self) -> bool:
-        """Whether attention reads a primed set where it lies, so that no row needs a copy."""
+        """Whether attention reads a shared prompt where it lies, so that no row needs a copy."""
         return False
 
     @property
     def flash(self) -> bool:
-        """Whether one call attends for all rows of a pass, however they differ."""
+        """Whether FlashAttention attends, which needs each row's keys in one range."""
         return False
 
     @property
     def graphed(self) -> bool:
-        """Whether its arenas come with a ladder."""
+        """Whether this forward's KV caches come with CUDA graphs."""
         return False
 
-    def replayed(self, flat: Flat, ladder: Ladder) -> Tensor:
-        raise NotImplementedError("a graphed forward must say how its ladder is replayed")
+    def replayed(self, batch: PackedBatch, graph_runner: CudaGraphRunner) -> Tensor:
+        raise NotImplementedError("a graphed forward must say how its graphs are replayed")
 
     @property
-    def bytes_a_token(self) -> int:
-        """In an arena, with a layer more for the spare range."""
+    def bytes_per_token(self) -> int:
+        """The size of one token in a KV cache. One extra layer stands for the scratch slots."""
         return (self.shape.layers + 1) * 2 * self.shape.kv_width * self.like.itemsize
 
-    def new_arena(self, capacity: int) -> Arena:
-        return Arena(self.shape, capacity, self.like, self.graphed)
+    def new_kv_cache(self, capacity: int) -> KVCache:
+        return KVCache(self.shape, capacity, self.like, self.graphed)
 
-    def prime(self, primer: Primer) -> Tensor:
-        """Its set, as if the stand-in had been cut out of the row.
+    def prefill(self, prompt: SharedPrompt) -> Tensor:
+        """Return the prompt's keys and values, as if its stand-in had been cut out of the row.
 
-        The pass has no other row, so no bit of a set depends on what else is served.
+        The pass has no other row, so no bit of the result depends on what else is being served.
         """
-        ids, cut = primer.ids, primer.stand_in
-        arena = Arena(self.shape, len(ids), self.like, graphed=False)
-        *arrays, stripes = lay_out([Line(ids, np.zeros(1, np.int64), None, arena.spare)], False)
+        ids, cut = prompt.ids, prompt.stand_in
+        kv_cache = KVCache(self.shape, len(ids), self.like, graphed=False)
+        row = BatchRow(ids, wanted=np.zeros(1, np.int64), first_slot=kv_cache.scratch)
+        *arrays, groups = pack_rows([row], shifted=False)
         tokens, rows, wanted = upload(arrays, self.like.device)
-        self.packed(Flat(tokens, rows, wanted, stripes), arena)
-        row = arena.row(arena.spare, len(ids))
-        kept = empty_keys(self.shape, self.like, self.shape.layers, primer.tokens)
-        kept[:, : cut.start] = row[:, : cut.start]
-        self._move(row[:, cut.stop :], -len(cut), kept[:, cut.start :])
-        if kept.is_cuda:  # its next reader may be on another stream
-            torch.cuda.current_stream(kept.device).synchronize()
-        return kept
+        self.packed(PackedBatch(tokens, rows, wanted, groups), kv_cache)
 
-    def place(self, kept: Tensor, window: range, row: Tensor) -> None:
-        """Fill a row of an arena around its `window` with a copy of a primed set."""
-        row[:, : window.start] = kept[:, : window.start]
-        self._move(kept[:, window.start :], len(window), row[:, window.stop :])
+        computed = kv_cache.row(kv_cache.scratch, len(ids))
+        kv = empty_keys(self.shape, self.like, self.shape.layers, prompt.tokens)
+        kv[:, : cut.start] = computed[:, : cut.start]
+        self._move(computed[:, cut.stop :], -len(cut), kv[:, cut.start :])
+        if kv.is_cuda:  # the next reader may be on another stream
+            torch.cuda.current_stream(kv.device).synchronize()
+        return kv
 
-    def _move(self, kept: Tensor, distance: int, out: Tensor) -> None:
+    def copy_around(self, shared_kv: Tensor, window: range, row: Tensor) -> None:
+        """Copy a prefilled prompt into a row of the KV cache, on both sides of its `window`."""
+        row[:, : window.start] = shared_kv[:, : window.start]
+        self._move(shared_kv[:, window.start :], len(window), row[:, window.stop :])
+
+    def _move(self, kv: Tensor, distance: int, out: Tensor) -> None:
         """Copy all layers' keys and values to positions that lie `distance` further on."""
-        if kept.shape[1]:
-            ropes = self.ropes(torch.full((1,), distance, device=kept.device))
-            move(kept, torch.cat(ropes), out)
+        if kv.shape[1]:
+            ropes = self.ropes(torch.full((1,), distance, device=kv.device))
+            move(kv, torch.cat(ropes), out)

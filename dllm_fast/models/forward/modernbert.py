@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dllm_fast.models.forward.arena import Arena
-from dllm_fast.models.forward.flat import Flat
+from dllm_fast.models.forward.kv_cache import KVCache
+from dllm_fast.models.forward.packed_batch import PackedBatch
 from dllm_fast.models.forward.shape import Shape, SlidingWindow
 from dllm_fast.models.forward.transformer import Transformer
 
@@ -67,6 +67,6 @@ class ModernBert(Transformer):
     def compilable(self) -> bool:
         return False
 
-    def packed(self, flat: Flat, arena: Arena | None = None) -> Tensor:
+    def packed(self, batch: PackedBatch, kv_cache: KVCache | None = None) -> Tensor:
         with torch.autocast(self.like.device.type, enabled=False):
-            return super().packed(flat, arena)
+            return super().packed(batch, kv_cache)

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from dllm_fast.checks import is_out_of_memory
 from dllm_fast.models.forward import experts
-from dllm_fast.models.forward.arena import Arena
 from dllm_fast.models.forward.attention.flash import FlashAttention, has_flash
 from dllm_fast.models.forward.attention.interface import Attention
 from dllm_fast.models.forward.attention.kernel import KernelAttention, has_kernel
@@ -18,14 +17,23 @@ from dllm_fast.models.forward.attention.plain import PlainAttention
 from dllm_fast.models.forward.block import Block, RMSNorm
 from dllm_fast.models.forward.caching import CachingForward
 from dllm_fast.models.forward.compiling import compile_rowwise
-from dllm_fast.models.forward.flat import Flat
-from dllm_fast.models.forward.graphs import CudaRecorder, Ladder, NoStream, Recorder
+from dllm_fast.models.forward.cuda_graphs import (
+    CudaGraphRecorder,
+    CudaGraphRunner,
+    GraphRecorder,
+    StreamsExhausted,
+)
+from dllm_fast.models.forward.kv_cache import KVCache
+from dllm_fast.models.forward.packed_batch import PackedBatch
 from dllm_fast.models.forward.rope import rope_table
 from dllm_fast.models.forward.shape import Shape
 
 
 class Transformer(CachingForward, nn.Module):
-    """`compiled` fuses each half of a block and, on a GPU, turns on CUDA graphs."""
+    """A Llama-style transformer with no causal mask.
+
+    `compiled` fuses each half of a block with `torch.compile` and, on a GPU, turns on CUDA graphs.
+    """
 
     def __init__(self, shape: Shape, compiled: bool = False) -> None:
         super().__init__(shape)
@@ -37,7 +45,7 @@ class Transformer(CachingForward, nn.Module):
         self.head: Any = nn.Linear(shape.width, shape.vocab, bias=False)
         if shape.tied:
             self.head.weight = self.embedding.weight
-        self.graphs: Callable[[], Recorder] | None = CudaRecorder
+        self.graphs: Callable[[], GraphRecorder] | None = CudaGraphRecorder
         # RoPE's speeds, by theta and device. As buffers, they would be rounded by `to`.
         self._speeds: dict[tuple[float, torch.device], Tensor] = {}
         self.requires_grad_(False)
@@ -65,62 +73,65 @@ class Transformer(CachingForward, nn.Module):
     def graphed(self) -> bool:
         return self.compiled and self.graphs is not None and self.flash
 
-    def new_arena(self, capacity: int) -> Arena:
-        arena = super().new_arena(capacity)
+    def new_kv_cache(self, capacity: int) -> KVCache:
+        kv_cache = super().new_kv_cache(capacity)
         if self.graphed and self.graphs is not None:
-            work = functools.partial(self._normed, arena=arena)
+            work = functools.partial(self._normed, kv_cache=kv_cache)
             try:
                 with _plain_mode():
-                    keys = max(capacity, arena.spare)
-                    arena.ladder = Ladder(work, self.graphs(), keys, self.like.device)
+                    keys = max(capacity, kv_cache.scratch)
+                    kv_cache.graph_runner = CudaGraphRunner(
+                        work, self.graphs(), keys, self.like.device
+                    )
             except RuntimeError as error:  # graphs are only a shortcut
-                if not (is_out_of_memory(error) or isinstance(error, NoStream)):
+                if not (is_out_of_memory(error) or isinstance(error, StreamsExhausted)):
                     raise
-        return arena
+        return kv_cache
 
-    def packed(self, flat: Flat, arena: Arena | None = None) -> Tensor:
+    def packed(self, batch: PackedBatch, kv_cache: KVCache | None = None) -> Tensor:
         with _plain_mode():
             # Inference mode saves each op some host time, but the logits must stay writable.
             with contextlib.nullcontext() if self.compiled else torch.inference_mode():
-                x = self._normed(flat, arena)
+                x = self._normed(batch, kv_cache)
             return self.head(x)
 
-    def replayed(self, flat: Flat, ladder: Ladder) -> Tensor:
-        """`packed`, for a padded pass. The head runs outside the graph, on what is wanted."""
+    def replayed(self, batch: PackedBatch, graph_runner: CudaGraphRunner) -> Tensor:
+        """Do what `packed` does by replaying a graph. The head runs outside the graph."""
         with _plain_mode():
-            x = ladder.replay(flat)
-            return self.head(x if flat.wanted is None else x.index_select(0, flat.wanted))
+            x = graph_runner.replay(batch)
+            return self.head(x if batch.wanted is None else x.index_select(0, batch.wanted))
 
     def encode(self, input_ids: Tensor) -> Tensor:
-        """Run every layer on every token, without the final norm, for those who train or watch.
+        """Run every layer on every token, without the final norm, for training and analysis.
 
         Each layer's attention is one call of SDPA on whole rows.
         """
-        flat = Flat.of_batch(input_ids, None)
-        attention = PlainAttention(flat, None, self.ropes, chunk=input_ids.shape[1])
-        return self._layers(flat, attention, compiled=False).unflatten(0, input_ids.shape)
+        batch = PackedBatch.of_dense(input_ids, None)
+        attention = PlainAttention(batch, None, self.ropes, chunk=input_ids.shape[1])
+        return self._layers(batch, attention, compiled=False).unflatten(0, input_ids.shape)
 
-    def _normed(self, flat: Flat, arena: Arena | None) -> Tensor:
+    def _normed(self, batch: PackedBatch, kv_cache: KVCache | None) -> Tensor:
         attention: Attention
         if self.flash:
-            attention = FlashAttention(flat, arena)
+            attention = FlashAttention(batch, kv_cache)
         elif self.reads_in_place:
-            attention = KernelAttention(flat, arena, self.ropes)
+            attention = KernelAttention(batch, kv_cache, self.ropes)
         else:
-            attention = PlainAttention(flat, arena, self.ropes)
-        return self.norm(self._layers(flat, attention, self.compiled))
+            attention = PlainAttention(batch, kv_cache, self.ropes)
+        return self.norm(self._layers(batch, attention, self.compiled))
 
-    def _layers(self, flat: Flat, attention: Attention, compiled: bool) -> Tensor:
+    def _layers(self, batch: PackedBatch, attention: Attention, compiled: bool) -> Tensor:
         """Return the hidden states of the wanted tokens."""
-        x = self.embedding(flat.tokens[0])
-        ropes = self.ropes(flat.tokens[1], torch.float32 if self.shape.rope_float32 else x.dtype)
-        kind = self.shape, self.quantization, x.dtype, x.device
-        eager: Any = type(self.blocks[0])
-        project, mix = _compiled_halves(*kind) if compiled else (eager.project, eager.mix)
+        x = self.embedding(batch.tokens[0])
+        ropes = self.ropes(batch.tokens[1], torch.float32 if self.shape.rope_float32 else x.dtype)
+        if compiled:
+            project, mix = _compiled_halves(self.shape, self.quantization, x.dtype, x.device)
+        else:
+            project, mix = type(self.blocks[0]).project, type(self.blocks[0]).mix
         for layer, block in enumerate(self.blocks):
             q, kv = project(block, x, ropes[layer])
             # In the last layer, the other tokens serve only as keys and values.
-            wanted = flat.wanted if layer == self.shape.layers - 1 else None
+            wanted = batch.wanted if layer == self.shape.layers - 1 else None
             reach = self.shape.reach(layer)
             if wanted is None:
                 attended = attention(layer, q, kv, False, reach)
@@ -151,12 +162,12 @@ class Transformer(CachingForward, nn.Module):
 
 @contextlib.contextmanager
 def _plain_mode() -> Iterator[None]:
-    """Any other mode would recompile."""
+    """Fix torch's gradient modes, since a change of mode would make the compiler start over."""
     with torch.inference_mode(False), torch.no_grad():
         yield
 
 
 @functools.cache
 def _compiled_halves(*kind: object) -> tuple[Callable, Callable]:
-    """Every layer of every model of one `kind` shares them, and no other kind does."""
+    """Compile a block's two halves, once for all layers of all models of one `kind`."""
     return compile_rowwise(Block.project), compile_rowwise(Block.mix)

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from dllm_fast.models.forward.arena import Arena
 from dllm_fast.models.forward.attention.interface import Attention
-from dllm_fast.models.forward.flat import Flat
+from dllm_fast.models.forward.kv_cache import KVCache
+from dllm_fast.models.forward.packed_batch import PackedBatch
 
 
 def has_flash(like: Tensor, head_size: int) -> bool:
@@ -27,16 +27,16 @@ class FlashAttention(Attention):
     The ranges are read on the device, so a CUDA graph can replay the call for other rows.
     """
 
-    def __init__(self, flat: Flat, arena: Arena | None) -> None:
-        super().__init__(flat, arena)
-        *self._first_queries, first_keys, counts = flat.rows.int()
+    def __init__(self, batch: PackedBatch, kv_cache: KVCache | None) -> None:
+        super().__init__(batch, kv_cache)
+        *self._first_queries, first_keys, counts = batch.rows.int()
         self._key_counts = counts[:-1]
         self._first_keys = (
-            first_keys if arena is None else arena.by_layer(flat.rows[2]).int().unbind()
+            first_keys if kv_cache is None else kv_cache.by_layer(batch.rows[2]).int().unbind()
         )
         # A most of 1 would pick the path for decoders, which reads no ranges.
-        self._most_queries = max(2, *(max(s.queries, s.wanted) for s in flat.stripes))
-        self._most_keys = max(stripe.keys for stripe in flat.stripes)
+        self._most_queries = max(2, *(max(s.queries, s.wanted) for s in batch.attention_groups))
+        self._most_keys = max(group.keys for group in batch.attention_groups)
 
     def _attend(
         self, layer: int, q: Tensor, kv: Tensor, wanted_only: bool, reach: int | None
@@ -44,9 +44,9 @@ class FlashAttention(Attention):
         # The public `varlen_attn` takes `seqused_k` only from torch 2.13.
         return torch.ops.aten._flash_attention_forward(
             q,
-            *(kv if self._arena is None else self._arena.kept).unbind(1),
+            *(kv if self._kv_cache is None else self._kv_cache.tensor).unbind(1),
             self._first_queries[wanted_only],
-            self._first_keys if self._arena is None else self._first_keys[layer],
+            self._first_keys if self._kv_cache is None else self._first_keys[layer],
             self._most_queries,
             self._most_keys,
             dropout_p=0.0,

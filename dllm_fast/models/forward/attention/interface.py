@@ -6,26 +6,26 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from dllm_fast.models.forward.arena import Arena
-from dllm_fast.models.forward.flat import Flat, Stripe
+from dllm_fast.models.forward.kv_cache import KVCache
+from dllm_fast.models.forward.packed_batch import AttentionGroup, PackedBatch
 from dllm_fast.ops.cpu_layers import Segment
 
 Ropes = Callable[[Tensor], Sequence[Tensor]]  # positions [N] to each layer's RoPE, [N, 2, size]
-_FRESH, _CACHED = 0, 1  # the sources that come before the primed sets
+_FRESH, _CACHED = 0, 1  # the sources that come before the shared prompts
 
 
 class Attention(ABC):
     """The attention of one pass. Each layer calls it once, with its queries, keys and values."""
 
-    def __init__(self, flat: Flat, arena: Arena | None) -> None:
-        self._arena = arena
-        if arena is not None:
-            self._targets = arena.by_layer(flat.tokens[2]).unbind()
+    def __init__(self, batch: PackedBatch, kv_cache: KVCache | None) -> None:
+        self._kv_cache = kv_cache
+        if kv_cache is not None:
+            self._targets = kv_cache.by_layer(batch.tokens[2]).unbind()
 
     def __call__(
         self, layer: int, q: Tensor, kv: Tensor, wanted_only: bool, reach: int | None = None
     ) -> Tensor:
-        """Store the keys and values in the arena if there is one, and attend.
+        """Store the keys and values in the KV cache if there is one, and attend.
 
         Args:
             layer: The layer's number.
@@ -37,8 +37,8 @@ class Attention(ABC):
         Returns:
             The heads' results side by side, [N, heads * size].
         """
-        if self._arena is not None:
-            self._arena.write(self._targets[layer], kv)
+        if self._kv_cache is not None:
+            self._kv_cache.write(self._targets[layer], kv)
         return self._attend(layer, q, kv, wanted_only, reach).flatten(1)
 
     @abstractmethod
@@ -50,34 +50,36 @@ class Attention(ABC):
 class SegmentedAttention(Attention):
     """Attention for rows whose keys may lie in several places.
 
-    A row that shares its examples has three segments: the primed set up to the row's window, the
-    row's own keys, and the rest of the set. Any other row has one segment.
+    A row that shares its examples has three segments: the shared prompt up to the row's window,
+    the row's own keys, and the rest of the shared prompt. Any other row has one segment.
     """
 
-    def __init__(self, flat: Flat, arena: Arena | None, ropes: Ropes) -> None:
-        super().__init__(flat, arena)
-        self._stripes, self._device, self._ropes = flat.stripes, flat.tokens.device, ropes
-        shared = (stripe.shared.kept for stripe in flat.stripes if stripe.shared)
-        self._sets = list(dict.fromkeys(shared))  # a tensor's hash is its identity
-        self._set_numbers = {id(kept): _CACHED + 1 + i for i, kept in enumerate(self._sets)}
+    def __init__(self, batch: PackedBatch, kv_cache: KVCache | None, ropes: Ropes) -> None:
+        super().__init__(batch, kv_cache)
+        self._groups, self._device, self._ropes = batch.attention_groups, batch.tokens.device, ropes
+        shared = (group.shared_keys.kv for group in self._groups if group.shared_keys)
+        self._shared = list(dict.fromkeys(shared))  # a tensor's hash is its identity
+        self._source_of = {id(kv): _CACHED + 1 + i for i, kv in enumerate(self._shared)}
 
     def _sources(self, layer: int, kv: Tensor) -> list[Tensor]:
         """Return the tensors that this layer's segments lie in, [tokens, 2, kv_heads, size]."""
-        cached = kv if self._arena is None else self._arena.kept[layer * self._arena.capacity :]
-        return [kv, cached, *(kept[layer] for kept in self._sets)]
+        cache = self._kv_cache
+        cached = kv if cache is None else cache.tensor[layer * cache.capacity :]
+        return [kv, cached, *(shared[layer] for shared in self._shared)]
 
-    def _segments(self, stripe: Stripe, row: int = 0) -> list[Segment]:
-        """Return the segments of one of the stripe's rows, in the order of their positions."""
-        leased = self._arena is not None and stripe.first_key >= self._arena.spare
-        source, first = _CACHED if leased else _FRESH, stripe.first_key + row * stripe.keys
-        if stripe.shared is None:
-            return [Segment(source, first, range(stripe.keys))]
-        kept, window, own = stripe.shared
-        primed = self._set_numbers[id(kept)]
+    def _segments(self, group: AttentionGroup, row: int = 0) -> list[Segment]:
+        """Return the segments of one of the group's rows, in the order of their positions."""
+        has_slots = self._kv_cache is not None and group.first_key >= self._kv_cache.scratch
+        source = _CACHED if has_slots else _FRESH
+        first = group.first_key + row * group.keys
+        if group.shared_keys is None:
+            return [Segment(source, first, range(group.keys))]
+        shared_kv, window, own = group.shared_keys
+        shared = self._source_of[id(shared_kv)]
         segments = (
-            Segment(primed, 0, range(own.start)),
+            Segment(shared, 0, range(own.start)),
             Segment(source, first + own.start, own),
-            Segment(primed, window.start, range(window.stop, stripe.keys), shift=len(window)),
+            Segment(shared, window.start, range(window.stop, group.keys), shift=len(window)),
         )
         return [segment for segment in segments if segment.positions]
 

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor, nn
 
-from dllm_fast.models.forward.arena import Arena
 from dllm_fast.models.forward.attention.interface import Ropes, SegmentedAttention
-from dllm_fast.models.forward.flat import Flat
+from dllm_fast.models.forward.kv_cache import KVCache
+from dllm_fast.models.forward.packed_batch import PackedBatch
 from dllm_fast.ops import cpu_layers
 from dllm_fast.ops.cpu_layers import AttentionRow, AttentionTables
 from dllm_fast.ops.step import DTYPES
@@ -28,14 +28,14 @@ def has_kernel(like: Tensor, head_size: int) -> bool:
 class KernelAttention(SegmentedAttention):
     """One call attends for all rows. Keys that have moved are met by rotating the queries back."""
 
-    def __init__(self, flat: Flat, arena: Arena | None, ropes: Ropes) -> None:
-        super().__init__(flat, arena, ropes)
+    def __init__(self, batch: PackedBatch, kv_cache: KVCache | None, ropes: Ropes) -> None:
+        super().__init__(batch, kv_cache, ropes)
         every, wanted = [], []
-        for stripe in flat.stripes:
-            for row, start in enumerate(stripe.starts):
-                segments = self._segments(stripe, row)
-                every.append(AttentionRow(stripe.queries, start, segments))
-                wanted.append(AttentionRow(stripe.wanted, start, segments))
+        for group in batch.attention_groups:
+            for row, start in enumerate(group.starts):
+                segments = self._segments(group, row)
+                every.append(AttentionRow(group.queries, start, segments))
+                wanted.append(AttentionRow(group.wanted, start, segments))
         self._every = AttentionTables(every)
         self._wanted = self._every if wanted == every else AttentionTables(wanted)
         shifts = self._every.shifts

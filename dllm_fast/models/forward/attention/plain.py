@@ -6,42 +6,44 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dllm_fast.models.forward.arena import Arena
 from dllm_fast.models.forward.attention.interface import Ropes, SegmentedAttention
-from dllm_fast.models.forward.flat import Flat
+from dllm_fast.models.forward.kv_cache import KVCache
+from dllm_fast.models.forward.packed_batch import PackedBatch
 from dllm_fast.models.forward.rope import move
 from dllm_fast.ops.cpu_layers import Segment
 
 
 class PlainAttention(SegmentedAttention):
-    """One call for each stripe. A row with several segments has them gathered first."""
+    """One call for each attention group. A row with several segments is gathered first."""
 
-    def __init__(self, flat: Flat, arena: Arena | None, ropes: Ropes, chunk: int = 128) -> None:
+    def __init__(
+        self, batch: PackedBatch, kv_cache: KVCache | None, ropes: Ropes, chunk: int = 128
+    ) -> None:
         """A sliding layer takes `chunk` queries at a time, with only the keys that they see."""
-        super().__init__(flat, arena, ropes)
+        super().__init__(batch, kv_cache, ropes)
         self._chunk, self._masks = chunk, dict[tuple[int, ...], Tensor]()
-        self._of_stripes = [self._segments(stripe) for stripe in flat.stripes]
-        self._shifts = sorted({x.shift for own in self._of_stripes for x in own} - {0})
+        self._segments_by_group = [self._segments(group) for group in batch.attention_groups]
+        self._shifts = sorted({x.shift for own in self._segments_by_group for x in own} - {0})
         self._forward = self._rotations(self._shifts) if self._shifts else []
 
     def _attend(
         self, layer: int, q: Tensor, kv: Tensor, wanted_only: bool, reach: int | None
     ) -> Tensor:
         sources, results, first = self._sources(layer, kv), [], 0
-        for stripe, segments in zip(self._stripes, self._of_stripes, strict=True):
-            if stripe.shared:
+        for group, segments in zip(self._groups, self._segments_by_group, strict=True):
+            if group.shared_keys:
                 keys, first_key = self._gathered(layer, sources, segments), 0
             else:
                 keys, first_key = sources[segments[0].source], segments[0].first_token
-            k, v = (_as_batch(half, first_key, stripe.rows, stripe.keys) for half in keys.unbind(1))
-            count = stripe.wanted if wanted_only else stripe.queries
-            own = _as_batch(q, first, stripe.rows, count)
+            k, v = (_as_batch(half, first_key, group.rows, group.keys) for half in keys.unbind(1))
+            count = group.wanted if wanted_only else group.queries
+            own = _as_batch(q, first, group.rows, count)
             if reach is None:
                 result = F.scaled_dot_product_attention(own, k, v, enable_gqa=_grouped(own, k))
             else:
-                result = self._slide(own, k, v, stripe.starts, reach)
+                result = self._slide(own, k, v, group.starts, reach)
             results.append(result.transpose(1, 2).flatten(0, 1))
-            first += stripe.rows * count
+            first += group.rows * count
         return results[0] if len(results) == 1 else torch.cat(results)
 
     def _gathered(

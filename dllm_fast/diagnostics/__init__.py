@@ -1,0 +1,1 @@
+"""Checks that users run on their own model and queries: `doctor` and `calibrate --speedups`."""

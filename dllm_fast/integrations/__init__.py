@@ -1,0 +1,1 @@
+"""Adapters that plug dllm_fast into other libraries."""

@@ -1,0 +1,90 @@
+"""The likelihoods that lm-evaluation-harness asks for: a question's choices, or a whole text."""
+
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import chain
+
+import numpy as np
+
+from dllm_fast.checks import check_int
+from dllm_fast.decoding.scores import best
+from dllm_fast.engine.jobs import Program
+from dllm_fast.integrations.lm_eval.contexts import Contexts
+from dllm_fast.models.model import Model
+from dllm_fast.prompts.prompt import Prompt
+from dllm_fast.routing.estimators import Candidate, Estimator, Likelihoods, finite, likelihoods
+from dllm_fast.routing.options import Options
+from dllm_fast.routing.resolve import resolve
+
+
+def multiple_choice(
+    pairs: Sequence[tuple[str, str]],
+    contexts: Contexts,
+    options: Options,
+    estimator: Estimator,
+) -> Program[list[tuple[float, bool]]]:
+    """Return the likelihood of each pair's continuation, and whether it is the greedy one."""
+    texts = defaultdict(list)
+    for context, text in dict.fromkeys(pairs):  # a repeated one must not be its own rival
+        texts[context].append(text)
+    asked = [(context, text) for context, own in texts.items() for text in own]
+    read = [contexts.scored(context, own) for context, own in texts.items()]
+    fullest = max((scored.prompt for scored in read), key=lambda prompt: len(prompt.examples))
+    if len(fullest.examples) < read[0].shots or not any(texts):
+        nearest = nearest_positions(options.positions, len(fullest.examples))
+        options = replace(options, positions=nearest)
+    plan = resolve(contexts.model, fullest, (), options, in_full=True)
+    positions = plan.positions
+    estimator = Estimator.of(plan, estimator.method, estimator.samples, estimator.greedy)
+    if len(asked) == 1 and len(positions) > 1:
+        warnings.warn(
+            "a lone continuation has no rival to be sure against, so it is not routed: the "
+            "query stands after the examples",
+            stacklevel=1,
+        )
+        positions = positions[-1:]
+
+    def candidates(position: int) -> Iterator[Candidate]:
+        for prompt, last, answers, _ in read:
+            at = min(position, len(prompt.examples))
+            row = last if at == len(prompt.examples) else prompt
+            yield from (Candidate(row, at, ids) for ids in answers)
+
+    placements = {position: [*candidates(position)] for position in positions}
+    found = yield from _surest(placements, estimator, contexts.model)
+    return [found[asked.index(pair)] for pair in pairs]
+
+
+def nearest_positions(positions: Sequence[int] | None, shots: int) -> Sequence[int] | None:
+    """For a prompt that has fewer examples than the user counted on."""
+    return positions and [max(-shots - 1, min(position, shots)) for position in positions]
+
+
+def _surest(
+    placements: dict[int, list[Candidate]], estimator: Estimator, model: Model
+) -> Program[list[tuple[float, bool]]]:
+    """The same answers at each position. One answers for all: that which least doubts its best."""
+    found = yield from likelihoods([*chain(*placements.values())], estimator, model)
+    values = found.values.reshape(len(placements), -1)
+    ranked = np.sort(finite(values))
+    doubts = np.logaddexp.reduce(ranked[:, :-1], axis=1) - ranked[:, -1]  # the others' log odds
+    i = [*placements].index(best(dict(zip(placements, doubts.tolist(), strict=True))))
+    greedy = np.reshape(found.greedy, values.shape)
+    return [*zip(values[i].tolist(), greedy[i].tolist(), strict=True)]
+
+
+def windows(
+    model: Model, ids: Sequence[int], size: int, estimator: Estimator
+) -> Iterator[Program[Likelihoods]]:
+    """Rows of at most `size` tokens that score each of `ids` once. A short last one sees more."""
+    room = size - len(model.opening_ids) - len(model.closing_ids)
+    check_int("the room that max_length leaves for text", room, 1)
+    for start in range(0, len(ids), room):
+        stop = min(start + room, len(ids))
+        before, own = ids[max(0, stop - room) : start], tuple(ids[start:stop])
+        prompt = Prompt(before, opening=model.opening_ids, closing=model.closing_ids)
+        # Windows of one length would share their draws, and so their errors.
+        drawn = replace(estimator, seed=abs(hash((estimator.seed, own))), share_examples=False)
+        yield likelihoods([Candidate(prompt, 0, own)], drawn, model)
