@@ -95,8 +95,8 @@ def backend(request, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def _nothing_primed():
-    """The tiny models outlive a test, and their sets would count towards the next one's budget."""
+def _no_shared_prompts():
+    """The tiny models outlive a test, and their prompts would count towards the next one's budget."""
     for model in LOADED.values():
         model.forward.shared_prompts.trim(0)
 

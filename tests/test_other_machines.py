@@ -11,6 +11,7 @@ import torch
 from safetensors.torch import load_file
 
 import dllm_fast
+from dllm_fast.cli.options import ModelOptions
 from dllm_fast.models.forward import onednn, w8a8
 from tests.support import FIXTURES, ROOT
 
@@ -61,6 +62,7 @@ def stand_in_for_cuda(monkeypatch, *, available=False, counted=0, warns=False):
 @pytest.mark.parametrize("signs", [{"counted": 1}, {"warns": True}, {"available": True}], ids=str)
 def test_a_gpu_that_torch_cannot_use_is_not_passed_over_in_silence(signs, monkeypatch, cli):
     stand_in_for_cuda(monkeypatch, **signs)
+    ModelOptions.load.cache_clear()  # another test's command may have loaded this model
     with pytest.raises(ValueError, match=r'(?s)driver on your system is too old.*device="cpu"'):
         dllm_fast.load(LLADA)
     cli("route", "--model", LLADA, "3 + 4", error="--device cpu")

@@ -1,11 +1,10 @@
 """A run's summary as tables, in words for people."""
 
-import dataclasses
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from dllm_fast.decoding.sampler import Sampler
+from dllm_fast.decoding.sampler import Sampler, stored_values
 from dllm_fast.evaluation.schema import Json
 from dllm_fast.evaluation.statistics import VANILLA
 from dllm_fast.formats.tables import Table
@@ -127,7 +126,7 @@ def _notes(summary: Json) -> Iterator[str]:
 
 def _how(summary: Json) -> str:
     """The settings that trade accuracy for time."""
-    usual = dataclasses.asdict(Sampler())
+    usual = stored_values(Sampler())
     if not (summary["sampler"]["temperature"] or summary["sampler"]["order"] == "random"):
         usual["seed"] = summary["sampler"]["seed"]  # nothing is drawn
     sampler = {name: x for name, x in summary["sampler"].items() if x != usual[name]}

@@ -37,7 +37,7 @@ class Plan(Settings):
     model: Model
     prompt: Prompt
     choice_tokens: Choices | None
-    ending: Ending
+    ending: Ending = field(compare=False)  # it follows from the model and the prompt
     grammar: Grammar | None = field(repr=False)
     automatic: AutomaticLength | None
     schedule: Sequence[ScheduledStep] = field(repr=False)

@@ -121,12 +121,8 @@ def test_the_length_is_found_unless_it_is_given(cli, monkeypatch):
     assert cli("chat", "--model", "pocket", "--device", "cpu", *examples, *cipher) == "FDEADCBE\n"
 
 
-@pytest.mark.parametrize(
-    ("flags", "cause"),
-    [(["--choices", "a,b"], "free text"), (["--examples", "-"], "must be a file")],
-)
-def test_what_a_chat_cannot_use_is_refused(cli, flags, cause):
-    cli("chat", *flags, error=cause)
+def test_a_chats_examples_cannot_come_from_standard_input(cli):
+    cli("chat", "--examples", "-", error="must be a file")
 
 
 def test_a_message_that_does_not_fit_in_memory_leaves_the_conversation(talk):

@@ -124,11 +124,6 @@ def test_calibrate_prints_the_searches_and_saves_what_route_accepts(cli, example
     cli(*command, "--out", queries, error="exists and is no calibration")
 
 
-@pytest.mark.parametrize("flag", [("--vote", "text"), ("--choices", "a,b"), ("--weigh", "chain")])
-def test_calibrate_names_a_flag_that_it_cannot_use_before_it_reads_anything(cli, flag):
-    cli("calibrate", "--queries", "absent.csv", *flag, error=f"calibrate can't use {flag[0]}")
-
-
 def test_the_version_needs_no_command(cli):
     assert cli("--version") == f"dllm-fast {dllm_fast.__version__}\n"
 

@@ -220,7 +220,9 @@ def test_no_sliding_mask_lies_at_an_address_that_cuda_refuses(monkeypatch):
 
 
 @pytest.mark.parametrize("refresh_every", [None, 2])
-def test_a_cpu_copies_no_set_and_a_decode_holds_on_to_its_own(family, refresh_every, monkeypatch):
+def test_a_cpu_copies_no_shared_prompt_and_a_decode_holds_on_to_its_own(
+    family, refresh_every, monkeypatch
+):
     model, run = model_of(family), ModelRunner.run
     sampler = Sampler(share_examples=True, refresh_every=refresh_every)
     with monkeypatch.context() as patch:
@@ -289,7 +291,7 @@ def test_a_placement_that_lost_its_row_gets_the_same_one_back(sampler, search):
     assert tight.forward_passes > free.forward_passes - 4
 
 
-def test_a_set_is_primed_once_and_only_its_own_examples_find_it():
+def test_a_shared_prompt_is_prefilled_once_and_only_its_own_examples_find_it():
     model = model_of("llada")
     options = dict(gen_length=3, sampler=SHARING)
     first, again = (route(model, "1 + 2", EXAMPLES[:2], **options) for _ in range(2))
@@ -333,7 +335,7 @@ def test_a_result_is_the_same_found_evicted_or_asked_for_by_fifty(choices, monke
     assert sets.prefilled_tokens > 2 * sets.tokens  # so it was primed anew
 
 
-def test_sets_stay_within_their_room_and_the_least_recently_used_goes_first(monkeypatch):
+def test_shared_prompts_stay_within_their_room_and_the_least_recent_goes_first(monkeypatch):
     model, held = model_of("llada"), []
     sets, run = model.forward.shared_prompts, ModelRunner.run
     monkeypatch.setattr(ModelRunner, "_room", lambda runner: 25)
@@ -347,12 +349,12 @@ def test_sets_stay_within_their_room_and_the_least_recently_used_goes_first(monk
     assert max(held) == 20
 
 
-def test_the_smallest_budget_keeps_the_sets_of_the_examples_in_use():
+def test_the_smallest_budget_keeps_the_shared_prompts_of_the_examples_in_use():
     results = many(model_of("llada"), [PROMPT] * 3, [], 1, sampler=SHARING, token_budget=1)
     assert [result.forward_passes for result in results] == [4 * 2 + 2, 4 * 2, 4 * 2]
 
 
-def test_sets_give_way_before_a_request_is_refused(monkeypatch):
+def test_shared_prompts_give_way_before_a_request_is_refused(monkeypatch):
     model = model_of("llada")
     route(model, PROMPT, gen_length=1, sampler=SHARING)
     net, packed = model.forward, model.forward.packed

@@ -35,7 +35,7 @@ SAMPLERS = [Sampler(block_length=4, cache=cache) for cache in (None, *CACHES)]
 
 
 @pytest.fixture
-def twins(family, monkeypatch, request):
+def plain_and_graphed(family, monkeypatch, request):
     if "whole_ladder" not in request.fixturenames:  # capturing it is most of a short test's time
         monkeypatch.setattr(cuda_graphs, "CAPTURE_SIZES", (32, 128, 320))
     with graphed_twins(family, monkeypatch) as found:
@@ -69,9 +69,9 @@ def assert_same(results, others):
 
 @pytest.mark.slow
 def test_after_warming_up_every_small_pass_replays_and_none_captures(
-    twins, whole_graph_runner, monkeypatch
+    plain_and_graphed, whole_graph_runner, monkeypatch
 ):
-    (plain, graphed, recorders), run, passes = twins, ModelRunner.run, []
+    (plain, graphed, recorders), run, passes = plain_and_graphed, ModelRunner.run, []
 
     def counted(runner, entries):
         before = recorders[0].captures, recorders[0].replays
@@ -90,8 +90,8 @@ def test_after_warming_up_every_small_pass_replays_and_none_captures(
     assert len(passes) > 50
 
 
-def test_lone_routes_share_one_models_graphs_and_two_threads_do_not_mix(twins):
-    plain, graphed, recorders = twins
+def test_lone_routes_share_one_models_graphs_and_two_threads_do_not_mix(plain_and_graphed):
+    plain, graphed, recorders = plain_and_graphed
 
     def work(model, query):
         return route(model, query["input"], **query["settings"])
@@ -146,8 +146,8 @@ def test_no_two_living_ladders_share_a_stream(monkeypatch):
 
 
 @pytest.mark.parametrize("branch", ["cpu", "cuda"])
-def test_an_kv_cache_of_nans_changes_no_result(twins, branch, monkeypatch):
-    model, lease, leases = twins[branch == "cuda"], KVCache.allocate, []
+def test_a_kv_cache_of_nans_changes_no_result(plain_and_graphed, branch, monkeypatch):
+    model, lease, leases = plain_and_graphed[branch == "cuda"], KVCache.allocate, []
 
     def poisoned(kv_cache, rows, length):
         kv_cache.tensor[: kv_cache.scratch] = torch.nan
@@ -157,34 +157,38 @@ def test_an_kv_cache_of_nans_changes_no_result(twins, branch, monkeypatch):
                 kv_cache.tensor[start + layer * kv_cache.capacity :][:length] = torch.nan
         return taken
 
-    wanted = [route(twins[0], query["input"], **query["settings"]) for query in mixed(16)]
+    wanted = [
+        route(plain_and_graphed[0], query["input"], **query["settings"]) for query in mixed(16)
+    ]
     monkeypatch.setattr(KVCache, "allocate", poisoned)
     assert_same(route_many(model, mixed(16), token_budget=400), wanted)
     assert len(leases) > len(set(leases)) > 4
 
 
 @pytest.mark.parametrize("fault", ["writes nothing", "keeps its first input"])
-def test_a_replay_that_differs_is_an_error(twins, fault):
+def test_a_replay_that_differs_is_an_error(plain_and_graphed, fault):
     class Broken:
         def capture(self, work, device):
             first, output = work(), work()
             return lambda: fault == "writes nothing" or output.copy_(first), output
 
-    twins[1].forward.graphs = Broken
+    plain_and_graphed[1].forward.graphs = Broken
     with pytest.raises(RuntimeError, match="replay differs"):
-        route(twins[1], Prompt([1]), gen_length=2)
+        route(plain_and_graphed[1], Prompt([1]), gen_length=2)
 
 
 @pytest.mark.parametrize("kind", [torch.OutOfMemoryError, torch.AcceleratorError, StreamsExhausted])
-def test_a_capture_that_runs_out_of_memory_or_streams_leaves_the_plain_pass(twins, kind):
+def test_a_capture_that_runs_out_of_memory_or_streams_leaves_the_plain_pass(
+    plain_and_graphed, kind
+):
     class Full(StandIn):
         def capture(self, work, device):
             tries.append(1)
             # The second comes from outside the allocator.
             raise kind("" if kind is StreamsExhausted else "CUDA error: out of memory")
 
-    tries, twins[1].forward.graphs = [], Full
-    assert_same(*([route(model, Prompt([1]), gen_length=4)] for model in twins[:2]))
+    tries, plain_and_graphed[1].forward.graphs = [], Full
+    assert_same(*([route(model, Prompt([1]), gen_length=4)] for model in plain_and_graphed[:2]))
     assert len(tries) == 1
 
 
@@ -206,10 +210,10 @@ def test_rocm_gets_no_packed_attention(hip, packs, monkeypatch):
     assert has_flash(mock.Mock(is_cuda=True, itemsize=2), 128) == packs
 
 
-def test_only_a_lone_calls_kv_cache_grows_beyond_what_is_asked(twins):
+def test_only_a_lone_calls_kv_cache_grows_beyond_what_is_asked(plain_and_graphed):
     found = []
     for capacity in (0, 0, 180):
-        runner = ModelRunner(twins[1])
+        runner = ModelRunner(plain_and_graphed[1])
         runner.allocate_slots(1, 100 + len(found), capacity)
         found.append(runner.capacity)
         runner.close(keep_kv_cache=True)

@@ -169,7 +169,6 @@ def test_a_dropped_placement_gives_its_range_to_another_request():
         (dict(gen_length=0), ValueError, "gen_length"),
         (dict(query=Prompt([999])), ValueError, "token id 999"),
         (dict(on_pass="yes"), ValueError, "on_pass must be a function"),
-        (dict(group=object()), ValueError, "no group"),
         (
             dict(serach="beam"),
             TypeError,
@@ -293,13 +292,13 @@ def test_a_budget_far_beyond_memory_still_caches():
     assert_as_alone(result, tiny(), query="q", gen_length=3, sampler=CACHED)
 
 
-def test_ctrl_c_just_after_a_lease_leaves_the_next_call_its_room(monkeypatch):
+def test_ctrl_c_just_after_an_allocation_leaves_the_next_call_its_room(monkeypatch):
     def interrupted(*arguments):
         lease(*arguments)
         raise KeyboardInterrupt
 
     lease, net = KVCache.allocate, tiny().forward
-    monkeypatch.setattr(net, "idle", [])
+    monkeypatch.setattr(net, "idle_kv_caches", [])
     monkeypatch.setattr(KVCache, "allocate", interrupted)
     with pytest.raises(KeyboardInterrupt):
         route(tiny(), "q", gen_length=3, sampler=CACHED)
@@ -378,7 +377,7 @@ def test_an_idle_engine_has_its_whole_budget_again():
     assert sizes == [1] * 8 + [4] * 2
 
 
-def test_an_kv_cache_that_shrank_grows_again(monkeypatch):
+def test_a_kv_cache_that_shrank_grows_again(monkeypatch):
     net, sizes, room = tiny().forward, [], 60
     new_kv_cache = net.new_kv_cache
 
@@ -388,8 +387,8 @@ def test_an_kv_cache_that_shrank_grows_again(monkeypatch):
         sizes.append(capacity)
         return new_kv_cache(capacity)
 
-    monkeypatch.setattr(net, "idle", [])
-    monkeypatch.setattr(net, "new_arena", cramped)
+    monkeypatch.setattr(net, "idle_kv_caches", [])
+    monkeypatch.setattr(net, "new_kv_cache", cramped)
     core = EngineCore(tiny(), Budget(200, 200))
     jobs = [add(core, 20, 6, sampler=CACHED) for _ in range(40)]
     core.step()

@@ -118,9 +118,9 @@ def test_the_jobs_of_one_request_hold_half_of_the_budget_between_them():
     assert engine.core.unfinished == 0
 
 
-def test_primed_sets_keep_a_quarter_of_the_budget_and_shut_nobody_out(monkeypatch):
+def test_shared_prompts_keep_a_quarter_of_the_budget_and_shut_nobody_out(monkeypatch):
     model, sampler = tiny(), Sampler(share_examples=True)
-    monkeypatch.setattr(model.forward, "primed", type(model.forward.shared_prompts)())
+    monkeypatch.setattr(model.forward, "shared_prompts", type(model.forward.shared_prompts)())
     core, sizes = EngineCore(model, Budget(200, 200)), []
 
     def add(name, length, gen_length):

@@ -63,7 +63,7 @@ def test_a_row_among_its_own_examples_is_not_scored():
 def test_a_run_never_resumes_into_a_mixture(tmp_path):
     how = dict(gen_length=1, examples=OWN[4])
     evaluate(tiny(), data=PLAIN, limit=1, out=tmp_path / "a", **how)
-    with pytest.raises(ValueError, match="didn't use the rows' own examples"):
+    with pytest.raises(ValueError, match="holds a run with own_examples None"):
         evaluate(tiny(), data=[*ROWS[:4], PLAIN[4]], out=tmp_path / "a", **how)
     evaluate(tiny(), data=[*ROWS[:4], PLAIN[4]], limit=1, out=tmp_path / "b", **how)
     with pytest.raises(ValueError, match="holds a run with own_examples"):

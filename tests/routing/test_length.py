@@ -143,12 +143,12 @@ def test_a_model_that_is_never_sure_of_an_end_does_not_run_away(text):
     assert route(load("pocket"), text, gen_length="auto", chat=True).forward_passes <= 4 + 65
 
 
-def test_a_limit_stops_the_doubling_and_a_watcher_knows_which_decode_work_is_the_last():
+def test_a_limit_stops_the_doubling_and_a_watcher_knows_which_decode_is_the_last():
     model, watched = sevens(500)[0], {}
     request = resolve(model, "c", EXAMPLES, Options.read(gen_length="auto", steps=1), cap=70)
 
     def watch(decode_work):
-        watched[decode_work.decode_plan.unmasking.width] = decode_work.decode_plan.provisional
+        watched[decode_work.plan.unmasking.width] = decode_work.plan.may_grow
 
     assert complete(model, routing(request), watch).winner.finish_reason == "length"
     assert watched == {25: True, 50: True, 70: False}

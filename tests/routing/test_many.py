@@ -133,7 +133,7 @@ def test_running_out_of_memory_halves_the_batch_down_to_one_row(monkeypatch, cac
 
     with monkeypatch.context() as patch:
         patch.setattr(Transformer, "packed", cramped(packed, lambda x, *_: x.tokens.shape[1]))
-        patch.setattr(Transformer, "new_arena", cramped(new_kv_cache, lambda capacity: capacity))
+        patch.setattr(Transformer, "new_kv_cache", cramped(new_kv_cache, lambda capacity: capacity))
         queries, settings = [*QUERIES, "z " * 200], dict(gen_length=6, sampler=Sampler(cache=cache))
         *results, huge = route_many(tiny(), queries, EXAMPLES[:2], **settings)
     assert_as_alone(tiny(), results, **settings)

@@ -130,7 +130,7 @@ def test_fast_is_a_flag_and_a_field_and_what_a_request_fixes_wins(client, pocket
     scores = [placement.average_confidence for placement in wanted.placements]
     assert choice.routing["confidences"] == pytest.approx(scores)
     assert (choice.message.content, None in scores) == (wanted.text, True)
-    assert (asked(max_tokens=99).gen_length, asked(max_tokens=99).limit) == (12, 99)
+    assert (asked(max_tokens=99).gen_length, asked(max_tokens=99).automatic.limit) == (12, 99)
     assert asked(gen_length=99).gen_length == asked(max_tokens=99, ignore_eos=True).gen_length == 99
     samplers = [asked(**x).sampler for x in ({}, {"share_examples": False}, {"fast": False})]
     assert [(s.share_examples, s.cache) for s in samplers] == [

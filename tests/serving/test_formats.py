@@ -13,7 +13,7 @@ import torch
 from openai.types.chat import ChatCompletion
 from torch.nn.functional import one_hot
 
-from dllm_fast import Prompt, route
+from dllm_fast import Prompt, SettingError, route
 from dllm_fast.decoding.grammar import Matcher
 from dllm_fast.decoding.shapes import OrText
 from dllm_fast.engine.core import complete
@@ -191,7 +191,7 @@ def test_nothing_is_sent_of_a_call_that_may_be_decoded_again(wishing):
 
     def watch(decode_work):
         choice.watch(decode_work)
-        assert not (decode_work.decode_plan.provisional and sent)
+        assert not (decode_work.plan.may_grow and sent)
 
     complete(model, choice.program(), watch)
     assert sent
@@ -292,7 +292,7 @@ def test_what_cannot_be_enforced_is_refused_by_name(served, fields, param, cause
 
 def test_a_grammar_that_fails_midway_is_the_clients_fault(wishing, monkeypatch):
     def costly(*_):
-        raise ValueError("regex can't be enforced: too many items")
+        raise SettingError("regex", "regex can't be enforced: too many items")
 
     monkeypatch.setattr(Matcher, "allowed", costly)
     status, reply = wishing("?").ask(CHAT, ASKED | {"regex": "[ab]"})
@@ -302,7 +302,7 @@ def test_a_grammar_that_fails_midway_is_the_clients_fault(wishing, monkeypatch):
 def test_a_json_object_keeps_the_flags_schema_if_that_is_an_objects(pocket):
     asked = dict(messages=turns("?"), response_format={"type": "json_object"})
     for flag, wanted in ((SCHEMA, SCHEMA), (WORD, {"type": "object"})):
-        assert request_of(pocket, defaults={"schema": flag}, **asked).settings.shape.given == wanted
+        assert request_of(pocket, defaults={"schema": flag}, **asked).grammar.shape.given == wanted
 
 
 def test_a_formats_description_joins_the_instruction(pocket):
@@ -315,7 +315,7 @@ def test_a_format_replaces_the_flags_that_cannot_go_with_it(pocket):
     flags = dict(choices=["A", "B"], weigh="chain"), dict(regex="a")
     for defaults in flags:
         request = request_of(pocket, defaults=defaults, messages=turns("?"), response_format=FORMAT)
-        assert request.shape.given == SCHEMA
+        assert request.grammar.shape.given == SCHEMA
     for fields in (
         dict(prompt="?", ignore_eos=True),
         dict(messages=[*turns("?", [("A", "B")])[:2]]),

@@ -163,7 +163,7 @@ def test_a_browser_may_call_from_the_origins_that_are_allowed_and_no_other(serve
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::UserWarning")
-def test_any_body_gets_a_reply_or_a_api_error(served):
+def test_any_body_gets_a_reply_or_an_api_error(served):
     texts = ["", " ", "A", "\0", "é😀", "{input}{output}", "<|mdm_mask|>", "\ue001", "\n\n"]
     wild = [
         *texts,

@@ -21,7 +21,8 @@ def prepare(net: Transformer, compile: bool | None) -> None:
         net.graphs = None
     if net.like.is_cpu and net.quantization == "w8a8":
         _round_head(net)
-    if net.like.is_cpu and not net.compiled:
+    has_memory = type(net.like) is nn.Parameter  # a fake tensor has none for a kernel to read
+    if net.like.is_cpu and has_memory and not net.compiled:
         pack_for_cpu(net)
 
 
