@@ -1,21 +1,19 @@
-"""A run's folder: manifest.json, and a records-RANK.jsonl for each rank, with a line a query.
+"""Reads and writes the folder of an evaluation run.
 
-Lines are only ever appended, so a crash can damage nothing but the end of the last one.
+The folder holds manifest.json and, for each rank, a journal named records-RANK.jsonl with one line
+for each query.
 """
 
-import fcntl
 import json
-import mmap
-import os
 from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
 
 import msgspec
 
 from dllm_fast.evaluation import schema
 from dllm_fast.evaluation.schema import Entry, Location, Manifest, is_scored
+from dllm_fast.formats import journal
 from dllm_fast.formats.files import write_whole
 
 MANIFEST = "manifest.json"
@@ -53,7 +51,11 @@ def record_files(folder: Path) -> list[Path]:
 def read_entries(
     folder: Path, manifest: Manifest, ids: Container[int] | None = None
 ) -> Iterator[Entry]:
-    """Each query's record, once. `ids` are the run's queries, which the manifest only counts."""
+    """Yield each query's record once, and raise at a record that belongs to another run.
+
+    `ids` are the ids of the run's queries, which the manifest only counts. Without them, any row of
+    the run's data is accepted.
+    """
     ids = range(manifest["data"]["rows"]) if ids is None else ids
     seen: dict[int, tuple[int, Location]] = {}
     for line, record in (item for path in record_files(folder) for item in _parsed_lines(path)):
@@ -81,74 +83,35 @@ def _parsed_lines(path: Path) -> Iterator[tuple[Location, Entry]]:
     with path.open("rb") as file:
         offset = 0
         for number, text in enumerate(file, 1):
-            line, offset = Location(path, number, offset), offset + len(text)
+            line = Location(path, number, offset)
+            offset += len(text)
             try:
                 if not text.isspace():
                     yield line, schema.parse_record(text, line)
             except (msgspec.DecodeError, UnicodeError) as error:
-                if text.endswith(b"\n") or _is_json(text):  # else it is torn, and will be redone
+                if not journal.is_torn(text):  # a torn line's query is run again on resuming
                     # NULs are what a crash leaves in a block that was never written.
                     raise line.damaged("it holds NUL bytes" if b"\0" in text else error) from None
 
 
-def _is_json(text: bytes) -> bool:
-    try:
-        msgspec.json.decode(text, type=msgspec.Raw)
-    except msgspec.DecodeError:
-        return False
-    return True
-
-
-def _mend_end(file: BinaryIO) -> None:
-    """Finish a last line that lacks only its newline, or drop one that is torn."""
-    size = file.seek(0, os.SEEK_END)
-    if not size:
-        return
-    with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        unterminated = content[content.rfind(b"\n") + 1 :]
-    if _is_json(unterminated):
-        file.write(b"\n")
-    else:
-        file.truncate(size - len(unterminated))
-
-
-def _lock(file: BinaryIO, folder: Path) -> None:
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # the kernel frees it, even on kill -9
-    except BlockingIOError:
-        raise ValueError(
-            f"another process is writing to {folder}; wait for it, or choose another folder"
-        ) from None
-
-
 @contextmanager
 def sole_writer(folder: Path) -> Iterator[None]:
+    """Create the run's folder if needed, and keep other evaluations from writing to it."""
     folder.mkdir(parents=True, exist_ok=True)
-    with (folder / ".lock").open("ab") as file:
-        _lock(file, folder)
+    with journal.locked(folder / ".lock", folder):
         yield
 
 
 @contextmanager
 def appender(folder: Path, rank: int) -> Iterator[Callable[[Entry], None]]:
-    """A function that adds a record to this rank's file, and returns once it is on the disk."""
+    """Yield a function that adds a record to this rank's journal and waits for the disk."""
     if not (folder / MANIFEST).exists():
         raise ValueError(f"rank {rank} can't see {folder}; every node needs the same file system")
-    path = folder / f"records-{rank}.jsonl"
-    with path.open("a+b", buffering=0) as file:
-        _lock(file, folder)
-        _mend_end(file)
+    with journal.locked(folder / f"records-{rank}.jsonl", folder) as file:
+        journal.mend_end(file)
 
         def append(record: Entry) -> None:
-            line = schema.encode_record(record)
-            try:
-                while line:
-                    line = line[file.write(line) :]
-                os.fsync(file.fileno())
-            except OSError as error:
-                raise OSError(
-                    f"can't write to {path}: {error.strerror}; finished queries are kept, "
-                    "and the same command resumes"
-                ) from error
+            journal.append(file, schema.encode_record(record))
+            journal.sync(file)
 
         yield append

@@ -1,1 +1,1 @@
-"""Reading users' files, and writing tables."""
+"""Reads users' data files, and writes tables, files of answers and journals."""

@@ -1,6 +1,7 @@
-"""Read and write Parquet files and Excel workbooks."""
+"""Reads and writes Parquet files and Excel workbooks."""
 
 import datetime
+import errno
 import io
 import json
 import math
@@ -10,6 +11,7 @@ import zipfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from decimal import Decimal
+from functools import partial
 from itertools import islice
 from typing import IO, Any
 
@@ -20,6 +22,7 @@ from dllm_fast.formats.rows import (
     Header,
     Number,
     Record,
+    RowTooLong,
     Typed,
     Unusable,
     as_text,
@@ -27,30 +30,35 @@ from dllm_fast.formats.rows import (
     filled,
     folded,
     is_header,
-    too_long,
 )
 
 _BATCH = 64  # rows
 _CHUNK = 2**20  # bytes
-_SHEET_ROWS, _SHEET_COLUMNS, _CELL_LENGTH, _DIGITS = 2**20, 2**14, 2**15 - 1, 15  # Excel's limits
+# Excel's limits.
+_SHEET_ROWS = 2**20
+_SHEET_COLUMNS = 2**14
+_CELL_LENGTH = 2**15 - 1
+_DIGITS = 15
 _NOT_XML = re.compile(r"[\x00-\x08\x0b-\x1f\ud800-\udfff\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
 
-_Sheet = dict[int, dict[int, tuple[str | Unusable, Any]]]  # by row and column: as read, as it is
+# Each cell's text and stored value, by row number and then by column number.
+_Sheet = dict[int, dict[int, tuple[str | Unusable, Any]]]
 
 
 @contextmanager
 def _reading(name: str, form: str) -> Iterator[None]:
+    """Turn any error of a library that reads the file into one line that names the file."""
     try:
         yield
-    except Exception as error:  # zip, XML, Thrift and each codec have their own
-        if isinstance(error, MemoryError) or str(error).startswith(f"{name}, "):  # ours
-            raise
+    except (MemoryError, RowTooLong):
+        raise
+    except Exception as error:  # zip, XML, Thrift and each codec have their own exception types
         cause = " ".join(str(error).split())
         raise ValueError(f"{name} can't be read as {form} ({cause:.120})") from None
 
 
 def _native(value: Any) -> Any:
-    """JSON's numbers as Python's, but for those that this would round."""
+    """Return a cell's value in Python's types. A JSON number that would be rounded stays text."""
     if isinstance(value, Number):
         with suppress(ValueError, ArithmeticError):
             number = json.loads(value)
@@ -72,16 +80,16 @@ def read_parquet(file: IO[bytes], name: str, keys: Sequence[str]) -> Iterator[Re
     import pyarrow.parquet as parquet
 
     with _reading(name, "Parquet"):
-        table, number = parquet.ParquetFile(file), 1
-        for group in map(table.metadata.row_group, range(table.num_row_groups)):
-            if group.total_byte_size > ROW_LIMIT * max(1, group.num_rows):  # before it is unpacked
-                raise too_long(f"{name}, row {number}{' or a later one' * (group.num_rows > 1)}")
-            number += group.num_rows
-        names, classes, number = table.schema_arrow.names, _class_names(table.schema_arrow), 1
+        table = parquet.ParquetFile(file)
+        _check_group_sizes(table.metadata, name)
+        names = table.schema_arrow.names
+        classes = _class_names(table.schema_arrow)
+        number = 1
         for batch in table.iter_batches(_BATCH, use_threads=False):
-            for index in range(len(batch) if batch.nbytes > ROW_LIMIT else 0):
-                if batch.take([index]).nbytes > ROW_LIMIT:
-                    raise too_long(f"{name}, row {number + index}")
+            if batch.nbytes > ROW_LIMIT:
+                for index in range(len(batch)):
+                    if batch.take([index]).nbytes > ROW_LIMIT:
+                        raise RowTooLong(f"{name}, row {number + index}")
             columns = map(_column, batch.columns, map(classes.get, names))
             for row in zip(*columns, strict=True):
                 cells = list(zip(names, row, strict=True))
@@ -90,8 +98,21 @@ def read_parquet(file: IO[bytes], name: str, keys: Sequence[str]) -> Iterator[Re
                 number += 1
 
 
+def _check_group_sizes(metadata: Any, name: str) -> None:
+    """Refuse a row group whose average row is too long, before the group is unpacked."""
+    number = 1
+    for group in map(metadata.row_group, range(metadata.num_row_groups)):
+        if group.total_byte_size > ROW_LIMIT * max(1, group.num_rows):
+            later = " or a later one" if group.num_rows > 1 else ""
+            raise RowTooLong(f"{name}, row {number}{later}")
+        number += group.num_rows
+
+
 def _class_names(schema: Any) -> dict[str, list[str]]:
-    """The datasets library stores a class as a number, and the classes' names in the metadata."""
+    """Return the names of each column's classes, for a file that the datasets library wrote.
+
+    That library stores a class as a number, and the classes' names in the metadata.
+    """
     about = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
     return {
         name: feature["names"]
@@ -101,6 +122,7 @@ def _class_names(schema: Any) -> dict[str, list[str]]:
 
 
 def _column(array: Any, classes: list[str] | None) -> list[Typed]:
+    """Return the cells of an Arrow array, with class numbers replaced by their names."""
     import pyarrow as arrow
 
     if classes and arrow.types.is_integer(array.type):
@@ -118,7 +140,7 @@ def _column(array: Any, classes: list[str] | None) -> list[Typed]:
 
 
 def _as_read(value: Any) -> Any:
-    """What the JSON reader would give for the same value: numbers and dates are text."""
+    """Return a value as the JSON reader would give it, with numbers and dates as text."""
     if isinstance(value, dict):
         return {key: _as_read(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -129,16 +151,18 @@ def _as_read(value: Any) -> Any:
 
 
 def parquet_of(names: Sequence[str], rows: Sequence[Sequence[Any]]) -> bytes:
+    """Return the bytes of a Parquet file with these column names and rows."""
     import pyarrow.parquet
 
     spelled = [name.encode(errors="backslashreplace").decode() for name in names]
     table = pyarrow.table(list(map(_array, zip(*rows, strict=True))), names=spelled)
-    pyarrow.parquet.write_table(table, file := io.BytesIO())
+    file = io.BytesIO()
+    pyarrow.parquet.write_table(table, file)
     return file.getvalue()
 
 
 def _array(cells: Sequence[Any]) -> Any:
-    """A column in its own type, or as text if no one type holds all its values."""
+    """Return a column as an Arrow array of its own type, or of text if its types are mixed."""
     import pyarrow as arrow
 
     if isinstance(cells[0], Typed) and isinstance(cells[0].form, arrow.Array):
@@ -148,7 +172,7 @@ def _array(cells: Sequence[Any]) -> Any:
     if kinds == {int, float} or len(kinds) == 1:
         with suppress(arrow.ArrowException, ValueError, OverflowError):
             array = arrow.array(values)
-            # Arrow would give objects each other's keys, and Parquet has no empty one.
+            # Arrow would give objects each other's keys, and Parquet can't hold an empty object.
             flat = not arrow.types.is_nested(array.type)
             if flat or (array.to_pylist() == values and "struct<>" not in str(array.type)):
                 return array
@@ -163,18 +187,14 @@ def _array(cells: Sequence[Any]) -> Any:
 
 
 def read_workbook(file: IO[bytes], name: str, keys: Sequence[str]) -> Iterator[Record]:
-    """The first visible sheet that names the wanted columns, or else that has anything in it."""
-    openpyxl = require("openpyxl", "files")
+    """Yield the rows of the first visible sheet that names the wanted columns.
+
+    If no sheet names them, the error describes the first visible sheet that has anything in it.
+    """
+    require("openpyxl", "files")
     with _reading(name, "xlsx"), warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="openpyxl")  # about styles that it can't keep
-        content = io.BytesIO(file.read())
-        with zipfile.ZipFile(content) as archive:
-            _check_row_sizes(archive, name)
-            about = b"".join(archive.read(n) for n in archive.namelist() if n == "xl/workbook.xml")
-        computed = b'fullCalcOnLoad="1"' not in about
-        with closing(openpyxl.load_workbook(content, read_only=True, keep_links=False)) as book:
-            visible = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
-            sheets = {s.title: rows for s in visible if (rows := _sheet(s, name, computed))}
+        sheets = _visible_sheets(file.read(), name)
     if not sheets:
         return
     headers = (
@@ -183,7 +203,8 @@ def read_workbook(file: IO[bytes], name: str, keys: Sequence[str]) -> Iterator[R
         for number, row in islice(rows.items(), HEADER_WITHIN)
         if is_header((text for text, _ in row.values() if isinstance(text, str)), keys)
     )
-    title, top = next(headers, None) or next((title, min(rows)) for title, rows in sheets.items())
+    first_rows = ((title, min(rows)) for title, rows in sheets.items())
+    title, top = next(headers, None) or next(first_rows)
     if len(sheets) > 1:
         warnings.warn(
             f"{name} has {len(sheets)} sheets, and only {brief(title)} is read", stacklevel=1
@@ -201,8 +222,32 @@ def read_workbook(file: IO[bytes], name: str, keys: Sequence[str]) -> Iterator[R
     yield from header.records(padded(number) for number in rows if number > top)
 
 
+def _visible_sheets(content: bytes, name: str) -> dict[str, _Sheet]:
+    """Return the visible sheets that have anything in them, by their titles."""
+    from openpyxl import load_workbook
+
+    with zipfile.ZipFile(io.BytesIO(content)) as archive:
+        _check_row_sizes(archive, name)
+        # openpyxl reports this flag as set where the file leaves it out, as Excel does.
+        about = b"".join(archive.read(n) for n in archive.namelist() if n == "xl/workbook.xml")
+        computed = b'fullCalcOnLoad="1"' not in about
+
+    # openpyxl gives either a cell's formula or its stored value, so the book is opened twice.
+    load = partial(load_workbook, read_only=True, keep_links=False)
+    with (
+        closing(load(io.BytesIO(content))) as book,
+        closing(load(io.BytesIO(content), data_only=True)) as results,
+    ):
+        sheets = {
+            sheet.title: _sheet(sheet, results[sheet.title], name, computed)
+            for sheet in book.worksheets
+            if sheet.sheet_state == "visible"
+        }
+    return {title: rows for title, rows in sheets.items() if rows}
+
+
 def _check_row_sizes(archive: zipfile.ZipFile, name: str) -> None:
-    """An XML parser would take a row or a shared string into memory whole."""
+    """Refuse a row or a shared string that is too long, before the XML parser holds it whole."""
     for part in archive.infolist():
         if part.file_size > ROW_LIMIT and re.search(r"sheet\d*\.xml$|Strings\.xml$", part.filename):
             with archive.open(part) as file:
@@ -210,59 +255,68 @@ def _check_row_sizes(archive: zipfile.ZipFile, name: str) -> None:
                 while chunk := file.read(_CHUNK):
                     unbroken = 0 if b"row>" in chunk or b"si>" in chunk else unbroken + len(chunk)
                     if unbroken > ROW_LIMIT:
-                        raise too_long(f"{name}, {part.filename}")
+                        raise RowTooLong(f"{name}, {part.filename}")
 
 
-def _sheet(sheet: Any, name: str, computed: bool) -> _Sheet:
-    """The cells that have something in them.
+def _sheet(sheet: Any, results: Any, name: str, computed: bool) -> _Sheet:
+    """Return the cells that have something in them, with each formula replaced by its result.
 
-    This is the parser behind openpyxl's `iter_rows`, which gives a formula or its stored value but
-    never both, and pads a row out to its last styled cell: 16,384 of them, if that is the last one.
+    `results` is the same sheet with stored values in place of formulas. It is parsed only as far as
+    the last formula. `computed` is false if the workbook asks Excel to compute it on opening.
     """
-    from openpyxl.cell.read_only import ReadOnlyCell
-    from openpyxl.worksheet._reader import FORMULA_TAG, WorkSheetParser
-
-    class Parser(WorkSheetParser):
-        def parse_cell(self, element: Any) -> Any:
-            cell = super().parse_cell(element)
-            if (formula := element.findtext(FORMULA_TAG)) is not None:
-                # Until it is computed, openpyxl stores nothing, and XlsxWriter a zero.
-                absent = cell["value"] is None and cell["data_type"] != "str"
-                if absent or (cell["value"] == 0 and not computed):
-                    cell |= {"value": f"={formula}", "data_type": "f"}
-            return cell
-
-    book, rows = sheet.parent, {}
-    dates = book.epoch, book._date_formats, book._timedelta_formats
-    with sheet._get_source() as source:
-        for number, cells in Parser(source, sheet._shared_strings, True, *dates).parse():
-            if sum(len(c["value"]) for c in cells if isinstance(c["value"], str)) > ROW_LIMIT:
-                raise too_long(f"{name}, row {number}")
-            used = [c for c in cells if c["value"] is not None]
-            if any(filled(c["value"]) for c in used):
-                rows[number] = {c["column"]: _cell(ReadOnlyCell(sheet, **c)) for c in used}
+    # Some programs declare a wrong size, and openpyxl would drop the cells outside it.
+    sheet.reset_dimensions()
+    results.reset_dimensions()
+    result_rows = enumerate(results.iter_rows(), 1)
+    rows = {}
+    for number, row in enumerate(sheet.iter_rows(), 1):
+        cells = [cell for cell in row if cell.value is not None]
+        if any(cell.data_type == "f" for cell in cells):
+            stored = next(found for at, found in result_rows if at == number)
+            cells = [_result(cell, stored[cell.column - 1], computed) for cell in cells]
+            cells = [cell for cell in cells if cell.value is not None]
+        if sum(len(cell.value) for cell in cells if isinstance(cell.value, str)) > ROW_LIMIT:
+            raise RowTooLong(f"{name}, row {number}")
+        if any(filled(cell.value) for cell in cells):
+            rows[number] = {cell.column: _cell(cell) for cell in cells}
     return rows
 
 
+def _result(cell: Any, stored: Any, computed: bool) -> Any:
+    """Return the cell that has a formula's stored value, or `cell` if it was never computed."""
+    # Until a formula is computed, openpyxl stores nothing for it, and XlsxWriter stores a zero.
+    # A formula whose result is empty text has no value either, but has the type "str".
+    absent = stored.value is None and stored.data_type != "str"
+    placeholder = stored.value == 0 and not computed
+    return cell if absent or placeholder else stored
+
+
 def _cell(cell: Any) -> tuple[str | Unusable, Any]:
-    """The text that Excel shows, where the stored value settles it, and that value."""
+    """Return the text that Excel shows for a cell, and the value that the cell stores.
+
+    The text is `Unusable` where the stored value doesn't settle it, as with a formatted date.
+    """
     from openpyxl.utils.escape import unescape
 
     value, form = cell.value, cell.number_format
     if cell.data_type == "f":
+        if not isinstance(value, str):  # an array formula, or a data table, which has no text
+            value = getattr(value, "text", "=")
         cause = "save the workbook in Excel, or store the cell as text"
         return Unusable(f"is the formula {brief(value)}, with no value; {cause}", value), value
     if cell.data_type == "e":
         return Unusable(f"is the error {brief(value)}", value), value
     if isinstance(value, str):
-        return (text := unescape(value).replace("\r\n", "\n")), text
+        text = unescape(value).replace("\r\n", "\n")
+        return text, text
     if isinstance(value, bool):
         return str(value).upper(), value
     if isinstance(value, datetime.datetime) and value.time() == datetime.time.min:
         value = value if "h" in form.lower() else value.date()
     kept = Typed(value, form)
     if isinstance(value, int) and (form in ("General", "@") or set(form) == {"0"}):
-        return "-" * (value < 0) + str(abs(value)).zfill(form.count("0")), kept
+        sign = "-" if value < 0 else ""
+        return sign + str(abs(value)).zfill(form.count("0")), kept
     if isinstance(value, float) and form in ("General", "@"):
         return f"{value:.{_DIGITS}g}", kept
     cause = (
@@ -273,7 +327,10 @@ def _cell(cell: Any) -> tuple[str | Unusable, Any]:
 
 
 def check_sheet_holds(where: str, rows: int, columns: int, cells: Iterable[Any]) -> None:
-    """Of a sheet that has this size once `cells` are in it. openpyxl would cut a long one short."""
+    """Raise if a sheet of this size, or the text of one of `cells`, is too large for Excel.
+
+    openpyxl would silently cut a long cell short.
+    """
     longest = max((len(_escaped(cell)) for cell in cells), default=0)
     for size, limit, what in (
         (rows, _SHEET_ROWS, "rows"),
@@ -285,43 +342,47 @@ def check_sheet_holds(where: str, rows: int, columns: int, cells: Iterable[Any])
 
 
 def workbook_of(names: Sequence[str], rows: Sequence[Sequence[Any]]) -> bytes:
-    """Made in memory. openpyxl would put the sheet in a temporary file, and a disk can be full."""
+    """Return the bytes of a workbook with one sheet, which has this header and these rows."""
     from openpyxl import Workbook
-    from openpyxl.cell import WriteOnlyCell
-    from openpyxl.worksheet._writer import WorksheetWriter
-    from openpyxl.writer.excel import ExcelWriter
 
-    book, xml = Workbook(write_only=True), io.BytesIO()
-    sheet = book.create_sheet("Answers")
-    sheet._writer = WorksheetWriter(sheet, xml)
-    sheet._writer.write_top()
+    book = Workbook()
+    sheet = book.active
+    sheet.title = "Answers"
+    for number, row in enumerate((names, *rows), 1):
+        for column, source in enumerate(row, 1):
+            value = _native(source)
+            if _excel_holds(value):
+                cell = sheet.cell(number, column, value)
+                if isinstance(source, Typed) and isinstance(source.form, str):
+                    cell.number_format = source.form
+            elif value is not None:
+                cell = sheet.cell(number, column, _escaped(source))
+                cell.data_type = "s"  # never a formula or an error
+    return _saved(book)
 
-    class Writer(ExcelWriter):
-        def write_worksheet(self, sheet: Any) -> None:
-            sheet.close()
-            self._archive.writestr(sheet.path.removeprefix("/"), xml.getvalue())
-            self.manifest.append(sheet)
 
-    def written(source: Any) -> Any:
-        if (value := _native(source)) is None:
-            return None
-        if not _excel_holds(value):
-            cell = WriteOnlyCell(sheet, _escaped(source))
-            cell.data_type = "s"  # never a formula or an error
-            return cell
-        cell = WriteOnlyCell(sheet, value)
-        if isinstance(source, Typed) and isinstance(source.form, str):
-            cell.number_format = source.form
-        return cell
+def _saved(book: Any) -> bytes:
+    """Return the bytes of a workbook with one sheet, or raise OSError if a disk is full.
 
-    for row in (names, *rows):
-        sheet.append(list(map(written, row)))
-    Writer(book, zipfile.ZipFile(file := io.BytesIO(), "w", zipfile.ZIP_DEFLATED)).save()
+    openpyxl passes the sheet through a temporary file. If lxml is installed, a failed write to that
+    file raises lxml's own error or, near the sheet's end, no error at all.
+    """
+    file = io.BytesIO()
+    problem = "the sheet doesn't fit in the temporary folder, which TMPDIR sets"
+    try:
+        book.save(file)
+    except MemoryError:
+        raise
+    except Exception as error:
+        raise OSError(errno.ENOSPC, f"{problem} ({error})") from None
+    with zipfile.ZipFile(file) as archive:
+        if not archive.read("xl/worksheets/sheet1.xml").endswith(b"</worksheet>"):
+            raise OSError(errno.ENOSPC, problem)
     return file.getvalue()
 
 
 def _excel_holds(value: Any) -> bool:
-    """Whether Excel has a type for it, other than text."""
+    """Return whether Excel can store `value` as a number, a boolean, a date or a time."""
     if isinstance(value, float):
         return math.isfinite(value)
     if isinstance(value, int | Decimal):
@@ -332,5 +393,5 @@ def _excel_holds(value: Any) -> bool:
 
 
 def _escaped(value: Any) -> str:
-    """Excel's spelling of what XML can't hold."""
+    """Return a value as text, with Excel's escapes for the characters that XML can't hold."""
     return _NOT_XML.sub(lambda match: f"_x{ord(match[0]):04X}_", as_text(value))

@@ -1,4 +1,4 @@
-"""Write a file whole or not at all."""
+"""Writes a file whole or not at all."""
 
 import os
 import shutil
@@ -8,7 +8,9 @@ from pathlib import Path
 def write_whole(path: str | os.PathLike[str], content: str | bytes, writer: str = "") -> None:
     """Replace the file only once all of `content` is on the disk, which may be full.
 
-    A sole `writer` that names itself takes over the scratch file of one that was killed.
+    The content goes to a scratch file first, which is named after the process. A caller that holds
+    a lock can pass a fixed `writer` name instead, and so reuse the scratch file that a killed
+    process left behind.
     """
     data = content.encode() if isinstance(content, str) else content
     if os.path.exists(path) and not os.path.isfile(path):  # a pipe or a device, such as /dev/stdout

@@ -1,4 +1,4 @@
-"""A result as HTML, for a notebook.
+"""Renders a result as HTML for a notebook.
 
 Styles are inline and colours translucent, under the page's own text colour, so that one rendering
 serves light and dark themes. Users' text is escaped, and stands in <pre>, which MathJax skips.
@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from dllm_fast.formats.tables import printable
 
-_EARLY, _LATE = (40, 130, 255), (255, 150, 20)
+_EARLY = (40, 130, 255)  # the colour of the tokens that were unmasked first
+_LATE = (255, 150, 20)
 _EXCERPT = 160  # characters of an answer in the table
 _PRE = (
     "margin:0;padding:0;border:0;background:none;color:inherit;white-space:pre-wrap;"
@@ -21,7 +22,7 @@ _CELL = "padding:.25em .8em .25em 0;text-align:left;vertical-align:baseline"
 
 class Token(NamedTuple):
     text: str
-    step: int  # that unmasked it
+    step: int  # the step that unmasked the token
     confidence: float
 
 
@@ -33,12 +34,12 @@ class PlacementView(NamedTuple):
     finished: bool
     scores: dict[str, float]
     probabilities: dict[str, float] | None
-    tokens: Iterable[Token]  # of its answer
+    tokens: Iterable[Token]  # the answer's tokens
     leads: dict[int, str]  # the text between blanks, by the position that it stands before
 
 
 def render(placements: Sequence[PlacementView], winner: PlacementView) -> str:
-    """`winner`'s tokens, above a table of the `placements`."""
+    """Return HTML that shows the winner's answer above a table of all the placements."""
     scores = [name for name in ("average", "decoded") if name in winner.scores]
     columns = ["Position", *(f"{name.capitalize()} confidence" for name in scores), "Answer"]
     head = "".join(f'<th style="{_CELL}">{column}</th>' for column in columns)
@@ -66,8 +67,9 @@ def _shade(lateness: float) -> str:
 
 
 def _tokens(placement: PlacementView) -> str:
+    """Return a placement's answer, with each token shaded by the step that unmasked it."""
     pieces = {i: piece for i, piece in enumerate(placement.tokens) if piece.text}
-    while pieces and next(reversed(pieces.values())).text.isspace():  # the text is stripped too
+    while pieces and next(reversed(pieces.values())).text.isspace():  # as the answer is stripped
         pieces.popitem()
     if not pieces:
         return _pre(_text(placement.text))
@@ -81,7 +83,7 @@ def _tokens(placement: PlacementView) -> str:
 
     ramp = "".join(f'<span style="{_shade(i / 5)}">&emsp;</span>' for i in range(6))
     key = f'<div style="opacity:.8;margin-top:.4em">Unmasked at step {first} {ramp} {last}</div>'
-    leads = placement.leads  # they have no shade
+    leads = placement.leads  # the template's text is not shaded
     shown = (
         _text(leads.get(i, "").rstrip(" ")) + (token(pieces[i]) if i in pieces else "")
         for i in sorted({*pieces, *leads})
@@ -102,15 +104,19 @@ def _bar(value: float) -> str:
 
 
 def _row(placement: PlacementView, scores: Sequence[str], chosen: bool) -> str:
-    cells = [f"{placement.position}{' (chosen)' * chosen}"]
+    cells = [f"{placement.position} (chosen)" if chosen else str(placement.position)]
     if placement.finished:
-        text = placement.text[:_EXCERPT] + "\u2026" * (len(placement.text) > _EXCERPT)
+        text = placement.text
+        if len(text) > _EXCERPT:
+            text = text[:_EXCERPT] + "\u2026"
         cells += [
             *(_bar(placement.scores[name]) for name in scores),
             _pre(_text(text.replace("\n", "\u21b5"))),
         ]
     else:
         cells += [*[""] * len(scores), "<i>unfinished</i>"]
-    style = "border-top:1px solid rgba(128,128,128,.3)" + ";font-weight:bold" * chosen
+    style = "border-top:1px solid rgba(128,128,128,.3)"
+    if chosen:
+        style += ";font-weight:bold"
     inner = "".join(f'<td style="{_CELL};white-space:nowrap">{cell}</td>' for cell in cells)
     return f'<tr style="{style}">{inner}</tr>'

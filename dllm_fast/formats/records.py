@@ -1,4 +1,4 @@
-"""The one reader of users' files: it opens them, and hands each to the parser of its format."""
+"""Opens users' data files, and hands each file to the reader of its format."""
 
 import gzip
 import io
@@ -37,7 +37,7 @@ def read_records(
     """Yield the rows of a file, reading JSON Lines, CSV and Parquet only as far as asked.
 
     `keys` are the columns that will be used. A file of `queries` may be plain text, with an input
-    on each line. Content that can't be understood is a one-line ValueError with the file, the line
+    on each line. Content that can't be understood is a one-line ValueError with the file, the place
     and the cause.
     """
     name = "standard input" if os.fspath(path) == _STDIN else os.fspath(path)
@@ -49,8 +49,12 @@ def read_records(
             if suffix in _BINARY:
                 records = _BINARY[suffix](file, name, keys)
             else:
-                pieces, live = _decoded(file, name), not file.seekable()
-                records = read_text(pieces, name, suffix, keys, queries=queries, live=live)
+                lines = _decoded(file, name)
+                live = not file.seekable()
+                size = 0 if os.fspath(path) == _STDIN else os.path.getsize(path)
+                records = read_text(
+                    lines, name, suffix, keys, queries=queries, live=live, size=size
+                )
             for record in _with_turns(records, keys):
                 yield record
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
@@ -62,14 +66,15 @@ def read_records(
 def example_keys(
     input_key: str, output_key: str, blanks: Collection[str] | None
 ) -> tuple[str, ...]:
-    """An example's columns: its input's, then its output's or each blank's."""
+    """Return the columns of an example: the input's, then the output's or each blank's."""
     if blanks and "output" not in blanks and output_key != "output":
         raise ValueError("each blank is read from the column of its own name; drop the output key")
-    return input_key, *(output_key if name == "output" else name for name in blanks or ["output"])
+    outputs = [output_key if name == "output" else name for name in blanks or ["output"]]
+    return input_key, *outputs
 
 
 def pairs_of(records: Iterable[Record], *keys: str) -> list[tuple[str, ...]]:
-    """Each row as its input and its outputs. Empty cells get one warning in all."""
+    """Return each row's texts under `keys`, with a single warning for all the empty cells."""
     pairs = []
     empty: list[tuple[Record, str]] = []
     for record in records:
@@ -91,18 +96,23 @@ def read_query_rows(path: File, key: str = "input") -> Iterator[Record]:
 
 
 def query_of(record: Record, key: str) -> str:
-    if not (text := record.text(key)):
+    """Return a row's input, with a warning if it is empty."""
+    text = record.text(key)
+    if not text:
         _warn_empty(record, key)
     return text
 
 
 def read_queries(path: File, key: str = "input") -> Iterator[str]:
-    """Each row's input, as it is asked for."""
+    """Yield each row's input, reading the file only as far as asked."""
     return (query_of(record, key) for record in read_query_rows(path, key))
 
 
 def own_examples(record: Record, *keys: str) -> list[tuple[str, ...]] | None:
-    """The examples that a row brings: a list of pairs or of objects, or such a list as JSON."""
+    """Return the examples in a row's `examples` column, or None if the row has none.
+
+    The column holds a list of pairs or of objects, or such a list as JSON text.
+    """
     examples = record.value(EXAMPLES) if record.has(EXAMPLES) else None
     if isinstance(examples, str):
         try:
@@ -142,7 +152,7 @@ def _open(path: File, zipped: bool) -> Any:
 
 
 def _decoded(file: IO[bytes], name: str) -> Lines:
-    """Each line with its number. One that is past the limit for a row comes in pieces."""
+    """Yield each line of UTF-8 text with its number. A line past `ROW_LIMIT` comes in pieces."""
     number = 1
     try:
         # Universal newlines, which the csv module advises against, make a CRLF in a cell an LF.
@@ -160,8 +170,9 @@ def _decoded(file: IO[bytes], name: str) -> Lines:
 
 
 def _with_turns(records: Iterable[Record], keys: Sequence[str]) -> Iterator[Record]:
-    """`records`, with those of `keys` that they lack taken from a chat's `messages`."""
-    wanted, warned = [key for key in map(fold_key, keys) if key in _ROLES], False
+    """Yield `records`, taking a wanted input or output that a row lacks from its `messages`."""
+    wanted = [key for key in map(fold_key, keys) if key in _ROLES]
+    warned = False
     for record in records:
         messages = record.fields.get("messages")
         lacking = [key for key in wanted if key not in record.fields]
@@ -180,6 +191,7 @@ def _with_turns(records: Iterable[Record], keys: Sequence[str]) -> Iterator[Reco
 
 
 def _turn(messages: list[dict[str, Any]], role: str) -> Any:
+    """Return the content of the only message with this role, or `Unusable` if there isn't one."""
     contents = [message.get("content") for message in messages if message.get("role") == role]
     if len(contents) != 1:
         return Unusable(f"needs one {role} turn in 'messages', and there are {len(contents)}")

@@ -1,4 +1,4 @@
-"""A row of a user's file, whatever its format: how a value is looked up, and how it is spelled."""
+"""A row of a user's file in any format: how its values are looked up and written as text."""
 
 import base64
 import json
@@ -14,18 +14,30 @@ from typing import Any
 
 from dllm_fast.checks import check_unicode
 
-EXAMPLES = "examples"  # the column in which a query brings its own
+EXAMPLES = "examples"  # the column in which a query brings its own examples
 ROW_LIMIT = 2**24  # characters
-HEADER_WITHIN = 50  # rows of the top
+HEADER_WITHIN = 50  # a header is looked for in this many rows from the top
 
 _ABSENT = object()
-_KEYS_SHOWN, _CHARACTERS_SHOWN = 6, 24
+_KEYS_SHOWN = 6
+_CHARACTERS_SHOWN = 24
 
 Cells = Sequence[tuple[str, Any]]  # each column's name and value
 
 
+class RowTooLong(ValueError):
+    """Raised when a row of a file is longer than `ROW_LIMIT`."""
+
+    def __init__(self, where: str, hint: str = "") -> None:
+        super().__init__(where, hint)
+
+    def __str__(self) -> str:
+        where, hint = self.args
+        return f"{where}: a row may have at most {ROW_LIMIT:,} characters{hint}"
+
+
 class Number(str):
-    """A number of JSON's, as it was written."""
+    """A JSON number, kept as the text that the file has."""
 
 
 _KINDS: dict[object, str] = {
@@ -39,18 +51,18 @@ _KINDS: dict[object, str] = {
 
 @dataclass(frozen=True)
 class Unusable:
-    """Stands for a value that isn't one text. It is an error only in a column that is read."""
+    """A value that can't be read as text. It raises an error only if its column is used."""
 
-    cause: str  # follows the key in a message
+    cause: str  # the error's message, which follows the column's name
     held: Any = field(default=None, repr=False)  # what the file has there
 
 
 @dataclass(frozen=True)
 class Typed:
-    """A cell of a binary file, with what a file of the same format needs to repeat it."""
+    """A cell of a workbook or a Parquet file, with the format needed to write it back."""
 
     value: Any
-    form: Any  # Excel's number format, or the Arrow array that it is a part of
+    form: Any  # Excel's number format, or the Arrow array that the value came from
 
 
 _REPEATED = "appears twice"
@@ -60,15 +72,15 @@ _REPEATED = "appears twice"
 class Record:
     """One row of a file."""
 
-    fields: dict[str, Any]  # to read: keys are stripped and case-folded, and numbers are text
+    fields: dict[str, Any]  # for look-up: keys are stripped and case-folded, and numbers are text
     where: str  # "shots.csv, line 7"
-    cells: Cells = ()  # to pass on: as in the file, where a name may be empty or repeated
+    cells: Cells = ()  # for copying out: as in the file, where a name may be empty or repeated
 
     def has(self, key: str) -> bool:
         return self._find(key) is not _ABSENT
 
     def value(self, key: str) -> Any:
-        """What is under `key`, in any letter case. A dot reaches into an object or a list.
+        """Return the value under `key`, in any letter case. A dot reaches into an object or a list.
 
         >>> Record({"answers": {"Text": ["Paris"]}}, "a.json, line 2").value("answers.text.0")
         'Paris'
@@ -81,7 +93,7 @@ class Record:
         return composed(value) if isinstance(value, str) else value
 
     def text(self, key: str) -> str:
-        """The stripped text under `key`."""
+        """Return the stripped text under `key`, or raise if the value is not text."""
         value = self.value(key)
         if isinstance(value, bool):
             return json.dumps(value)
@@ -106,10 +118,12 @@ class Record:
 
 
 def as_written(value: Any) -> Any:
-    """A row's value in JSON's own types. A number that a float would change stays text."""
+    """Return a row's value in JSON's own types. A number that a float would respell stays text."""
     if isinstance(value, Number):
-        short = len(value) < 100
-        return number if short and json.dumps(number := json.loads(value)) == value else str(value)
+        if len(value) >= 100:  # Python refuses to parse a very long integer
+            return str(value)
+        number = json.loads(value)
+        return number if json.dumps(number) == value else str(value)
     if isinstance(value, dict):
         return {key: as_written(inner) for key, inner in value.items()}
     if isinstance(value, list):
@@ -118,7 +132,7 @@ def as_written(value: Any) -> Any:
 
 
 def as_json(value: Any, *, ascii_only: bool = True) -> str:
-    """Any cell as strict JSON, which has no NaN. A number keeps its spelling.
+    """Return any cell as strict JSON, which has no NaN. A number keeps its spelling.
 
     >>> import datetime
     >>> as_json([Number("1.50"), math.nan, -math.inf, datetime.date(2024, 3, 1), b"hi"])
@@ -145,7 +159,7 @@ def as_json(value: Any, *, ascii_only: bool = True) -> str:
 
 
 def as_text(value: Any) -> str:
-    """Any cell as text: bytes in Base64, and a list or an object as JSON."""
+    """Return any cell as text. Bytes become Base64, and a list or an object becomes JSON."""
     if isinstance(value, Typed):
         return as_text(value.value)
     if isinstance(value, dict | list | tuple | int | Unusable):
@@ -156,17 +170,20 @@ def as_text(value: Any) -> str:
 
 
 def composed(text: str) -> str:
-    """An accent as one character with its letter, which is how models have seen it."""
+    """Join each accent and its letter into one character, which is how models have seen them."""
     return unicodedata.normalize("NFC", text)
 
 
 def fold_key(key: str) -> str:
-    """`key` as `Record.fields` spells it."""
+    """Return `key` as `Record.fields` spells it."""
     return composed(key).strip().casefold()
 
 
 def unique(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
-    """Like `dict`, which would silently keep the last value of a repeated key."""
+    """Return the pairs as a dict in which a repeated key's value is `Unusable`.
+
+    A plain `dict` would silently keep the last value.
+    """
     pairs = list(pairs)
     fields = dict(pairs)
     if len(fields) < len(pairs):
@@ -179,7 +196,7 @@ def unique(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def members(fields: Mapping[str, Any]) -> Cells:
-    """The pairs that `unique` was given."""
+    """Return the pairs from which `unique` made `fields`, repeated keys included."""
     return [
         (key, value)
         for key, one in fields.items()
@@ -188,21 +205,21 @@ def members(fields: Mapping[str, Any]) -> Cells:
 
 
 def folded(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """Return the pairs as `Record.fields` holds them."""
     return unique((fold_key(key), value) for key, value in pairs)
 
 
-def too_long(where: str, hint: str = "") -> ValueError:
-    return ValueError(f"{where}: a row may have at most {ROW_LIMIT:,} characters{hint}")
-
-
 def is_header(cells: Iterable[str], keys: Sequence[str]) -> bool:
-    """Whether a row names the wanted columns. Two will do, since a task's others are optional."""
+    """Return whether a row names the wanted columns.
+
+    Two of the names are enough, since a task's other columns are optional.
+    """
     wanted = set(map(fold_key, keys))
     return len(wanted.intersection(map(fold_key, cells))) >= min(2, len(wanted))
 
 
 class Header:
-    """The names of a table's columns, which make a record of each row below them.
+    """The names of a table's columns, which turn each row below them into a `Record`.
 
     `keys` are the columns in use, and `above` has the number of filled cells in each earlier row.
     """
@@ -210,7 +227,9 @@ class Header:
     def __init__(
         self, where: str, names: Sequence[str], keys: Sequence[str], above: Iterable[int]
     ) -> None:
-        self.names, self._where, self._keys = names, where, keys
+        self.names = names
+        self._where = where
+        self._keys = keys
         self._folded = list(map(fold_key, names))
         self._sorted = sorted(self._folded)
         if not is_header(names, keys):
@@ -226,11 +245,16 @@ class Header:
                 f"{where}: this is the header, so {full} full row(s) above it are left out",
                 stacklevel=1,
             )
-        # Data may stand above a cell that spells a key, and a title may spell one too.
+        # This row may be data that happens to spell a key, or a title that does. Then a later row
+        # that also names the keys makes the file ambiguous.
         self._in_doubt = bool(full) or (len(names) > 1 and sum(map(filled, names)) == 1)
 
     def records(self, rows: Iterable[tuple[str, Sequence[Any], Sequence[Any]]]) -> Iterator[Record]:
-        """`rows` gives each one's place, its cells as they are read, and its cells as they are."""
+        """Yield a record for each row, and skip rows that repeat the header.
+
+        Each item of `rows` holds the row's place in the file, its values for `Record.fields`, and
+        its values for `Record.cells`.
+        """
         for where, texts, cells in rows:
             names = [fold_key(text) if isinstance(text, str) else "" for text in texts]
             if names == self._folded:
@@ -255,20 +279,23 @@ def filled(cell: Any) -> bool:
 
 
 def missing(key: str, row: Mapping[str, Any]) -> str:
+    """Return the message for a key that `row` lacks."""
     return f"no {key!r} key; the keys here are {listing(row) or 'none'}"
 
 
 def listing(names: Collection[str]) -> str:
-    """A short line, however many and however long the names are."""
+    """Return the names as a short line for a message, however many and long they are."""
     shown = [brief(name) for name in islice(names, _KEYS_SHOWN)]
     more = len(names) - len(shown)
     return ", ".join(shown) + (f" and {more:,} more" if more else "")
 
 
 def brief(value: object) -> str:
+    """Return the `repr` of a value, cut short for a message."""
     text = repr(value)
     return text if len(text) <= _CHARACTERS_SHOWN else text[: _CHARACTERS_SHOWN - 3] + "..."
 
 
 def kind(value: Any) -> str:
+    """Return the words that a message uses for the type of a value."""
     return _KINDS.get(type(value)) or json.dumps(value)  # null, true, false, NaN, Infinity

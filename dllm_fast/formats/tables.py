@@ -1,4 +1,4 @@
-"""Tables, and their forms for a terminal, Markdown and a spreadsheet. Text stays text in each."""
+"""Renders tables for a terminal, Markdown or a spreadsheet, without interpreting their text."""
 
 import csv
 import io
@@ -27,7 +27,7 @@ class Table:
 
 
 def printable(text: str, keep: str = "") -> str:
-    """`text` with its control characters spelled out, but for those in `keep`."""
+    """Return `text` with its control characters escaped, except for those in `keep`."""
 
     def control(c: str) -> bool:
         return c not in keep and (unicodedata.category(c) in ("Cc", "Cs") or c in _BIDI_CONTROLS)
@@ -36,14 +36,14 @@ def printable(text: str, keep: str = "") -> str:
 
 
 def show(table: Table) -> None:
+    """Print a table to standard output."""
     grid = rich.table.Table(box=rich.box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for column in table.columns:
         grid.add_column(Text(printable(column)), overflow="fold")
     for row in table.rows:
         grid.add_row(*(Text(printable(cell)) for cell in row))
-    console = rich.console.Console(
-        width=None if sys.stdout.isatty() else 1000
-    )  # a log needn't fold
+    width = None if sys.stdout.isatty() else 1000  # lines in a log needn't fold
+    console = rich.console.Console(width=width)
     if table.title:
         console.print(Text(printable(table.title), style="bold"), soft_wrap=True)
     for line in table.lead:
@@ -66,17 +66,19 @@ def markdown(table: Table) -> str:
 
 
 def spreadsheet(rows: Iterable[Sequence[object]]) -> str:
-    """CSV that may also be shown on a terminal."""
+    """Return the rows as CSV that is also safe to print on a terminal."""
     return "".join(csv_line(printable(x) if isinstance(x, str) else x for x in row) for row in rows)
 
 
 def csv_line(cells: Iterable[object]) -> str:
-    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    """Return one line of CSV. Text that a spreadsheet would run gets a leading apostrophe."""
 
     def cell(value: object) -> object:
         if not isinstance(value, str) or _SIGNED_NUMBER.fullmatch(value):
             return value
-        return "'" * value.lstrip().startswith(("=", "+", "-", "@")) + value
+        is_formula = value.lstrip().startswith(("=", "+", "-", "@"))
+        return f"'{value}" if is_formula else value
 
-    csv.writer(out := io.StringIO()).writerow(map(cell, cells))  # its CRLF makes it quote a CR
+    out = io.StringIO()
+    csv.writer(out).writerow(map(cell, cells))  # ending lines in CRLF makes the writer quote a CR
     return out.getvalue().removesuffix("\r\n") + "\n"

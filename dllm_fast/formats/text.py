@@ -1,6 +1,7 @@
-"""Read the text formats: a query a line, CSV and TSV, and JSON."""
+"""Reads the text formats: one query on each line, CSV and TSV, and JSON."""
 
 import csv
+import io
 import json
 import re
 import warnings
@@ -16,6 +17,7 @@ from dllm_fast.formats.rows import (
     Header,
     Number,
     Record,
+    RowTooLong,
     brief,
     filled,
     fold_key,
@@ -24,13 +26,12 @@ from dllm_fast.formats.rows import (
     kind,
     listing,
     members,
-    too_long,
     unique,
 )
 
 
 class Numbered(NamedTuple):
-    """A line of a file."""
+    """A line of a file, with its line number."""
 
     number: int
     text: str
@@ -46,25 +47,33 @@ _NAMED_DELIMITER = re.compile(r'"?sep=(.)"?[,;\t]*', re.IGNORECASE)  # Excel's f
 
 
 def read_text(
-    lines: Lines, name: str, suffix: str, keys: Sequence[str], *, queries: bool, live: bool
+    lines: Lines,
+    name: str,
+    suffix: str,
+    keys: Sequence[str],
+    *,
+    queries: bool,
+    live: bool,
+    size: int,
 ) -> Iterator[Record]:
-    """Choose the format by the suffix, or by the first line where that says nothing.
+    """Return the rows of a text file, whose suffix or else first line decides the format.
 
-    The writer of a `live` file, such as a pipe, may wait for one row's answer before the next row.
+    A `live` file, such as a pipe, is never read ahead, since its writer may wait for one row's
+    answer before it writes the next row. `size` is the file's bytes on the disk, or 0 if unknown.
     """
     start, first = next(((number, line) for number, line in lines if line.strip()), (0, ""))
     if not first:
         return iter(())
     lines = chain([Numbered(start, first)], lines)
-    if suffix not in (".csv", ".tsv") and (
-        suffix in (".json", *_JSON_LINES) or _OPENS_JSON.match(first)
-    ):
-        line, rows_only = first.strip(), suffix in _JSON_LINES
-        by_line = line != "{" if rows_only else live and line.endswith("}")
-        parts = _json_parts(lines, name, by_line=by_line and line.startswith("{"))
-        if rows_only or not line.startswith("{"):
-            return (record for part in parts for record in part.records())
-        return _unwrapped(parts, name, keys, queries)
+    named_json = suffix in (".json", *_JSON_LINES)
+    if named_json or (suffix not in (".csv", ".tsv") and _OPENS_JSON.match(first)):
+        if _is_json_lines(first, suffix, live):
+            values = _json_by_line(lines, name)
+        else:
+            values = _json_values(_whole_text(lines, name, size), name, start)
+        if suffix in _JSON_LINES or not first.lstrip().startswith("{"):
+            return _json_records(values, name)
+        return _unwrapped(values, name, keys, queries)
     lines = _within_limit(lines, name)
     if queries and suffix in (".txt", "") and list(keys) == ["input"]:
         signs = "\t" if suffix and _PROSE.search(first) else _DELIMITERS
@@ -78,7 +87,7 @@ def read_text(
 def _within_limit(lines: Lines, name: str) -> Lines:
     for line in lines:
         if len(line.text) > ROW_LIMIT:
-            raise too_long(f"{name}, line {line.number}")
+            raise RowTooLong(f"{name}, line {line.number}")
         yield line
 
 
@@ -86,7 +95,7 @@ def _within_limit(lines: Lines, name: str) -> Lines:
 
 
 def _opens_table(line: str, delimiters: str, where: str) -> bool:
-    """Whether `line` is a header with an input. If it only looks like one, warn."""
+    """Return whether `line` is a header with an input column, and warn if it only resembles one."""
     line = line[:ROW_LIMIT]
     if _NAMED_DELIMITER.fullmatch(line.strip("\n ")):
         return True
@@ -116,6 +125,7 @@ def _read_lines(lines: Lines, name: str) -> Iterator[Record]:
 
 # CSV and TSV
 
+# Plainer words for the csv module's errors, which differ only in their messages.
 _CAUSES = {
     "end of data": "a quote is never closed",
     "expected after": 'text follows a closing quote; quote the whole cell, and write "" inside it',
@@ -126,8 +136,8 @@ _LEAVES_CELL_OPEN = re.compile(r'(^|\t) *"([^"]|"")*+$')
 
 class _Row(NamedTuple):
     where: str
-    texts: list[str]
-    cells: list[str]  # the same, with the spaces that follow a delimiter
+    texts: list[str]  # the cells without the spaces that follow a delimiter
+    cells: list[str]  # the cells with those spaces
 
 
 def _read_table(
@@ -150,16 +160,18 @@ def _read_table(
     if top.cells != top.texts:  # "id, input": the spaces are the file's layout
         rows = (row._replace(cells=row.texts) for row in rows)
     if delimiter != "\t" and not filled(top.texts[-1]):
-        rows = _noting_overflow(rows, delimiter)
+        rows = _warn_of_overflow(rows, delimiter)
     yield from header.records(rows)
 
 
 def _from_header(
     lines: Lines, delimiters: str, keys: Sequence[str]
 ) -> tuple[Lines, str, list[int]]:
-    """The lines from the header on, its delimiter, and the filled cells of each line above it.
+    """Find a table's header, which may stand under a title.
 
-    If no line names the wanted columns, it is the first that is said to lack them.
+    The result holds the lines from the header on, the delimiter, and the number of filled cells in
+    each line above the header. If no line names the wanted columns, the first line is taken for the
+    header, so that the error lists its names.
     """
     passed: list[Numbered] = []
     for _ in range(HEADER_WITHIN):
@@ -170,13 +182,15 @@ def _from_header(
         }
         if fitting := [sign for sign, cells in readings.items() if is_header(cells, keys)]:
             sign = fitting[0]
-            return lines, sign, [sum(map(filled, _first_cells([x], sign))) for _, x in passed]
+            above = [sum(map(filled, _first_cells([line], sign))) for _, line in passed]
+            return lines, sign, above
         passed += islice(lines, 1)
     first = next((line for _, line in passed if line.strip()), "")
     return chain(passed, lines), max(delimiters, key=first.count), []
 
 
 def _first_cells(lines: Iterable[str], delimiter: str) -> list[str]:
+    """Return the cells of the first row, or none if the csv module can't read the row."""
     csv.field_size_limit(ROW_LIMIT)
     with suppress(csv.Error):
         return next(csv.reader(lines, delimiter=delimiter, skipinitialspace=True), [])
@@ -186,17 +200,24 @@ def _first_cells(lines: Iterable[str], delimiter: str) -> list[str]:
 def _rows(
     lines: Lines, name: str, delimiter: str, width: int = 0, quoting: Any = csv.QUOTE_MINIMAL
 ) -> Iterator[_Row]:
-    """The rows that aren't blank. It takes no line before its row is asked for."""
-    where, taken, size = "", list[str](), 0
+    """Yield the rows that aren't blank, and read no line before its row is asked for.
+
+    Every row must have `width` cells, unless `width` is 0.
+    """
+    where = ""
+    taken: list[str] = []  # the lines of the row that is being read
+    size = 0
 
     def taking() -> Iterator[str]:
         nonlocal where, size
         for number, line in lines:
             if not taken:
-                where, size = f"{name}, line {number}", 0
+                where = f"{name}, line {number}"
+                size = 0
             taken.append(line)
-            if (size := size + len(line)) > ROW_LIMIT:
-                raise too_long(where, "; is a quote never closed?")
+            size += len(line)
+            if size > ROW_LIMIT:
+                raise RowTooLong(where, "; is a quote never closed?")
             yield line
 
     dialect: dict[str, Any] = {"delimiter": delimiter, "quoting": quoting}
@@ -218,8 +239,11 @@ def _rows(
         raise ValueError(f"{where}: not valid CSV: {cause}") from None
 
 
-def _noting_overflow(rows: Iterator[_Row], delimiter: str) -> Iterator[_Row]:
-    """A header that ends in a delimiter would hide a row with one too many."""
+def _warn_of_overflow(rows: Iterator[_Row], delimiter: str) -> Iterator[_Row]:
+    """Yield `rows`, and warn at the first row with text in the last column, which has no name.
+
+    A header that ends in a delimiter would otherwise hide a row with an unquoted delimiter.
+    """
     for row in rows:
         overflows = filled(row.texts[-1])
         if overflows:
@@ -234,7 +258,11 @@ def _noting_overflow(rows: Iterator[_Row], delimiter: str) -> Iterator[_Row]:
 
 
 def _tab_rows(lines: Lines, name: str, width: int, live: bool) -> Iterator[_Row]:
-    """Where a quote opens a cell, all later lines show what it means. A pipe's may never come."""
+    """Yield the rows of a TSV, in which a quote may either quote a cell or be plain text.
+
+    Once a quote opens a cell, the rest of the file decides which it is. A pipe's later lines may
+    never come, so there each line decides for itself, unless it leaves a quote open.
+    """
     unsettled = _LEAVES_CELL_OPEN if live else _OPENS_CELL
     for line in lines:
         if unsettled.search(line.text):
@@ -246,9 +274,10 @@ def _tab_rows(lines: Lines, name: str, width: int, live: bool) -> Iterator[_Row]
 
 
 def _either_dialect(lines: Lines, name: str, width: int) -> list[_Row]:
-    """TSV has two: spreadsheets quote cells, and most corpora leave a quote as text.
+    """Read lines of TSV in whichever of its two dialects gives every row `width` cells.
 
-    Lines are in the one that fills every row. If both do, they must agree on where rows end.
+    Spreadsheets quote cells, and most corpora leave a quote as text. If both dialects fit, they
+    must agree on where the rows end.
     """
 
     def reading(lines: Lines, quoting: int) -> tuple[list[_Row], ValueError | None]:
@@ -278,36 +307,96 @@ def _either_dialect(lines: Lines, name: str, width: int) -> list[_Row]:
 
 # JSON
 
+JSON_LIMIT = 2**27  # the size of a file that is not JSON Lines, and so is read whole
 _JSON = json.JSONDecoder(object_pairs_hook=unique, parse_int=Number, parse_float=Number)
-_SPACE, _OPENS_ROWS = re.compile(r"\s*"), re.compile(r"\[\s*\{")
-_DEEPEST = 200  # well within what Python can walk
+_NOT_SPACE = re.compile(r"\S")
+_DEEPEST = 200  # levels of nesting, well within Python's recursion limit
+
+_Values = Iterator[tuple[int, Any]]  # each top-level value, after the line on which it starts
 
 
-def _json_parts(lines: Lines, name: str, *, by_line: bool) -> Iterator["_Json"]:
-    if not by_line:
-        return iter([_Json(lines, name)])
-    stripped = (Numbered(n, line.rstrip()) for n, line in _within_limit(lines, name))
-    return (_Json(iter([line]), name) for line in stripped if line.text)
+def _is_json_lines(first: str, suffix: str, live: bool) -> bool:
+    """Return whether JSON that starts with the line `first` has one object on each line."""
+    line = first.strip()
+    if not line.startswith("{"):
+        return False
+    if suffix in _JSON_LINES:
+        return line != "{"  # a lone brace opens an indented object, as jq writes them
+    if len(first) > ROW_LIMIT:
+        return False
+    try:
+        _JSON.raw_decode(line)
+    except (ValueError, RecursionError):
+        return live and line.endswith("}")  # report a pipe's bad row without waiting for its end
+    return True
 
 
-def _unwrapped(
-    parts: Iterator["_Json"], name: str, keys: Sequence[str], queries: bool
-) -> Iterator[Record]:
-    """A file's only object is a row if it has one of `keys`, and otherwise holds the rows."""
-    first = next(parts)
-    outer, size = first.outermost(keys)
-    rest = (record for part in chain([first], parts) for record in part.records())
+def _json_by_line(lines: Lines, name: str) -> _Values:
+    for number, line in _within_limit(lines, name):
+        yield from _json_values(line.rstrip(), name, number)
+
+
+def _whole_text(lines: Lines, name: str, size: int) -> str:
+    """Join the lines, or raise once the file's `size` or the characters read pass `JSON_LIMIT`."""
+    text = io.StringIO()
+    for _, line in lines:
+        text.write(line)
+        if max(size, text.tell()) > JSON_LIMIT:
+            raise ValueError(
+                f"{name} is over {JSON_LIMIT >> 20} MiB, the limit for JSON that is read whole; "
+                "save it as JSON Lines (.jsonl), with one object a line, which may have any size"
+            )
+    return text.getvalue()
+
+
+def _json_values(text: str, name: str, first_line: int) -> _Values:
+    """Decode the top-level values of `text`. Joined files and jq's output have several."""
+    line = first_line
+    start = end = 0
+    while found := _NOT_SPACE.search(text, end):
+        line += text.count("\n", start, found.start())
+        start = found.start()
+        try:
+            value, end = _JSON.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            raise ValueError(
+                f"{name}, line {first_line + error.lineno - 1}: not valid JSON ({error.msg}: "
+                f"column {error.colno}); the file must hold one object a line, or one array of "
+                "objects"
+            ) from None
+        except RecursionError:
+            raise ValueError(f"{name}, line {line}: the JSON is nested too deeply") from None
+        yield line, value
+
+
+def _json_records(values: _Values, name: str) -> Iterator[Record]:
+    """Yield a record for each top-level object, and for each item of a top-level array."""
+    for line, value in values:
+        if isinstance(value, list):
+            for number, item in enumerate(value, 1):
+                yield _record(item, f"{name}, item {number} of the array at line {line}")
+        else:
+            yield _record(value, f"{name}, line {line}")
+
+
+def _unwrapped(values: _Values, name: str, keys: Sequence[str], queries: bool) -> Iterator[Record]:
+    """Yield the rows of JSON that starts with an object, which may wrap them: {"data": [...]}.
+
+    An object is such a wrapper if it is alone in the file, has none of `keys`, and holds a list of
+    objects. A chat's messages and a query's own examples don't count as that list.
+    """
+    records = _json_records(values, name)
+    outer = next(records)
     own = ("messages", EXAMPLES) if queries and len(outer.fields) > 1 else ("messages",)
     lists = {
         key: value
         for key, value in outer.fields.items()
         if isinstance(value, list) and value and isinstance(value[0], dict) and key not in own
     }
-    second: list[Record] = []
-    if not lists or any(map(outer.has, keys)) or (second := list(islice(rest, 1))):
-        if size > ROW_LIMIT:
-            raise too_long(outer.where)
-        yield from chain([outer], second, rest)
+    if not lists or any(map(outer.has, keys)):
+        yield from chain([outer], records)
+    elif second := next(records, None):
+        yield from chain([outer, second], records)
     elif len(lists) > 1:
         raise ValueError(
             f"{outer.where}: the rows could be any of the lists {listing(lists)}; "
@@ -328,119 +417,10 @@ def _unwrapped(
 def _record(value: Any, where: str) -> Record:
     if not isinstance(value, dict):
         raise ValueError(f"{where}: a row must be a JSON object, and this is {kind(value)}")
+    if _is_too_deep(value):
+        raise ValueError(f"{where}: the JSON is nested too deeply")
     cells = members(value)
     return Record(folded(cells), where, cells)
-
-
-class _Json:
-    """JSON of any length. The json module decodes each row, in a window that holds the longest.
-
-    A streaming library won't do. ijson and msgspec refuse the NaN that Python writes, json-stream
-    and jiter refuse half an emoji, and none of them gives the line on which a row starts.
-    """
-
-    def __init__(self, pieces: Lines, name: str) -> None:
-        self._pieces, self._name = pieces, name
-        self._line, self._text = next(pieces)
-        self._at = self._passed = 0  # in the window, and before it
-        self._ended = False
-
-    def records(self) -> Iterator[Record]:
-        while opening := self._peek():
-            for _ in self._items("[", "]") if opening == "[" else [None]:
-                where = self._where()
-                yield _record(self._value(), where)
-
-    def outermost(self, keys: Sequence[str]) -> tuple[Record, int]:
-        """The next object and its length. Until one of `keys` shows it to be a row, a list of
-        objects in it may hold the rows, and the limit is on each of those.
-        """
-        where, start, pairs = self._where(), self._offset, []
-        is_row, listed = False, 0
-        for _ in self._items("{", "}"):
-            if self._peek() != '"':
-                raise self._invalid("Expecting property name enclosed in double quotes", self._at)
-            key = self._value()
-            self._take(":")
-            whole = is_row or key == "messages"
-            if self._peek() and not whole and _OPENS_ROWS.match(self._text, self._at):
-                opening = self._offset
-                pairs.append((key, [self._value() for _ in self._items("[", "]")]))
-                listed += self._offset - opening
-            else:
-                pairs.append((key, self._value()))
-            is_row = is_row or any(map(Record(folded(pairs[-1:]), where).has, keys))
-            if self._offset - start - (0 if is_row else listed) > ROW_LIMIT:
-                raise too_long(where)
-        return _record(unique(pairs), where), self._offset - start
-
-    @property
-    def _offset(self) -> int:
-        return self._passed + self._at
-
-    def _items(self, opening: str, closing: str) -> Iterator[None]:
-        """Stop at each item between two brackets, for the caller to take it."""
-        self._take(opening)
-        if self._peek() == closing:
-            self._take(closing)
-            return
-        yield
-        while self._take("," + closing) == ",":
-            yield
-
-    def _value(self) -> Any:
-        where = self._where()
-        try:
-            value, end = _JSON.raw_decode(self._text, self._at)
-        except json.JSONDecodeError as error:
-            reached = len(self._text) if error.msg.startswith("Unterminated") else error.pos
-            if reached - self._at > ROW_LIMIT:
-                raise too_long(where) from None
-            raise self._invalid(error.msg, error.pos) from None
-        except RecursionError:
-            raise ValueError(f"{where}: the JSON is nested too deeply") from None
-        if end - self._at > ROW_LIMIT:
-            raise too_long(where)
-        if _is_too_deep(value):
-            raise ValueError(f"{where}: the JSON is nested too deeply")
-        self._move(end)
-        return value
-
-    def _take(self, signs: str) -> str:
-        if not (sign := self._peek()) or sign not in signs:
-            raise self._invalid(f"Expecting {' or '.join(map(repr, signs))}", self._at)
-        self._at += 1
-        return sign
-
-    def _peek(self) -> str:
-        """The next character that is no space, with more than a row's limit in view after it."""
-        while True:
-            self._move(_SPACE.match(self._text, self._at).end())  # type: ignore[union-attr]
-            if self._ended or len(self._text) - self._at > ROW_LIMIT + 16:  # and a token more
-                return self._text[self._at : self._at + 1]
-            parts, size = [self._text[self._at :]], 0
-            while size <= ROW_LIMIT and (piece := next(self._pieces, None)):
-                parts.append(piece.text)
-                size += len(piece.text)
-            self._ended, self._passed = size <= ROW_LIMIT, self._offset
-            self._text, self._at = "".join(parts), 0
-
-    def _move(self, to: int) -> None:
-        self._line += self._text.count("\n", self._at, to)
-        self._at = to
-
-    def _where(self) -> str:
-        self._peek()
-        return f"{self._name}, line {self._line}"
-
-    def _invalid(self, cause: str, at: int) -> ValueError:
-        self._move(at)
-        line_start = self._text.rfind("\n", 0, at) + 1
-        column = at - line_start + 1 + (0 if line_start else self._passed)
-        return ValueError(
-            f"{self._name}, line {self._line}: not valid JSON ({cause}: column {column}); the "
-            "file must hold one object a line, or one array of objects"
-        )
 
 
 def _is_too_deep(value: Any) -> bool:

@@ -4,10 +4,13 @@ import csv
 import datetime
 import decimal
 import fcntl
+import gc
 import json
 import os
 import random
 import resource
+import sys
+import zipfile
 from itertools import islice
 from pathlib import Path
 
@@ -16,6 +19,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
+from dllm_fast.formats import journal
 from dllm_fast.formats.answers import AnswerFile
 from dllm_fast.formats.records import read_query_rows
 
@@ -168,13 +172,13 @@ def test_a_cell_that_excel_would_cut_is_refused_before_any_answer(write):
 
 
 def test_rows_that_each_bring_a_column_are_written_once(write, monkeypatch):
-    written, append = [], AnswerFile._append
+    written, append = [], journal.append
 
-    def counting(self, file, data):
+    def counting(file, data):
         written.append(len(data) * (file.name == "a.csv"))
-        append(self, file, data)
+        append(file, data)
 
-    monkeypatch.setattr(AnswerFile, "_append", counting)
+    monkeypatch.setattr(journal, "append", counting)
     answer(write("q.json", json.dumps([{"input": "a", f"k{i}": i} for i in range(40)])), "a.csv")
     assert [row[1 + i] for i, row in enumerate(grid("a.csv")[1:])] == list(map(str, range(40)))
     assert sum(written) == os.path.getsize("a.csv")
@@ -194,15 +198,18 @@ def test_a_stopped_run_is_finished_with_each_row_once(write, suffix):
 def test_a_kill_at_any_byte_ends_in_the_same_file(write):
     source = write("q.csv", QUERIES)
     interrupted(source, "a.csv", 3)
-    whole, journal = Path("a.csv").read_bytes(), Path("a.csv.resume").read_bytes()
+    whole, lines = Path("a.csv").read_bytes(), Path("a.csv.resume").read_bytes()
     two_rows = whole[: whole.index(b"3,c")]
-    states = [(whole[:n], journal) for n in range(len(whole) + 1)]
-    states += [(b"", journal[:n]) for n in range(0, len(journal), 7)]
-    states += [(two_rows, journal[:-n]) for n in (1, 2, 20)]
-    for content, entries in states:
+    states = [(whole[:n], lines, 0) for n in range(len(whole) + 1)]
+    cut = [lines[:n] for n in range(0, len(lines), 7) if lines[n] != ord("\n")]
+    states += [(b"", entries, 3 - max(0, entries.count(b"\n") - 1)) for entries in cut]
+    states += [(two_rows, lines[:-n], 1) for n in (2, 20)]
+    states += [(two_rows, lines[:-1], 0)]  # an answer that lacks only its newline is kept
+    states += [(b"", lines[: lines.index(b"\n")], 3)]
+    for content, entries, unanswered in states:
         write("a.csv", content)
         write("a.csv.resume", entries)
-        assert len(answer(source, "a.csv")) == 3 - max(0, entries.count(b"\n") - 1)
+        assert len(answer(source, "a.csv")) == unanswered
         assert Path("a.csv").read_bytes() == whole
 
 
@@ -224,6 +231,25 @@ def test_another_command_is_refused_and_changes_nothing(write, suffix, queries, 
     assert {path: path.read_bytes() for path in Path().glob("a*")} == before
 
 
+@pytest.mark.parametrize("suffix", SUFFIXES)
+@pytest.mark.parametrize("version", [1, 3])
+@pytest.mark.parametrize("left", ["both files", "the journal", "the journal's first line"])
+def test_another_releases_journal_is_refused_and_nothing_changes(write, suffix, version, left):
+    source, out = write("q.csv", QUERIES), f"a{suffix}"
+    interrupted(source, out, 2)
+    lines = Path(f"{out}.resume").read_text().replace('"journal": 2', f'"journal": {version}')
+    if left != "both files":
+        Path(out).unlink(missing_ok=True)
+    if left == "the journal's first line":
+        lines = lines.splitlines(keepends=True)[0]
+    write(f"{out}.resume", lines + '["torn')
+    before = {path: path.read_bytes() for path in Path().iterdir()}
+    advice = f"only that release can finish it. To start over, remove it and {out}.resume"
+    with pytest.raises(ValueError, match=f"can't resume {out}: .* another release .*{advice}"):
+        answer(source, out)
+    assert {path: path.read_bytes() for path in Path().iterdir()} == before
+
+
 @pytest.mark.parametrize("change", [lambda x: x.replace(b"1,", b"9,"), lambda x: x + b"mine\n"])
 def test_an_edited_file_is_left_alone_and_its_answers_are_kept(write, change):
     interrupted(source := write("q.csv", QUERIES), "a.csv", 2)
@@ -242,9 +268,9 @@ def test_a_full_disk_gives_one_line_and_loses_no_answer(write, suffix, room):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
     try:
-        with pytest.raises(
-            OSError, match=f"^can't write {out}.*large; the same command will resume$"
-        ):
+        advice = "finished queries are kept, and the same command resumes"
+        cause = "TMPDIR sets.*" if (suffix, room) == (".xlsx", 1000) else "large"
+        with pytest.raises(OSError, match=f"^can't write {out}.*{cause}; {advice}$"):
             answer(source, out)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
@@ -252,6 +278,27 @@ def test_a_full_disk_gives_one_line_and_loses_no_answer(write, suffix, room):
     assert answer(source, out) == list(left)
     assert grid(out)[1:] == [[x, note, x.upper()] for x, note in zip("abc", notes, strict=True)]
     assert sorted(os.listdir()) == [out, "q.csv"]
+
+
+@pytest.mark.parametrize("lacking", [10, 20_000])
+def test_a_full_temporary_folder_never_gives_a_damaged_workbook(write, monkeypatch, lacking):
+    # openpyxl leaves its writer open after a failure, and collecting that writer fails again.
+    monkeypatch.setattr(sys, "unraisablehook", lambda _: None)
+    source = write("q.csv", "input,note\n" + f"a,{'x' * 500}\n" * 50)
+    answer(source, "whole.xlsx")
+    with zipfile.ZipFile("whole.xlsx") as archive:
+        room = archive.getinfo("xl/worksheets/sheet1.xml").file_size - lacking
+    assert room > os.path.getsize("whole.xlsx")  # so only the unpacked sheet is too large
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+    try:
+        with pytest.raises(OSError, match=r"^can't write a\.xlsx: .* temporary folder.* resumes$"):
+            answer(source, "a.xlsx")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    gc.collect()
+    assert answer(source, "a.xlsx") == []
+    assert grid("a.xlsx") == grid("whole.xlsx")
 
 
 @pytest.mark.parametrize("suffix", [".xlsx", ".parquet"])

@@ -83,7 +83,7 @@ def test_what_strict_json_lacks_does_no_harm_in_an_unused_column(write, frame):
     [
         ("a.csv", '\nq\n"two\nlines"\n\nlast\n', [3, 6]),
         ("a.jsonl", '\n{"q": 1}\n\n{"q": 2}\n', [2, 4]),
-        ("a.json", '\n[{"q": "],{"},\n\n {\n"q": [{}]}, {"q": 3}\n]', [2, 4, 5]),
+        ("a.json", '\n{\n"q": "}{"}\n\n {\n"q": [{}]} {"q": 3}\n', [2, 5, 6]),
     ],
 )
 def test_a_record_knows_the_line_that_it_starts_on(write, name, content, lines):
@@ -92,7 +92,27 @@ def test_a_record_knows_the_line_that_it_starts_on(write, name, content, lines):
 
 
 @pytest.mark.parametrize(
-    ("name", "content"), [("a.jsonl", '{"q": "ok"}\n{\n'), ("a.csv", "q\nok\n1,2\n")]
+    ("item", "cause"),
+    [
+        ('["France", "Paris"]', "a row must be a JSON object, and this is a list"),
+        ('{"input": 1}', "no 'output' key"),
+        pytest.param('{"a":' * 300 + "1" + "}" * 300, "the JSON is nested too deeply", id="deep"),
+    ],
+)
+def test_a_bad_item_of_an_array_is_named_by_its_number(write, item, cause):
+    name = write("a.json", f'\n[\n{{"input": 1, "output": 2}},\n{item}]')
+    with pytest.raises(ValueError, match=f"^a.json, item 2 of the array at line 2: {cause}"):
+        read_pairs(name)
+
+
+def test_a_first_line_that_only_ends_like_an_object_makes_no_json_lines(write):
+    name = write("a.json", '{"rows": [{"input": 1, "output": 2}\n,{"input": 3, "output": 4}]}')
+    assert read_pairs(name) == [("1", "2"), ("3", "4")]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [("a.jsonl", '{"q": "ok"}\n{\n'), ("a.json", '{"q": "ok"}\n{\n'), ("a.csv", "q\nok\n1,2\n")],
 )
 def test_rows_arrive_before_a_later_line_is_parsed(write, name, content):
     rows = read_records(write(name, content), ["q"])
@@ -112,7 +132,7 @@ def test_rows_arrive_before_a_later_line_is_parsed(write, name, content):
         ("a.json", '{\n"rows": []\n}', 1, "no 'input' key; the keys here are 'rows'"),
         ("a.json", '{"train": [{}], "test": [{}]}', 1, "any of the lists 'train', 'test'"),
         ("a.jsonl", '{"input": 1, "output": 2\n{"input": 1, "output": 2}', 1, "not valid JSON"),
-        ("a.json", '[\n["France", "Paris"]]', 2, "must be a JSON object, and this is a list"),
+        ("a.jsonl", '{"input": 1, "output": 2}\n"a"', 2, "must be a JSON object, and this is text"),
         pytest.param("a.json", "[" * 100_000, 1, "nested too deeply", id="deep"),
         ("a.jsonl", '{"input": 1, "output": null}', 1, "'output' is null"),
         ("a.jsonl", '{"input": 1, "output": NaN}', 1, "'output' is NaN"),
@@ -402,6 +422,24 @@ def test_a_formula_is_its_stored_value_or_an_error_in_its_own_row(write):
     assert middle() == "0"
 
 
+def test_each_kind_of_formula_gives_its_own_rows_value(write):
+    name = write("a.xlsx", [["id", "input"], [1, "=1"], [], [2, "b"], [3, "=3"], [4, "=4"]])
+    edited(name, SHEET, b"><f>1</f><v></v>", b' t="str"><f t="array" ref="B2">1</f><v>a</v>')
+    edited(name, SHEET, b"><f>3</f><v></v>", b' t="str"><f>""</f><v></v>')
+    edited(name, SHEET, b"<f>4</f>", b'<f t="array" ref="B6">4</f>')
+    *computed, last = read_records(name, ["input"])
+    assert [row.text("input") for row in computed] == ["a", "b", ""]
+    with pytest.raises(ValueError, match="row 6: 'input' is the formula '=4', with no value"):
+        last.text("input")
+
+
+def test_a_sheet_that_declares_too_small_a_size_is_read_whole(write):
+    name = write("a.xlsx", [["input", "output"], ["a", "b"], ["c", "=1"]])
+    edited(name, SHEET, b'<dimension ref="A1:B3"', b'<dimension ref="A1"')
+    edited(name, SHEET, b"<v></v>", b"<v>1</v>")
+    assert read_pairs(name) == [("a", "b"), ("c", "1")]
+
+
 def test_a_workbooks_leading_zeros_are_read(write):
     assert list(read_queries(write("a.xlsx", [["input"], [42]], {"A2": "00000"}))) == ["00042"]
 
@@ -463,11 +501,7 @@ def small_limit(monkeypatch):
         ("a.tsv", 'id\tinput\n1\t"', "a", 2),
         ("a.jsonl", '{"input": 1}\n{"input": "', "a", 2),
         ("a.jsonl", '{"input": "', "a", 1),
-        ("a.json", '[{"input": 1},\n{"input": [', "1,\n", 2),
-        ("a.json", '{"rows": [{"input": 1},\n{"input": "', "a", 2),
-        ("a.json", '{"input": "a", "examples": [', '{"input": "b"},\n', 1),
-        ("a.json", '{"id": 1, "messages": [', '{"role": "user"},\n', 1),
-        ("a.json", "{", '"a": 1,\n', 1),
+        ("a.json", '{"input": 1}\n{"input": "', "a", 2),
     ],
 )
 def test_a_row_past_the_limit_is_refused_before_its_end(write, name, opening, filler, line):
@@ -477,9 +511,42 @@ def test_a_row_past_the_limit_is_refused_before_its_end(write, name, opening, fi
 
 
 @pytest.mark.usefixtures("small_limit")
+@pytest.mark.parametrize(
+    ("opening", "filler"),
+    [
+        ("[", '{"input": 1},\n'),
+        ('[{"input": 1},\n{"input": [', "1,\n"),
+        ('{"rows": [{"input": 1},\n{"input": "', "a"),
+        ('{"input": "a", "examples": [', '{"input": "b"},\n'),
+        ('{"id": 1, "messages": [', '{"role": "user"},'),
+        ("{", '"a": 1,\n'),
+    ],
+)
+def test_json_that_is_read_whole_is_refused_at_its_limit(write, monkeypatch, opening, filler):
+    monkeypatch.setattr(text, "JSON_LIMIT", 2**20)
+    content = opening + filler * (2**21 // len(filler))
+    cut_short = gzip.compress(content.encode())[:-8]  # its end is an error
+    with pytest.raises(ValueError, match=r"^a.json.gz is over 1 MiB, .* JSON Lines \(.jsonl"):
+        list(read_queries(write("a.json.gz", cut_short)))
+
+
+def test_an_array_that_is_too_large_on_the_disk_is_refused_unread(write):
+    name = write("a.json", b"[\n" + b'{"input": 1},\n' * 10_000 + b"\xff")  # not UTF-8 further on
+    os.truncate(name, 2**27 + 1)
+    with pytest.raises(ValueError, match=r"^a\.json is over 128 MiB"):
+        list(read_queries(name))
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json", "pipe"])
+def test_json_lines_have_no_limit_on_the_file(write, monkeypatch, name):
+    monkeypatch.setattr(text, "JSON_LIMIT", 100)
+    assert list(read_queries(write(name, '{"input": "a"}\n' * 100))) == ["a"] * 100
+
+
+@pytest.mark.usefixtures("small_limit")
 @pytest.mark.parametrize("indent", [None, 1])
 @pytest.mark.parametrize("wrapped", [False, True])
-def test_the_limit_is_on_a_row_and_not_on_the_file(write, indent, wrapped):
+def test_a_json_array_may_be_longer_than_a_row(write, indent, wrapped):
     rows = [{"input": "a" * (n * 37 % 900 + 1), "n": [n, True, "é"]} for n in range(100)]
     name = write("a.json", json.dumps({"rows": rows} if wrapped else rows, indent=indent))
     assert list(read_queries(name)) == [row["input"] for row in rows]
