@@ -1,12 +1,10 @@
-"""Where a run is made: the versions, the hardware, and the other processes of `torchrun`."""
+"""Describes where a run is made: the versions, the hardware, and the ranks of `torchrun`."""
 
 import datetime
 import os
 import platform
-import re
 import warnings
 from importlib import metadata
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -31,7 +29,9 @@ def usable_device(device: torch.device | str | None) -> torch.device:
 
     None means the current GPU, or the CPU on a machine that has no GPU.
     """
-    asked = device if device is not None else "cuda" if _has_gpu() else "cpu"
+    asked = device
+    if asked is None:
+        asked = "cuda" if _has_gpu() else "cpu"
     try:
         probe = torch.zeros(1, device=asked)
         probe.item()  # "meta" holds no values
@@ -60,28 +60,32 @@ def _has_gpu() -> bool:
 
 
 def device_name(device: torch.device | str) -> str:
+    """Return a GPU's name, or the CPU's name with the number of threads that torch uses."""
     device = torch.device(device)
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
     if device.type != "cpu":
         return str(device)
-    info = Path("/proc/cpuinfo")
-    named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-    name = named[1] if named else platform.machine()
+    name = torch.cpu.get_capabilities().get("cpu_name") or platform.machine()
     return f"{name}, {torch.get_num_threads()} of {os.cpu_count()} threads"
 
 
 def launched_with_others() -> bool:
+    """Return whether this process is one of several ranks that `torchrun` started."""
     return int(os.environ.get("WORLD_SIZE", 1)) > 1
 
 
 def own_gpu() -> str:
-    """Make this rank's GPU the current one, and name it."""
+    """Make this rank's GPU the current device, and return its name, such as "cuda:1"."""
     local = int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count()
     torch.cuda.set_device(local)
     return f"cuda:{local}"
 
 
 def join() -> None:
-    """Ranks exchange only a few small objects, and one may finish hours before another."""
+    """Join the process group of the other ranks.
+
+    Gloo is enough, since ranks exchange only a few small objects. The timeout is long because one
+    rank may finish hours before another.
+    """
     dist.init_process_group("gloo", timeout=datetime.timedelta(days=7))

@@ -1,4 +1,4 @@
-"""What standard error shows while a model loads: our own wait, and not torchao's remarks."""
+"""Tells the user on standard error what a slow step is doing, and silences torchao's logs."""
 
 import functools
 import logging
@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
-_PATIENCE = 1.0  # seconds
+_PATIENCE = 1.0  # seconds of work before a notice is printed
 
 
 def _say(work: str) -> None:
@@ -16,8 +16,9 @@ def _say(work: str) -> None:
 
 @contextmanager
 def _if_slow(speak: Callable[[], None]) -> Iterator[None]:
-    """Only to a person, at a terminal or in a notebook."""
-    timer, stream = threading.Timer(_PATIENCE, speak), sys.stderr
+    """Call `speak` if the block is slow and standard error is a terminal or a notebook."""
+    timer = threading.Timer(_PATIENCE, speak)
+    stream = sys.stderr
     if stream and (stream.isatty() or type(stream).__module__.startswith("ipykernel")):
         timer.start()
     try:
@@ -27,12 +28,15 @@ def _if_slow(speak: Callable[[], None]) -> Iterator[None]:
 
 
 def announce(work: str) -> AbstractContextManager[None]:
-    """Name `work` if it takes a while."""
+    """Return a context manager that prints `work` if its block takes a while."""
     return _if_slow(lambda: _say(work))
 
 
 def announce_imports() -> AbstractContextManager[None]:
-    """Around code that may start by importing torch. It speaks once in a process."""
+    """Return a context manager that says so if its block is slow to import torch.
+
+    The notice is printed at most once in a process.
+    """
 
     def speak() -> None:
         if "torch" in sys.modules:
@@ -46,7 +50,11 @@ _say_once = functools.cache(_say)
 
 @contextmanager
 def hush_torchao() -> Iterator[None]:
-    """transformers imports torchao if it can, which then remarks on kernels that we don't use."""
+    """Hide torchao's log messages, other than errors, within the block.
+
+    transformers imports torchao if it is installed, and torchao then logs remarks on kernels that
+    we don't use.
+    """
 
     def serious(record: logging.LogRecord) -> bool:
         return record.levelno >= logging.ERROR

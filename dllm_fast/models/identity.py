@@ -1,7 +1,7 @@
-"""Fingerprints: what makes two models the same one. Stored runs and calibrations depend on them.
+"""Computes and compares fingerprints, by which runs and calibrations recognise their model.
 
 A fingerprint is a digest of the weights, then a `+part:digest` for each other thing that decides
-the model's answers. In files of version 1 it is the first digest alone.
+the model's answers. Runs and calibrations of format version 1 hold the first digest alone.
 """
 
 import hashlib
@@ -16,11 +16,12 @@ from dllm_fast.models.tokens import encode
 _SAMPLES = 256
 _PART = re.compile(r"\+(\w+):(\w+)")
 _UNKNOWN_TO_VERSION_1 = ("config", "tokenizer", "files")
-_SAID = {
+# What a message calls a part, where that is not the part's own name.
+_PART_NAMES = {
     "files": "weights",
     "rounding": "w8a8 rounding, which depends on the release and on whether the CPU has VNNI",
 }
-# Saving a model again rewrites these, and none changes an answer. The dtype is compared apart.
+# Saving a model again rewrites these, and none changes an answer. The dtype has its own check.
 _INCIDENTAL = ("_name_or_path", "transformers_version", "dtype", "torch_dtype", "use_cache")
 _PROBE = " Caf\u00e9 AU lait,\tit's 1234.5!\r\n\n  \uff21\u4e16\u754c "  # shows how text is split
 
@@ -37,7 +38,7 @@ def _of_value(value: object) -> str:
 
 
 def of_files(paths: Iterable[Path]) -> str:
-    """From evenly spaced samples of each file, 1 MiB in all."""
+    """Return a digest of evenly spaced samples of the files, 1 MiB from each file."""
 
     def samples(path: Path) -> Iterator[bytes]:
         with path.open("rb") as file:
@@ -49,14 +50,20 @@ def of_files(paths: Iterable[Path]) -> str:
 
 
 def of_folder(folder: Path, read: Iterable[Path]) -> str:
-    """The weights of a checkpoint, of which the files `read` were loaded."""
+    """Return the digest of a checkpoint's weights, of which the files `read` were loaded.
+
+    Files with unusual names get a part of their own, so that the first digest stays comparable with
+    a fingerprint of version 1.
+    """
     usual = set(folder.glob("model*.safetensors")) or set(folder.glob("pytorch_model*"))
     others = set(read) - usual
-    return of_files(usual) + (f"+files:{of_files(others)}" if others else "")
+    if others:
+        return f"{of_files(usual)}+files:{of_files(others)}"
+    return of_files(usual)
 
 
 def of_module(net: Any) -> str:
-    """The weights of a model in memory, from evenly spaced values of each tensor."""
+    """Return the digest of a model in memory, from evenly spaced values of each tensor."""
 
     def samples(value: Any) -> Iterator[bytes]:
         if isinstance(value, tuple):  # torch's packed weight and bias
@@ -77,6 +84,7 @@ def of_module(net: Any) -> str:
 
 
 def fingerprint(weights: str, config: Mapping[str, Any], tokenizer: Any) -> str:
+    """Return a model's fingerprint: the digest `weights`, then its config's and tokenizer's."""
     settings = {key: value for key, value in config.items() if key not in _INCIDENTAL}
     backend = getattr(tokenizer, "backend_tokenizer", None)
     behaviour = {
@@ -90,7 +98,7 @@ def fingerprint(weights: str, config: Mapping[str, Any], tokenizer: Any) -> str:
 
 
 def part(name: str, value: object) -> str:
-    """What one more thing that decides the answers adds to a fingerprint."""
+    """Return the text to append to a fingerprint for one more thing that decides the answers."""
     return f"+{name}:{_of_value(value)}"
 
 
@@ -99,7 +107,10 @@ def _parts(fingerprint: str) -> dict[str, str]:
 
 
 def differing_part(stored_name: str, stored: str, name: str, given: str) -> str | None:
-    """How the model at hand differs from a stored one, by their names and fingerprints."""
+    """Return the first part in which a model differs from a stored one, or None if they match.
+
+    `stored` and `given` are the two fingerprints. If either is missing, the names are compared.
+    """
     if not (stored and given):
         return None if stored_name == name else "name"
     then, now = _parts(stored), _parts(given)
@@ -108,4 +119,4 @@ def differing_part(stored_name: str, stored: str, name: str, given: str) -> str 
             return "name"
         now = {key: value for key, value in now.items() if key not in _UNKNOWN_TO_VERSION_1}
     first = next((key for key in then | now if then.get(key) != now.get(key)), None)
-    return first and _SAID.get(first, first)
+    return first and _PART_NAMES.get(first, first)

@@ -1,4 +1,4 @@
-"""What decoding needs to know about a model."""
+"""Defines `Model`, which holds everything that decoding needs to know about a model."""
 
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -11,7 +11,7 @@ from dllm_fast.checks import check_choice, check_int
 
 @dataclass(frozen=True, kw_only=True)
 class Family:
-    """What differs between the official samplers."""
+    """The ways in which the official sampler of one family of models differs from the others."""
 
     schedule: str  # a key of `decoding.schedule.SCHEDULES`
     ranks_tempered: bool  # positions are ranked after the temperature, not before it
@@ -27,8 +27,10 @@ FAMILIES = {
 
 
 class Forward(Protocol):
+    """A model's forward pass, which computes logits only at the positions that are asked for."""
+
     def __call__(self, input_ids: Tensor, positions: Tensor, /) -> Tensor:
-        """Token rows [B, L] and answer positions [B, G], both int64, to logits [B, G, V].
+        """Return logits [B, G, V] for token rows [B, L] and answer positions [B, G], both int64.
 
         logits[b, g] predicts the token at input_ids[b, positions[b, g]]. No row is padded.
         """
@@ -36,7 +38,9 @@ class Forward(Protocol):
 
 @dataclass(frozen=True, kw_only=True)
 class Model:
-    """A forward pass and the facts around it. `load` and `adapt` build one; so can you.
+    """A model's forward pass, with its tokenizer, special tokens and limits.
+
+    `load` and `adapt` return a `Model`, and you can also build one yourself.
 
     Attributes:
         mask_id: The mask token.

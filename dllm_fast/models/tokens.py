@@ -1,5 +1,6 @@
-"""A Hugging Face tokenizer, used so that users' text stays text, and so that pieces join up.
+"""Encodes and decodes the pieces of a prompt with a Hugging Face tokenizer.
 
+Users' text never becomes a special token, and each piece gets the tokens that it has in the whole.
 A piece's tokens depend on its neighbours. SentencePiece opens any text with a space and drops that
 space again on decoding. GPT-2 makes a blank line one token at the end of a text, and two within it.
 """
@@ -23,7 +24,7 @@ _TAIL = 8  # tokens that may decide how the text after them is tokenized or spel
 
 
 def encode(tokenizer: Any, text: str, *, markup: bool = False) -> Ids:
-    """Token ids. Unless `text` is `markup`, a special token's spelling in it is plain text."""
+    """Return the token ids of `text`. A special token's spelling is plain text unless `markup`."""
     return tuple(_encoding(tokenizer, text, markup)["input_ids"])
 
 
@@ -35,16 +36,19 @@ def _encoding(tokenizer: Any, text: str, markup: bool, **options: bool) -> Any:
 
 
 def encode_parts(tokenizer: Any, parts: Sequence[str], *, markup: bool = False) -> list[Ids]:
-    """The ids of the joined text, shared out. A token goes to the part in which it ends."""
+    """Encode the joined parts, and return each part's ids.
+
+    A token that spans two parts belongs to the part in which it ends.
+    """
     encoding = _encoding(
         tokenizer, "".join(parts), markup, return_offsets_mapping=tokenizer.is_fast
     )
     ids = tuple(encoding["input_ids"])
     if tokenizer.is_fast:
-        # A space that the tokenizer adds has no characters, and goes with the first that it has.
+        # A space that the tokenizer adds has no characters, and goes with the first character.
         ends = [max(end, 1) for _, end in encoding["offset_mapping"]]
         cuts = [bisect.bisect(ends, edge) for edge in accumulate(map(len, parts[:-1]))]
-    else:  # one that is written in Python gives no offsets
+    else:  # a tokenizer that is written in Python gives no offsets
         counts = (len(encode(tokenizer, text, markup=markup)) for text in accumulate(parts[:-1]))
         cuts = list(accumulate(counts, max))
     return [ids[start:stop] for start, stop in pairwise([0, *cuts, len(ids)])]
@@ -53,7 +57,7 @@ def encode_parts(tokenizer: Any, parts: Sequence[str], *, markup: bool = False) 
 def encode_between(
     tokenizer: Any, before: str, text: str, then: str = "", *, markup: bool = False
 ) -> Ids | None:
-    """The ids that `text` has between two others, or None if a token spans its start."""
+    """Return the ids of `text` between `before` and `then`, or None if a token spans its start."""
     head, own, _ = encode_parts(tokenizer, [before, text, then], markup=markup)
     return own if head == encode(tokenizer, before, markup=markup) else None
 
@@ -61,9 +65,9 @@ def encode_between(
 def encode_after(
     tokenizer: Any, before: Sequence[int], text: str, *, markup: bool = False, then: str = ""
 ) -> Ids:
-    """The ids that `text` has between the tokens `before` and the text `then`.
+    """Return the ids that `text` has between the tokens `before` and the text `then`.
 
-    With no tokens before it, it follows an answer that is yet to be written.
+    If `before` is empty, the text is encoded as if it followed an answer that is yet to be written.
     """
     return encode_each_after(tokenizer, before, [text], markup=markup, then=then)[0]
 
@@ -76,7 +80,10 @@ def encode_each_after(
     markup: bool = False,
     then: str = "",
 ) -> list[Ids]:
-    """Where one token would span the join, a text has the ids that it has at a line's start."""
+    """Return what `encode_after` gives for each of `texts`, decoding `before` only once.
+
+    Where one token would span the join, a text gets the ids that it has at the start of a line.
+    """
     last = list(before[-_TAIL:])
     tail = tokenizer.decode(last, skip_special_tokens=False, clean_up_tokenization_spaces=False)
     # Listing the special tokens takes milliseconds, so that is left for a tail that has some.
@@ -84,20 +91,27 @@ def encode_each_after(
 
     def following(text: str, markup: bool) -> Ids:
         for start in (tail or "a", "\n"):
-            if (own := encode_between(tokenizer, start, text, then, markup=markup)) is not None:
+            own = encode_between(tokenizer, start, text, then, markup=markup)
+            if own is not None:
                 return own
         return encode(tokenizer, text, markup=markup)
 
     def ids_of(text: str) -> Ids:
-        own = following(text, markup or bool(special))  # then the tail is markup
+        # A tail with special tokens must be encoded as markup. If that turns some of the user's
+        # text into a special token too, the text is encoded again as plain text.
+        own = following(text, markup or bool(special))
         return own if markup or special.keys().isdisjoint(own) else following(text, False)
 
     return [*map(ids_of, texts)]
 
 
 def unspelled(tokenizer: Any, text: str, ids: Sequence[int]) -> int:
-    """How much of the whitespace that ends `text` its `ids` leave for the next token to bring."""
-    if not (written := len(text) - len(text.rstrip())):
+    """Return how many of the whitespace characters that end `text` are missing from its `ids`.
+
+    The next token is expected to bring that whitespace.
+    """
+    written = len(text) - len(text.rstrip())
+    if not written:
         return 0
     spelled = decode(tokenizer, ids)
     return max(0, written - (len(spelled) - len(spelled.rstrip())))
@@ -110,9 +124,10 @@ def special_tokens(tokenizer: Any) -> dict[int, str]:
 
 
 def decode(tokenizer: Any, ids: Sequence[int], *, shown: Collection[int] = ()) -> str:
-    """A special token spells nothing, unless it is `shown`.
+    """Return the text of `ids`, leaving out every special token that is not in `shown`.
 
-    It sets no state and takes no lock, so an engine never waits for somebody's long prompt.
+    Decoding sets no state and takes no lock, so an engine never waits while another thread encodes
+    a long prompt.
     """
     skip = not shown or not any(token in shown for token in ids)
     if not skip:
@@ -122,12 +137,14 @@ def decode(tokenizer: Any, ids: Sequence[int], *, shown: Collection[int] = ()) -
 
 
 def continuing(decode: Decode, before: Sequence[int]) -> Decode:
-    """A way to `decode` that gives the text which tokens add to those `before` them."""
+    """Return a function like `decode` that gives the text which ids add to the tokens `before`."""
 
     @functools.cache
     def context() -> tuple[list[int], str]:
         for length in range(_TAIL, _TAIL + 4):  # so as not to start within a character's bytes
-            if not (head := decode(tail := list(before[-length:]))).startswith("\ufffd"):
+            tail = list(before[-length:])
+            head = decode(tail)
+            if not head.startswith("\ufffd"):
                 break
         return tail, head
 
@@ -141,7 +158,10 @@ def continuing(decode: Decode, before: Sequence[int]) -> Decode:
 
 
 def end_ids(tokenizer: Any, declared: Sequence[int | None], *, padding: bool) -> tuple[int, ...]:
-    """The `declared` ends of a text, then the tokenizer's, then those of a turn."""
+    """Return the ids that end an answer: the `declared` ids, the EOS, then end-of-turn tokens.
+
+    With `padding`, the padding token comes last.
+    """
     added = tokenizer.get_added_vocab()
     ids = [*declared, tokenizer.eos_token_id, *map(added.get, _END_OF_TURN)]
     ids += [tokenizer.pad_token_id] if padding else []
@@ -149,7 +169,7 @@ def end_ids(tokenizer: Any, declared: Sequence[int | None], *, padding: bool) ->
 
 
 def enclosing_ids(tokenizer: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """The tokens that the tokenizer puts before and after a text."""
+    """Return the tokens that the tokenizer puts before a text, and those that it puts after."""
     with _LOCK:
         encoding = tokenizer("a", return_special_tokens_mask=True)
     ids, special = encoding["input_ids"], encoding["special_tokens_mask"]

@@ -1,1 +1,1 @@
-"""Reading a checkpoint into a `Model`."""
+"""Reads a checkpoint into a `Model`."""

@@ -1,4 +1,4 @@
-"""A checkpoint's JSON files, read so that each fault names its file and its key."""
+"""Reads a checkpoint's JSON files, so that each fault names its file and its key."""
 
 import json
 from collections.abc import Mapping
@@ -11,7 +11,11 @@ from dllm_fast.checks import check_int, check_real
 
 @dataclass(frozen=True)
 class Config:
-    """A key that is null counts as absent, and a key with no `default` is needed."""
+    """The values in one of a checkpoint's JSON files, with getters that check them.
+
+    A key that is null counts as absent. The getters that check a value require its key, unless they
+    are given a `default`.
+    """
 
     values: Mapping[str, Any]
     file: str = "config.json"
@@ -49,7 +53,7 @@ class Config:
         return self.of_type(key, bool, default)
 
     def token_ids(self, key: str, vocab: int) -> list[int]:
-        """A key that holds no id, one, or a list of them."""
+        """Return the token ids under a key, which may be absent, one id, or a list of ids."""
         value = self.get(key, [])
         ids = value if isinstance(value, list) else [value]
         for token in ids:
@@ -57,7 +61,10 @@ class Config:
         return ids
 
     def require(self, fixed: Mapping[str, Any]) -> None:
-        """Each of these keys is absent or has this value, for every layer if it holds a list."""
+        """Raise unless each key of `fixed` is absent or has the value given there.
+
+        A key that holds a list, with an item for each layer, must have that value throughout.
+        """
         for key, value in fixed.items():
             found = self.get(key, value)
             if any(item != value for item in (found if isinstance(found, list) else [found])):

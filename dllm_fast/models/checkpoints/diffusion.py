@@ -1,4 +1,4 @@
-"""A diffusion model's checkpoint to a `Model` on our transformer."""
+"""Loads a diffusion model's checkpoint as a `Model` that runs on our own transformer."""
 
 from typing import Any
 
@@ -26,11 +26,13 @@ def load_diffusion(
     quantize: str | None,
 ) -> Model:
     base, config = origin.base, origin.config
-    shape, context = read_shape(layout, config), config.size(layout.keys.context)
+    shape = read_shape(layout, config)
+    context = config.size(layout.keys.context)
     tokenizer = _read_tokenizer(origin.with_tokenizer, layout)
     mask_id = _mask_id(origin, layout, tokenizer, shape.vocab)
     opening = _opening_ids(origin, layout, tokenizer)
-    if (mask := tokenizer.added_tokens_decoder.get(mask_id)) and not mask.special:
+    mask = tokenizer.added_tokens_decoder.get(mask_id)
+    if mask and not mask.special:
         tokenizer.add_tokens(mask.content, special_tokens=True)  # or users' text could spell it
     ends = _end_ids(origin, tokenizer, shape.vocab)
     if quantize:
@@ -73,7 +75,8 @@ def _read_tokenizer(source: Source, layout: Layout) -> Any:
 
 
 def _mask_id(origin: Origin, layout: Layout, tokenizer: Any, vocab: int) -> int:
-    mask_id, where = origin.config.get("mask_token_id"), f"mask_token_id in {origin.config.file}"
+    mask_id = origin.config.get("mask_token_id")
+    where = f"mask_token_id in {origin.config.file}"
     if mask_id is None:
         mask_id = tokenizer.get_added_vocab().get(layout.mask_token, tokenizer.mask_token_id)
         if mask_id is None:
@@ -85,7 +88,8 @@ def _mask_id(origin: Origin, layout: Layout, tokenizer: Any, vocab: int) -> int:
 
 def _opening_ids(origin: Origin, layout: Layout, tokenizer: Any) -> tuple[int, ...]:
     if layout.bos_token:
-        if (bos := tokenizer.get_added_vocab().get(layout.bos_token)) is None:
+        bos = tokenizer.get_added_vocab().get(layout.bos_token)
+        if bos is None:
             name = origin.with_tokenizer.name
             raise ValueError(f"the tokenizer of {name} lacks {layout.bos_token}, the model's BOS")
         return (bos,)
@@ -95,12 +99,14 @@ def _opening_ids(origin: Origin, layout: Layout, tokenizer: Any) -> tuple[int, .
 
 
 def _end_ids(origin: Origin, tokenizer: Any, vocab: int) -> list[int]:
-    """Every token that some file calls an end, and padding, which some models end with."""
+    """Return every end token that any of the model's files names, and the padding token.
+
+    Some models end their answers with padding.
+    """
     declared = origin.config.token_ids("eos_token_id", vocab)
     for source in (origin.base, origin.named):
         if source.has("generation_config.json"):
-            declared = declared + source.read("generation_config.json").token_ids(
-                "eos_token_id", vocab
-            )
+            generation = source.read("generation_config.json")
+            declared = [*declared, *generation.token_ids("eos_token_id", vocab)]
     ends = end_ids(tokenizer, declared, padding=True)
     return [token for token in ends if token < vocab]  # the head has no row for the others

@@ -1,4 +1,4 @@
-"""A Hugging Face model as a `Model`, with its head run on the answer rows only."""
+"""Wraps a Hugging Face model as a `Model`, whose head runs on the answer's positions only."""
 
 import dataclasses
 import warnings
@@ -28,29 +28,31 @@ from dllm_fast.models.forward.preparing import prepare
 from dllm_fast.models.model import Model
 from dllm_fast.models.tokens import enclosing_ids, encode, end_ids
 
-# The hook that is to act, and its rows. Each call and each thread has its own, and no hook does
-# anything when the model's owner calls the model.
-_WANTED: ContextVar[tuple[object, Tensor] | None] = ContextVar("rows", default=None)
+# The hook that acts in the current call, and the rows that it keeps. Each call and each thread has
+# its own value, so no hook does anything when the model's owner calls the model.
+_ACTIVE: ContextVar[tuple[object, Tensor] | None] = ContextVar("rows", default=None)
 
 
 def take_rows(x: Tensor, rows: Tensor) -> Tensor:
-    """[B, L, width] and [B, G] to [B, G, width]."""
+    """Gather the positions `rows` [B, G] of `x` [B, L, width] into [B, G, width]."""
     return x.gather(1, rows[..., None].expand(-1, -1, x.shape[2]))
 
 
-class _Cut:
-    """A hook that keeps the answer rows of a body's output or, `before` it, of a head's input."""
+class _RowHook:
+    """A hook that keeps the answer's positions in a module's output, or its input if `before`."""
 
     def __init__(self, module: nn.Module, before: bool) -> None:
         register = module.register_forward_pre_hook if before else module.register_forward_hook
         self.handle = register(self)
 
     def __call__(self, module: nn.Module, *seen: Any) -> Any:
-        wanted, states = _WANTED.get(), seen[-1]
-        if wanted is None or wanted[0] is not self:
+        active = _ACTIVE.get()
+        if active is None or active[0] is not self:
             return None
+        rows = active[1]
+        states = seen[-1]  # a pre-hook's inputs, or a hook's output
         first = next(iter(states)) if isinstance(states, MutableMapping) else 0
-        kept = take_rows(states[first], wanted[1].to(states[first].device))
+        kept = take_rows(states[first], rows.to(states[first].device))
         if first == 0:
             return (kept, *states[1:])
         states[first] = kept  # a ModelOutput
@@ -58,33 +60,43 @@ class _Cut:
 
 
 class AnswerRows:
-    """A `Forward` that, given a `cut`, sends only the answer rows' hidden states to the head."""
+    """A `Forward` that calls a Hugging Face model and returns the logits of the answer's positions.
 
-    def __init__(self, net: nn.Module, cut: _Cut | None, shifted: bool) -> None:
-        self.net, self.cut, self.shifted = net, cut, shifted
-        if cut is not None:
-            weakref.finalize(self, cut.handle.remove)
+    With a `hook`, only those positions' hidden states reach the head. If the model is `shifted`,
+    its row i - 1 predicts position i.
+    """
+
+    def __init__(self, net: nn.Module, hook: _RowHook | None, shifted: bool) -> None:
+        self.net = net
+        self.hook = hook
+        self.shifted = shifted
+        if hook is not None:
+            weakref.finalize(self, hook.handle.remove)
 
     def __call__(self, input_ids: Tensor, positions: Tensor) -> Tensor:
         rows = (positions - 1).clamp(min=0) if self.shifted else positions
-        previous = _WANTED.set((self.cut, rows))
+        previous = _ACTIVE.set((self.hook, rows))
         try:
             logits = self.net(input_ids=input_ids).logits
         finally:
-            _WANTED.reset(previous)
-        if self.cut is None:
+            _ACTIVE.reset(previous)
+        if self.hook is None:
             logits = take_rows(logits, rows.to(logits.device))
         return logits.to(input_ids.device)  # a model spread over GPUs ends on another
 
     def encode(self, input_ids: Tensor) -> Tensor:
-        """Every layer on every row, and the head on one."""
+        """Run every layer on every position, and the head on the first position only."""
         return self(input_ids, torch.zeros_like(input_ids[:, :1]))
 
 
 @torch.no_grad()
 def _checked_forward(net: Any, inner: Any, row: Tensor, shifted: bool) -> AnswerRows:
-    """Try one short row: the model must look ahead, and selecting rows must change nothing."""
-    name, plain = type(inner).__name__, AnswerRows(net, None, shifted)
+    """Return the fastest forward that gives the model's own logits on the short `row`.
+
+    A model that ignores later tokens is refused.
+    """
+    name = type(inner).__name__
+    plain = AnswerRows(net, None, shifted)
     positions = torch.tensor([[2, 1]], device=row.device)
     expected = plain(row, positions)
     changed = row.clone()
@@ -92,13 +104,13 @@ def _checked_forward(net: Any, inner: Any, row: Tensor, shifted: bool) -> Answer
     if torch.equal(plain(changed, positions), expected):
         raise ValueError(f"{name} ignores later tokens, as a causal LM does; it can't fill masks")
 
-    # A cut after the body spares more, but LLaDA calls its body in a way that skips hooks.
+    # A hook after the body saves more work, but LLaDA calls its body in a way that skips hooks.
     body = getattr(inner, "base_model", None)
     head = inner.get_output_embeddings() if hasattr(inner, "get_output_embeddings") else None
     for module, before in ((body, False), (head, True)):
         if module is None or module is inner:
             continue
-        lean = AnswerRows(net, _Cut(module, before), shifted)
+        lean = AnswerRows(net, _RowHook(module, before), shifted)
         try:
             logits = lean(row, positions)
         except (AttributeError, IndexError, RuntimeError, TypeError):
@@ -115,7 +127,10 @@ def _settings(config: Any) -> dict[str, Any]:
 
 
 def _unwrap(net: Any) -> tuple[Any, Any]:
-    """The module to call, and the model under PEFT's wrapper. Replicas wouldn't see our hook."""
+    """Return the module to call, and the model inside PEFT's wrapper if there is one.
+
+    Data-parallel wrappers are taken off, since their replicas wouldn't see our hook.
+    """
     while isinstance(net, nn.DataParallel | nn.parallel.DistributedDataParallel):
         net = net.module
     inner = net.get_base_model() if hasattr(net, "get_base_model") else net
@@ -128,7 +143,11 @@ def _unwrap(net: Any) -> tuple[Any, Any]:
 
 
 def _layout(inner: Any) -> Layout | None:
-    """A model that was never saved has no `architectures`, and a subclass has its own."""
+    """Return the layout of a loaded diffusion model, or None for a masked LM.
+
+    The class is tried before the config, since a model that was never saved has no `architectures`,
+    and a subclass is saved under its own name.
+    """
     kind = getattr(inner.config, "model_type", None)  # a class attribute, so not among the vars
     config = Config({**vars(inner.config), "model_type": kind}, "the model's config")
     classes = [base.__name__ for base in type(inner).__mro__]
@@ -157,7 +176,8 @@ def adapt(net: Any, tokenizer: Any, *, mask_id: int | None = None) -> Model:
     50284
     """
     net, inner = _unwrap(net)
-    config, layout = inner.config, _layout(inner)
+    config = inner.config
+    layout = _layout(inner)
     usual = tokenizer.get_added_vocab().get(layout.mask_token) if layout else None
     known = (mask_id, tokenizer.mask_token_id, getattr(config, "mask_token_id", None), usual)
     mask_id = next((token for token in known if token is not None), None)
@@ -165,8 +185,9 @@ def adapt(net: Any, tokenizer: Any, *, mask_id: int | None = None) -> Model:
         raise ValueError(f"{type(inner).__name__} has no mask token; pass mask_id if it takes one")
 
     opening, closing = enclosing_ids(tokenizer)
-    raw = layout if layout and not layout.aligns_itself else None
-    if raw and raw.starts_with_bos and tokenizer.bos_token_id is not None:
+    # Unless the model's own class adds the BOS and undoes the shift, both are left to us.
+    unaligned = layout if layout and not layout.aligns_itself else None
+    if unaligned and unaligned.starts_with_bos and tokenizer.bos_token_id is not None:
         opening = (tokenizer.bos_token_id,)
     eos_id = tokenizer.sep_token_id if tokenizer.eos_token_id is None else tokenizer.eos_token_id
     declared = getattr(config, "eos_token_id", None) if layout else None
@@ -179,10 +200,11 @@ def adapt(net: Any, tokenizer: Any, *, mask_id: int | None = None) -> Model:
     device = weight.device
     words = encode(tokenizer, "One, two, three, four.")
     row = torch.tensor([[*opening, *words, mask_id, *closing]], device=device)
+    shifted = unaligned is not None and unaligned.shifted
     family = layout.family if layout else "llada"
     return Model(
         mask_id=mask_id,
-        forward=_checked_forward(net.eval(), inner, row, shifted=bool(raw and raw.shifted)),
+        forward=_checked_forward(net.eval(), inner, row, shifted),
         tokenizer=tokenizer,
         device=device,
         eos_ids=tuple(token for token in ends if token != mask_id),
@@ -201,7 +223,7 @@ def load_masked_lm(
     origin: Origin, device: torch.device, dtype: torch.dtype | None, quantize: str | None
 ) -> Model:
     """Load a masked LM. ModernBERT runs on our transformer, and any other on its own code."""
-    base, words = origin.base, origin.with_tokenizer
+    base = origin.base
     config = transformers.AutoConfig.from_pretrained(base.folder, trust_remote_code=False)
     shape = modernbert.shape_of(config) if device.type in ("cpu", "cuda") else None
     if quantize and shape is None:
@@ -215,17 +237,18 @@ def load_masked_lm(
     net = _read_net(origin, config, dtype)
     if origin.adapter:
         origin.adapter.merge_into(net)
+    source = origin.with_tokenizer
     tokenizer = transformers.AutoTokenizer.from_pretrained(
-        words.name, revision=words.revision, trust_remote_code=False
+        source.name, revision=source.revision, trust_remote_code=False
     )
     model = adapt(net.to(device).requires_grad_(False), tokenizer)
     weights = identity.of_folder(base.folder, _shards(base.folder))
-    known = identity.fingerprint(weights, origin.config.values, tokenizer)
+    fingerprint = identity.fingerprint(weights, origin.config.values, tokenizer)
     if shape is None:
-        return dataclasses.replace(model, fingerprint=known)
+        return dataclasses.replace(model, fingerprint=fingerprint)
 
     ours = modernbert.ModernBert(net)
-    model = dataclasses.replace(model, forward=ours, fingerprint=known)
+    model = dataclasses.replace(model, forward=ours, fingerprint=fingerprint)
     del net  # so that each plain weight is freed as its packed form is made
     if quantize:
         ours.quantization = quantize
@@ -236,9 +259,11 @@ def load_masked_lm(
 
 
 def _read_net(origin: Origin, config: Any, dtype: torch.dtype | None) -> Any:
-    base, files = origin.base, origin.weight_files()
+    base = origin.base
+    files = origin.weight_files()
     builder = transformers.MODEL_FOR_MASKED_LM_MAPPING[type(config)]
-    # Shown the folder, transformers would apply an adapter in it, but only if PEFT is installed.
+    # Given a folder that also holds an adapter, transformers would apply the adapter, but only if
+    # PEFT is installed. So such a folder's tensors are passed instead.
     beside = origin.adapter and base is origin.named
     net, report = builder.from_pretrained(
         None if beside else base.folder,
@@ -258,7 +283,7 @@ def _read_net(origin: Origin, config: Any, dtype: torch.dtype | None) -> Any:
 
 
 def _shards(folder: Path) -> list[Path]:
-    """The files that an index names, which stored fingerprints count."""
-    indexes = sorted(folder.glob("*.index.json"))[:1]  # safetensors sorts first, and goes first
+    """Return the files that the folder's index names, which a masked LM's fingerprint covers."""
+    indexes = sorted(folder.glob("*.index.json"))[:1]  # as in loading, safetensors comes first
     maps = (Config.read(index).of_type("weight_map", dict) for index in indexes)
     return [path for files in maps for name in files.values() if (path := folder / name).exists()]

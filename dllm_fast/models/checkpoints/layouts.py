@@ -1,4 +1,4 @@
-"""Each family's checkpoints as data, and the family and the `Shape` that a config stands for."""
+"""Describes each family's checkpoints, and reads a config into its family and its `Shape`."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -10,7 +10,7 @@ from dllm_fast.models.forward.shape import Shape, Stretch
 
 @dataclass(frozen=True, kw_only=True)
 class Keys:
-    """What config.json calls the sizes. The defaults are Llama's."""
+    """The keys under which config.json gives the model's sizes. The defaults are Llama's."""
 
     width: str = "hidden_size"
     layers: str = "num_hidden_layers"
@@ -23,12 +23,12 @@ class Keys:
 
 @dataclass(frozen=True, kw_only=True)
 class Names:
-    """What a checkpoint calls its tensors, less `.weight` and `.bias`. The defaults are Llama's."""
+    """A checkpoint's names for its tensors, less `.weight` and `.bias`. Defaults are Llama's."""
 
     embedding: str = "model.embed_tokens"
     final_norm: str = "model.norm"
     head: str = "lm_head"
-    layer: str = "model.layers"  # the rest lie under this and the layer's number
+    layer: str = "model.layers"  # the names below follow this prefix and the layer's number
     attention_norm: str = "input_layernorm"
     mlp_norm: str = "post_attention_layernorm"
     q: str = "self_attn.q_proj"
@@ -45,6 +45,8 @@ class Names:
 
 @dataclass(frozen=True, kw_only=True)
 class Layout:
+    """Everything that differs between the checkpoints of two families of diffusion models."""
+
     model_types: tuple[str, ...]
     options: Callable[[Config], dict[str, Any]]  # the fields of `Shape` that are not in `keys`
     fixed: Mapping[str, Any]  # options that our transformer implements at this value only
@@ -53,12 +55,12 @@ class Layout:
     family: str = "llada"
     shifted: bool = False  # row i - 1 predicts position i
     trained_length: int | None = None
-    tokenizer_class: str = "PreTrainedTokenizerFast"  # the checkpoints may name remote code
+    tokenizer_class: str = "PreTrainedTokenizerFast"  # the checkpoint's own may be remote code
     mask_token: str = "<|mask|>"
-    starts_with_bos: bool = False  # though the tokenizer doesn't add it
-    bos_token: str | None = None  # if it is not the tokenizer's
-    aligns_itself: bool = False  # its own class adds the BOS and undoes the shift
-    block_causal_twin: str | None = None  # in the names of such checkpoints of the same class
+    starts_with_bos: bool = False  # rows start with a BOS that the tokenizer doesn't add
+    bos_token: str | None = None  # the model's BOS, if it differs from the tokenizer's
+    aligns_itself: bool = False  # the model's own class adds the BOS and undoes the shift
+    block_causal_mark: str | None = None  # a word in the names of its block-causal checkpoints
 
 
 def _llama(config: Config) -> dict[str, Any]:
@@ -127,7 +129,7 @@ LLAMA = Layout(
     model_types=("a2d-llama",),
     options=_llama,
     fixed={"hidden_act": "silu"},
-    block_causal_twin="bd3lm",
+    block_causal_mark="bd3lm",
 )
 
 QWEN2 = replace(
@@ -148,7 +150,7 @@ DREAM = replace(
     shifted=True,
     trained_length=2048,
     starts_with_bos=True,
-    block_causal_twin="dreamreasoner",
+    block_causal_mark="dreamreasoner",
 )
 
 DQWEN3 = replace(
@@ -160,10 +162,10 @@ DQWEN3 = replace(
     starts_with_bos=True,
     bos_token="<|vision_start|>",
     aligns_itself=True,
-    block_causal_twin=None,
+    block_causal_mark=None,
 )
 
-ILLADA = replace(LLAMA, model_types=("illada",), mask_token="<[MASK]>", block_causal_twin=None)
+ILLADA = replace(LLAMA, model_types=("illada",), mask_token="<[MASK]>", block_causal_mark=None)
 
 LLADA_MOE = Layout(
     model_types=("llada", "lladamoe"),
@@ -186,7 +188,7 @@ LLADA_MOE = Layout(
     ),
 )
 
-# By `architectures`, since LLaDA-MoE has LLaDA's `model_type`.
+# The keys are the config's `architectures`, since LLaDA-MoE has LLaDA's `model_type`.
 LAYOUTS = {
     "LLaDAModelLM": LLADA,
     "DreamModel": DREAM,
@@ -199,7 +201,7 @@ LAYOUTS = {
     "DiffuQwen3": DQWEN3,
 }
 
-# What transformers reads from any model's config, and we implement at this value only.
+# Options that transformers reads from any model's config, and we implement at this value only.
 FIXED_IN_ALL = {
     "is_causal": False,
     "layer_types": "full_attention",
@@ -207,7 +209,7 @@ FIXED_IN_ALL = {
     "use_sliding_window": False,
 }
 
-# How the names of their classes start, in lower case.
+# The class names of block-causal models start with one of these, in lower case.
 BLOCK_CAUSAL = (
     "llada2",
     "sdar",
@@ -222,30 +224,34 @@ _WHY = "an answer can't see the examples after it, so Auto-ICL doesn't apply"
 
 
 def architecture_of(config: Config) -> str | None:
-    """The class that saved it. FSDP renames a class that it has sharded."""
+    """Return the name of the class that saved the model, without the prefix that FSDP adds."""
     names = config.of_type("architectures", list, [])
     return str(names[0]).removeprefix("FSDP") if names else None
 
 
 def layout_of_type(config: Config) -> Layout | None:
-    """By `model_type`. Two layouts that share one call their width differently."""
+    """Return the layout for the config's `model_type`, or None.
+
+    Two layouts that share a `model_type` are told apart by their key for the width.
+    """
     fitting = [x for x in LAYOUTS.values() if config.get("model_type") in x.model_types]
     return max(fitting, key=lambda layout: layout.keys.width in config.values, default=None)
 
 
 def layout_of(config: Config) -> Layout | None:
+    """Return the layout of a diffusion model's config, or None for any other model."""
     architecture = architecture_of(config)
     return layout_of_type(config) if architecture is None else LAYOUTS.get(architecture)
 
 
 def refuse_block_causal(config: Config, layout: Layout | None, names: Iterable[str]) -> None:
-    """`names` are the hub ids and paths that the model goes by."""
+    """Raise if the model's class, or one of its hub ids and paths in `names`, is block-causal."""
     kind = str(architecture_of(config) or config.get("model_type"))
     if kind.lower().startswith(BLOCK_CAUSAL):
         raise ValueError(
             f"the model is a {kind}, which is not supported: it is block-causal; {_WHY}"
         )
-    word = layout and layout.block_causal_twin
+    word = layout and layout.block_causal_mark
     for name in (*names, str(config.get("_name_or_path", ""))):
         if word and word in name.lower():
             raise ValueError(
@@ -255,7 +261,10 @@ def refuse_block_causal(config: Config, layout: Layout | None, names: Iterable[s
 
 
 def read_shape(layout: Layout, config: Config | Mapping[str, Any]) -> Shape:
-    config, keys = config if isinstance(config, Config) else Config(config), layout.keys
+    """Return the `Shape` that a config describes, or raise if our transformer can't run it."""
+    if not isinstance(config, Config):
+        config = Config(config)
+    keys = layout.keys
     config.require({**layout.fixed, **FIXED_IN_ALL})
     width, heads = config.size(keys.width), config.size(keys.heads)
     theta, stretch = _read_rope(config)
@@ -286,7 +295,10 @@ def read_shape(layout: Layout, config: Config | Mapping[str, Any]) -> Shape:
 
 
 def _read_rope(config: Config) -> tuple[float, Stretch | None]:
-    """Theta and the stretch, from the keys of transformers 4 or 5, with the latter's precedence."""
+    """Return RoPE's theta and scaling, from the keys of transformers 4 or 5.
+
+    Where a config has both kinds of key, the precedence is that of transformers 5.
+    """
     key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
     inner = config.of_type(key, dict, {})
     rope = Config(inner, f"{key} of {config.file}")

@@ -1,4 +1,4 @@
-"""A hub id or a folder to a `Model`. No code is ever fetched."""
+"""Loads a `Model` from a hub id or a folder. No code is ever fetched."""
 
 import dataclasses
 import os
@@ -49,7 +49,8 @@ def load(
     >>> load("answerdotai/ModernBERT-base", device="cpu").max_length
     8192
     """
-    name, target = os.fspath(name), usable_device(device)
+    name = os.fspath(name)
+    target = usable_device(device)
     if dtype is not None:
         dtype = str(dtype).removeprefix("torch.")
         check_choice("dtype", dtype, (*_DTYPES, "auto"))
@@ -61,14 +62,17 @@ def load(
     with announce(f"Loading {name}"), hush_torchao():
         origin = Origin.of(name, revision, None if base is None else os.fspath(base))
         model = _read(origin, target, dtype, compile, quantize)
-    again = {
-        "name": name if name == "pocket" != origin.named.name else origin.named.full_name,
+    # The packaged model is recorded by its name, since its folder differs between installations.
+    packaged = name == "pocket" and origin.named.name != name
+    arguments = {
+        "name": name if packaged else origin.named.full_name,
         "revision": origin.named.revision,
         "base": None if base is None else origin.base.full_name,
         "dtype": model.dtype,
         "quantize": quantize,
     }
-    return dataclasses.replace(model, loading={key: x for key, x in again.items() if x})
+    given = {key: value for key, value in arguments.items() if value}
+    return dataclasses.replace(model, loading=given)
 
 
 def _read(
@@ -87,17 +91,20 @@ def _read(
         )
     else:
         model = load_masked_lm(origin, device, precision, quantize)
-    known = model.fingerprint + (origin.adapter.fingerprint() if origin.adapter else "")
-    known += identity.part("quantization", quantize) if quantize else ""
+    fingerprint = model.fingerprint
+    if origin.adapter:
+        fingerprint += origin.adapter.fingerprint()
+    if quantize:
+        fingerprint += identity.part("quantization", quantize)
     if quantize == "w8a8":
         rounding = {"rotated": ROTATED, "top": activation_top(device)}
-        head = {"head": True} if device.type == "cpu" else {}  # a GPU's keeps its type
-        known += identity.part("rounding", rounding | head)
-    return dataclasses.replace(model, name=origin.named.label, fingerprint=known)
+        head = {"head": True} if device.type == "cpu" else {}  # a GPU's head is not rounded
+        fingerprint += identity.part("rounding", rounding | head)
+    return dataclasses.replace(model, name=origin.named.label, fingerprint=fingerprint)
 
 
 def _precision(dtype: str | None, config: Config) -> torch.dtype | None:
-    """None leaves it to the weights."""
+    """Return the dtype to load in, or None to keep the dtype of the stored weights."""
     if dtype == "auto":
         dtype = config.get("dtype", config.get("torch_dtype"))
         if dtype is not None:

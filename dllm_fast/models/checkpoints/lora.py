@@ -1,4 +1,4 @@
-"""A LoRA adapter as PEFT saves it, merged into each weight as that is loaded."""
+"""Reads a LoRA adapter as PEFT saves it, and merges it into each weight as the weight loads."""
 
 import math
 import re
@@ -17,8 +17,8 @@ _FILES = ("adapter_model.safetensors", "adapter_model.bin")
 _FACTOR = re.compile(r"(.+)\.lora_(?:([AB])\.weight|embedding_([AB]))")
 # What PEFT's wrappers and torch's add to the names of the base model's tensors.
 _WRAPPERS = re.compile(r"\b(base_layer|modules_to_save|_orig_mod|_\w+_wrapped_module)\.")
-_CURE = "merge the adapter with PEFT's merge_and_unload, and load the result"
-_GATHER = "after training with DeepSpeed or FSDP, gather the parameters before saving"
+_MERGE_FIRST = "merge the adapter with PEFT's merge_and_unload, and load the result"
+_GATHER_FIRST = "after training with DeepSpeed or FSDP, gather the parameters before saving"
 _SCALING = ("lora_alpha", "alpha_pattern", "use_rslora")
 # Any other option must be off, so one that a later PEFT adds is refused too.
 _UNDERSTOOD = {
@@ -31,7 +31,7 @@ _UNDERSTOOD = {
     *("auto_mapping", "peft_version", "task_type", "inference_mode", "lora_dropout"),
     *("fan_in_fan_out", "megatron_core", "qalora_group_size", "eva_config", "runtime_config"),
 }
-# The others, such as PiSSA and LoftQ, also change the base weights.
+# Other initialisations, such as PiSSA and LoftQ, also change the base weights.
 _INITIALISATIONS = (True, False, "gaussian", "eva", "orthogonal")
 
 
@@ -43,23 +43,26 @@ def _check_options(config: Config) -> None:
     if unknown:
         raise ValueError(
             f"{config.file} has {unknown[0]}={config.get(unknown[0])!r:.60}, which is not "
-            f"supported; {_CURE}"
+            f"supported; {_MERGE_FIRST}"
         )
 
 
 def base_of(source: Source) -> Source:
+    """Return the source of the base model that an adapter's config names."""
     config = source.read(CONFIG)
-    key, cure = "base_model_name_or_path", "name the base model with base= or --base"
-    if not (name := config.of_type(key, str, "")):
-        raise ValueError(f"there is no {key} in {config.file}; {cure}")
+    key = "base_model_name_or_path"
+    advice = "name the base model with base= or --base"
+    name = config.of_type(key, str, "")
+    if not name:
+        raise ValueError(f"there is no {key} in {config.file}; {advice}")
     try:
         return Source(name, config.get("revision"))
     except ValueError as error:
-        raise ValueError(f"{key} in {config.file}: {error}; {cure}") from error
+        raise ValueError(f"{key} in {config.file}: {error}; {advice}") from error
 
 
 class Adapter:
-    """Its tensors go by the name of the base model's tensor that they change."""
+    """A LoRA adapter's tensors, keyed by the name of the base model's tensor that each changes."""
 
     def __init__(self, source: Source) -> None:
         self.config = source.read(CONFIG)
@@ -70,7 +73,7 @@ class Adapter:
         self._whole: dict[str, Stored] = {}
         self._factors: dict[str, dict[str, Stored]] = {}
         for key, stored in locate(self.files).items():
-            if ".original_module." in key:  # the base's own, beside a module that was trained
+            if ".original_module." in key:  # PEFT's copy of a base module that was retrained
                 continue
             name = _WRAPPERS.sub("", key).removeprefix("base_model.model.")
             if match := _FACTOR.fullmatch(name):
@@ -79,7 +82,7 @@ class Adapter:
                 self._whole[name] = stored
         self.targets = self._whole.keys() | self._factors.keys()
         if not self.targets:
-            raise ValueError(f"{self.files[0]} holds no tensors; {_GATHER}")
+            raise ValueError(f"{self.files[0]} holds no tensors; {_GATHER_FIRST}")
 
     def fingerprint(self) -> str:
         scaling = [self.config.get(key) or None for key in _SCALING]
@@ -89,22 +92,29 @@ class Adapter:
         if stray := sorted(self.targets.difference(names)):
             raise ValueError(
                 f"{self.files[0]} changes {stray[0]}, which the base model lacks; name the right "
-                f"base with base= or --base, or {_CURE}"
+                f"base with base= or --base, or {_MERGE_FIRST}"
             )
 
     def merge(self, name: str, weight: Tensor) -> None:
-        """In place: W + scale * B A, formed in float32 and rounded once."""
+        """Apply the adapter to the base's tensor `name`, in place.
+
+        The result is W + scale * B A, formed in float32 and rounded once. A tensor that the adapter
+        saved whole replaces W first.
+        """
         if name in self._whole:
             whole = self._whole[name].read()
             self._check_fit(name, list(whole.shape), weight)
             weight.copy_(whole)
-        if not (factors := self._factors.get(name)):
+        factors = self._factors.get(name)
+        if not factors:
             return
         if len(factors) < 2:
             raise ValueError(f"{self.files[0]} has only one of lora_A and lora_B for {name}")
         a, b = (factors[side].read().to(weight.device, torch.float32) for side in "AB")
         if a.ndim != 2 or b.ndim != 2:
-            raise ValueError(f"{self.files[0]} has only a shard of {name}'s factors; {_GATHER}")
+            raise ValueError(
+                f"{self.files[0]} has only a shard of {name}'s factors; {_GATHER_FIRST}"
+            )
         if b.shape[1:] != a.shape[:1]:
             raise ValueError(f"{self.files[0]} has lora_A and lora_B of unlike ranks for {name}")
         scale = self._scale(name.removesuffix(".weight"), rank=len(a))
@@ -113,7 +123,10 @@ class Adapter:
         weight.copy_(weight.float().addmm_(left, right, alpha=scale))
 
     def merge_into(self, net: nn.Module) -> None:
-        """Each changed weight becomes a copy, so that one tied to it stays as it was."""
+        """Apply the adapter to a loaded Hugging Face model.
+
+        Each changed weight becomes a copy, so that a weight tied to it stays as it was.
+        """
         self.check_targets(net.state_dict())
         for name in self.targets:
             owner, _, attribute = name.rpartition(".")
@@ -129,6 +142,7 @@ class Adapter:
         return alpha / (math.sqrt(divisor) if self.config.flag("use_rslora") else divisor)
 
     def _setting(self, module: str, by_pattern: str, usual: str, least: int) -> float:
+        """Return a module's rank or alpha: its first match in `by_pattern`, or else `usual`."""
         config = self.config
         patterns = config.of_type(by_pattern, dict, {}).items()
         try:
@@ -143,5 +157,5 @@ class Adapter:
         if sizes != list(weight.shape):
             raise ValueError(
                 f"{self.files[0]} makes {name} {sizes}, but the base's is {list(weight.shape)}; "
-                f"name the right base with base= or --base or, if it was resized, {_CURE}"
+                f"name the right base with base= or --base or, if it was resized, {_MERGE_FIRST}"
             )

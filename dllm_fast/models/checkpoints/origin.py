@@ -1,4 +1,4 @@
-"""What a name stands for: a whole model, an adapter on another, or the two side by side."""
+"""Works out what a model's name stands for: a whole model, an adapter, or both in one folder."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,65 +17,70 @@ from dllm_fast.models.checkpoints.layouts import (
 )
 from dllm_fast.models.checkpoints.sources import Source, model_files, refuse_quantized
 
-_NAME_ONE = "name a whole model with base= or --base"
+_ADVICE = "name a whole model with base= or --base"
 
 
 @dataclass(frozen=True)
 class Origin:
-    named: Source
-    base: Source  # has the config and the weights
+    """The sources that a model is loaded from, with its config, layout and LoRA adapter."""
+
+    named: Source  # the source that the user named
+    base: Source  # the source that has the config and the weights
     config: Config
     layout: Layout | None  # None for a masked LM
     adapter: lora.Adapter | None
 
     @classmethod
     def of(cls, name: str, revision: str | None, other_base: str | None) -> Self:
-        """What can't be loaded is refused before its weights are downloaded."""
+        """Return the origin of `name`, or refuse the model before its weights are downloaded."""
         named = Source(name, revision)
         if not named.has(lora.CONFIG):
             if other_base is not None:
                 raise ValueError(f"base is for a LoRA adapter, and {name} has no {lora.CONFIG}")
             return cls(named, named, *_recognise(named, named), None)
         adapter = lora.Adapter(named)
-        if other_base is None and named.has("config.json"):  # trainers save it with an adapter too
+        # Some trainers save config.json with a bare adapter, so only weights show a whole model.
+        if other_base is None and named.has("config.json"):
             config, layout = _recognise(named, named)
             if model_files(named, config):
                 return cls(named, named, config, layout, adapter)
         base = lora.base_of(named) if other_base is None else Source(other_base)
         if base.full_name == named.full_name:
-            raise ValueError(f"{name} is an adapter whose base is itself; {_NAME_ONE}")
+            raise ValueError(f"{name} is an adapter whose base is itself; {_ADVICE}")
         if base.has(lora.CONFIG):
             raise ValueError(
-                f"the base of the adapter {name}, {base.name}, has an adapter too; {_NAME_ONE}"
+                f"the base of the adapter {name}, {base.name}, has an adapter too; {_ADVICE}"
             )
         return cls(named, base, *_recognise(base, named), adapter)
 
     def weight_files(self) -> list[Path]:
         if files := model_files(self.base, self.config):
             return files
+        hint = "" if self.base.local else "; if the hub is out of reach, they must be in its cache"
         raise ValueError(
             f"{self.base.name} has no weights: no model.safetensors or pytorch_model.bin, "
-            f"and no index of either{self.base.unreached}"
+            f"and no index of either{hint}"
         )
 
     @property
     def with_tokenizer(self) -> Source:
-        """A fine-tune's own tokenizer, and so its chat template, goes before its base's."""
+        """The source of the tokenizer and chat template: a fine-tune's own, or else its base."""
         return self.named if self.named.has("tokenizer_config.json") else self.base
 
 
 def _recognise(source: Source, named: Source) -> tuple[Config, Layout | None]:
+    """Return a source's config and layout, or raise if the model is of an unsupported kind."""
     if not source.has("config.json"):
-        if "gguf" in source.label.lower() or any(source.folder.glob("*.gguf")):
-            raise ValueError(f"{source.name} is in GGUF, which is not supported; load the original")
-        # PEFT saves a named adapter in a subfolder, and a trainer each checkpoint.
+        source.refuse_gguf()
+        # PEFT saves a named adapter in a subfolder, and a trainer does so with each checkpoint.
         inner = sorted(
             x for file in (lora.CONFIG, "config.json") for x in source.folder.glob(f"*/{file}")
         )
-        hint = f"; try {inner[0].parent}" if inner else source.unreached
+        hint = f"; try {inner[0].parent}" if inner else ""
         raise ValueError(f"{source.name} has no config.json, so it is not a model's folder{hint}")
     config = source.read("config.json")
-    layout, kind = layout_of(config), str(config.get("model_type"))
+    layout = layout_of(config)
+    kind = str(config.get("model_type"))
     refuse_block_causal(config, layout, [source.full_name, named.full_name])
     if layout:
         refuse_quantized(config)

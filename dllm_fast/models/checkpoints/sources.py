@@ -1,4 +1,4 @@
-"""A checkpoint's files, in a folder or on the hub. Only those asked for are downloaded or read."""
+"""Finds a checkpoint's files, in a folder or on the hub, and fetches only those that are needed."""
 
 import os
 import pickle
@@ -18,9 +18,9 @@ from torch import Tensor
 from dllm_fast.models.checkpoints.config import Config
 
 _POCKET = Path(__file__).parents[1] / "pocket"
-_DOWNLOADS = 8  # at once
+_DOWNLOADS = 8  # files that are downloaded at once
 _CONFIGS = ("config.json", "adapter_config.json")
-# Small files that say what a model is. Never code, and nothing from a subfolder.
+# The small files that describe a model. None is code, and none lies in a subfolder.
 _DESCRIPTIONS = (
     *_CONFIGS,
     "generation_config.json",
@@ -35,14 +35,18 @@ _DESCRIPTIONS = (
 
 
 class Source:
-    """Each file is asked for by its name, since a mirror may serve no listing."""
+    """The files of one checkpoint: a local folder, or one commit of a repository on the hub.
+
+    Each file is asked for by its name, since a mirror may serve no listing.
+    """
 
     def __init__(self, name: str, revision: str | None = None) -> None:
         if name == _POCKET.name and not os.path.isdir(name):
             name = str(_POCKET)
-        self.name, self.revision, self.local = name, revision, os.path.isdir(name)
+        self.name = name
+        self.revision = revision
+        self.local = os.path.isdir(name)
         self.folder = Path(name)
-        self.unreached = ""  # for an error about a missing file, if only the cache could be asked
         if not self.local:
             self._find_snapshot()
         elif revision is not None:
@@ -50,75 +54,88 @@ class Source:
 
     @property
     def label(self) -> str:
+        """The short name that runs record: the hub id, or the last part of the folder's path."""
         return self.folder.resolve().name if self.local else self.name
 
     @property
     def full_name(self) -> str:
+        """The name that loads this source from any working directory."""
         return str(self.folder.resolve()) if self.local else self.name
 
     def has(self, file: str) -> bool:
-        """Of the descriptions, and what has been fetched."""
+        """Return whether a file is on the disk. A hub's weights are there only after `fetch`."""
         return (self.folder / file).is_file()
 
     def read(self, file: str) -> Config:
         return Config.read(self.folder / file)
 
     def fetch(self, *files: str) -> list[Path]:
-        """Where these files are, if they exist."""
+        """Download the files if needed, and return their paths, which may not exist."""
         if not self.local:
-            # At a commit the cache is final, about a file that is absent too.
+            # A commit never changes, so the cache's word is final, even that a file is absent.
             known = partial(huggingface_hub.try_to_load_from_cache, revision=self.revision)
+            unknown = [file for file in files if not known(self.name, file)]
             with ThreadPoolExecutor(_DOWNLOADS) as threads:
-                list(threads.map(self._download, (x for x in files if not known(self.name, x))))
+                list(threads.map(self._download, unknown))
         return [self.folder / file for file in files]
 
+    def refuse_gguf(self) -> None:
+        """Raise if a source that has no config looks like a checkpoint in GGUF."""
+        if "gguf" in self.label.lower() or any(self.folder.glob("*.gguf")):
+            raise ValueError(f"{self.name} is in GGUF, which is not supported; load the original")
+
     def _find_snapshot(self) -> None:
-        if config := next(filter(None, map(self._download, _CONFIGS)), None):
-            self.folder = config.parent
-            self.revision = self.folder.name  # its commit, so that a push can't mix two versions
-            self.fetch(*_DESCRIPTIONS)
-        elif self.unreached:
-            raise ValueError(f"model {self.name!r} is no folder{self.unreached}")
+        """Download the config, pin its commit, and download the other small files from there."""
+        config = next(filter(None, map(self._download, _CONFIGS)), None)
+        if config is None:
+            self.refuse_gguf()
+            raise ValueError(
+                f"model {self.name!r} is no folder, and neither the hub nor its cache gave a "
+                "config.json for it"
+            )
+        self.folder = config.parent
+        self.revision = self.folder.name  # the commit, so that a push can't mix two versions
+        self.fetch(*_DESCRIPTIONS)
 
     def _download(self, file: str) -> Path | None:
-        """None if it can't be had. Whoever needs it will say so."""
+        """Return a file's path in the cache, or None if neither the hub nor the cache has it."""
         try:
-            path = huggingface_hub.hf_hub_download(
-                self.name, file, revision=self.revision, local_files_only=bool(self.unreached)
-            )
-        except LocalEntryNotFoundError as error:
-            self._note_failure(file, error)
-        except EntryNotFoundError:
-            pass
+            return Path(huggingface_hub.hf_hub_download(self.name, file, revision=self.revision))
+        except EntryNotFoundError as error:
+            if _hub_failed(error):
+                warnings.warn(
+                    f"the hub gave no answer for {file} of {self.name}, so it is taken as absent",
+                    stacklevel=1,
+                )
+            return None
         except (OSError, ValueError) as error:
             cause = " ".join(str(error).split())
             raise ValueError(
                 f"model {self.name!r} is no folder, and the hub gave: {cause:.300}"
             ) from error
-        else:
-            return Path(path)
-        return None
-
-    def _note_failure(self, file: str, error: Exception) -> None:
-        response = getattr(error.__cause__, "response", None)
-        if response is not None and response.status_code in (403, 404):  # a mirror's "no such file"
-            return
-        if not (self.unreached or huggingface_hub.is_offline_mode()):
-            warnings.warn(
-                f"the hub gave no answer for {file} of {self.name}, so only the files in its cache "
-                "are used",
-                stacklevel=1,
-            )
-        self.unreached = "; the hub is out of reach, and its cache lacks some files"
 
 
-# In the order that transformers tries them: saving again can leave a stale index behind.
-_ENTRIES = (
+def _hub_failed(error: EntryNotFoundError) -> bool:
+    """Return whether a file may exist although the hub didn't give it.
+
+    huggingface_hub raises the same error for an outage as for a mirror's plain 403 or 404. Most
+    files are optional, so an outage could otherwise drop an adapter or an end token in silence.
+    """
+    if not isinstance(error, LocalEntryNotFoundError) or huggingface_hub.is_offline_mode():
+        return False
+    response = getattr(error.__cause__, "response", None)
+    return response is None or response.status_code not in (403, 404)
+
+
+# Files of weights, in the order that transformers tries them. The order matters, since saving a
+# model again can leave a stale index behind.
+_WEIGHT_FILES = (
     "model.safetensors",
     "model.safetensors.index.json",
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
+# The last part of a tensor's name that gives away a method of quantisation.
 _PACKED_BY = {
     "qweight": "GPTQ or AWQ",
     "absmax": "bitsandbytes",
@@ -127,10 +144,12 @@ _PACKED_BY = {
     "weight_scale": "compressed-tensors",
     "weight_scale_inv": "FP8",
 }
-_CURE = "load the original weights with quantize='w8a8', 'fp8' or 'int8'"
+_ADVICE = "load the original weights with quantize='w8a8', 'fp8' or 'int8'"
 
 
 class Stored(NamedTuple):
+    """A tensor on the disk, given by its file and its name in that file."""
+
     path: Path
     name: str
 
@@ -142,7 +161,7 @@ class Stored(NamedTuple):
         else:
             tensor = _unpickle(self.path)[self.name]
         if tensor.element_size() == 1:
-            raise ValueError(f"{self.path} has {self.name} quantised to {tensor.dtype}; {_CURE}")
+            raise ValueError(f"{self.path} has {self.name} quantised to {tensor.dtype}; {_ADVICE}")
         return tensor
 
 
@@ -170,7 +189,7 @@ def _names(path: Path) -> Iterable[str]:
 
 
 def find_files(source: Source, entries: Sequence[str]) -> list[Path]:
-    """The first of `entries` that exists or, if that is an index, its shards."""
+    """Fetch and return the first of `entries` that exists or, if that is an index, its shards."""
     for entry in entries:
         (path,) = source.fetch(entry)
         if path.is_file() and not entry.endswith(".json"):
@@ -184,15 +203,17 @@ def find_files(source: Source, entries: Sequence[str]) -> list[Path]:
 
 
 def model_files(source: Source, config: Config) -> list[Path]:
+    """Fetch and return the files of a model's weights, or an empty list if there are none."""
     named = config.of_type("transformers_weights", str, "")
-    return find_files(source, [named] if named else _ENTRIES)
+    return find_files(source, [named] if named else _WEIGHT_FILES)
 
 
 def locate(files: Iterable[Path]) -> dict[str, Stored]:
+    """Return where each tensor is stored, by name, and refuse weights that are quantised."""
     located = {name: Stored(path, name) for path in files for name in _names(path)}
     for path, name in located.values():
         if method := _PACKED_BY.get(name.rpartition(".")[2]):
-            raise ValueError(f"{path} has {name}, so it is quantised with {method}; {_CURE}")
+            raise ValueError(f"{path} has {name}, so it is quantised with {method}; {_ADVICE}")
     return {name: stored for name, stored in located.items() if not name.endswith("inv_freq")}
 
 
@@ -203,5 +224,5 @@ def refuse_quantized(config: Config) -> None:
             "MLX" if config.get("quantization") else settings.get("quant_method", "bitsandbytes")
         )
         raise ValueError(
-            f"{config.file} says that the weights are quantised with {method}; {_CURE}"
+            f"{config.file} says that the weights are quantised with {method}; {_ADVICE}"
         )

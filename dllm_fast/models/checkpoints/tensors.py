@@ -1,4 +1,4 @@
-"""A checkpoint's tensor names as views of a `Transformer`, which are filled a block at a time."""
+"""Copies a checkpoint's tensors into a `Transformer`, one block at a time."""
 
 import dataclasses
 from collections.abc import Iterator, Mapping
@@ -18,7 +18,7 @@ from dllm_fast.models.forward.transformer import Transformer
 
 
 def parts(layout: Layout, net: Transformer) -> Iterator[tuple[str, nn.Module]]:
-    """The modules that can be filled one at a time, each with the checkpoint's name for it."""
+    """Yield the modules that are filled one at a time, each after the checkpoint's name for it."""
     names = layout.names
     yield names.embedding, net.embedding
     yield from ((f"{names.layer}.{i}", block) for i, block in enumerate(net.blocks))
@@ -28,7 +28,10 @@ def parts(layout: Layout, net: Transformer) -> Iterator[tuple[str, nn.Module]]:
 
 
 def _fused(module: Any, sizes: Mapping[str, int]) -> dict[str, Tensor]:
-    """The weights and biases of the checkpoint's layers whose outputs `module` puts end to end."""
+    """Split a fused module's weight and bias into views, one for each of the checkpoint's layers.
+
+    `sizes` gives those layers' names and output sizes, in the order in which they are fused.
+    """
     return {
         f"{name}.{kind}": view
         for kind in ("weight", "bias")
@@ -37,7 +40,7 @@ def _fused(module: Any, sizes: Mapping[str, int]) -> dict[str, Tensor]:
     }
 
 
-def _block_slots(names: Names, block: Any, shape: Shape) -> dict[str, Tensor]:
+def _block_views(names: Names, block: Any, shape: Shape) -> dict[str, Tensor]:
     qkv = {names.q: shape.q_width, names.k: shape.kv_width, names.v: shape.kv_width}
     layers = [
         (block.attention_norm, {names.attention_norm: shape.width}),
@@ -59,28 +62,31 @@ def _block_slots(names: Names, block: Any, shape: Shape) -> dict[str, Tensor]:
     return found | {name: view for layer in layers for name, view in _fused(*layer).items()}
 
 
-def slots_of(layout: Layout, shape: Shape, name: str, part: Any) -> dict[str, Tensor]:
-    """Each tensor name under one of `parts`, and the view that it fills."""
+def _part_views(layout: Layout, shape: Shape, name: str, part: Any) -> dict[str, Tensor]:
+    """Return the view that each tensor of the checkpoint fills, for one of the `parts`."""
     if not name.startswith(layout.names.layer):
         return {f"{name}.weight": part.weight}
-    return {f"{name}.{key}": view for key, view in _block_slots(layout.names, part, shape).items()}
+    return {f"{name}.{key}": view for key, view in _block_views(layout.names, part, shape).items()}
 
 
 def slots(layout: Layout, net: Transformer) -> dict[str, Tensor]:
-    """Each tensor name of the checkpoint, and the view of `net` that it fills."""
-    each = (slots_of(layout, net.shape, *part) for part in parts(layout, net))
+    """Return the view of `net` that each tensor of the checkpoint fills, by the tensor's name."""
+    each = (_part_views(layout, net.shape, *part) for part in parts(layout, net))
     return {name: view for found in each for name, view in found.items()}
 
 
 def _settle_tie(
     layout: Layout, shape: Shape, located: Mapping[str, Stored], adapter: Adapter | None
 ) -> tuple[Shape, dict[str, Stored]]:
-    """As in transformers, either of a tied pair stands for both, and two that differ are untied.
+    """Decide whether the head shares the embedding's weight, and return the shape and tensors.
 
-    An adapter changes one and not the other, so it unties them too.
+    As in transformers, either tensor of a tied pair stands for both, and a pair that differs is
+    untied. An adapter that changes either tensor unties the pair too.
     """
-    embedding, head = pair = f"{layout.names.embedding}.weight", f"{layout.names.head}.weight"
-    found, saved = dict(located), [located[name] for name in pair if name in located]
+    pair = f"{layout.names.embedding}.weight", f"{layout.names.head}.weight"
+    embedding, head = pair
+    found = dict(located)
+    saved = [located[name] for name in pair if name in located]
     if not (shape.tied and saved):
         return shape, found
     found[embedding], found[head] = saved[0], saved[-1]
@@ -101,7 +107,11 @@ def read_transformer(
     adapter: Adapter | None,
     quantization: str | None,
 ) -> Transformer:
-    """Each block is allocated, filled, merged and quantised before the next is begun."""
+    """Build a `Transformer` from a checkpoint's tensors.
+
+    Each block is allocated, filled, merged with the adapter and quantised before the next block is
+    begun, which keeps the peak memory low.
+    """
     shape, located = _settle_tie(layout, shape, located, adapter)
     with torch.device("meta"):
         net = Transformer(shape)
@@ -113,7 +123,8 @@ def read_transformer(
 
     net.to(dtype or located[f"{layout.names.embedding}.weight"].read().dtype)
     for prefix, part in parts(layout, net):
-        _fill(slots_of(layout, shape, prefix, part.to_empty(device=device)), located, adapter)
+        part.to_empty(device=device)
+        _fill(_part_views(layout, shape, prefix, part), located, adapter)
         if quantization and isinstance(part, Block):
             quantize_block(part, quantization)
     if shape.tied:
@@ -125,13 +136,13 @@ def read_transformer(
 def _fill(
     targets: Mapping[str, torch.Tensor], located: Mapping[str, Stored], adapter: Adapter | None
 ) -> None:
-    for name, slot in targets.items():
+    for name, view in targets.items():
         tensor = located[name].read()
-        if tensor.shape != slot.shape:
+        if tensor.shape != view.shape:
             raise ValueError(
                 f"{located[name].path} has {name} as {list(tensor.shape)}, "
-                f"but config.json makes it {list(slot.shape)}"
+                f"but config.json makes it {list(view.shape)}"
             )
-        slot.copy_(tensor)
+        view.copy_(tensor)
         if adapter:
-            adapter.merge(name, slot)
+            adapter.merge(name, view)
