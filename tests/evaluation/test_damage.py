@@ -1,4 +1,4 @@
-"""A stored run that is damaged, mixed with another, or older than a correction."""
+"""A stored run that is damaged, mixed with another, or from another release."""
 
 import json
 import shutil
@@ -9,8 +9,7 @@ import pytest
 from dllm_fast import Sampler
 from dllm_fast.evaluation import read_run, runner
 from dllm_fast.evaluation.experiment import plan_experiment
-from tests.scripted import watched
-from tests.support import MODEL, ROOT, jsonl, text_of, tiny
+from tests.support import MODEL, ROOT, jsonl, tiny
 
 SUMS = [{"question": f"{i}+{i}?", "answer": f"Add.\n#### {2 * i}", "note": "x"} for i in range(6)]
 
@@ -33,12 +32,6 @@ def edit_manifest(folder, change):
     manifest = json.loads((folder / "manifest.json").read_text())
     change(manifest)
     (folder / "manifest.json").write_text(json.dumps(manifest))
-
-
-def as_version_1(folder, keep):
-    """Leaves the first `keep` records."""
-    edit_manifest(folder, lambda m: (m.pop("run"), m.pop("grader"), m.update(version=1)))
-    rewrite(folder, [{k: v for k, v in r.items() if k != "run"} for r in lines_of(folder)[:keep]])
 
 
 def test_nuls_in_a_trace_are_named(cli, stored):
@@ -135,50 +128,16 @@ def test_an_unused_column_may_change_before_a_run_resumes(cli, sums, tmp_path):
     assert "4 of 4 queries scored" in cli(*sums)
 
 
-def test_version_1_resumes_on_its_digest_of_every_column(cli, sums, tmp_path):
-    as_version_1(tmp_path / "run", keep=1)
-    # As the release that wrote version 1 computed it:
-    digest = "3069a59480fed2c609f50bd9f71b565410b7501d87fc9d56321906bfe181d914"
-    edit_manifest(tmp_path / "run", lambda m: m["data"].update(digest=digest))
-    assert "4 of 4 queries scored" in cli(*sums)
-    jsonl(tmp_path / "sums.jsonl", [row | {"note": "y"} for row in SUMS])
-    cli(*sums, error="that run counted every column")
-
-
 @pytest.mark.parametrize("keep", [1, 4])
-def test_a_corrected_grader_never_mixes_with_grades_that_it_would_change(cli, sums, tmp_path, keep):
-    as_version_1(tmp_path / "run", keep)
-    records = lines_of(tmp_path / "run")
-    records[0]["placements"][0] |= {"text": "#### Step 1\nIt is 42.", "answer": "1"}
-    rewrite(tmp_path / "run", records)
-    if keep == 4:  # finished, so nothing would be mixed
-        assert "4 of 4 queries scored" in cli(*sums)
-    else:
-        cli(*sums, error="gsm8k's grader has changed since")
-    assert lines_of(tmp_path / "run") == records
-
-
-def test_version_1_goes_on_with_the_prompt_that_it_began_with(tmp_path):
-    job = plan_experiment("countdown", tmp_path, {"gen_length": 2}, limit=2, shots=0)
-
-    def last_prompt():
-        model, passes = watched(tiny())
-        with pytest.warns(UserWarning, match="2 of 2 gold answers don't fit gen_length 2"):
-            runner.evaluate(job, lambda: model)
-        masked = [text_of(model, rows[0]) for rows in passes if rows[0].count(model.mask_id) == 2]
-        return masked[-1]
-
-    assert last_prompt().endswith("Output: __\n\n")
-    as_version_1(tmp_path, keep=1)
-    assert last_prompt().endswith("Output:__\n\n")
-
-
-def test_version_1_grows(cli, sums, tmp_path):
-    shutil.rmtree(tmp_path / "run")
-    cli(*sums, "--limit", 2)
-    as_version_1(tmp_path / "run", keep=2)
-    assert "3 of 3 queries scored" in cli(*sums, "--limit", 3)
-    assert read_run(tmp_path / "run").manifest["version"] == 1
+@pytest.mark.parametrize("older", [{"version": 1}, {"grader": 0}], ids=["format", "grader"])
+def test_another_releases_run_is_not_resumed_and_still_opens(cli, sums, tmp_path, older, keep):
+    folder = tmp_path / "run"
+    edit_manifest(folder, lambda manifest: manifest.update(older))
+    rewrite(folder, lines_of(folder)[:keep])
+    before = {path: path.read_bytes() for path in folder.iterdir()}
+    cli(*sums, error="was made by another release")
+    assert {path: path.read_bytes() for path in folder.iterdir()} == before
+    assert len(read_run(folder).records) == keep
 
 
 @pytest.mark.slow

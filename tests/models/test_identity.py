@@ -13,7 +13,7 @@ from dllm_fast.cli.options import ModelOptions
 from dllm_fast.evaluation import read_run
 from dllm_fast.models.identity import differing_part, of_files
 from tests.scripted import EXAMPLES
-from tests.support import FIXTURES, MODERNBERT, ROOT, jsonl, small, tiny
+from tests.support import FIXTURES, MODERNBERT, ROOT, small, tiny
 
 PROMPT = dllm_fast.Prompt([5], [[6]])
 
@@ -107,28 +107,6 @@ def test_version_1_fingerprints_fit_the_models_that_made_them(tmp_path):
     assert differing_part("llada", nothing, model.name, model.fingerprint) is None
     assert differing_part("dream", nothing, model.name, model.fingerprint) == "name"
     assert differing_part("llada", "", model.name, model.fingerprint) is None  # from `adapt`
-
-
-def test_a_version_1_run_resumes_under_the_defaults_of_newer_settings(cli, tmp_path):
-    folder = tmp_path / "run"
-    command = ["eval", "cipher", "--model", FIXTURES / "tiny-llada", "--limit=3", "--out", folder]
-    command += ["--steps=2"]
-    cli(*command)
-    manifest = json.loads((folder / "manifest.json").read_text()) | {"version": 1}
-    old = json.loads((ROOT / "tests/stored/run-v1/manifest.json").read_text())["settings"]
-    settings = {key: manifest["settings"][key] for key in old}
-    settings |= {"sampler": old["sampler"], "fingerprint": "d02b5727ce0b3cfd"}
-    edit(folder / "manifest.json", version=1, settings=settings)
-    first = json.loads((folder / "records-0.jsonl").read_text().splitlines()[0])
-    for placement in first["placements"]:
-        for score in ("answer", "masked", "least"):
-            del placement[f"{score}_confidence"]
-    jsonl(folder / "records-0.jsonl", [first])
-
-    cli(*command, "--cache=examples", error="cache None, not 'examples'")
-    cli(*command, "--stop-early", error="stop_early False, not True")
-    assert "Least confidence" not in cli(*command)
-    assert len(read_run(folder).records) == 3
 
 
 def test_the_stored_run_knows_the_real_model_that_made_it(modernbert):
