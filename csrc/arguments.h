@@ -5,8 +5,8 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <algorithm>
 #include <tuple>
-#include <variant>
 #include <vector>
 
 #include "dllm_fast/kernels.h"
@@ -20,8 +20,7 @@ using LogitsTuple = std::tuple<uintptr_t, int, int64_t, int64_t, int64_t, int64_
 using MatrixTuple = std::tuple<uintptr_t, int64_t, int64_t>;
 using PerRowTuple = std::tuple<int64_t, uintptr_t, int64_t>;
 using RuleTuple = std::tuple<int, int32_t, float, int32_t, std::vector<int32_t>, uint32_t>;
-using SamplingTuple =
-    std::tuple<float, float, int32_t, bool, PerRowTuple, std::variant<int32_t, PerRowTuple>>;
+using SamplingTuple = std::tuple<float, float, int32_t, bool, PerRowTuple, PerRowTuple>;
 using GuidanceTuple = std::tuple<uintptr_t, int64_t, int64_t, float>;
 using StepTuple = std::tuple<MatrixTuple, MatrixTuple, MatrixTuple, PerRowTuple, PerRowTuple,
                              RuleTuple, SamplingTuple, GuidanceTuple>;
@@ -47,20 +46,17 @@ inline PerRow to_per_row(const PerRowTuple& tuple) {
   return {value, pointer<int64_t>(data), stride};
 }
 
-inline void set_rule(Step& step, const RuleTuple& tuple) {
-  const auto& [order, block_length, threshold, mask_id, ids, deferred] = tuple;
-  step.rule = {Order{order}, block_length, threshold, mask_id, {-1, -1, -1}, deferred};
-  MoreSuppressed& more = step.more_suppressed;
-  if (ids.size() > kMaxSuppressed + kMaxMoreSuppressed) throw pybind11::value_error("too many ids");
-  for (size_t slot = 0; slot < ids.size(); ++slot) {
-    (slot < kMaxSuppressed ? step.rule.suppressed[slot] : more.ids[more.count++]) = ids[slot];
-  }
+inline Rule to_rule(const RuleTuple& tuple) {
+  const auto& [order, block_length, threshold, mask_id, suppressed, deferred] = tuple;
+  if (suppressed.size() > kMaxSuppressed) throw pybind11::value_error("too many suppressed ids");
+  Rule rule{Order{order}, block_length, threshold, mask_id, {}, deferred};
+  std::copy(suppressed.begin(), suppressed.end(), rule.suppressed);
+  return rule;
 }
 
-inline void set_sampling(Step& step, const SamplingTuple& tuple) {
+inline Sampling to_sampling(const SamplingTuple& tuple) {
   const auto& [temperature, top_p, top_k, rank_tempered, seed, offset] = tuple;
-  step.sampling = {temperature, top_p, top_k, rank_tempered, to_per_row(seed)};
-  step.row_offset = offset.index() ? to_per_row(std::get<1>(offset)) : PerRow{std::get<0>(offset)};
+  return {temperature, top_p, top_k, rank_tempered, to_per_row(seed), to_per_row(offset)};
 }
 
 inline Guidance to_guidance(const GuidanceTuple& tuple) {
@@ -69,12 +65,11 @@ inline Guidance to_guidance(const GuidanceTuple& tuple) {
 }
 
 inline Step to_step(const StepTuple& tuple) {
-  const auto& [tokens, unmask_step, trace, k, now, rule, sampling, guidance] = tuple;
-  Step step{to_matrix<int64_t>(tokens), to_matrix<int64_t>(unmask_step), to_matrix<float>(trace),
-            to_per_row(k), to_per_row(now), {}, {}, to_guidance(guidance)};
-  set_rule(step, rule);
-  set_sampling(step, sampling);
-  return step;
+  const auto& [tokens, unmask_step, trace, k, step, rule, sampling, guidance] = tuple;
+  return {to_matrix<int64_t>(tokens), to_matrix<int64_t>(unmask_step),
+          to_matrix<float>(trace),    to_per_row(k),
+          to_per_row(step),           to_rule(rule),
+          to_sampling(sampling),      to_guidance(guidance)};
 }
 
 }  // namespace dllm_fast::python

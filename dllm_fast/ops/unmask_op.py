@@ -126,7 +126,6 @@ def unmask_step(
         check_tensor("unconditional", unconditional, shape, logits.dtype, device)
     if seed is None and (temperature or order == "random"):
         seed = torch.randint(MAX_SEED, shape[:1], device=device)
-    offsets, offset = _per_row("offset", offset, _MAX_OFFSET, logits)
 
     torch.ops.dllm_fast.unmask_step.default(
         _detached(logits),
@@ -147,10 +146,9 @@ def unmask_step(
         0 if top_k is None or top_k >= shape[2] else top_k,
         rank_tempered,
         *((None, 0) if seed is None else _per_row("seed", seed, MAX_SEED, logits)),
-        offset,
+        *_per_row("offset", offset, _MAX_OFFSET, logits),
         _detached(unconditional) if guidance and unconditional is not None else None,
         guidance,
-        offsets,
     )
     return trace
 
@@ -217,16 +215,16 @@ def _run(
     banned: list[int],
     deferred: list[int],
     backend: str | None,
-    temperature: float = 0.0,
-    top_p: float = 1.0,
-    top_k: int = 0,
-    rank_tempered: bool = False,
-    seeds: Tensor | None = None,
-    seed: int = 0,
-    offset: int = 0,
-    unconditional: Tensor | None = None,
-    guidance: float = 0.0,
-    offsets: Tensor | None = None,
+    temperature: float,
+    top_p: float,
+    top_k: int,
+    rank_tempered: bool,
+    seeds: Tensor | None,
+    seed: int,
+    offsets: Tensor | None,
+    offset: int,
+    unconditional: Tensor | None,
+    guidance: float,
 ) -> None:
     """The op on real tensors, and the checks that only they allow."""
     implementation = get_backend(backend, logits.device)
@@ -270,10 +268,9 @@ torch.library.define(
     "dllm_fast::unmask_step",
     "(Tensor logits, Tensor(a!) tokens, Tensor(b!) unmask_step, Tensor(c!) trace, Tensor? ks,"
     " SymInt k, Tensor? steps, SymInt step, str order, SymInt block_length, float threshold,"
-    " SymInt mask_id, SymInt[] banned, SymInt[] deferred, str? backend, float temperature=0.0,"
-    " float top_p=1.0, SymInt top_k=0, bool rank_tempered=False, Tensor? seeds=None,"
-    " SymInt seed=0, SymInt offset=0, Tensor? unconditional=None, float guidance=0.0,"
-    " Tensor? offsets=None) -> ()",
+    " SymInt mask_id, SymInt[] banned, SymInt[] deferred, str? backend, float temperature,"
+    " float top_p, SymInt top_k, bool rank_tempered, Tensor? seeds, SymInt seed, Tensor? offsets,"
+    " SymInt offset, Tensor? unconditional, float guidance) -> ()",
 )
 torch.library.impl("dllm_fast::unmask_step", "default", _run)
 torch.library.register_fake("dllm_fast::unmask_step", lambda *arguments: None)

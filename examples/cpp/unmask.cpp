@@ -1,4 +1,4 @@
-// Unmask three positions, one a step, with no Python and no torch.
+// Unmasks three positions, one at each step, with no Python and no torch.
 #include <dllm_fast/kernels.h>
 
 #include <cinttypes>
@@ -15,7 +15,9 @@ int main() {
   int64_t tokens[kLength] = {kMask, kMask, kMask}, when[kLength] = {-1, -1, -1};
   float trace[kLength];
   Step step{{tokens, kLength, 1}, {when, kLength, 1}, {trace, kLength, 1}, /*k=*/{1}, {}, {}};
-  step.rule.mask_id = kMask;  // step.sampling has a temperature and filters; this stays greedy
+  step.rule.mask_id = kMask;
+  // The step is greedy and bans nothing. For a draw, set step.sampling.temperature. To ban up to
+  // eight tokens, set step.rule.suppressed[0], [1] and so on.
   std::vector<std::byte> workspace(cpu::workspace_bytes(1, kLength));
 
   for (step.step.value = 0; step.step.value < kLength; ++step.step.value) {

@@ -94,10 +94,10 @@ DLLM_INLINE Choice draw(Reader& reader, const Row<T>& row, const Summary<Real>& 
   // A deferred id can be drawn, so it counts for the filters; it only stays out of the ranking.
   HeldOut barred(step);
   Summary<Real> allowed = scanned;
-  for (int slot = 0; slot < kSuppressedSlots; ++slot) {
+  for (int slot = 0; slot < kMaxSuppressed; ++slot) {
     if (!is_deferred(rule, slot)) continue;
     barred.ids[slot] = -1;
-    allowed = merge(allowed, held_entry<Real>(row, suppressed(step, slot)));
+    allowed = merge(allowed, held_entry<Real>(row, rule.suppressed[slot].value));
   }
   const Verdict greedy = judge(scanned, row, step);
   if (greedy.confidence != greedy.confidence || allowed.max == -kInf) return greedy.choice;
@@ -138,8 +138,8 @@ DLLM_INLINE Choice draw(Reader& reader, const Row<T>& row, const Summary<Real>& 
     const Real runner_up = softmax.weight<Real>(scanned.second);
     const auto mass_of = [&](int piece) {
       Real mass = contested ? runner_up * reader.piece_mass(piece) : 0;
-      for (int slot = 0; slot < kSuppressedSlots && rule.deferred >> slot; ++slot) {
-        if (is_deferred(rule, slot)) mass += weight_in(piece, suppressed(step, slot));
+      for (int slot = 0; slot < kMaxSuppressed && rule.deferred >> slot; ++slot) {
+        if (is_deferred(rule, slot)) mass += weight_in(piece, rule.suppressed[slot].value);
       }
       return mass + weight_in(piece, best);
     };

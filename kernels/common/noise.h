@@ -28,7 +28,7 @@ DLLM_INLINE Noise noise_of(const Step& step, int64_t b, int32_t position) {
   const Sampling& sampling = step.sampling;
   const uint64_t stream = scramble(scramble(at(sampling.seed, b)) + (sampling.seed.data ? 0 : b));
   const uint64_t when = static_cast<uint64_t>(step_number(step, b)) << 32;
-  const uint64_t start = static_cast<uint64_t>(at(step.row_offset, b)) + sampling.offset;
+  const auto start = static_cast<uint64_t>(at(sampling.offset, b));
   const uint64_t bits = scramble(stream + when + start + position);
   return {static_cast<float>(bits >> 40 | 1) * 0x1p-24f, static_cast<int32_t>(bits & 0x3fffffff)};
 }

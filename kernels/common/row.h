@@ -14,22 +14,13 @@ DLLM_INLINE Value guide(Value conditional, Value unconditional, float weight) {
   return conditional == -kInf ? conditional : mixed;
 }
 
-inline constexpr int kSuppressedSlots = kMaxSuppressed + kMaxMoreSuppressed;
-
-// The id in a slot, or -1.
-DLLM_INLINE int32_t suppressed(const Step& step, int slot) {
-  if (slot < kMaxSuppressed) return step.rule.suppressed[slot];
-  const MoreSuppressed& more = step.more_suppressed;
-  return slot - kMaxSuppressed < more.count ? more.ids[slot - kMaxSuppressed] : -1;
-}
-
 // Unused slots are -1. The spare one lets a draw hold out the best token as well.
 struct HeldOut {
-  static constexpr int kMask = kSuppressedSlots, kSpare = kMask + 1, kSlots = kSpare + 1;
+  static constexpr int kMask = kMaxSuppressed, kSpare = kMask + 1, kSlots = kSpare + 1;
   int32_t ids[kSlots];
 
   DLLM_INLINE explicit HeldOut(const Step& step, int32_t spare = -1) {
-    for (int slot = 0; slot < kSuppressedSlots; ++slot) ids[slot] = suppressed(step, slot);
+    for (int slot = 0; slot < kMaxSuppressed; ++slot) ids[slot] = step.rule.suppressed[slot].value;
     ids[kMask] = step.rule.mask_id;
     ids[kSpare] = spare;
   }

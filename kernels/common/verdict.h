@@ -62,9 +62,10 @@ DLLM_INLINE Verdict judge(const Summary<Real>& scanned, const Row<T>& row, const
   const Rule& rule = step.rule;
   const Summary<Real> ranked = merge(scanned, held_entry<Real>(row, rule.mask_id));
   Summary<Real> whole = ranked, best = scanned;
-  for (int slot = 0; slot < kSuppressedSlots; ++slot) {
-    if (suppressed(step, slot) < 0) continue;
-    const Summary<Real> entry = held_entry<Real>(row, suppressed(step, slot));
+  for (int slot = 0; slot < kMaxSuppressed; ++slot) {
+    const int32_t id = rule.suppressed[slot].value;
+    if (id < 0) continue;
+    const Summary<Real> entry = held_entry<Real>(row, id);
     whole = merge(whole, entry);
     if (is_deferred(rule, slot) && beats(entry, best)) best = entry;
   }

@@ -37,11 +37,12 @@ def test_opcheck(target):
     logits, tokens, when = fresh(device)
     step = logits, tokens, when, torch.zeros(2, 6, device=device), tokens[:, 0] - 3, 0, None, 4
     rule = "margin", 4, 0.9, 5, [1], [2], name
-    sampling = 0.7, 0.9, 50, True, tokens[:, 0] + 1, 0, 2, logits.flip(1), 1.5, tokens[:, 1] + 2
+    greedy = 0.0, 1.0, 0, False, None, 0, None, 0, None, 0.0
+    sampling = 0.7, 0.9, 50, True, tokens[:, 0] + 1, 0, tokens[:, 1] + 2, 0, logits.flip(1), 1.5
     for op, arguments in (
         ("confidence", (logits, name)),
         ("log_probability", (logits, tokens, name)),
-        ("unmask_step", (*step, *rule)),
+        ("unmask_step", (*step, *rule, *greedy)),
         ("unmask_step", (*step, *rule, *sampling)),
     ):
         verdicts = torch.library.opcheck(getattr(torch.ops.dllm_fast, op), arguments)

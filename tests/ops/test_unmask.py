@@ -97,15 +97,12 @@ def test_route_defers_every_end_token_of_a_model_with_five(backend):
         assert (placement.tokens, placement.unmask_step[2]) == ([5, 4, 6], turn)
 
 
-def test_a_cpp_initialiser_that_ends_with_the_guidance_keeps_its_meaning():
+def test_a_short_list_of_suppressed_ids_in_cpp_does_not_suppress_token_0():
     program = """#include <dllm_fast/kernels.h>
     using namespace dllm_fast;
-    constexpr Step s = {nullptr, 0, 0, nullptr, 0, 0, nullptr, 0, 0, 1, nullptr, 1, 2, nullptr, 1,
-                        Order::kMargin, 8, 0.5f, 3, 4, 5, 6, 1u,
-                        0.7f, 0.9f, 50, true, 11, nullptr, 1, 12, nullptr, 13, 14, 1.5f};
-    static_assert(kMaxSuppressed == 3 && s.rule.suppressed[2] == 6 && s.rule.deferred == 1);
-    static_assert(s.sampling.offset == 12 && s.guidance.weight == 1.5f);
-    static_assert(s.more_suppressed.count == 0 && s.row_offset.value == 0 && !s.row_offset.data);
+    constexpr Rule none, two = {Order::kMargin, 8, 0.5f, 3, {4, 5}};
+    static_assert(none.suppressed[0].value == -1 && two.suppressed[1].value == 5);
+    static_assert(two.suppressed[2].value == -1 && two.suppressed[kMaxSuppressed - 1].value == -1);
     """
     command = ["g++", "-std=c++17", "-fsyntax-only", f"-I{ROOT}/kernels/include", "-xc++", "-"]
     assert subprocess.run(command, input=program, text=True).returncode == 0

@@ -15,9 +15,8 @@ namespace dllm_fast {
 enum class DType : int32_t { kFloat32, kBFloat16, kFloat16 };
 enum class Order : int32_t { kConfidence, kMargin, kEntropy, kRandom };
 
-inline constexpr int kMaxLength = 4096;  // answer positions of one row in unmask_step
-inline constexpr int kMaxSuppressed = 3;
-inline constexpr int kMaxMoreSuppressed = 5;
+inline constexpr int kMaxLength = 4096;   // answer positions of one row in unmask_step
+inline constexpr int kMaxSuppressed = 8;  // banned and deferred ids together
 
 // [batch, length, vocab]; the vocabulary is contiguous and has 1 to 2^30 entries.
 struct Logits {
@@ -41,6 +40,13 @@ struct PerRow {
   int64_t stride = 1;
 };
 
+// A token id, or -1 for none. This is a struct so that the entries which a short list such as
+// {4, 5} leaves out are none. As plain integers they would be token 0.
+struct OptionalId {
+  constexpr OptionalId(int32_t id = -1) : value(id) {}
+  int32_t value;
+};
+
 // Which positions go first, and with which tokens. Ids are distinct; -1 is "none".
 struct Rule {
   Order order = Order::kConfidence;
@@ -52,7 +58,7 @@ struct Rule {
   int32_t mask_id = -1;
   // Left out of the softmax that ranks positions. An id is never committed unless its bit is set
   // in `deferred`; then a position that predicts it goes last.
-  int32_t suppressed[kMaxSuppressed] = {-1, -1, -1};
+  OptionalId suppressed[kMaxSuppressed] = {};
   uint32_t deferred = 0;
 };
 
@@ -68,7 +74,7 @@ struct Sampling {
   // A draw, and a turn in Order::kRandom, is a function of the row's seed, the step and
   // offset + position. Where all rows have one seed, it is one of the row's index too.
   PerRow seed = {0};
-  int32_t offset = 0;
+  PerRow offset = {0};
 };
 
 // Tokens and turns come from logits + weight * (logits - unconditional). The trace does not.
@@ -76,12 +82,6 @@ struct Guidance {
   const void* unconditional = nullptr;  // of the logits' type and shape; null for no guidance
   int64_t batch_stride = 0, position_stride = 0;
   float weight = 0;
-};
-
-// Rule::suppressed, continued: bit kMaxSuppressed + i of Rule::deferred is that of ids[i].
-struct MoreSuppressed {
-  int32_t count = 0;
-  int32_t ids[kMaxMoreSuppressed] = {};
 };
 
 struct Step {
@@ -93,8 +93,6 @@ struct Step {
   Rule rule;
   Sampling sampling = {};
   Guidance guidance = {};
-  PerRow row_offset = {0};  // added to sampling.offset, where the rows' windows differ
-  MoreSuppressed more_suppressed = {};
 };
 
 // In both namespaces, `confidence` fills two contiguous [batch, length] arrays. A row with a NaN,
