@@ -17,7 +17,7 @@ EXAMPLES: Varied = ("examples", "own_examples")
 SHOTS: Varied = (*EXAMPLES, "shots")
 LENGTH: Varied = ("gen_length", "steps")
 TASK: Varied = (
-    *("task", "data", "template", "separator", "instruction", "stop", "tokenization"),
+    *("task", "data", "template", "separator", "instruction", "stop"),
     *EXAMPLES,
     *LENGTH,
 )
@@ -30,12 +30,13 @@ def conditions(run: Run) -> Json:
         "data": run.manifest["data"]["digest"],
         "examples": run.manifest["examples"],
     }
-    idle = ["limit", "seed", "example_seed", "attention", "traces"]
+    ignored = ["limit", "seed", "example_seed", "attention", "traces"]
+    ignored += ["tokenization"]  # some older runs say "whole", which is how every new run is made
     if run.exhaustive:  # both scores are stored, and the positions follow from the shots
-        idle += ["score", "positions"]
+        ignored += ["score", "positions"]
     if not found["sampler"]["temperature"] and found["sampler"]["order"] != "random":
         found["sampler"] = found["sampler"] | {"seed": None}
-    return {key: value for key, value in found.items() if key not in idle}
+    return {key: value for key, value in found.items() if key not in ignored}
 
 
 def families(

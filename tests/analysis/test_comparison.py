@@ -8,6 +8,7 @@ import pytest
 
 from dllm_fast import Sampler
 from dllm_fast.analysis.comparison import compare, comparison_tables
+from dllm_fast.analysis.grouping import families
 from dllm_fast.evaluation import evaluate
 from tests.analysis.runs import make_run
 from tests.support import ROOT, tiny
@@ -62,6 +63,12 @@ def test_only_a_difference_that_passes_the_test_is_stated_and_with_its_sign():
 )
 def test_the_settings_that_differ_are_named_and_idle_ones_are_not(change, named):
     assert compare(static([1, 0]), static([1, 0], **change))["settings"] == named
+
+
+def test_a_run_that_stored_its_tokenization_goes_with_a_new_run_of_the_same_settings():
+    older, new = static([1, 0], tokenization="whole"), static([1, 0])
+    assert compare(older, new)["settings"] == {}
+    assert len(families([older, new], varied=())) == 1
 
 
 def test_in_other_data_a_query_is_known_by_its_text():
