@@ -11,39 +11,23 @@ from torch import Tensor, nn
 from benchmarks.measure import Work, medians
 from benchmarks.stages import Figure
 from dllm_fast import Model
+from dllm_fast.analysis.flops import Size, count_flops
 from dllm_fast.decoding.token_pool import ScheduledRow
 from dllm_fast.engine.model_runner import ModelRunner
 from dllm_fast.models.forward.onednn import PackedLinear, can_pack, pack
 from dllm_fast.models.forward.packed_batch import BatchRow
-from dllm_fast.models.forward.shape import Shape
 from dllm_fast.models.forward.w8a8 import onednn_product
 
 PLACEMENTS = 5
 
 
 class Pass(NamedTuple):
+    """The sizes of one forward pass. Each count of tokens is for one row."""
+
     rows: int
-    tokens: int  # of a row, as are the next two
-    computed: int
-    wanted: int
-
-    def product_flops(self, shape: Shape) -> int:
-        """Return the FLOPs of the layers' products."""
-        project = shape.width * (shape.q_width + 2 * shape.kv_width)
-        mix = shape.q_width * shape.width + 3 * shape.width * shape.mlp
-        return 2 * self.rows * (self.computed * shape.layers * project + self._mixed(shape) * mix)
-
-    def attention_flops(self, shape: Shape) -> int:
-        return 4 * self.rows * self._mixed(shape) * self.tokens * shape.q_width
-
-    def flops(self, shape: Shape) -> int:
-        """Return the FLOPs of the layers' products, their attention and the head."""
-        head = 2 * self.rows * self.wanted * shape.width * shape.vocab
-        return self.product_flops(shape) + self.attention_flops(shape) + head
-
-    def _mixed(self, shape: Shape) -> int:
-        """Past its keys and values, the last layer computes the wanted tokens alone."""
-        return self.computed * (shape.layers - 1) + self.wanted
+    tokens: int
+    computed: int  # the tokens that go through the layers; the KV cache holds the others
+    wanted: int  # the tokens that get logits
 
     def bytes(self, net: Any) -> int:
         """The weights, and each row's keys and values, once."""
@@ -126,7 +110,9 @@ def against_floors(
     seconds = {}
     for name, work in as_works(model, passes).items():
         seconds |= medians({name: work}, model.device, 10)
-        floor = max(passes[name].bytes(net) / rate, passes[name].flops(net.shape) / peak)
+        each = passes[name]
+        flops = count_flops(Size.of(net.shape), each.tokens, each.wanted, each.computed)
+        floor = max(each.bytes(net) / rate, each.rows * flops.total / peak)
         yield Figure(
             f"{name}, over its floor", seconds[name] / floor, at_most=1.3, seconds=seconds[name]
         )

@@ -3,28 +3,15 @@
 import dataclasses
 from collections.abc import Iterator
 
-import torch
 from torch import Tensor
-from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.floors import matmul_peak
 from benchmarks.measure import Stopwatch, medians
 from benchmarks.plain import plain_decode
-from benchmarks.shapes import plain_twin, random_model
 from benchmarks.workload import Workload
 from dllm_fast import decode, route
-from dllm_fast.models.forward.transformer import Shape, Transformer
-
-
-def pass_flops(shape: Shape, tokens: int, gen_length: int) -> tuple[int, int]:
-    """Of our pass and of the official one, counted on the meta device."""
-    net = random_model(shape, "meta", torch.bfloat16).forward
-    ids = torch.zeros(1, tokens, dtype=torch.int64, device="meta")
-    with FlopCounterMode(display=False) as ours:
-        net(ids, ids[:, :gen_length])
-    with FlopCounterMode(display=False) as plain:
-        plain_twin(net)(ids)
-    return ours.get_total_flops(), plain.get_total_flops()
+from dllm_fast.analysis.flops import Size, count_flops
+from dllm_fast.models.forward.transformer import Transformer
 
 
 def measure(work: Workload, rounds: int = 3) -> dict[str, float]:
@@ -58,7 +45,9 @@ def measure(work: Workload, rounds: int = 3) -> dict[str, float]:
         "outside_forward": 1 - sum(inside.spans) / sum(whole.spans),
     }
     if type(model.forward) is Transformer:  # a diffusion model, and not ModernBERT
-        ours, plain = pass_flops(model.forward.shape, len(row.ids), length)
+        size, tokens = Size.of(model.forward.shape), len(row.ids)
+        ours = count_flops(size, tokens, wanted=length).total
+        plain = count_flops(size, tokens, wanted=tokens).total
         found["flops_to_plain"] = ours / plain
         found["of_matmul_peak"] = (
             ours / seconds["static"] / matmul_peak(model.forward.embedding.weight)

@@ -17,10 +17,11 @@ from unittest import mock
 import torch
 
 from benchmarks.caches import Case, prompt_of
-from benchmarks.floors import Pass, best_products
+from benchmarks.floors import best_products
 from benchmarks.measure import Stopwatch, Work, medians
 from benchmarks.shapes import SHAPES, random_model
 from dllm_fast import Model, environment, route
+from dllm_fast.analysis.flops import Size, count_flops
 from dllm_fast.formats.tables import Table, show
 from dllm_fast.models.forward import onednn
 from dllm_fast.models.forward.attention.interface import Attention
@@ -89,18 +90,18 @@ class _Floor:
     """Adds up the arithmetic of a model's passes by type, and samples each type's product rate."""
 
     def __init__(self, net: Any) -> None:
-        self._shape, self._dtype = net.shape, net.like.dtype
-        self._of_weights = torch.int8 if net.quantization == "w8a8" else self._dtype
-        self._products = {x: best_products(x) for x in {self._of_weights, self._dtype}}
+        self._size = Size.of(net.shape)
+        self._dtype = net.like.dtype
+        self._weight_dtype = torch.int8 if net.quantization == "w8a8" else self._dtype
+        self._products = {x: best_products(x) for x in {self._weight_dtype, self._dtype}}
         self._flops = Counter[torch.dtype]()
         self._rates = defaultdict[torch.dtype, list[float]](list)
 
     def add(self, batch: PackedBatch) -> None:
         for group in batch.attention_groups:
-            each = Pass(group.rows, group.keys, group.queries, group.wanted)
-            attention = each.attention_flops(self._shape)
-            self._flops[self._dtype] += attention
-            self._flops[self._of_weights] += each.flops(self._shape) - attention
+            row = count_flops(self._size, group.keys, group.wanted, computed=group.queries)
+            self._flops[self._dtype] += group.rows * row.attention
+            self._flops[self._weight_dtype] += group.rows * row.weights
         for dtype, (works, flops) in self._products.items():
             self._rates[dtype].append(flops / min(medians(works, "cpu", 1).values()))
 

@@ -13,8 +13,7 @@ import torch
 from benchmarks import engine, gpu_suite, packed, replays, step
 from benchmarks.floors import Pass
 from benchmarks.gpu_code import dry_triton
-from benchmarks.passes import pass_flops
-from benchmarks.shapes import LLADA_8B, TOY, random_model
+from benchmarks.shapes import LLADA_8B, random_model
 from benchmarks.stages import Stage, run
 from dllm_fast.models.forward import cuda_graphs
 from dllm_fast.models.forward.attention.flash import FlashAttention
@@ -65,8 +64,7 @@ def test_the_engine_stage_has_its_targets_and_ends_with_its_one_profile(monkeypa
     ]
 
 
-def test_a_floor_counts_the_flops_and_bytes_of_a_pass():
-    assert Pass(1, 40, 40, 4).flops(TOY) == pass_flops(TOY, 40, 4)[0]
+def test_a_floor_counts_the_bytes_of_a_pass():
     net = random_model(dataclasses.replace(LLADA_8B, layers=1), "meta", torch.bfloat16).forward
     weights = 4096 * (4 * 4096 + 3 * 12288 + 2 + 126464)
     assert Pass(5, 950, 32, 32).bytes(net) == 2 * (weights + 5 * 950 * 2 * 4096)

@@ -7,7 +7,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from dllm_fast.analysis.flops import Size, read_size
+from dllm_fast.analysis.flops import Size, count_flops, read_size
 from dllm_fast.analysis.sweeps import sensitivities
 from dllm_fast.checks import check_choice, check_int
 from dllm_fast.decoding.sampler import Sampler
@@ -139,7 +139,9 @@ def _cost(cell: Cell, size: Size) -> _Cost:
     passes = queries * placements * (steps + 1)
     passes += (min(queries, STATIC_TIMINGS) + min(queries, cell.attention) * placements) * steps
     tokens = cell.shots * typical.example_tokens + typical.query_tokens + cell.gen_length
-    seconds = passes * size.flops(tokens, cell.gen_length) / (TFLOPS * 1e12)
+    # Not every forward trims its last layer, so the estimate doesn't count on that saving.
+    flops = count_flops(size, tokens, cell.gen_length, trimmed=False).total
+    seconds = passes * flops / (TFLOPS * 1e12)
     return _Cost(queries, passes, seconds / 3600)
 
 

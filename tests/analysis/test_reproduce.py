@@ -8,7 +8,7 @@ import pytest
 
 from dllm_fast.analysis import paper
 from dllm_fast.analysis.figures.style import Chart
-from dllm_fast.analysis.flops import read_size
+from dllm_fast.analysis.flops import count_flops, read_size
 from dllm_fast.evaluation import read_run
 from tests.analysis.runs import grades, make_run
 from tests.commands import on_two_ranks, run_command
@@ -148,7 +148,9 @@ def test_gpu_hours_follow_from_the_models_size(llada_8b):
 
 def test_a_masked_lms_size_is_read_too(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "distilbert", "dim": 12, "n_layers": 2}')
-    assert read_size(str(tmp_path)).flops(1, 0) == 2 * (2 * 12 * 144 + 4 * 12)
+    assert count_flops(read_size(str(tmp_path)), 1, 0, trimmed=False).total == 2 * (
+        2 * 12 * 144 + 4 * 12
+    )
 
 
 def test_a_folder_with_no_config_is_refused_in_one_line(tmp_path):

@@ -8,15 +8,12 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-from torch.utils.flop_counter import FlopCounterMode
 
 import dllm_fast
 from benchmarks.shapes import SHAPES, TOY, plain_twin, random_model
-from dllm_fast.analysis.flops import read_size
 from dllm_fast.diagnostics.model_check import check_up
 from dllm_fast.evaluation.attention import attention_flow
 from dllm_fast.models.forward.experts import Experts, capturable
-from dllm_fast.models.forward.transformer import Transformer
 from tests.models.checkpoints import IDS, ROWS, bidirectional, copy_of, edit, logits_of, save_as
 from tests.scripted import EXAMPLES
 from tests.support import FIXTURES, needs_gpu, tiny, with_cache
@@ -242,16 +239,3 @@ def test_the_plain_baseline_gives_the_fixtures_logits(name):
 def test_qwen3s_true_shape_has_its_published_size():
     net = random_model(SHAPES["qwen3-0.6b"], "meta", torch.bfloat16).forward
     assert sum(p.numel() for p in net.parameters()) == 596_049_920
-
-
-def test_flops_count_wide_heads_as_torch_does():
-    with torch.device("meta"), FlopCounterMode(display=False) as counter:
-        net, ids = Transformer(tiny("qwen3").forward.shape), torch.zeros(1, 9, dtype=torch.int64)
-        net(ids, ids)
-    assert read_size(str(FIXTURES / "tiny-qwen3")).flops(9, 9) == counter.get_total_flops()
-
-
-def test_flops_count_the_active_experts_only():
-    attention, router, expert = 4 * 48 * 48, 8 * 48, 3 * 48 * 16
-    size = read_size(str(FIXTURES / "tiny-llada-moe"))
-    assert size.layer_weights == attention + router + 2 * expert

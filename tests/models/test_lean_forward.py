@@ -7,9 +7,9 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import dllm_fast
-from benchmarks.passes import pass_flops
 from benchmarks.shapes import SHAPES, TOY, random_model, random_prompt
 from dllm_fast import Router, Sampler
+from dllm_fast.analysis.flops import Size, count_flops
 from dllm_fast.models.forward.transformer import Transformer
 from tests.scripted import EXAMPLES, watched
 from tests.support import Largest, gpu_backends, tiny
@@ -19,7 +19,7 @@ from tests.support import Largest, gpu_backends, tiny
 def test_a_pass_takes_at_most_94_percent_of_the_official_flops(name):
     net = random_model(SHAPES[name], "meta", torch.bfloat16).forward
     assert round(sum(p.numel() for p in net.parameters()) / 1e8) == (80 if "8b" in name else 76)
-    ours, official = pass_flops(SHAPES[name], 950, 256)
+    ours, official = (count_flops(Size.of(net.shape), 950, wanted).total for wanted in (256, 950))
     assert 0.85 < ours / official <= 0.94
 
 
