@@ -1,5 +1,5 @@
-// Python tuples to the kernels' structs. Addresses are integers, so no torch header is needed;
-// dllm_fast/ops/native.py builds the tuples from tensors that have been checked.
+// Converts Python tuples to the structs of kernels.h. Addresses arrive as integers, so no torch
+// header is needed. dllm_fast/ops/native.py builds the tuples from tensors that have been checked.
 #pragma once
 
 #include <pybind11/pybind11.h>

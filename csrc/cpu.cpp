@@ -1,3 +1,5 @@
+// The extension `dllm_fast._cpu`. Each function converts its arguments, releases the GIL and calls
+// the function of the same name in kernels/cpu/ops.cpp.
 #include "arguments.h"
 #include "cpu/attention.h"
 #include "cpu/rope.h"

@@ -1,3 +1,5 @@
+// The extension `dllm_fast._cuda`. Each function converts its arguments, releases the GIL and calls
+// the function of the same name in kernels/cuda/ops.cu.
 #include <stdexcept>
 #include <string>
 

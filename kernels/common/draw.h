@@ -1,17 +1,19 @@
-// A position's token and rank under a temperature and filters, with nothing of vocabulary size
-// sorted or stored: find the filters' cut-off, weigh what is left in pieces, pick a piece by its
-// mass, and read that piece again. The token is the inverse CDF, in id order, of one uniform
-// number.
+// Finds a position's token and rank under a temperature, top-k or top-p. Nothing of the
+// vocabulary's size is sorted or stored. The token is the inverse CDF, in the order of the ids, of
+// one uniform number:
+//   1. Find the filters' cut-off, which is the least logit that they keep.
+//   2. Cut the vocabulary into pieces, and add up the probability mass that is kept in each.
+//   3. Pick a piece by its mass, and read that piece again to find the token.
 //
-// The passes over the row belong to the device. A `Reader` has:
-//   kth_largest(held, max, k)               the cut-off of top-k
-//   nucleus(held, summary, softmax, top_p)  that of top-p, or softmax.cutoff if that is higher
-//   weigh(held, softmax, rank_scale)        the Sums at rank_scale; it notes each piece's mass
-//   piece_mass(i), piece_size(), kPieces
-//   find(held, softmax, piece, target)      the id at which a piece's mass passes target, or -1
+// Each device has its own `Reader`, in cpu/reader.h and cuda/reader.cuh, for the passes over a row:
+//   kth_largest(held, max, k)               returns the cut-off of top-k
+//   nucleus(held, summary, softmax, top_p)  returns that of top-p, or softmax.cutoff if higher
+//   weigh(held, softmax, rank_scale)        returns the Sums at rank_scale, and records masses
+//   piece_mass(i), piece_size(), kPieces    describe the pieces that `weigh` has recorded
+//   find(held, softmax, piece, target)      returns the id where the mass passes target, or -1
 #pragma once
 
-#include "common/verdict.h"
+#include "common/decision.h"
 
 namespace dllm_fast {
 
@@ -19,12 +21,12 @@ DLLM_INLINE bool filters_by_count(const Sampling& sampling, int64_t vocab) {
   return 0 < sampling.top_k && sampling.top_k < vocab;
 }
 
-// Whether `judge` alone won't do.
+// Returns whether a temperature or a filter is set, so that `greedy_decision` is not enough.
 DLLM_INLINE bool needs_draw(const Sampling& sampling, int64_t vocab) {
   return sampling.temperature > 0 || sampling.top_p < 1 || filters_by_count(sampling, vocab);
 }
 
-// Weights of exp((logit - from) * scale), and of 0 below the cut-off.
+// An unnormalised softmax. A logit weighs exp((logit - from) * scale), or 0 below the cut-off.
 struct Softmax {
   float from, scale, cutoff;
 
@@ -34,72 +36,80 @@ struct Softmax {
   }
 };
 
-// With d = (logit - from) * scale: the sums of exp(d) and of d exp(d).
+// The sums of exp(d) and of d exp(d), where d = (logit - from) * scale.
 template <class Real>
 struct Sums {
   Real mass = 0, weighted = 0;
 };
 
-// The last item of any weight with no more than `target` before it, or -1. Rounding can't make
-// this an item of no weight. `target` becomes what is left of it within that item.
+// Returns the last item that has any weight and has no more than `target` before it, or -1. So
+// rounding can never pick an item of no weight. The weight before the item is taken off `target`.
 template <class Real, class Weight>
 DLLM_INLINE int pick(int count, Real& target, const Weight& weight_of) {
   int chosen = -1;
   Real sum = 0, before = 0;
   for (int i = 0; i < count && sum <= target; ++i) {
     const Real weight = weight_of(i);
-    if (weight > 0) chosen = i, before = sum;
+    if (weight > 0) {
+      chosen = i;
+      before = sum;
+    }
     sum += weight;
   }
   target -= before;
   return chosen;
 }
 
-// Whether the best token alone is sure to hold more than top_p, as at most positions of a real
-// decode. For a scale of 1 or more, exp(d scale) <= exp(d) exp(d of the runner-up * (scale - 1)).
+// Returns whether the best token alone is sure to hold more than top_p, as at most positions of a
+// real decode. For a scale of 1 or more, exp(d scale) <= exp(d) exp(gap (scale - 1)), where gap is
+// the runner-up's d.
 template <class Real>
 DLLM_INLINE bool best_suffices(const Summary<Real>& row, float scale, float top_p) {
   const Real gap = finite(Real(row.second) - Real(row.max));
   return scale >= 1 && top_p * (1 + row.tail * exponential(gap * (scale - 1))) < 1;
 }
 
-// At a low temperature a doubt soon underflows, so a tiny one gives way to its logarithm, which
-// is negative and so keeps the order. `rivals` is all but the best token, which stands at 0.
+// Returns the logarithm of a tiny doubt. At a low temperature a doubt soon underflows. Its
+// logarithm is negative, and so sorts before every doubt that doesn't. `others` summarises all but
+// the best token, whose logit is taken as 0.
 template <class Real>
-DLLM_INLINE float log_doubt(const Summary<Real>& rivals, Order order) {
-  if (rivals.max == -kInf) return -kInf;
-  Real factor = 1 + rivals.tail;  // doubt = factor * exp(rivals.max), to first order
+DLLM_INLINE float log_doubt(const Summary<Real>& others, Order order) {
+  if (others.max == -kInf) return -kInf;
+  Real factor = 1 + others.tail;  // doubt = factor * exp(others.max), to first order
   if (order == Order::kMargin) factor += 1;
-  if (order == Order::kEntropy) factor = factor * (1 - rivals.max) - rivals.weighted;
-  return static_cast<float>(rivals.max + log(factor));
+  if (order == Order::kEntropy) factor = factor * (1 - others.max) - others.weighted;
+  return static_cast<float>(others.max + log(factor));
 }
 
-// `lead` is the drawn token's scaled logit, less the best token's.
+// Returns the rank of a position whose token was drawn. `lead` is the drawn token's scaled logit,
+// less the best token's.
 template <class Real>
-DLLM_INLINE int32_t rank_of_draw(const Summary<Real>& rivals, float lead, const Rule& rule) {
-  const Summary<Real> ranked = merge(single<Real>(0, 0), rivals);
+DLLM_INLINE int32_t rank_of_draw(const Summary<Real>& others, float lead, const Rule& rule) {
+  const Summary<Real> ranked = merge(single<Real>(0, 0), others);
   if (passes(ranked, Real(lead) - ranked.max, rule)) return kPassed;
   // Margin and entropy describe the row, whichever token was drawn.
   const Real judged = rule.order == Order::kConfidence ? lead : 0;
   const auto value = static_cast<float>(doubt(ranked, judged - ranked.max, rule.order));
-  return ordinal(value > 1e-30f ? value : log_doubt(rivals, rule.order));
+  return ordinal(value > 1e-30f ? value : log_doubt(others, rule.order));
 }
 
-// `scanned` must know its runner-up.
+// Returns a position's token and rank. `scanned` is as for `greedy_decision`, and its `second` must
+// be filled in.
 template <class Real, class T, class Reader>
 DLLM_INLINE Choice draw(Reader& reader, const Row<T>& row, const Summary<Real>& scanned,
                         const Step& step, float uniform) {
   const Rule& rule = step.rule;
   const Sampling& sampling = step.sampling;
   // A deferred id can be drawn, so it counts for the filters; it only stays out of the ranking.
-  HeldOut barred(step);
+  HeldOut banned(step);
   Summary<Real> allowed = scanned;
   for (int slot = 0; slot < kMaxSuppressed; ++slot) {
     if (!is_deferred(rule, slot)) continue;
-    barred.ids[slot] = -1;
+    banned.ids[slot] = -1;
     allowed = merge(allowed, held_entry<Real>(row, rule.suppressed[slot].value));
   }
-  const Verdict greedy = judge(scanned, row, step);
+  // With no softmax, or no token that is allowed, there is nothing to draw from.
+  const Decision greedy = greedy_decision(scanned, row, step);
   if (greedy.confidence != greedy.confidence || allowed.max == -kInf) return greedy.choice;
 
   const bool drawn = sampling.temperature > 0;
@@ -110,21 +120,21 @@ DLLM_INLINE Choice draw(Reader& reader, const Row<T>& row, const Summary<Real>& 
     softmax.cutoff = allowed.max;
   } else {
     if (filters_by_count(sampling, row.vocab)) {
-      softmax.cutoff = reader.kth_largest(barred, allowed.max, sampling.top_k);
+      softmax.cutoff = reader.kth_largest(banned, allowed.max, sampling.top_k);
     }
     if (sampling.top_p < 1) {
-      softmax.cutoff = reader.nucleus(barred, allowed, softmax, sampling.top_p);
+      softmax.cutoff = reader.nucleus(banned, allowed, softmax, sampling.top_p);
     }
   }
 
-  // The best token is set apart and the rest weighed from the runner-up, so that however far
-  // ahead the best is, their sums keep all their digits.
-  const bool contested = scanned.second > -kInf && scanned.second >= softmax.cutoff;
-  Summary<Real> rivals;
-  if (contested) {
+  // The best token is set apart, and the others are weighed relative to the runner-up. Their sums
+  // then keep all their digits, however far ahead the best token is.
+  const bool has_others = scanned.second > -kInf && scanned.second >= softmax.cutoff;
+  Summary<Real> others;
+  if (has_others) {
     const Softmax rest{scanned.second, scale, softmax.cutoff};
     const Sums<Real> sums = reader.weigh(HeldOut(step, scanned.index), rest, rank_scale);
-    rivals = {(scanned.second - scanned.max) * rank_scale, 1, -kInf, sums.mass - 1, sums.weighted};
+    others = {(scanned.second - scanned.max) * rank_scale, 1, -kInf, sums.mass - 1, sums.weighted};
   }
 
   int32_t token = allowed.index;
@@ -137,7 +147,7 @@ DLLM_INLINE Choice draw(Reader& reader, const Row<T>& row, const Summary<Real>& 
     const int32_t best = scanned.max > -kInf ? scanned.index : -1;
     const Real runner_up = softmax.weight<Real>(scanned.second);
     const auto mass_of = [&](int piece) {
-      Real mass = contested ? runner_up * reader.piece_mass(piece) : 0;
+      Real mass = has_others ? runner_up * reader.piece_mass(piece) : 0;
       for (int slot = 0; slot < kMaxSuppressed && rule.deferred >> slot; ++slot) {
         if (is_deferred(rule, slot)) mass += weight_in(piece, rule.suppressed[slot].value);
       }
@@ -147,16 +157,16 @@ DLLM_INLINE Choice draw(Reader& reader, const Row<T>& row, const Summary<Real>& 
     for (int piece = 0; piece < Reader::kPieces; ++piece) target += mass_of(piece);
     target *= uniform;
     const int piece = pick(Reader::kPieces, target, mass_of);
-    const int32_t found = piece < 0 ? -1 : reader.find(barred, softmax, piece, target);
+    const int32_t found = piece < 0 ? -1 : reader.find(banned, softmax, piece, target);
     if (found >= 0) token = found;
   }
-  if (HeldOut(step).has(token)) return {token, kLast};
+  if (HeldOut(step).has(token)) return {token, kLast};  // a deferred id
 
   if (rule.mask_id >= 0 && row[rule.mask_id] >= softmax.cutoff) {
     const float mask = fminf((row[rule.mask_id] - scanned.max) * rank_scale, -kLowest);
-    rivals = merge(rivals, single<Real>(mask, 2));
+    others = merge(others, single<Real>(mask, 2));
   }
-  return {token, rank_of_draw(rivals, (row[token] - scanned.max) * rank_scale, rule)};
+  return {token, rank_of_draw(others, (row[token] - scanned.max) * rank_scale, rule)};
 }
 
 }  // namespace dllm_fast

@@ -1,12 +1,12 @@
-// Element types and addressing, for host and device.
+// Element types and addressing, for both host and device code.
 #pragma once
 
 #include <cstring>
 
 #include "dllm_fast/kernels.h"
 
-// Always inlined: the CPU paths are built with different -m flags, and the linker would hand one
-// path's out-of-line copy to all of them.
+// Shared functions are always inlined. The CPU code is built once for each instruction set, and the
+// linker would otherwise hand one build's out-of-line copy to all of the builds.
 #ifdef __CUDACC__
 #define DLLM_INLINE __host__ __device__ __forceinline__
 #else
@@ -37,6 +37,7 @@ DLLM_INLINE To bit_cast(const From& from) {
   return to;
 }
 
+// Converts an element to float32, exactly.
 DLLM_INLINE float widen(float x) { return x; }
 
 DLLM_INLINE float widen(BFloat16 x) { return bit_cast<float>(uint32_t{x.bits} << 16); }
@@ -55,7 +56,8 @@ DLLM_INLINE float widen(Float16 x) {
 #endif
 }
 
-// Floats as integers in the same order, with both zeros at 0. Neighbours differ by one.
+// Returns a float's "ordinal": an integer that sorts as the float does. Both zeros map to 0, and
+// neighbouring floats differ by one.
 DLLM_INLINE int32_t ordinal(float x) {
   const auto bits = bit_cast<int32_t>(x);
   return bits < 0 ? INT32_MIN - bits : bits;
@@ -63,7 +65,7 @@ DLLM_INLINE int32_t ordinal(float x) {
 
 DLLM_INLINE float from_ordinal(int32_t n) { return bit_cast<float>(n < 0 ? INT32_MIN - n : n); }
 
-// Calls `body` with a value of the element type.
+// Calls `body` with a dummy value of the C++ type that `dtype` names.
 template <class Body>
 inline auto with_dtype(DType dtype, Body body) {
   if (dtype == DType::kBFloat16) return body(BFloat16{});

@@ -1,12 +1,12 @@
-// A position's random numbers. They are a hash of where and when it is, so there is no state to
-// carry, and nothing depends on which other positions are drawn or in what order.
+// A position's random numbers. They are a hash of the seed, the step and the position, so there is
+// no state to carry, and nothing depends on which other positions are drawn or in what order.
 #pragma once
 
 #include "common/elements.h"
 
 namespace dllm_fast {
 
-// One round of Steele, Lea and Flood's SplitMix64.
+// Hashes `z` with one round of Steele, Lea and Flood's SplitMix64.
 DLLM_INLINE uint64_t scramble(uint64_t z) {
   z += 0x9e3779b97f4a7c15;
   z = (z ^ z >> 30) * 0xbf58476d1ce4e5b9;
@@ -20,8 +20,8 @@ DLLM_INLINE int64_t step_number(const Step& step, int64_t b) {
 }
 
 struct Noise {
-  float uniform;  // in (0, 1); it picks the token
-  int32_t turn;   // the rank in a random order
+  float uniform;        // in (0, 1); it picks the token
+  int32_t random_rank;  // the position's rank in Order::kRandom
 };
 
 DLLM_INLINE Noise noise_of(const Step& step, int64_t b, int32_t position) {

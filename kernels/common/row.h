@@ -1,4 +1,4 @@
-// One position's logits, guided or not, and the few ids that a pass over them skips.
+// One position's logits, with or without guidance, and the few ids that a pass over them skips.
 #pragma once
 
 #include <type_traits>
@@ -7,32 +7,33 @@
 
 namespace dllm_fast {
 
-// A token that the prompt rules out stays ruled out, where -inf - -inf would be NaN.
+// Applies guidance to a logit. A conditional logit of -inf stays -inf, since -inf - -inf is NaN.
 template <class Value>
 DLLM_INLINE Value guide(Value conditional, Value unconditional, float weight) {
   const Value mixed = conditional + weight * (conditional - unconditional);
   return conditional == -kInf ? conditional : mixed;
 }
 
-// Unused slots are -1. The spare one lets a draw hold out the best token as well.
+// The "held-out" ids, which a pass over the vocabulary treats as -inf: the suppressed ids and the
+// mask. The extra slot lets a draw hold out the best token as well. Unused slots are -1.
 struct HeldOut {
-  static constexpr int kMask = kMaxSuppressed, kSpare = kMask + 1, kSlots = kSpare + 1;
+  static constexpr int kMask = kMaxSuppressed, kExtra = kMask + 1, kSlots = kExtra + 1;
   int32_t ids[kSlots];
 
-  DLLM_INLINE explicit HeldOut(const Step& step, int32_t spare = -1) {
+  DLLM_INLINE explicit HeldOut(const Step& step, int32_t extra = -1) {
     for (int slot = 0; slot < kMaxSuppressed; ++slot) ids[slot] = step.rule.suppressed[slot].value;
     ids[kMask] = step.rule.mask_id;
-    ids[kSpare] = spare;
+    ids[kExtra] = extra;
   }
 
-  // For begin <= end.
+  // Returns whether a held-out id lies in [begin, end), where begin <= end.
   DLLM_INLINE bool any_in(int32_t begin, int32_t end) const {
     bool any = false;
     for (const int32_t id : ids) any |= uint32_t(id - begin) < uint32_t(end - begin);
     return any;
   }
 
-  // The same in fewer instructions, for a tile that starts at a multiple of its size.
+  // Does what any_in does in fewer instructions, for a tile that starts at a multiple of its size.
   template <int32_t kSize>
   DLLM_INLINE bool any_in_tile(int32_t begin) const {
     static_assert((kSize & (kSize - 1)) == 0);
@@ -48,6 +49,7 @@ struct HeldOut {
   }
 };
 
+// The logits of one position over the whole vocabulary. Indexing applies the guidance, if any.
 template <class T>
 struct Row {
   const T* logits;
@@ -62,25 +64,29 @@ struct Row {
     return unconditional ? guide(logit, widen(unconditional[id]), weight) : logit;
   }
 
-  // A logit as a pass sees it: -inf if it is held out or past the end.
+  // Returns a logit as a pass sees it: -inf if the id is held out or past the vocabulary's end.
   DLLM_INLINE float seen(int32_t id, const HeldOut& held) const {
     return id < vocab && !held.has(id) ? (*this)[id] : -kInf;
   }
 
-  // How many low bits are zero in every logit's ordinal. A search for a cut-off ignores them.
-  DLLM_INLINE int grain() const {
+  // Returns how many low bits are zero in every logit's ordinal. The search for a filter's cut-off
+  // ignores those bits.
+  DLLM_INLINE int zero_bits() const {
     if (unconditional || std::is_same_v<T, float>) return 0;
     return std::is_same_v<T, BFloat16> ? 16 : 13;
   }
 };
 
+// Returns the logits of `position` in row `b` of the batch.
 template <class T>
 DLLM_INLINE Row<T> row_of(const Logits& logits, const Guidance& guidance, int64_t b,
                           int64_t position) {
   const auto* own = static_cast<const T*>(logits.data);
-  const auto* twin = static_cast<const T*>(guidance.unconditional);
+  const auto* unconditional = static_cast<const T*>(guidance.unconditional);
   return {own + b * logits.batch_stride + position * logits.position_stride,
-          twin ? twin + b * guidance.batch_stride + position * guidance.position_stride : nullptr,
+          unconditional
+              ? unconditional + b * guidance.batch_stride + position * guidance.position_stride
+              : nullptr,
           guidance.weight, static_cast<int32_t>(logits.vocab)};
 }
 

@@ -1,5 +1,6 @@
-// Bidirectional attention over keys that lie in several places. It serves our own transformer
-// alone, so it is no part of kernels.h. dllm_fast/models/forward/attention has the plain form.
+// Bidirectional attention over keys that lie in several places. It serves only our own transformer,
+// so it is no part of kernels.h. dllm_fast/models/forward/attention/plain.py computes the same in
+// PyTorch.
 #pragma once
 
 #include "common/elements.h"
@@ -8,13 +9,13 @@ namespace dllm_fast::cpu {
 
 inline constexpr int kLargestHead = 256;  // channels
 
-// [tokens, heads, size] with contiguous channels. Strides count elements.
+// A view of [tokens, heads, size] with contiguous channels. Strides count elements.
 struct Heads {
   const void* data;
   int64_t token_stride, head_stride;
 };
 
-// One tensor that segments lie in.
+// The keys and values of one tensor that segments lie in, such as the KV cache.
 struct KeySource {
   Heads keys, values;
 };
@@ -51,12 +52,12 @@ struct Attention {
   void* out;               // [tokens, heads, size], contiguous
 };
 
-// Whether the AVX-512 path can multiply bfloat16 without widening it, at twice float32's rate.
+// Returns whether the AVX-512 path can multiply bfloat16 directly, at twice float32's rate.
 bool has_bfloat16_products();
 
 size_t attention_workspace_bytes(int64_t size, int threads);
 
-// No bit of a row's result depends on the other rows, or on the number of threads.
+// Computes attention. No bit of a row's result depends on the other rows or on the thread count.
 void attend(const Attention& attention, void* workspace, int threads, Isa isa = best_isa());
 
 // What follows is shared between `attend` and the paths that it calls.
@@ -67,9 +68,9 @@ struct AttentionTask {
   int64_t row, kv_head, first_query, queries;
 };
 
-inline constexpr int kTaskQueries = 192;  // at most
+inline constexpr int kTaskQueries = 192;  // the most queries of a task
 inline constexpr int kTaskUnit = 48;      // queries; a whole number of tiles on every path
-inline constexpr int kBlockKeys = 96;     // that a task takes at a time
+inline constexpr int kBlockKeys = 96;     // the keys that a task reads at a time
 
 // The part of a task's scratch memory that doesn't depend on the size of a head.
 struct alignas(kCacheLine) SoftmaxScratch {
@@ -81,10 +82,11 @@ struct alignas(kCacheLine) SoftmaxScratch {
   int32_t positions[kTaskQueries];
 };
 
-// A head in scratch memory takes this many 32-bit words at most.
+// Returns the most 32-bit words that one head takes in scratch memory.
 DLLM_INLINE int64_t scratch_words(int64_t size) { return (size + 31) / 32 * 32; }
 
-// After the softmax come a task's queries and sums, and a block's keys and values.
+// Returns the size of a task's scratch memory. It holds a SoftmaxScratch, the task's queries and
+// sums, and a block's keys and values.
 DLLM_INLINE size_t task_bytes(int64_t size) {
   return sizeof(SoftmaxScratch) + 2 * (kTaskQueries + kBlockKeys) * scratch_words(size) * 4;
 }

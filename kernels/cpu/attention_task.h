@@ -51,7 +51,8 @@ class TaskRunner {
   void run() {
     memset(sums_.data, 0, count_ * sums_.stride * sizeof(float));
     for (int i = 0; i < round_up(count_, kLanes); ++i) {
-      softmax_.maxima[i] = kLowest, softmax_.totals[i] = 0;
+      softmax_.maxima[i] = kLowest;
+      softmax_.totals[i] = 0;
       softmax_.positions[i] = row_.position + (task_.first_query + i) / group_;
     }
     for (Block block = block_from(0, 0), next; block.segment; block = next) {
@@ -80,7 +81,8 @@ class TaskRunner {
     Span keys;
   };
 
-  // Of `count` keys from `position` on, those that any of `queries` sees. They begin on a word.
+  // Returns the span that any of `queries` sees, of the `count` keys from `position` on. The span
+  // begins on a word.
   Span seen_by(Span queries, int64_t position, int64_t count) const {
     if (attention_.reach < 0) return {0, count};
     const int64_t first = softmax_.positions[queries.first] - attention_.reach - position;
@@ -88,7 +90,7 @@ class TaskRunner {
     return {at_least(first, 0) / kPerWord * kPerWord, at_most(last + 1, count)};
   }
 
-  // The first block that the task sees, from this key of this segment on.
+  // Returns the first block that the task sees, at or after key `key` of segment `index`.
   Block block_from(int64_t index, int64_t key) const {
     for (; index < row_.segments; ++index, key = 0) {
       const Segment& segment = segments_[index];
@@ -100,7 +102,7 @@ class TaskRunner {
     return {};
   }
 
-  // A block's keys or its values, for the task's head.
+  // Returns a block's keys or its values, for the task's head.
   Rows<const T> rows_of(const Block& block, Heads KeySource::* half) const {
     const Heads& heads = attention_.sources[block.segment->source].*half;
     const Rows<const T> all = {static_cast<const T*>(heads.data), heads.token_stride};
@@ -108,8 +110,8 @@ class TaskRunner {
                     task_.kv_head * heads.head_stride);
   }
 
-  // Only a head whose tokens are neighbours is prefetched. The caches keep theirs so, and other
-  // keys were written a moment ago.
+  // Returns the memory to prefetch for a block. Only a head whose tokens are neighbours is
+  // prefetched. The KV cache is laid out that way, and any other keys were written a moment ago.
   Prefetch prefetch_of(const Block& block, Heads KeySource::* half) const {
     if (!block.segment) return {};
     const Rows<const T> rows = rows_of(block, half);
@@ -165,7 +167,8 @@ class TaskRunner {
     }
   }
 
-  // Keys are copied only to widen them, or because tokens that lie far apart share cache sets.
+  // Returns keys as words. They are copied only to widen them, or because tokens that lie far apart
+  // would share cache sets.
   WordRows key_words(Rows<const T> keys, int count) const {
     const int size = size_;
     if (kSameType && keys.stride == size) {
@@ -176,8 +179,9 @@ class TaskRunner {
     return {copy.data, copy.stride};
   }
 
-  // Values are also copied to fill whole vectors, and to put two keys in one word. A pair of
-  // vectors then holds the even channels and the odd ones, which write_output interleaves again.
+  // Returns values as words. Values are copied for the same reasons as keys, and also to fill whole
+  // vectors and to put two tokens in one word. A pair of vectors then holds the even channels and
+  // the odd channels, which write_output interleaves again.
   WordRows value_words(Rows<const T> values, int count) const {
     const int size = size_;
     if (kSameType && kPerWord == 1 && values.stride == size && size % kLanes == 0) {
@@ -219,7 +223,8 @@ class TaskRunner {
         .template run<kValueVectors>(queries.count(), sums_.stride / kLanes);
   }
 
-  // `scores` has one vector of queries, from `query` on, for each key.
+  // Sets the scores of keys outside the sliding window to -inf. For each key, `scores` has one
+  // vector of queries, from `query` on.
   DLLM_INLINE void hide_far_keys(Rows<float> scores, int query, int32_t position, int count) const {
     const int32_t reach = attention_.reach;
     // A key is in reach if this lies in 0..2 * reach, which takes one unsigned comparison.
@@ -229,7 +234,8 @@ class TaskRunner {
     }
   }
 
-  // Turns such scores into weights, updates the queries' maxima and totals, and returns `keep`.
+  // Turns one vector of queries' scores into weights, updates the queries' maxima and totals, and
+  // returns the factor by which their earlier sums shrink.
   DLLM_INLINE Floats weigh(Rows<float> scores, int query, int count) const {
     const float scale = 1 / __builtin_sqrtf(size_);
     const Floats before = load<Floats>(softmax_.maxima + query);

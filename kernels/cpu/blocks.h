@@ -1,5 +1,6 @@
-// A row, a block at a time. Most blocks are read where they lie. One that is guided, ragged or
-// has a held-out id is first made into plain floats, so the hot loops know of none of these.
+// Reads a position's logits a block at a time. Most blocks are read where they lie. A block that is
+// guided, is cut short by the vocabulary's end or has a held-out id is first copied into plain
+// floats, so that the hot loops need none of these cases.
 #pragma once
 
 #include "common/row.h"
@@ -8,14 +9,15 @@
 namespace dllm_fast::cpu::DLLM_ISA {
 
 inline constexpr int kBlock = 256;
-inline constexpr int kRun =
-    32 * kBlock;  // entries summed in float lanes before a double takes over
+// A run is the number of entries that are summed in float lanes before a double takes over.
+inline constexpr int kRun = 32 * kBlock;
 
 struct alignas(64) Block {
   float x[kBlock];
 };
 
-// The arithmetic fills the reorder buffer, so loads alone would not run far enough ahead.
+// Prefetches the logits that lie some way past the two vectors at x. The arithmetic fills the
+// reorder buffer, so loads alone would not run far enough ahead.
 template <class T>
 DLLM_INLINE void prefetch_past_pair(const T* x) {
   constexpr int kAheadBytes = 2048, kLineBytes = 64;
@@ -25,7 +27,8 @@ DLLM_INLINE void prefetch_past_pair(const T* x) {
   }
 }
 
-// Any block at all, in the order of its ids, with -inf for what is held out or past the end.
+// Copies any block into `block`, in the order of its ids. Ids that are held out or past the
+// vocabulary's end become -inf.
 template <class T>
 void stage(const Row<T>& row, int32_t begin, const HeldOut& held, Block& block) {
   const int count = row.vocab - begin < kBlock ? row.vocab - begin : kBlock;
@@ -39,14 +42,15 @@ void stage(const Row<T>& row, int32_t begin, const HeldOut& held, Block& block) 
   }
 }
 
-// A whole block of a guided row, in no particular order.
+// Writes the guided logits of a whole block into `block`, in no particular order.
 template <class T>
 DLLM_INLINE void mix(const Row<T>& row, int32_t begin, Block& block) {
-  const T *const own = row.logits + begin, *const twin = row.unconditional + begin;
+  const T* const own = row.logits + begin;
+  const T* const unconditional = row.unconditional + begin;
   const float weight = row.weight;
   for (int i = 0; i < kBlock; i += 2 * kLanes) {
-    prefetch_past_pair(twin + i);
-    const Pair x = load_pair(own + i), y = load_pair(twin + i);
+    prefetch_past_pair(unconditional + i);
+    const Pair x = load_pair(own + i), y = load_pair(unconditional + i);
     store(block.x + i, guide(x.a, y.a, weight));
     store(block.x + i + kLanes, guide(x.b, y.b, weight));
   }

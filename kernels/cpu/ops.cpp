@@ -1,4 +1,10 @@
-// The CPU operations. One thread takes a whole row, so no bit depends on the thread count.
+// The entry points of the CPU kernels. They share the work among threads, and leave the arithmetic
+// to path.cpp. One thread reads all of a position's logits, so no bit depends on the thread count.
+//
+// `unmask_step` has three stages:
+//   1. `mark_eligible` finds the positions that may be committed.
+//   2. `decide`, in path.cpp, reads each position's logits and returns its token and rank.
+//   3. `commit` writes the tokens of the positions with the lowest ranks.
 #include <algorithm>
 #include <atomic>
 
@@ -8,10 +14,11 @@ namespace dllm_fast::cpu {
 namespace {
 
 constexpr int64_t kThreadedEntries = 1 << 15;  // below this, waking a thread costs more
-constexpr int64_t kTasksAThread = 4;
+constexpr int64_t kTasksPerThread = 4;
 
+// One position during a step. The workspace holds a candidate for every position.
 struct Candidate {
-  int64_t key;
+  int64_t key;  // from order_key: the rank in the high half, and the position in the low half
   int32_t token;
   bool eligible;
 };
@@ -24,8 +31,9 @@ const Path& path_for([[maybe_unused]] Isa isa) {
   return portable::path;
 }
 
-// Calls visit(b, position) for every row of logits. A row that is drawn from costs several that
-// are not, and such rows lie together, so threads take small shares as they come free.
+// Calls visit(b, position) for every position of the batch. A position with a draw costs several
+// times more than one without, and such positions lie together. So threads take small shares as
+// they come free.
 template <class Visit>
 void for_each_row(const Logits& logits, [[maybe_unused]] int threads, Visit visit) {
   const int64_t rows = logits.batch * logits.length;
@@ -35,6 +43,7 @@ void for_each_row(const Logits& logits, [[maybe_unused]] int threads, Visit visi
   for (int64_t row = 0; row < rows; ++row) visit(row / logits.length, row % logits.length);
 }
 
+// Marks the masked positions in the open block of row b as eligible.
 void mark_eligible(const Step& step, int64_t b, int32_t length, Candidate* row) {
   const auto masked = [&](int32_t position) { return at(step.unmask_step, b, position) < 0; };
   int32_t first = 0;
@@ -43,10 +52,12 @@ void mark_eligible(const Step& step, int64_t b, int32_t length, Candidate* row) 
   for (int32_t i = 0; i < length; ++i) row[i].eligible = i < end && masked(i);
 }
 
+// Commits the best eligible positions of row b: all that pass the threshold, and at least
+// `min_commits`. This reorders the candidates.
 void commit(const Step& step, int64_t b, int32_t length, Candidate* row) {
   Candidate* const end = std::partition(row, row + length, [](auto& x) { return x.eligible; });
   const int64_t passed = std::count_if(row, end, [](auto& x) { return x.key >> 32 == kPassed; });
-  const int64_t count = std::min<int64_t>(end - row, std::max(passed, quota(step, b)));
+  const int64_t count = std::min<int64_t>(end - row, std::max(passed, min_commits(step, b)));
   std::nth_element(row, row + count, end, [](auto& x, auto& y) { return x.key < y.key; });
   const int64_t now = step_number(step, b);
   for (int64_t i = 0; i < count; ++i) {
@@ -140,19 +151,20 @@ size_t attention_workspace_bytes(int64_t size, int threads) {
 
 void attend(const Attention& attention, void* workspace, int threads, Isa isa) {
   const int64_t group = attention.heads / attention.kv_heads;
-  int64_t longest = 0, all = 0;  // queries of a key head
+  int64_t longest = 0, all = 0;  // one key head's queries: in the longest row, and in all rows
   for (int64_t row = 0; row < attention.row_count; ++row) {
     longest = std::max(longest, attention.rows[row].queries * group);
     all += attention.rows[row].queries * group;
   }
-  // A large task copies keys less often, but each thread should get several.
-  const int64_t units = all * attention.kv_heads / (kTaskUnit * kTasksAThread * threads);
-  const int64_t each = kTaskUnit * std::clamp<int64_t>(units, 1, kTaskQueries / kTaskUnit);
-  const int64_t parts = (longest + each - 1) / each, of_a_head = attention.row_count * parts;
+  // A large task copies keys less often, but each thread should get several tasks.
+  const int64_t units = all * attention.kv_heads / (kTaskUnit * kTasksPerThread * threads);
+  const int64_t task_queries = kTaskUnit * std::clamp<int64_t>(units, 1, kTaskQueries / kTaskUnit);
+  const int64_t parts = (longest + task_queries - 1) / task_queries;
+  const int64_t tasks_per_head = attention.row_count * parts;
 
   // Tasks go head by head, so the rows that share keys follow each other while those are cached.
-  const int64_t tasks = attention.kv_heads * of_a_head;
-  const int64_t share = std::max<int64_t>(1, tasks / (kTasksAThread * threads));
+  const int64_t tasks = attention.kv_heads * tasks_per_head;
+  const int64_t share = std::max<int64_t>(1, tasks / (kTasksPerThread * threads));
   const uintptr_t aligned = (reinterpret_cast<uintptr_t>(workspace) | (kCacheLine - 1)) + 1;
   std::atomic<int64_t> taken = 0;
 #pragma omp parallel for num_threads(threads) if (tasks > 1)
@@ -160,10 +172,11 @@ void attend(const Attention& attention, void* workspace, int threads, Isa isa) {
     void* const scratch = reinterpret_cast<void*>(aligned + thread * task_bytes(attention.size));
     for (int64_t first; (first = taken.fetch_add(share)) < tasks;) {
       for (int64_t task = first; task < std::min(first + share, tasks); ++task) {
-        const int64_t row = task % of_a_head / parts, query = task % parts * each;
-        const int64_t count = std::min(each, attention.rows[row].queries * group - query);
+        const int64_t row = task % tasks_per_head / parts;
+        const int64_t query = task % parts * task_queries;
+        const int64_t count = std::min(task_queries, attention.rows[row].queries * group - query);
         if (count > 0)
-          path_for(isa).attend(attention, {row, task / of_a_head, query, count}, scratch);
+          path_for(isa).attend(attention, {row, task / tasks_per_head, query, count}, scratch);
       }
     }
   }

@@ -1,5 +1,9 @@
-// One position, from its logits to its verdict. Only the first read of a row comes from memory:
-// guidance and a draw follow at once, while it is still in the core's cache.
+// The functions of a `Path`, compiled once for each instruction set.
+//
+// `decide_row` is the heart of unmask_step. It calls `scan` (cpu/scan.h) to summarise a position's
+// logits, `greedy_decision` (common/decision.h) for the token and rank, and `draw` (common/draw.h)
+// under a temperature or a filter. Only the first read of the logits comes from memory: guidance
+// and a draw follow at once, while the logits are still in the core's cache.
 #include "cpu/path.h"
 
 #include "cpu/attention_task.h"
@@ -19,31 +23,33 @@ Summary<double> summarize(const Logits& logits, int64_t b, int64_t position) {
 }
 
 template <class T>
-Verdict decide_row(const Row<T>& row, const Step& step, int64_t b, int32_t position,
-                   bool eligible) {
+Decision decide_row(const Row<T>& row, const Step& step, int64_t b, int32_t position,
+                    bool eligible) {
   const bool drawn = needs_draw(step.sampling, row.vocab);
+  // Only a summary that ranks the position by entropy needs the weighted sum.
   const auto summary_of = [&](const Row<T>& row, bool ranks) {
     const bool weighted = ranks && step.rule.order == Order::kEntropy;
     return weighted ? scan<true>(row, HeldOut(step)) : scan<false>(row, HeldOut(step));
   };
 
   Summary<double> scanned = summary_of(row.unguided(), eligible && !drawn && !row.unconditional);
-  Verdict verdict = judge(scanned, row.unguided(), step);
-  if (!eligible) return verdict;
+  Decision decision = greedy_decision(scanned, row.unguided(), step);
+  if (!eligible) return decision;
   if (row.unconditional) {
     scanned = summary_of(row, !drawn);
-    const Verdict guided = judge(scanned, row, step);
-    verdict = {with_guided(verdict.confidence, guided.confidence), guided.choice};
+    const Decision guided = greedy_decision(scanned, row, step);
+    decision = {with_guided(decision.confidence, guided.confidence), guided.choice};
   }
   if (drawn) {
     Reader<T> reader(row);
     const float uniform = noise_of(step, b, position).uniform;
-    verdict.choice = draw(reader, row, scanned, step, uniform);
+    decision.choice = draw(reader, row, scanned, step, uniform);
   }
-  return verdict;
+  return decision;
 }
 
-Verdict decide(const Logits& logits, const Step& step, int64_t b, int32_t position, bool eligible) {
+Decision decide(const Logits& logits, const Step& step, int64_t b, int32_t position,
+                bool eligible) {
   const FlushSubnormals flush;
   return with_dtype(logits.dtype, [&](auto element) {
     const auto row = row_of<decltype(element)>(logits, step.guidance, b, position);

@@ -8,7 +8,7 @@
 
 namespace dllm_fast::cpu::DLLM_ISA {
 
-// Every element type is widened to float32.
+// The operations on words for products in float32, to which every element type is widened.
 struct FloatProducts {
   using Element = float;
   static constexpr int kPerWord = 1;
@@ -17,22 +17,22 @@ struct FloatProducts {
     return bit_cast<Floats>(a) * bit_cast<Floats>(b) + sum;
   }
 
-  // One vector of words from neighbouring elements, of which only `left` may be read.
+  // Loads one vector of words from neighbouring elements, of which only `left` may be read.
   template <class T>
   static DLLM_INLINE Words load_words(const T* x, int64_t left) {
     return bit_cast<Words>(load_floats(x, left));
   }
 
-  // The reverse, from a vector of floats for each part of a word.
+  // Stores one vector of words as elements, given a vector of floats for each part of a word.
   template <class T>
   static DLLM_INLINE void store_words(T* out, const Floats (&parts)[1], int64_t left) {
     store_floats(out, parts[0], left);
   }
 
-  // Words from a vector of floats for each of their parts.
+  // Packs a vector of floats for each part of a word into one vector of words.
   static DLLM_INLINE Words pack(const Floats (&parts)[1]) { return bit_cast<Words>(parts[0]); }
 
-  // Part j of vector i trades places with part i of vector j.
+  // Swaps part j of vector i with part i of vector j.
   static DLLM_INLINE void transpose_parts(Words (&)[1]) {}
 };
 
@@ -42,7 +42,7 @@ struct BFloat16Products {
   using Element = BFloat16;
   static constexpr int kPerWord = 2;
 
-  // In assembly, since the intrinsic would let the compiler use the extension all over this path.
+  // This is assembly, since the intrinsic would let the compiler use the extension everywhere.
   static DLLM_INLINE Floats multiply_add(Floats sum, Words a, Words b) {
     asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
     return sum;
@@ -66,14 +66,15 @@ struct BFloat16Products {
 
   static DLLM_INLINE void transpose_parts(Words (&x)[2]) {
     const Words lows = (x[0] & 0xffffu) | x[1] << 16;
-    x[1] = x[0] >> 16 | (x[1] & 0xffff0000u), x[0] = lows;
+    x[1] = x[0] >> 16 | (x[1] & 0xffff0000u);
+    x[0] = lows;
   }
 };
 #endif
 
-// The vector registers that hold sums. The rest hold operands.
+// How many vector registers hold sums. The rest hold operands.
 inline constexpr int kSums = kLanes == 16 ? 24 : 12;
-// Each row of A may take an address register.
+// The most rows in a block of C, since each row of A may take an address register.
 inline constexpr int kMostRows = 8;
 
 // Memory that will be needed next. A product asks for one line of it at each of its steps, which
@@ -98,7 +99,8 @@ struct Rows {
   }
 };
 
-// C = diag(keep) C + A B. Each sum adds its terms in order, whichever block of C it falls in.
+// Computes C = diag(keep) C + A B. Each sum adds its terms in order, whichever block of C it falls
+// in.
 template <class Products, bool kATransposed>
 struct Product {
   Rows<const uint32_t> a;  // [rows, depth], or its transpose
@@ -156,7 +158,8 @@ struct Product {
           sums[r][v] = Products::multiply_add(sums[r][v], word, columns[v]);
         }
       }
-      left = kATransposed ? left.from(1) : left.from(0, 1), right = right.from(1);
+      left = kATransposed ? left.from(1) : left.from(0, 1);
+      right = right.from(1);
     } while (--steps);
     prefetch = ahead;
 #pragma GCC unroll 8

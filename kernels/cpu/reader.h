@@ -1,4 +1,5 @@
-// The passes over a row that common/draw.h asks for, on one core.
+// The passes over a position's logits that a draw needs, on one core. common/draw.h says what each
+// public function returns.
 #pragma once
 
 #include <initializer_list>

@@ -1,4 +1,4 @@
-// RoPE on one head, and on all the heads of one token.
+// Applies RoPE to one head, and to all the heads of one token.
 #pragma once
 
 #include "cpu/rope.h"
@@ -13,9 +13,14 @@ DLLM_INLINE void rope_head(const T* x, int64_t size, float factor, const T* gain
   const int64_t half = size / 2;
   for (int64_t i = 0; i < half; i += kLanes) {
     const int64_t left = half - i;
-    Floats low = load_floats(x + i, left) * factor, high = load_floats(x + half + i, left) * factor;
-    if (gain) low *= load_floats(gain + i, left), high *= load_floats(gain + half + i, left);
-    const Floats cos = load_floats(rope + i, left), sin = load_floats(rope + size + half + i, left);
+    Floats low = load_floats(x + i, left) * factor;
+    Floats high = load_floats(x + half + i, left) * factor;
+    if (gain) {
+      low *= load_floats(gain + i, left);
+      high *= load_floats(gain + half + i, left);
+    }
+    const Floats cos = load_floats(rope + i, left);
+    const Floats sin = load_floats(rope + size + half + i, left);
     store_floats(out + i, low * cos - high * sin, left);
     store_floats(out + half + i, high * cos + low * sin, left);
   }
@@ -38,6 +43,7 @@ void rope_token(const Projections x, int64_t token) {
     }
     rope_head(head, x.size, factor, gain, x.rope + token * 2 * x.size, head);
   }
+  // The value heads are only scaled.
   const int64_t values = x.scale ? x.kv_heads * x.size : 0;
   for (int64_t i = 0; i < values; i += kLanes) {
     store_floats(head + i, load_floats(head + i, values - i) * scale, values - i);

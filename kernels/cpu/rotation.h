@@ -1,4 +1,4 @@
-// One row, from activations to bytes. Memory is read once: each run of 64 channels is rotated in
+// Quantises one row of activations. Memory is read once: each run of 64 channels is rotated in
 // registers, and waits in the core's cache until the row's largest value is known.
 #pragma once
 
@@ -14,7 +14,7 @@ inline constexpr uint32_t kSignBit = 0x80000000u;
 
 using Run = Floats[kVectors];
 
-// The run at x, where the row has `left` more channels, less `mean`, and zeros past its end.
+// Loads the run at x and subtracts `mean`. The row has `left` more channels, and zeros follow them.
 template <class T>
 DLLM_INLINE void load_run(const T* x, int64_t left, Run& run, float mean = 0) {
   if (left >= kRotated) {
@@ -26,7 +26,7 @@ DLLM_INLINE void load_run(const T* x, int64_t left, Run& run, float mean = 0) {
   for (int i = 0; i < kVectors; ++i) run[i] = load_floats(ragged + i * kLanes);
 }
 
-// Of two lanes that lie kApart, the lower becomes their sum and the upper their difference.
+// Replaces each two lanes that lie kApart: the lower by their sum, the upper by their difference.
 template <int kApart, int... kLane>
 DLLM_INLINE Floats butterfly(Floats x, std::integer_sequence<int, kLane...>) {
   return x * Floats{(kLane & kApart ? -1.f : 1.f)...} + Floats{x[kLane ^ kApart]...};
@@ -41,14 +41,16 @@ DLLM_INLINE Floats rotate_lanes(Floats x) {
   return x;
 }
 
-// Times the Hadamard matrix of ones and minus ones, which is 8 times the orthogonal one.
+// Multiplies a run by the Hadamard matrix of ones and minus ones, which is 8 times the orthogonal
+// matrix.
 DLLM_INLINE void rotate(Run& run) {
   for (Floats& x : run) x = rotate_lanes(x);
   for (int apart = 1; apart < kVectors; apart *= 2) {
     for (int i = 0; i < kVectors; ++i) {
       if (i & apart) continue;
       const Floats low = run[i], high = run[i + apart];
-      run[i] = low + high, run[i + apart] = low - high;
+      run[i] = low + high;
+      run[i + apart] = low - high;
     }
   }
 }
@@ -60,8 +62,8 @@ DLLM_INLINE Floats silu(Floats x) {
   return (x < 0 ? x * e : x) / (1 + e);
 }
 
-// x times the normal distribution's Phi(x). For z >= 0, Phi(-z) is exp(-z^2 / 2) times a polynomial
-// in t = 1 / (1 + p z), to within 1e-7 (Abramowitz and Stegun, 7.1.26).
+// Returns x times the normal distribution's Phi(x). For z >= 0, Phi(-z) is exp(-z^2 / 2) times a
+// polynomial in t = 1 / (1 + p z), to within 1e-7 (Abramowitz and Stegun, 7.1.26).
 DLLM_INLINE Floats gelu(Floats x) {
   const Floats t = 1 / (1 + 0.231641888f * bit_cast<Floats>(bit_cast<Words>(x) & ~kSignBit));
   Floats p = t * 0.5307027145f - 0.7265760135f;
@@ -84,7 +86,8 @@ DLLM_INLINE float mean_of(const T* x, int64_t width) {
   return lane_sum(sums[0] + sums[1]) / width;
 }
 
-// Adding 1.5 * 2^23 rounds a float to a whole number, and leaves that in its low bits.
+// Scales floats by `inverse` and rounds them to bytes. Adding 1.5 * 2^23 rounds a float to a whole
+// number, and leaves that number in the float's low bits.
 DLLM_INLINE void narrow(const float* __restrict rotated, int64_t count, float inverse, int32_t zero,
                         uint8_t* __restrict bytes) {
   const float shift = 0x1.8p23f + zero;
@@ -104,7 +107,10 @@ void round_row(const Activations x, const Rounded& out, int64_t row, float* rota
     load_run(own + at, x.width - at, run, mean);
     if (x.gain) {
       load_run(static_cast<const T*>(x.gain) + at, x.width - at, other);
-      for (int i = 0; i < kVectors; ++i) squares += run[i] * run[i], run[i] *= other[i];
+      for (int i = 0; i < kVectors; ++i) {
+        squares += run[i] * run[i];
+        run[i] *= other[i];
+      }
     } else if (x.gate_scale) {
       const float scale = x.gate_scale[row];
       load_run(own + x.width + at, x.width - at, other);

@@ -1,8 +1,9 @@
-// The hot loop: one read of a row, at 11 AVX-512 operations for each vector of logits.
+// The hot loop. It summarises a position's logits in one read, at 11 AVX-512 operations a vector.
 //
-// A block is summed against the running maximum, on the bet that it holds no new one. Of n blocks
-// in random order only about ln n lose that bet; they are redone from L1. Since the maximum is
-// never among the entries summed, the runner-up costs nothing: it is the largest of them.
+// Each block of logits is summed against the running maximum, on the bet that the block holds no
+// new maximum. Of n blocks in random order only about ln n lose that bet, and those are redone from
+// L1. The maximum is never among the entries summed, so the runner-up costs nothing: it is the
+// largest of those entries.
 #pragma once
 
 #include "common/summary.h"
@@ -10,9 +11,10 @@
 
 namespace dllm_fast::cpu::DLLM_ISA {
 
-// Lane by lane, with d = logit - from and e = exp(d * scale).
+// Running results for each lane of a vector. With d = logit - from and e = exp(d * scale), `peak`
+// is the largest logit, `mass` the sum of e, and `weighted` the sum of d e.
 struct LaneSums {
-  Floats peak = broadcast(-kInf), mass = {}, weighted = {};  // of the logits, of e and of d e
+  Floats peak = broadcast(-kInf), mass = {}, weighted = {};
 
   template <bool kWeighted>
   DLLM_INLINE void add(Floats x, Floats from, float scale) {
@@ -43,14 +45,14 @@ DLLM_INLINE LaneSums sum_block(const T* x, Floats from) {
   return first;
 }
 
-// Adds entries that were summed against the summary's own maximum.
+// Adds to `summary` the entries that were summed against its own maximum.
 DLLM_INLINE void absorb(Summary<double>& summary, const LaneSums& sums) {
   summary.second = lane_max(larger(sums.peak, broadcast(summary.second)));
   summary.tail += lane_sum(sums.mass);
   summary.weighted += lane_sum(sums.weighted);
 }
 
-// The block that starts at id `begin`, on its own.
+// Returns the summary of one block, whose first id is `begin`. It overwrites the block's maximum.
 template <bool kWeighted>
 Summary<double> summarize_block(Block& block, int32_t begin) {
   Floats peak = broadcast(-kInf);
@@ -67,13 +69,16 @@ Summary<double> summarize_block(Block& block, int32_t begin) {
   return summary;
 }
 
+// Returns the summary of a position's logits without the held-out ids. The summary's `weighted` is
+// computed only if kWeighted is set.
 template <bool kWeighted, class T>
 Summary<double> scan(const Row<T>& row, const HeldOut& held) {
   Summary<double> summary;
   Block block;
   for (int32_t begin = 0; begin < row.vocab;) {
     const int32_t run_end = begin + kRun;
-    int32_t end = run_end < row.vocab ? run_end : row.vocab;  // or a held-out id before that
+    // The fast loop stops at the end of the run or of the vocabulary, or at a held-out id.
+    int32_t end = run_end < row.vocab ? run_end : row.vocab;
     for (const int32_t id : held.ids) end = begin <= id && id < end ? id : end;
 
     const Floats max = broadcast(summary.max), from = broadcast(origin(summary.max));
@@ -86,6 +91,7 @@ Summary<double> scan(const Row<T>& row, const HeldOut& held) {
       run += sums;
     }
     absorb(summary, run);
+    // The block that stopped the fast loop has a new maximum or a held-out id, or is cut short.
     if (begin < run_end && begin < row.vocab) {
       stage(row, begin, held, block);
       summary = merge(summary, summarize_block<kWeighted>(block, begin));

@@ -98,11 +98,12 @@ DLLM_INLINE int append_between(float* out, Floats x, Floats low, Floats high) {
 }
 #endif
 
-// exp(d * scale) is fine * coarse, a product that its user can fuse with an addition. For d <= 0
-// it is exact at 0, 0 at -inf, NaN at NaN, and otherwise as good as float's d * scale allows.
+// exp(d * scale) as the product fine * coarse, which the caller can fuse with an addition. For d <=
+// 0 the product is exact at 0, 0 at -inf, NaN at NaN, and otherwise as good as float's d * scale
+// allows.
 struct Exponential {
   Floats fine, coarse;
-  Floats d;  // raised so that it is finite
+  Floats d;  // the argument, clamped so that it is finite
 };
 
 #if defined(__AVX512F__)
@@ -144,8 +145,9 @@ DLLM_INLINE Exponential exponentials(Floats d, float scale) {
 }
 #endif
 
-// While one lives, this thread's subnormal results are 0. Each would stall an Intel core for
-// over a hundred cycles, and at a low temperature a row's exponentials are full of them.
+// Flushes this thread's subnormal results to 0 for as long as the object lives. Each subnormal
+// would stall an Intel core for over a hundred cycles, and at a low temperature many exponentials
+// are subnormal.
 class FlushSubnormals {
 #ifdef __SSE2__
  public:
@@ -160,7 +162,7 @@ class FlushSubnormals {
 #endif
 };
 
-// kLanes values, in their order.
+// Loads kLanes values as floats, in their order.
 DLLM_INLINE Floats load_floats(const float* x) { return load<Floats>(x); }
 
 DLLM_INLINE Floats load_floats(const Float16* x) { return load_halves(x); }
@@ -176,7 +178,7 @@ DLLM_INLINE Floats load_floats(const BFloat16* x) {
   return bit_cast<Floats>(words << 16);
 }
 
-// The same where only `left` values remain to be read. Lanes past them are zero.
+// Loads a vector where only `left` values remain to be read. The lanes past them are zero.
 template <class T>
 DLLM_INLINE Floats load_floats(const T* x, int64_t left) {
   if (left >= kLanes) return load_floats(x);
@@ -185,7 +187,7 @@ DLLM_INLINE Floats load_floats(const T* x, int64_t left) {
   return load_floats(ragged);
 }
 
-// The nearest bfloat16 of each lane, with ties to even, in the upper half of the lane.
+// Rounds each lane to the nearest bfloat16, with ties to even, in the upper half of the lane.
 DLLM_INLINE Words nearest_bfloat16(Floats x) {
   const auto bits = bit_cast<Words>(x);
   const Words rounded = bits + 0x7fffu + (bits >> 16 & 1);
@@ -198,7 +200,7 @@ DLLM_INLINE void store_low_halves(void* out, Words x) {
   store(out, __builtin_convertvector(x, Halves));
 }
 
-// Writes kLanes values, each rounded to the nearest of the type.
+// Writes kLanes values, each rounded to the nearest value of the output's type.
 DLLM_INLINE void store_floats(float* out, Floats x) { store(out, x); }
 
 DLLM_INLINE void store_floats(BFloat16* out, Floats x) {
@@ -222,7 +224,7 @@ DLLM_INLINE void store_floats(Float16* out, Floats x) {
 #endif
 }
 
-// The same where there is room for only `left` values.
+// Writes a vector where there is room for only `left` values.
 template <class T>
 DLLM_INLINE void store_floats(T* out, Floats x, int64_t left) {
   if (left >= kLanes) return store_floats(out, x);
@@ -231,7 +233,7 @@ DLLM_INLINE void store_floats(T* out, Floats x, int64_t left) {
   memcpy(out, ragged, left * sizeof(T));
 }
 
-// 2 * kLanes logits, in no particular order.
+// Two vectors that hold 2 * kLanes neighbouring logits, in no particular order.
 struct Pair {
   Floats a, b;
 };
@@ -251,7 +253,7 @@ DLLM_INLINE float lane_max(Floats v) {
   return max;
 }
 
-// As a tree, whose additions don't wait for each other.
+// Adds up the lanes as a tree, so that the additions don't wait for each other.
 DLLM_INLINE double lane_sum(Floats v) {
   double sums[kLanes];
   for (int i = 0; i < kLanes; ++i) sums[i] = v[i];

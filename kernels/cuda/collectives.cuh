@@ -16,7 +16,7 @@ __device__ __forceinline__ float warp_sum(float value) {
   return value;
 }
 
-// Several sums for the price of one pair of barriers.
+// Sums each of `values` over the block. All of the sums share one pair of barriers.
 template <int kThreads, int kCount>
 __device__ __forceinline__ void block_sums(float (&values)[kCount]) {
   __shared__ float warps[kCount][kThreads / kWarp];

@@ -1,4 +1,5 @@
-// The launch between the scan and the finish, for a temperature or a filter.
+// The launch that draws tokens. It runs between the scan and the finish, and only for a temperature
+// or a filter. common/draw.h explains the method.
 #pragma once
 
 #include "cuda/eligible.cuh"
@@ -7,7 +8,8 @@
 
 namespace dllm_fast::cuda {
 
-// Grid: a block for each row of logits. It leaves at once unless its position may be committed.
+// Draws the token of one position in each block of the grid. A block returns at once unless its
+// position may be committed.
 template <class T>
 __global__ void __launch_bounds__(kDrawThreads)
     draw_kernel(Logits logits, Step step, Workspace workspace) {
@@ -20,8 +22,8 @@ __global__ void __launch_bounds__(kDrawThreads)
   const Row<T> row = row_of<T>(logits, step.guidance, b, position);
   Reader<T> reader(row, shared);
   const Partials partials = row.unconditional ? workspace.guided : workspace.own;
-  const Choice choice = draw(reader, row, partials.merged(blockIdx.x), step,
-                             noise_of(step, b, position).uniform);
+  const Choice choice =
+      draw(reader, row, partials.merged(blockIdx.x), step, noise_of(step, b, position).uniform);
   if (threadIdx.x == 0) workspace.drawn[blockIdx.x] = choice;
 }
 

@@ -1,12 +1,13 @@
-// Which positions of a row may be committed.
+// Finds which positions of a row may be committed.
 #pragma once
 
-#include "common/verdict.h"
+#include "common/decision.h"
 #include "cuda/collectives.cuh"
 
 namespace dllm_fast::cuda {
 
-// The masks before this position may. The whole block calls it.
+// Returns the position before which the masks of row b may be committed. Every thread of the block
+// must call this.
 template <int kThreads>
 __device__ __forceinline__ int32_t eligible_end(const Step& step, int64_t b, int32_t length) {
   if (step.rule.block_length >= length) return length;

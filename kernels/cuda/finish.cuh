@@ -1,4 +1,5 @@
-// Last launch: merge each row's pieces, then write probabilities or take the unmasking step.
+// The last launch of each operation. It merges the summaries of each position's pieces, and then
+// writes probabilities or takes the unmasking step.
 #pragma once
 
 #include "cuda/eligible.cuh"
@@ -8,7 +9,7 @@ namespace dllm_fast::cuda {
 
 inline constexpr int kFinishThreads = 256;
 
-// Grid: a thread for each row of logits.
+// Writes the confidence and the best token. The grid has a thread for each position.
 __global__ void __launch_bounds__(kFinishThreads)
     confidence_kernel(Partials partials, float* confidence, int64_t* token) {
   const int64_t row = int64_t{blockIdx.x} * kFinishThreads + threadIdx.x;
@@ -18,40 +19,42 @@ __global__ void __launch_bounds__(kFinishThreads)
   token[row] = token_of(summary);
 }
 
-// Grid: a thread for each token, of which a row has `count`.
+// Writes log p. The grid has a thread for each token, of which a position has `count`.
 template <class T>
 __global__ void __launch_bounds__(kFinishThreads)
     log_probability_kernel(Logits logits, Partials partials, const int64_t* tokens, int64_t count,
                            float* out) {
-  const int64_t i = int64_t{blockIdx.x} * kFinishThreads + threadIdx.x, row = i / count;
+  const int64_t i = int64_t{blockIdx.x} * kFinishThreads + threadIdx.x;
+  const int64_t row = i / count;
   if (row >= partials.rows) return;
   const Row<T> own = row_of<T>(logits, {}, row / logits.length, row % logits.length);
   out[i] = log_probability_of(partials.merged(row), own, tokens[i]);
 }
 
-// Grid: a block for each row of the batch. A thread keeps the same positions throughout, so the
-// two shared arrays are private storage and need no barrier.
+// Ranks a row's positions and commits the best. The grid has a block for each row of the batch. A
+// thread keeps the same positions throughout, so the two shared arrays need no barrier.
 template <class T>
 __global__ void __launch_bounds__(kFinishThreads, /*blocks for each SM, so no spills*/ 1)
     unmask_kernel(Logits logits, Step step, Workspace workspace) {
   __shared__ int32_t ranks[kMaxLength], tokens[kMaxLength];
   const int64_t b = blockIdx.x;
   const auto length = static_cast<int32_t>(logits.length);
-  const int64_t count = quota(step, b), now = step_number(step, b);
+  const int64_t count = min_commits(step, b);
+  const int64_t now = step_number(step, b);
   const int32_t end = eligible_end<kFinishThreads>(step, b, length);
 
   for (int32_t i = threadIdx.x; i < length; i += kFinishThreads) {
     const bool eligible = i < end && at(step.unmask_step, b, i) < 0;
     const Row<T> row = row_of<T>(logits, step.guidance, b, i);
-    Verdict verdict = judge(workspace.own.merged(b * length + i), row.unguided(), step);
+    Decision decision = greedy_decision(workspace.own.merged(b * length + i), row.unguided(), step);
     if (eligible && row.unconditional) {
-      const Verdict guided = judge(workspace.guided.merged(b * length + i), row, step);
-      verdict = {with_guided(verdict.confidence, guided.confidence), guided.choice};
+      const Decision guided = greedy_decision(workspace.guided.merged(b * length + i), row, step);
+      decision = {with_guided(decision.confidence, guided.confidence), guided.choice};
     }
-    if (eligible && workspace.drawn) verdict.choice = workspace.drawn[b * length + i];
-    at(step.trace, b, i) = verdict.confidence;
-    tokens[i] = verdict.choice.token;
-    ranks[i] = eligible ? final_rank(verdict.choice.rank, step, b, i) : kIneligible;
+    if (eligible && workspace.drawn) decision.choice = workspace.drawn[b * length + i];
+    at(step.trace, b, i) = decision.confidence;
+    tokens[i] = decision.choice.token;
+    ranks[i] = eligible ? final_rank(decision.choice.rank, step, b, i) : kIneligible;
   }
 
   // Raise `bound` past the next smallest key, `count` times. The counts of a whole decode add up

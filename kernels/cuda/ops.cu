@@ -1,4 +1,5 @@
-// The launchers of the CUDA operations.
+// The entry points of the CUDA kernels. Each launches the scan (scan.cuh), then a draw if one is
+// needed (draw.cuh), and then the finish (finish.cuh).
 #include <cuda_runtime.h>
 
 #include "cuda/draw.cuh"
@@ -12,15 +13,17 @@ constexpr int64_t kFloatsPerRow = kMaxSplits * Partials::kFields;
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
+// Returns how many logits one block of the scan reads.
 int32_t piece_of(const Logits& logits) {
   return static_cast<int32_t>(ceil_div(logits.vocab, kMaxSplits * kScanTile) * kScanTile);
 }
 
-// `order` is the one that the scan's summaries must serve.
+// Divides `memory` into a workspace. `order` says which fields the scan's summaries must hold.
 Workspace lay_out(void* memory, const Logits& logits, Order order, bool guided, bool drawn) {
   const int64_t rows = logits.batch * logits.length;
   const auto splits = static_cast<int32_t>(ceil_div(logits.vocab, piece_of(logits)));
-  float *const own = static_cast<float*>(memory), *const mixed = own + rows * kFloatsPerRow;
+  float* const own = static_cast<float*>(memory);
+  float* const mixed = own + rows * kFloatsPerRow;
   return {{own, rows, splits, guided ? Order::kConfidence : order},
           {mixed, rows, splits, order},
           drawn ? reinterpret_cast<Choice*>(mixed + rows * kFloatsPerRow) : nullptr};

@@ -1,7 +1,8 @@
-// What one launch hands to the next: the summary of each piece of each row, and the draws.
+// The workspace in which one launch hands its results to the next: the summary of each piece of the
+// vocabulary, and the draws. A "row" here is the logits of one position.
 #pragma once
 
-#include "common/verdict.h"
+#include "common/decision.h"
 
 namespace dllm_fast::cuda {
 
@@ -9,9 +10,9 @@ namespace dllm_fast::cuda {
 // H100 has SMs, a large batch ends without a long last wave, and no bit depends on the batch.
 inline constexpr int kMaxSplits = 8;
 
-// [split, field, row], so that the last launch's loads coalesce. kExtra is the runner-up for
-// Order::kMargin and the weighted tail for kEntropy. In the scan the order is a constant, and the
-// compiler drops the arithmetic behind whatever is not stored.
+// The pieces' summaries, laid out as [split, field, row] so that the last launch's loads coalesce.
+// kExtra is the runner-up for Order::kMargin and the weighted tail for kEntropy. In the scan the
+// order is a constant, and the compiler drops the arithmetic behind whatever is not stored.
 struct Partials {
   enum Field { kMax, kIndex, kTail, kExtra, kFields };
 
@@ -52,8 +53,8 @@ struct Partials {
 };
 
 struct Workspace {
-  Partials own, guided;
-  Choice* drawn;  // [row]; null if nothing is drawn
+  Partials own, guided;  // of the logits without and with guidance
+  Choice* drawn;         // [row]; null if nothing is drawn
 };
 
 }  // namespace dllm_fast::cuda

@@ -1,5 +1,6 @@
-// The passes over a row that common/draw.h asks for, by one block. A warp reads one piece. Every
-// thread makes every call, with the same arguments, and gets the same result.
+// The passes over a position's logits that a draw needs, in one block. common/draw.h says what each
+// public function returns. A warp reads one piece. Every thread makes every call, with the same
+// arguments, and gets the same result.
 #pragma once
 
 #include "common/draw.h"
@@ -16,9 +17,9 @@ class Reader {
   static constexpr int kPieces = kDrawThreads / kWarp;
 
   struct Shared {
-    float pieces[kPieces];       // their masses
-    float warps[kPieces];        // within the piece that is read again
-    float chunks[kDrawThreads];  // likewise, a thread each
+    float pieces[kPieces];       // the mass of each piece
+    float warps[kPieces];        // the mass that each warp finds in the piece that is read again
+    float chunks[kDrawThreads];  // the mass that each thread finds in that piece
   };
 
   __device__ Reader(const Row<T>& row, Shared& shared)
@@ -51,7 +52,8 @@ class Reader {
     return {ranked[0], ranked[1]};
   }
 
-  // Each thread weighs a chunk of neighbouring ids. Then pick a warp, a chunk, and an id.
+  // Each thread weighs a chunk of neighbouring ids. The search then picks a warp, a chunk and an
+  // id.
   __device__ int32_t find(const HeldOut& held, const Softmax& softmax, int piece, float target) {
     const int32_t chunk = piece_ / kDrawThreads;
     const auto weight = [&](int thread, int i) {
@@ -90,26 +92,28 @@ class Reader {
     }
   }
 
-  // The greatest logit from softmax.cutoff to softmax.from such that those from it up number more
-  // than `goal` or, unless kCount, hold more than that share of the mass.
+  // Returns the cut-off of top-k if kCount is set, and otherwise that of top-p. This is the
+  // greatest logit from softmax.cutoff to softmax.from such that the logits at or above it number
+  // more than `goal`, or hold more than that share of the mass.
   //
   // A pass weighs the row above seven pivots, which is as much arithmetic as its loads can hide,
   // and keeps an eighth of the bracket of ordinals. Most ordinals lie near 0, so a wide bracket is
   // at first cut evenly by value, within 16 of its top. bfloat16 then takes about three passes.
   template <bool kCount>
   __device__ float bisect(const HeldOut& held, const Softmax& softmax, float goal) const {
-    const int grain = row_.grain();
-    const auto logit_at = [&](int32_t key) { return from_ordinal(key * (1 << grain)); };
-    int32_t low = ordinal(softmax.cutoff) >> grain, high = (ordinal(softmax.from) >> grain) + 1;
+    const int zero_bits = row_.zero_bits();
+    const auto logit_at = [&](int32_t key) { return from_ordinal(key * (1 << zero_bits)); };
+    int32_t low = ordinal(softmax.cutoff) >> zero_bits,
+            high = (ordinal(softmax.from) >> zero_bits) + 1;
     for (int pass = 0; low + 1 < high; ++pass) {
       const int64_t width = int64_t{high} - low;
-      const bool by_value = pass < 3 && width << grain > 1 << 25;  // over four binades
+      const bool by_value = pass < 3 && width << zero_bits > 1 << 25;  // over four binades
       const float top = logit_at(high - 1), span = fminf(top - logit_at(low), 16 / softmax.scale);
       int32_t keys[kWays];
       float pivots[kWays], sums[kWays] = {};  // sums[0] is of the whole row
 #pragma unroll
       for (int j = 1; j < kWays; ++j) {
-        const int32_t key = by_value ? ordinal(top - span * (1 - float(j) / kWays)) >> grain
+        const int32_t key = by_value ? ordinal(top - span * (1 - float(j) / kWays)) >> zero_bits
                                      : static_cast<int32_t>(low + width * j / kWays);
         keys[j] = key <= low ? low + 1 : key;
         pivots[j] = logit_at(keys[j]);

@@ -1,5 +1,6 @@
-// First launch: a block reads one piece of one row, once, and writes its summary. With guidance it
-// reads the unconditional piece too, and writes the summary of their mix as well.
+// The first launch of each operation. A block reads one piece of one position's logits, once, and
+// writes the piece's summary. With guidance the block also reads the unconditional piece, and
+// writes a second summary, of the guided logits.
 #pragma once
 
 #include "cuda/collectives.cuh"
@@ -15,8 +16,9 @@ inline constexpr int kScanTile = kScanThreads * kPerThread;
 template <class T>
 using ScanTile = Tile<T, kScanThreads, kPerThread>;
 
-// A set of tiles is 64 bits, which the tiles of a very long row share. The host finds those that
-// hold an id out, so the scan's cost doesn't depend on how many ids there may be.
+// Returns the bit of the tile that holds `id`, in a 64-bit set of tiles. In a very long row several
+// tiles share a bit. The host finds the tiles with a held-out id, so the scan's cost doesn't depend
+// on how many such ids there may be.
 DLLM_INLINE uint64_t tile_bit(uint32_t id) { return uint64_t{1} << id / kScanTile % 64; }
 
 inline uint64_t tiles_of(const HeldOut& held) {
@@ -25,8 +27,9 @@ inline uint64_t tiles_of(const HeldOut& held) {
   return tiles;
 }
 
-// One sweep carries the maximum along and leaves each loser behind in x. What is then left in
-// x[1..] is every entry but one maximal one, so the sums need no test for "is this the maximum".
+// Returns the summary of one thread's logits. One sweep carries the maximum along and leaves each
+// loser behind in x. x[1..] then holds every entry but one maximal one, so the sums need no test
+// for "is this the maximum".
 template <class T>
 __device__ __forceinline__ Summary<float> summarize(float (&x)[kPerThread], int32_t begin) {
   Summary<float> summary = single<float>(x[0], 0);
@@ -66,9 +69,10 @@ __device__ __forceinline__ Summary<float> merge_warp(Summary<float> mine) {
   return mine;
 }
 
-// Merges the block's summaries into its place in `out`. Each kSlot has its own shared memory.
+// Merges the threads' summaries, and stores the result in the block's place in `out`. Each kSlot
+// has its own shared memory.
 template <Order kOrder, int kSlot>
-__device__ __forceinline__ void publish(Summary<float> summary, Partials out) {
+__device__ __forceinline__ void store_summary(Summary<float> summary, Partials out) {
   constexpr int kWarps = kScanThreads / kWarp;
   __shared__ float scratch[Partials::kFields * kWarps];
   const Partials warps{scratch, 1, kWarps, kOrder};
@@ -79,8 +83,8 @@ __device__ __forceinline__ void publish(Summary<float> summary, Partials out) {
   if (threadIdx.x == 0) out.store(blockIdx.y, blockIdx.x, warps.merged(0));
 }
 
-// Grid: (rows, splits). `piece` is a multiple of kScanTile. With guidance, the row's own summary
-// serves only the trace.
+// Summarises one piece in each block of a (rows, splits) grid. `piece` is a multiple of kScanTile.
+// With guidance, the unguided summary serves only the trace.
 template <class T, Order kOrder, bool kGuided>
 __global__ void __launch_bounds__(kScanThreads)
     scan_kernel(Logits logits, Guidance guidance, HeldOut held, uint64_t held_tiles, int32_t piece,
@@ -97,8 +101,8 @@ __global__ void __launch_bounds__(kScanThreads)
     own = merge(own, summarize<T>(tile.own, begin));
     if constexpr (kGuided) guided = merge(guided, summarize<T>(tile.guided, begin));
   }
-  publish<kGuided ? Order::kConfidence : kOrder, 0>(own, workspace.own);
-  if constexpr (kGuided) publish<kOrder, 1>(guided, workspace.guided);
+  store_summary<kGuided ? Order::kConfidence : kOrder, 0>(own, workspace.own);
+  if constexpr (kGuided) store_summary<kOrder, 1>(guided, workspace.guided);
 }
 
 }  // namespace dllm_fast::cuda

@@ -1,4 +1,5 @@
-// A tile of a row, dealt to kThreads threads so that their loads are wide and coalesce.
+// A tile of one position's logits, shared among kThreads threads so that their loads are wide and
+// coalesce.
 #pragma once
 
 #include "common/row.h"
@@ -10,7 +11,7 @@ struct Tile {
   static constexpr int kSize = kThreads * kPerThread;
   static constexpr int kWidth = sizeof(uint4) / sizeof(T);
 
-  // How far a thread's i-th logit lies behind its first, which is thread * kWidth.
+  // Returns how far a thread's i-th logit lies past its first, which is at thread * kWidth.
   __host__ __device__ static constexpr int offset(int i) {
     return i / kWidth * kWidth * kThreads + i % kWidth;
   }
@@ -18,9 +19,9 @@ struct Tile {
   float own[kPerThread];     // -inf where an id is held out or past the row's end
   float guided[kPerThread];  // a copy of `own` without guidance
 
-  // Both branches give a thread the same entries, so alignment changes no bit. `kLast` is for a
-  // row that won't be read again: its lines are the first to leave the cache. `any_held` must be
-  // set if one of `held` lies in the tile.
+  // Loads the tile that starts at id `begin`. Every branch gives a thread the same entries, so
+  // alignment changes no bit. `kLast` is for a row that won't be read again: its lines are the
+  // first to leave the cache. `any_held` must be set if a held-out id lies in the tile.
   template <bool kLast>
   __device__ void load(const Row<T>& row, bool with_guidance, int32_t begin, int thread,
                        const HeldOut& held, bool any_held) {
@@ -57,7 +58,7 @@ struct Tile {
     T entries[kWidth];
   };
 
-  // A bit for each of a thread's logits that is held out: the inverse of `offset`.
+  // Returns a bit for each of a thread's logits that is held out. This inverts `offset`.
   __device__ static uint32_t entries_of(const HeldOut& held, int32_t begin, uint32_t thread) {
     uint32_t bits = 0;
 #pragma unroll

@@ -2,6 +2,8 @@
 //
 // The caller owns every buffer and checks every argument. Nothing here allocates or synchronises.
 // Strides count elements. `dllm_fast.ops` documents the same operations for Python.
+//
+// kernels/cpu/ops.cpp and kernels/cuda/ops.cu define the functions.
 #pragma once
 
 #include <cstddef>
@@ -13,12 +15,15 @@ struct CUstream_st;  // cudaStream_t points to this; declared so that the header
 namespace dllm_fast {
 
 enum class DType : int32_t { kFloat32, kBFloat16, kFloat16 };
+
+// Which positions are committed first: those with the highest confidence, the widest margin between
+// their two best tokens or the lowest entropy, or random ones.
 enum class Order : int32_t { kConfidence, kMargin, kEntropy, kRandom };
 
 inline constexpr int kMaxLength = 4096;   // answer positions of one row in unmask_step
 inline constexpr int kMaxSuppressed = 8;  // banned and deferred ids together
 
-// [batch, length, vocab]; the vocabulary is contiguous and has 1 to 2^30 entries.
+// A view of logits, [batch, length, vocab]. The vocabulary is contiguous and has 1 to 2^30 entries.
 struct Logits {
   const void* data;
   DType dtype;
@@ -26,14 +31,14 @@ struct Logits {
   int64_t batch_stride, position_stride;
 };
 
-// [batch, length]
+// A view of one value for each position, [batch, length].
 template <class T>
 struct Matrix {
   T* data;
   int64_t batch_stride, position_stride;
 };
 
-// `value` for every row of the batch or, if `data` is set, data[row * stride].
+// An integer for each row of the batch: data[row * stride] if `data` is set, and otherwise `value`.
 struct PerRow {
   int64_t value;
   const int64_t* data = nullptr;
@@ -47,65 +52,81 @@ struct OptionalId {
   int32_t value;
 };
 
-// Which positions go first, and with which tokens. Ids are distinct; -1 is "none".
+// The rule for which positions are committed first, and which tokens they may get. The mask and the
+// suppressed ids must all differ.
 struct Rule {
   Order order = Order::kConfidence;
   // Only the first block that still holds a mask is unmasked.
   int32_t block_length = kMaxLength;
-  // At most 1: also commit every position whose token is this likely, and at least one.
+  // If this is at most 1, a step also commits every position whose token has at least this
+  // probability, and commits at least one position.
   float threshold = std::numeric_limits<float>::infinity();
-  // Never committed, but part of the softmax.
+  // The mask token, or -1. It is never committed, but keeps its share of the softmax.
   int32_t mask_id = -1;
-  // Left out of the softmax that ranks positions. An id is never committed unless its bit is set
-  // in `deferred`; then a position that predicts it goes last.
+  // Ids that are left out of the softmax that ranks positions. suppressed[i] is banned, and so
+  // never committed, unless bit i of `deferred` is set. A deferred id may be committed, but a
+  // position that predicts it goes last.
   OptionalId suppressed[kMaxSuppressed] = {};
   uint32_t deferred = 0;
 };
 
-// How a position gets its token. By default it takes the best.
+// How a position gets its token. By default a position takes its likeliest token.
 struct Sampling {
   float temperature = 0;  // above 0, the token is drawn
-  // Keep the fewest best tokens whose probabilities add up to more than top_p, and the top_k best;
-  // 1 and 0 keep all. A tie with the last one kept is kept. Positions are ranked by what is left.
+  // These filters keep the fewest best tokens whose probabilities add up to more than top_p, and
+  // the top_k best tokens. 1 and 0 keep all. A tie with the last token that is kept is kept too.
+  // Positions are ranked by the tokens that are left.
   float top_p = 1;
   int32_t top_k = 0;
-  // Rank by the softmax at `temperature`, as Dream does, and not at 1, as LLaDA does.
+  // Whether positions are ranked by the softmax at `temperature`, as in Dream, and not by the
+  // softmax at 1, as in LLaDA.
   bool rank_tempered = false;
-  // A draw, and a turn in Order::kRandom, is a function of the row's seed, the step and
-  // offset + position. Where all rows have one seed, it is one of the row's index too.
+  // A position's draw, and its place in Order::kRandom, is a function of the row's seed, the step
+  // and offset + position. Where all rows share one seed, the row's index counts too.
   PerRow seed = {0};
+  // Where the logits begin in the answer, if they cover only a window of it.
   PerRow offset = {0};
 };
 
-// Tokens and turns come from logits + weight * (logits - unconditional). The trace does not.
+// Classifier-free guidance. Tokens and the order of positions come from
+// logits + weight * (logits - unconditional). The trace comes from the unguided logits.
 struct Guidance {
   const void* unconditional = nullptr;  // of the logits' type and shape; null for no guidance
   int64_t batch_stride = 0, position_stride = 0;
   float weight = 0;
 };
 
+// The state and settings of one call of unmask_step. It writes to the first three members.
 struct Step {
   Matrix<int64_t> tokens;       // written where a position is committed
   Matrix<int64_t> unmask_step;  // -1 while masked; set to `step` on commit
   Matrix<float> trace;          // the largest softmax probability, at every position
-  PerRow k;                     // positions to commit
-  PerRow step;                  // a negative one counts as 0
+  PerRow k;                     // how many positions to commit
+  PerRow step;                  // the step's number; a negative number counts as 0
   Rule rule;
   Sampling sampling = {};
   Guidance guidance = {};
 };
 
-// In both namespaces, `confidence` fills two contiguous [batch, length] arrays. A row with a NaN,
-// a +inf or nothing but -inf has confidence NaN and token 0. A workspace is 8-byte aligned scratch.
+// The namespaces `cpu` and `cuda` have the same three operations.
 //
-// `log_probability` takes `count` tokens for each row; `tokens` and `out` are contiguous
-// [batch, length, count]. Such a row gets NaN, and so does an id outside the vocabulary.
+// `confidence` writes each position's largest probability and its token to two contiguous
+// [batch, length] arrays. A position whose logits hold a NaN, a +inf or nothing but -inf has no
+// softmax, and gets confidence NaN and token 0.
+//
+// `log_probability` writes log p of `count` tokens at each position. `tokens` and `out` are
+// contiguous [batch, length, count]. A position with no softmax gets NaN, and so does an id outside
+// the vocabulary.
+//
+// `unmask_step` commits a token at the best masked positions of each row, as its `Step` says.
+//
+// A `workspace` is scratch memory of `workspace_bytes`, aligned to 8 bytes.
 
 namespace cpu {
 
 enum class Isa : int32_t { kPortable, kAvx2, kAvx512 };
 
-// The widest path that this CPU runs. It runs every narrower one too.
+// Returns the widest instruction set that this CPU runs. The CPU runs every narrower one too.
 Isa best_isa();
 
 size_t workspace_bytes(int64_t batch, int64_t length);
@@ -121,8 +142,8 @@ void unmask_step(const Logits& logits, const Step& step, void* workspace, int th
 
 }  // namespace cpu
 
-// Two launches each on the current device, and a third for a temperature or a filter. They return
-// null, or the runtime's error message.
+// Each operation takes two launches on the current device, and a third for a temperature or a
+// filter. It returns null, or the CUDA runtime's error message.
 namespace cuda {
 
 size_t workspace_bytes(int64_t batch, int64_t length);

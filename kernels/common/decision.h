@@ -1,6 +1,7 @@
-// From a row's summary to its best token and its place in the unmasking order.
+// Turns the summary of a position's logits into its best token and its rank in the unmasking order.
 //
-// The long scan skips the rule's few ids, which are "held out", and `judge` folds them back in.
+// The scan of the vocabulary skips the mask and the suppressed ids, which are "held out", so that
+// its loop needs no special cases. `greedy_decision` merges those few logits back in.
 #pragma once
 
 #include "common/noise.h"
@@ -9,23 +10,30 @@
 
 namespace dllm_fast {
 
-// Positions are committed in the order of a key, (rank << 32) + position. A rank is the ordinal
-// of a doubt, or one of these, which lie beyond every float's.
+// A position's rank says how early it is committed, lowest first. A rank is the ordinal of the
+// position's `doubt`, or one of these values, which lie beyond every float's ordinal:
+//   kPassed      the token passes the threshold, so the position is always committed
+//   kLast        the token is deferred, or there is no token to choose
+//   kIneligible  the position is committed already, or lies beyond the open block
 inline constexpr int32_t kPassed = INT32_MIN, kLast = INT32_MAX - 1, kIneligible = INT32_MAX;
 
+// Returns the key that sorts positions by rank, and equal ranks from left to right.
 DLLM_INLINE int64_t order_key(int32_t rank, int32_t position) {
   return rank * (int64_t{1} << 32) + position;
 }
 
+// The token that a position gets if it is committed, and the position's rank.
 struct Choice {
   int32_t token, rank;
 };
 
-struct Verdict {
+// Everything that a step needs to know of one position. `confidence` goes into the trace.
+struct Decision {
   float confidence;
   Choice choice;
 };
 
+// Returns the summary of one held-out id's logit, or an empty summary if the id is -1.
 template <class Real, class T>
 DLLM_INLINE Summary<Real> held_entry(const Row<T>& row, int32_t id) {
   return id < 0 ? Summary<Real>{} : single<Real>(row[id], id);
@@ -33,8 +41,12 @@ DLLM_INLINE Summary<Real> held_entry(const Row<T>& row, int32_t id) {
 
 DLLM_INLINE bool is_deferred(const Rule& rule, int slot) { return rule.deferred >> slot & 1; }
 
-// Low for a position that should go first, and exact near 0, where probabilities round to 1.
-// `lead` <= 0 is the token's logit less the row's maximum: negative when the mask is on top.
+// Returns a position's "doubt", which is how far the position falls short of certainty. By `order`,
+// this is -log p, 1 - margin or the entropy. The least doubt goes first. A doubt stays exact near
+// 0, where probabilities round to 1.
+//
+// `lead` is the token's logit less the row's maximum. It is negative when the token is not on top,
+// as when the mask is, and 0 otherwise.
 template <class Real>
 DLLM_INLINE Real doubt(const Summary<Real>& row, Real lead, Order order) {
   const Real mass = 1 + row.tail;
@@ -44,22 +56,27 @@ DLLM_INLINE Real doubt(const Summary<Real>& row, Real lead, Order order) {
   return (row.tail + exponential(Real(row.second) - Real(row.max))) / mass;
 }
 
-// log p = (logit - max) - log(1 + tail). Both terms are at most 0, so nothing cancels.
+// Returns log p = (logit - max) - log(1 + tail). Both terms are at most 0, so nothing cancels.
 template <class Real, class T>
 DLLM_INLINE float log_probability_of(const Summary<Real>& summary, const Row<T>& row, int64_t id) {
-  if (id < 0 || id >= row.vocab || !sound(summary)) return kNaN;
+  if (id < 0 || id >= row.vocab || !has_softmax(summary)) return kNaN;
   const Real lead = Real(row[static_cast<int32_t>(id)]) - Real(summary.max);
   return static_cast<float>(lead - log1p(summary.tail));
 }
 
+// Returns whether the probability of a token reaches the threshold. `lead` is as for `doubt`.
 template <class Real>
 DLLM_INLINE bool passes(const Summary<Real>& row, Real lead, const Rule& rule) {
   return static_cast<float>(exponential(lead) / (1 + row.tail)) >= rule.threshold;
 }
 
+// Returns the decision for a position that takes its likeliest allowed token. `scanned` is the
+// summary of the position's logits without the held-out ids.
 template <class Real, class T>
-DLLM_INLINE Verdict judge(const Summary<Real>& scanned, const Row<T>& row, const Step& step) {
+DLLM_INLINE Decision greedy_decision(const Summary<Real>& scanned, const Row<T>& row,
+                                     const Step& step) {
   const Rule& rule = step.rule;
+  // `ranked` adds the mask, and ranks the position. `whole` adds every id, and gives the trace.
   const Summary<Real> ranked = merge(scanned, held_entry<Real>(row, rule.mask_id));
   Summary<Real> whole = ranked, best = scanned;
   for (int slot = 0; slot < kMaxSuppressed; ++slot) {
@@ -71,11 +88,12 @@ DLLM_INLINE Verdict judge(const Summary<Real>& scanned, const Row<T>& row, const
   }
 
   const float confidence = confidence_of(whole);
-  if (!sound(whole) || best.max == -kInf) {
+  if (!has_softmax(whole) || best.max == -kInf) {
     int32_t token = 0;  // nothing to choose from; any id that the next pass can embed will do
     while (HeldOut(step).has(token)) ++token;
     return {confidence, {token, kLast}};
   }
+  // A deferred id has won, so the position goes last.
   if (best.index != scanned.index) return {confidence, {best.index, kLast}};
 
   const Real lead = Real(scanned.max) - Real(ranked.max);
@@ -83,25 +101,26 @@ DLLM_INLINE Verdict judge(const Summary<Real>& scanned, const Row<T>& row, const
   return {confidence, {best.index, ordinal(static_cast<float>(doubt(ranked, lead, rule.order)))}};
 }
 
-// The trace is the unguided row's confidence. It also reports a guided row that has no softmax.
+// Returns the trace of a guided position. This is the confidence of the unguided logits, or NaN if
+// the guided logits have no softmax.
 DLLM_INLINE float with_guided(float own, float guided) { return guided == guided ? own : guided; }
 
-// A random order takes the place of the doubt. What passes still goes first, and what is last,
-// last.
+// Returns `rank`, or in Order::kRandom a random rank. kPassed and kLast keep their places.
 DLLM_INLINE int32_t final_rank(int32_t rank, const Step& step, int64_t b, int32_t position) {
   const bool shuffled = step.rule.order == Order::kRandom && rank != kPassed && rank != kLast;
-  return shuffled ? noise_of(step, b, position).turn : rank;
+  return shuffled ? noise_of(step, b, position).random_rank : rank;
 }
 
-// Where the block ends that holds a row's first mask. The masks before there are eligible.
+// Returns the end of the "open block", which is the block that holds a row's first mask. Only the
+// masked positions before that end are eligible to be committed.
 DLLM_INLINE int32_t open_block_end(int32_t first_masked, int32_t length, const Rule& rule) {
   if (rule.block_length >= length) return length;
   const int32_t end = (first_masked / rule.block_length + 1) * rule.block_length;
   return end < length ? end : length;
 }
 
-// How many positions of row b are committed whether or not they pass the threshold.
-DLLM_INLINE int64_t quota(const Step& step, int64_t b) {
+// Returns how many positions of row b are committed whether or not they pass the threshold.
+DLLM_INLINE int64_t min_commits(const Step& step, int64_t b) {
   const int64_t k = at(step.k, b), least = step.rule.threshold <= 1;
   return k < least ? least : k;
 }
