@@ -1,4 +1,4 @@
-"""Which implementation runs. A backend that can't is an error, never a silent fallback."""
+"""Picks the implementation of the ops. A backend that can't run is an error, never a fallback."""
 
 import functools
 import importlib
@@ -17,12 +17,16 @@ _DEFAULTS = {"cpu": "cpu", "cuda": "triton"}  # by device type; any other gets "
 
 
 class Backend(Protocol):
-    """Logits are [B, G, V] with a contiguous vocabulary, and B and G are positive."""
+    """What implements the three ops. Each method writes its results into tensors that it is given.
+
+    Logits are [B, G, V] with a contiguous vocabulary, and B and G are positive. The backends are
+    `native.Cpu`, `native.Cuda`, and the modules `triton_ops` and `reference`.
+    """
 
     def confidence(self, logits: Tensor, out: Tensor, token: Tensor) -> None: ...
 
     def log_probability(self, logits: Tensor, tokens: Tensor, out: Tensor) -> None:
-        """`tokens` and `out` are [B, G, K] and contiguous. An id out of range gets NaN."""
+        """Write log p of `tokens` to `out`, both contiguous [B, G, K]. A bad id gets NaN."""
 
     def unmask_step(self, logits: Tensor, step: Step) -> None: ...
 
@@ -36,7 +40,7 @@ def _import(backend: str, module: str, cause: str) -> ModuleType:
 
 @functools.cache
 def _load(name: str) -> tuple[Backend, tuple[str, ...]]:
-    """A backend, and the device types that it reads."""
+    """Import a backend, and return it with the device types whose tensors it reads."""
     if name == "cpu":
         extension = _import(name, "dllm_fast._cpu", "it was not built; install with pip")
         return native.Cpu(extension, extension.best_isa()), ("cpu",)
@@ -52,10 +56,12 @@ def _load(name: str) -> tuple[Backend, tuple[str, ...]]:
 
 
 def cpu_kernels() -> native.Cpu:
+    """Return the CPU backend, whose extension also holds the kernels of `cpu_layers`."""
     return cast(native.Cpu, _load("cpu")[0])
 
 
 def get_backend(name: str | None, device: torch.device) -> Backend:
+    """Return the backend of this name, or the device's default if `name` is None."""
     if name is None:
         name = _DEFAULTS.get(device.type, "torch")
     check_choice("backend", name, BACKENDS)

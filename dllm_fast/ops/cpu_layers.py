@@ -27,7 +27,10 @@ class Norm(NamedTuple):
 
 
 class Gate(NamedTuple):
-    """activation(gate) * up, where gate and up are the halves of a row times the row's `scale`."""
+    """A gated activation, activation(gate) * up.
+
+    The gate and up are the two halves of a row, each multiplied by the row's `scale`.
+    """
 
     scale: Tensor  # [N, 1]
     gelu: bool = False  # otherwise the activation is SiLU
@@ -57,7 +60,8 @@ class AttentionTables:
         self.shifts = sorted({x.shift for row in rows for x in row.segments} - {0})
         self.queries = 0
         self.tokens_read: dict[int, int] = {}  # for each source, one past the last token
-        row_table, segment_table = [], list[tuple[int, ...]]()
+        row_table: list[tuple[int, ...]] = []
+        segment_table: list[tuple[int, ...]] = []
         for queries, position, segments in rows:
             row_table.append((self.queries, queries, position, len(segment_table), len(segments)))
             self.queries += queries
@@ -68,7 +72,8 @@ class AttentionTables:
                     raise ValueError(f"a segment begins at token {first} of its source")
                 stop = first + len(positions)
                 self.tokens_read[source] = max(self.tokens_read.get(source, 0), stop)
-        self.rows, self.segments = (np.array(x, np.int64) for x in (row_table, segment_table))
+        self.rows = np.array(row_table, np.int64)
+        self.segments = np.array(segment_table, np.int64)
 
 
 def _operand(x: Tensor | None, size: int, dtype: torch.dtype) -> Tensor | None:
@@ -91,17 +96,22 @@ def round_rotated(
     norm: Norm | None = None,
     gate: Gate | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Do what `rounding.round_rotated` does, then add `zero`, and leave `spare` rows unwritten.
+    """Rotate and quantise rows as `rounding.round_rotated` does, and add `zero` to each byte.
 
-    With a `zero` the bytes are unsigned. Given a `norm` or a `gate`, the kernel applies it to `x`
-    as it reads, and rounds the result.
+    With a `zero` the bytes are unsigned. The result ends with `spare` more rows, which are left
+    unwritten. Given a `norm` or a `gate`, the kernel applies it to `x` while reading, and quantises
+    the result.
     """
-    cpu, x = cpu_kernels(), x if x.stride(1) == 1 else x.contiguous()
+    cpu = cpu_kernels()
+    if x.stride(1) != 1:
+        x = x.contiguous()
     rows, width = x.shape[0], x.shape[1] // (1 if gate is None else 2)
     gain, epsilon, centered = norm or (None, 0.0, False)
     gate_scale, gelu = gate or (None, False)
-    gain, gate_scale = _operand(gain, width, x.dtype), _operand(gate_scale, rows, torch.float32)
-    threads, padded = torch.get_num_threads(), padded_width(width)
+    gain = _operand(gain, width, x.dtype)
+    gate_scale = _operand(gate_scale, rows, torch.float32)
+    threads = torch.get_num_threads()
+    padded = padded_width(width)
     values = x.new_empty(rows + spare, padded, dtype=torch.uint8 if zero else torch.int8)
     scale = x.new_empty(rows, 1, dtype=torch.float32)
     workspace = scale.new_empty(threads, padded)
@@ -126,7 +136,8 @@ def apply_rope(
     Before that, every head is multiplied by its token's `scale`, and the query heads and key heads
     go through their RMS `norms`. `rope` is [N, 2, size], as `models.forward.rope` lays it out.
     """
-    cpu, (tokens, all_heads, size) = cpu_kernels(), qkv.shape
+    cpu = cpu_kernels()
+    tokens, all_heads, size = qkv.shape
     if qkv.stride()[1:] != (size, 1) or size % 2 or all_heads <= 2 * kv_heads:
         raise ValueError(f"RoPE needs contiguous heads of an even size, got {list(qkv.shape)}")
     angles = _operand(rope, tokens * 2 * size, torch.float32)
@@ -162,7 +173,9 @@ def attend(
         rotations: RoPE through minus each of `tables.shifts`, [shifts, 2, size].
         reach: If given, a query sees only the keys that are at most this many positions away.
     """
-    cpu, (tokens, heads, size), kv_heads = cpu_kernels(), q.shape, sources[0].shape[2]
+    cpu = cpu_kernels()
+    tokens, heads, size = q.shape
+    kv_heads = sources[0].shape[2]
     if tokens != tables.queries or q.stride(2) != 1 or heads % kv_heads:
         raise ValueError(f"queries of {list(q.shape)} don't fit the rows or their key heads")
     if size % 2 or size > LARGEST_HEAD:
@@ -176,7 +189,8 @@ def attend(
         raise ValueError("keys that have moved need rotations")
     rotations = _operand(rotations, len(tables.shifts) * 2 * size, torch.float32)
 
-    threads, out = torch.get_num_threads(), q.new_empty(q.shape)
+    threads = torch.get_num_threads()
+    out = q.new_empty(q.shape)
     scratch_bytes = cpu.extension.attention_workspace_bytes(size, threads)  # whole cache lines
     workspace = q.new_empty(scratch_bytes // 8, dtype=torch.int64)
     cpu.extension.attend(
@@ -191,5 +205,6 @@ def attend(
 
 def _keys_and_values(kv: Tensor) -> tuple[tuple[int, int, int], ...]:
     """Return the address, token stride and head stride of the keys, and then of the values."""
-    (token, half, head, _), keys = kv.stride(), kv.data_ptr()
+    token, half, head, _ = kv.stride()
+    keys = kv.data_ptr()
     return (keys, token, head), (keys + half * kv.itemsize, token, head)

@@ -1,4 +1,8 @@
-"""Backends "cpu" and "cuda": tensors as the addresses and strides of csrc/arguments.h."""
+"""The backends "cpu" and "cuda", which call the compiled extensions.
+
+The extensions know nothing of torch. So each tensor is passed as its address and strides, in tuples
+that csrc/arguments.h turns into the structs of kernels.h.
+"""
 
 from dataclasses import dataclass
 from types import ModuleType
@@ -16,17 +20,19 @@ def _logits(logits: Tensor) -> tuple[int, ...]:
 
 
 def _per_row(values: int | Tensor) -> tuple[int, int, int]:
-    return (
-        (0, values.data_ptr(), values.stride(0)) if isinstance(values, Tensor) else (values, 0, 0)
-    )
+    if isinstance(values, Tensor):
+        return 0, values.data_ptr(), values.stride(0)
+    return values, 0, 0
 
 
 def _guidance(step: Step) -> tuple[float, ...]:
-    twin = step.unconditional
-    return (0, 0, 0, 0.0) if twin is None else (twin.data_ptr(), *twin.stride()[:2], step.guidance)
+    if step.unconditional is None:
+        return 0, 0, 0, 0.0
+    return step.unconditional.data_ptr(), *step.unconditional.stride()[:2], step.guidance
 
 
 def _step(step: Step) -> tuple[object, ...]:
+    """Return the fields of the C++ `Step`, in order, with a tuple for each nested struct."""
     rule, sampling = step.rule, step.sampling
     return (
         *((x.data_ptr(), *x.stride()) for x in (step.tokens, step.unmask_step, step.trace)),
@@ -38,7 +44,7 @@ def _step(step: Step) -> tuple[object, ...]:
             rule.threshold,
             rule.mask_id,
             rule.suppressed,
-            2 ** len(rule.deferred) - 1,
+            2 ** len(rule.deferred) - 1,  # a bit for each deferred id; those ids come first
         ),
         (
             1 / sampling.scale if sampling.temperature else 0.0,
@@ -62,8 +68,10 @@ def _stream(logits: Tensor) -> int:
 
 @dataclass
 class Cpu:
+    """The backend that calls `dllm_fast._cpu`, which csrc/cpu.cpp defines, on torch's threads."""
+
     extension: ModuleType
-    isa: int
+    isa: int  # the instruction set to use, as an index into ISAS
 
     def confidence(self, logits: Tensor, out: Tensor, token: Tensor) -> None:
         self.extension.confidence(
@@ -83,7 +91,11 @@ class Cpu:
 
 @dataclass
 class Cuda:
-    """torch's allocator is stream-ordered, so a workspace may be dropped once it is launched on."""
+    """The backend that calls `dllm_fast._cuda`, which csrc/cuda.cpp defines, on torch's stream.
+
+    torch's allocator is stream-ordered, so a workspace may be dropped as soon as its kernels are
+    launched.
+    """
 
     extension: ModuleType
 

@@ -1,4 +1,7 @@
-"""Backend "torch": the ops in plain PyTorch. This is what the kernels compute."""
+"""The backend "torch": the ops in plain PyTorch, which define what the kernels must compute.
+
+Start at `unmask_step`, at the end. kernels/common/summary.h derives the arithmetic.
+"""
 
 import math
 from typing import NamedTuple
@@ -12,7 +15,11 @@ _CHUNK = 2**24  # logits that are sorted at a time
 
 
 class _Summary(NamedTuple):
-    """A row of logits, [...] each. The sums run over d = logit - max, less one maximal entry."""
+    """The five numbers that give each position's confidence, margin and entropy.
+
+    With d = logit - max, the last three leave out one maximal entry, which keeps their precision
+    where the confidence rounds to 1.
+    """
 
     max: Tensor
     argmax: Tensor
@@ -25,7 +32,11 @@ class _Summary(NamedTuple):
         return torch.where(self.max.isfinite(), 1 / (1 + self.tail), math.nan)
 
     def doubt(self, lead: Tensor, order: str) -> Tensor:
-        """Low for a position that should go first; `lead` is its token's logit less the max."""
+        """Return how far each position falls short of certainty. The least doubt goes first.
+
+        A doubt is -log p, 1 - margin or the entropy, as `order` says. `lead` is the token's logit
+        less the maximum.
+        """
         mass = 1 + self.tail
         if order == "entropy":
             return self.tail.log1p() - self.weighted / mass
@@ -38,7 +49,7 @@ class _Summary(NamedTuple):
 
 
 class _Choice(NamedTuple):
-    """[...] each."""
+    """Each position's proposed token, the token's probability, and the position's doubt."""
 
     token: Tensor
     probability: Tensor
@@ -57,6 +68,7 @@ def _summarize(logits: Tensor) -> _Summary:
 
 
 def _without(logits: Tensor, ids: tuple[int, ...]) -> Tensor:
+    """Return the logits with those of `ids` set to -inf."""
     for token in ids:
         logits = logits.masked_fill(_ids(logits) == token, -math.inf)
     return logits
@@ -67,7 +79,7 @@ def _top_bits(z: Tensor, count: int) -> Tensor:
 
 
 def _scramble(z: Tensor) -> Tensor:
-    """A round of SplitMix64, in int64's wrapping arithmetic."""
+    """Hash `z` with one round of SplitMix64, in int64's wrapping arithmetic."""
     z = z + (0x9E3779B97F4A7C15 - 2**64)
     z = (z ^ _top_bits(z, 34)) * (0xBF58476D1CE4E5B9 - 2**64)
     z = (z ^ _top_bits(z, 37)) * (0x94D049BB133111EB - 2**64)
@@ -75,23 +87,24 @@ def _scramble(z: Tensor) -> Tensor:
 
 
 def _column(values: int | Tensor, step: Step) -> Tensor:
-    """A number for each row, [B, 1]."""
+    """Return an int or a [B] tensor as one number for each row, [B, 1]."""
     if isinstance(values, Tensor):
         return values[:, None]
     return step.tokens.new_full((len(step.tokens), 1), values)
 
 
 def _noise(step: Step) -> Tensor:
-    """64 random bits a position, [B, G]."""
-    seed, offset = step.sampling.seed, _column(step.sampling.offset, step)
+    """Return 64 random bits for each position, [B, G]: a hash of the seed, step and position."""
+    seed = step.sampling.seed
+    offset = _column(step.sampling.offset, step)
     rows, positions = (torch.arange(n, device=step.tokens.device) for n in step.tokens.shape)
-    own = 0 if isinstance(seed, Tensor) else rows[:, None]
-    stream = _scramble(_scramble(_column(seed, step)) + own)
+    row_index = 0 if isinstance(seed, Tensor) else rows[:, None]  # tells apart rows of one seed
+    stream = _scramble(_scramble(_column(seed, step)) + row_index)
     return _scramble(stream + (_column(step.step, step).clamp(min=0) << 32) + offset + positions)
 
 
 def _cutoff(allowed: Tensor, sampling: Sampling) -> Tensor:
-    """The least logit that top-p and top-k keep, [rows, 1]."""
+    """Return the least logit that top-p and top-k keep, [rows, 1]."""
     cutoff = torch.full_like(allowed[:, :1], -math.inf)
     if sampling.top_p < 1:
         ranked = allowed.sort(descending=True).values
@@ -104,11 +117,11 @@ def _cutoff(allowed: Tensor, sampling: Sampling) -> Tensor:
 
 
 def _log_doubt(ranking: Tensor, row: _Summary, order: str) -> Tensor:
-    """The logarithm of a doubt that is too small for float32, to first order."""
-    rivals = _summarize(ranking.masked_fill(_ids(ranking) == row.argmax[:, None], -math.inf))
-    factor = 1 + rivals.tail + (order == "margin")
+    """Return the logarithm of a doubt that is too small for float32, to first order."""
+    others = _summarize(ranking.masked_fill(_ids(ranking) == row.argmax[:, None], -math.inf))
+    factor = 1 + others.tail + (order == "margin")
     if order == "entropy":
-        factor = factor * (1 - row.second) - rivals.weighted
+        factor = factor * (1 - row.second) - others.weighted
     return torch.where(row.second > -math.inf, row.second + factor.log(), -math.inf)
 
 
@@ -125,7 +138,7 @@ def _ranking(logits: Tensor, dropped: Tensor, rule: Rule, sampling: Sampling) ->
 def ranking_logits(
     logits: Tensor, unconditional: Tensor | None, guidance: float, rule: Rule, sampling: Sampling
 ) -> Tensor:
-    """Those whose softmax ranks the positions of one answer, [G, V]."""
+    """Return the logits whose softmax ranks the positions of one answer, [G, V]."""
     if unconditional is not None:
         logits = _guided(logits.float(), unconditional, guidance)
     filtered = sampling.top_p < 1 or sampling.top_k
@@ -137,7 +150,7 @@ def ranking_logits(
 
 
 def _draw(logits: Tensor, uniform: Tensor, rule: Rule, sampling: Sampling) -> _Choice:
-    """For logits [rows, V] and a uniform number a row."""
+    """Choose tokens under a temperature or filters, from logits [rows, V] and `uniform` [rows]."""
     allowed = _without(logits, (rule.mask_id, *rule.banned))
     dropped = logits < _cutoff(allowed, sampling)
     best, token = allowed.max(-1, keepdim=True)
@@ -149,7 +162,8 @@ def _draw(logits: Tensor, uniform: Tensor, rule: Rule, sampling: Sampling) -> _C
         token = torch.where(reached, _ids(mass), 0).amax(-1, keepdim=True)
 
     ranking = _ranking(logits, dropped, rule, sampling)
-    row, lead = _summarize(ranking), ranking.gather(-1, token)[:, 0]
+    row = _summarize(ranking)
+    lead = ranking.gather(-1, token)[:, 0]
     # Margin and entropy describe the row, whichever token was drawn.
     judged = lead if rule.order == "confidence" else _without(ranking, (rule.mask_id,)).amax(-1)
     doubt = row.doubt(judged, rule.order)
@@ -166,23 +180,27 @@ def _draw_all(logits: Tensor, step: Step) -> _Choice:
 
 
 def _eligible(step: Step) -> Tensor:
-    """The masks of the first block that has any, [B, G]."""
+    """Return which positions may be committed, [B, G]: the masks of the first block with any."""
     masked = step.unmask_step < 0
     block = _ids(masked) // step.rule.block_length
     return masked & (block == torch.where(masked, block, masked.shape[1]).amin(-1, keepdim=True))
 
 
 def _commit(step: Step, choice: _Choice, eligible: Tensor, last: Tensor) -> None:
-    """Write the tokens that pass and those of the k least doubts; `last` goes last."""
+    """Commit the eligible positions that pass the threshold, and those with the k least doubts.
+
+    The positions that `last` marks go after all other eligible positions.
+    """
     rule = step.rule
     passed = (choice.probability >= rule.threshold) & ~last
     doubt = _noise(step) & (2**30 - 1) if rule.order == "random" else choice.doubt
-    # By group, then by doubt, then by position: two stable sorts, the minor key's first.
+    # The groups are 0 for passed, 1 for ordinary, 2 for last and 3 for not eligible. Two stable
+    # sorts order the positions by group, then by doubt, and then from left to right.
     group = torch.where(eligible, 1 + last.long() - passed.long(), 3)
     order = doubt.masked_fill(group != 1, 0).argsort(stable=True)
     rank = order.gather(1, group.gather(1, order).argsort(stable=True)).argsort()
-    quota = _column(step.k, step).clamp(min=int(rule.threshold <= 1))
-    chosen = eligible & (passed | (rank < quota))
+    min_commits = _column(step.k, step).clamp(min=int(rule.threshold <= 1))
+    chosen = eligible & (passed | (rank < min_commits))
 
     now = _column(step.step, step).clamp(min=0)
     step.tokens.copy_(torch.where(chosen, choice.token, step.tokens))
@@ -203,7 +221,10 @@ def log_probability(logits: Tensor, tokens: Tensor, out: Tensor) -> None:
 
 
 def unmask_step(logits: Tensor, step: Step) -> None:
-    rule, logits, eligible = step.rule, logits.float(), _eligible(step)
+    """Write the trace, choose a token for every position, and commit the best positions."""
+    rule = step.rule
+    logits = logits.float()
+    eligible = _eligible(step)
     whole = _summarize(logits)
     trace = whole.confidence
     if step.unconditional is not None:
@@ -221,7 +242,7 @@ def unmask_step(logits: Tensor, step: Step) -> None:
         choice = _Choice(token, lead.exp() / (1 + ranked.tail), ranked.doubt(lead, rule.order))
 
     last = trace.isnan() | (best == -math.inf)
-    choice = choice._replace(token=choice.token.masked_fill(last, rule.spare_id))
+    choice = choice._replace(token=choice.token.masked_fill(last, rule.fallback_id))
     for deferred in rule.deferred:
         last |= choice.token == deferred
     _commit(step, choice, eligible, last)

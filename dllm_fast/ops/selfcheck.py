@@ -1,4 +1,4 @@
-"""A check of one backend on this machine, in seconds."""
+"""Checks in a few seconds that one backend gives right results on this machine."""
 
 from typing import Any
 
@@ -18,16 +18,18 @@ _SETTINGS: tuple[dict[str, Any], ...] = (
 
 def _step(logits: Tensor, settings: dict[str, Any], backend: str) -> list[Tensor]:
     tokens = torch.zeros(logits.shape[:2], dtype=torch.int64, device=logits.device)
-    when, k = torch.full_like(tokens, -1), torch.tensor([1, 2], device=logits.device)
-    twin = logits.flip(0)
-    ops.unmask_step(
-        logits, tokens, when, k, 3, mask_id=5, unconditional=twin, backend=backend, **settings
-    )
+    when = torch.full_like(tokens, -1)
+    k = torch.tensor([1, 2], device=logits.device)
+    settings = settings | {"mask_id": 5, "unconditional": logits.flip(0)}
+    ops.unmask_step(logits, tokens, when, k, 3, backend=backend, **settings)
     return [tokens.cpu(), when.cpu()]
 
 
 def find_fault(backend: str, device: torch.device) -> str | None:
-    """Compare probabilities with float64, and steps with the reference on the CPU."""
+    """Return a description of the first thing that a backend gets wrong, or None.
+
+    Probabilities are compared with float64, and steps with the reference backend on the CPU.
+    """
     generator = torch.Generator().manual_seed(0)
     for dtype, settings in zip(DTYPES, _SETTINGS, strict=True):
         logits = (3 * torch.randn(2, 4, 9008, generator=generator)).to(dtype)

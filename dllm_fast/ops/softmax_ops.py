@@ -1,4 +1,8 @@
-"""What one read of a row tells of its softmax: the top of it, and the log at given tokens."""
+"""`confidence` and `log_probability`, which read the logits once and never store a softmax.
+
+Each public function calls an op that is registered with `torch.library` at the end of this file.
+torch dispatches the op to the private function of the same name.
+"""
 
 import torch
 from torch import Tensor
@@ -9,7 +13,7 @@ from dllm_fast.ops.step import as_rows, check_logits, check_storage, check_tenso
 
 
 def confidence(logits: Tensor, backend: str | None = None) -> tuple[Tensor, Tensor]:
-    """`logits.float().softmax(-1).max(-1)` in one read of the logits.
+    """Return `logits.float().softmax(-1).max(-1)`, computed in one read of the logits.
 
     Args:
         logits: [..., V] in float32, bfloat16 or float16.
@@ -28,9 +32,9 @@ def confidence(logits: Tensor, backend: str | None = None) -> tuple[Tensor, Tens
 
 
 def log_probability(logits: Tensor, tokens: Tensor, backend: str | None = None) -> Tensor:
-    """`logits.float().log_softmax(-1)` at `tokens`, in one read of the logits. It has no gradient.
+    """Return `logits.float().log_softmax(-1)` at `tokens`, computed in one read of the logits.
 
-    It keeps its digits where p rounds to 1, and where p underflows.
+    The result keeps its digits where p rounds to 1, and where p underflows. It has no gradient.
 
     Args:
         logits: [..., V] in float32, bfloat16 or float16.
@@ -81,8 +85,9 @@ def _log_probability(logits: Tensor, tokens: Tensor, backend: str | None) -> Ten
     if out.numel():
         check_storage("logits", logits)
         check_storage("tokens", tokens)
-        for token in tokens.aminmax() if tokens.is_cpu else ():
-            check_int("an id in tokens", int(token), 0, logits.shape[-1] - 1)
+        if tokens.is_cpu:  # reading a GPU's tokens would wait for the device
+            for token in tokens.aminmax():
+                check_int("an id in tokens", int(token), 0, logits.shape[-1] - 1)
         rows = as_rows(logits)
         shape = *rows.shape[:2], -1
         implementation.log_probability(rows, tokens.contiguous().view(shape), out.view(shape))

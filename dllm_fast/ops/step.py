@@ -24,6 +24,11 @@ NO_THRESHOLD = math.inf
 
 
 class Rule(NamedTuple):
+    """The rule for which positions are committed first, and which tokens they may get.
+
+    The fields are the arguments of `unmask_step` with the same names. A `mask_id` of -1 is none.
+    """
+
     order: str = "confidence"
     block_length: int = MAX_LENGTH
     threshold: float = NO_THRESHOLD
@@ -33,12 +38,12 @@ class Rule(NamedTuple):
 
     @property
     def suppressed(self) -> tuple[int, ...]:
-        """In the order of the kernels' slots."""
+        """The ids that are left out of the softmax that ranks, with the deferred ids first."""
         return self.deferred + self.banned
 
     @property
-    def spare_id(self) -> int:
-        """The token of a position that has nothing to choose from."""
+    def fallback_id(self) -> int:
+        """The token that a position gets when it has nothing to choose from."""
         token = 0
         while token == self.mask_id or token in self.banned or token in self.deferred:
             token += 1
@@ -46,6 +51,8 @@ class Rule(NamedTuple):
 
 
 class Sampling(NamedTuple):
+    """How a position gets its token. The fields are arguments of `unmask_step`."""
+
     temperature: float = 0.0
     top_p: float = 1.0  # 1 keeps every token
     top_k: int = 0  # and so does 0; any other is less than the vocabulary
@@ -55,20 +62,23 @@ class Sampling(NamedTuple):
 
     @property
     def needs_draw(self) -> bool:
-        """Whether a row's summary alone won't do."""
+        """Whether a temperature or a filter is set, so that the greedy scan is not enough."""
         return self.temperature > 0 or self.top_p < 1 or self.top_k > 0
 
     @property
     def scale(self) -> float:
-        """What logits are multiplied by for the draw. It is finite and above 0 in float32."""
+        """The factor on the logits for a draw: 1 / temperature, finite and above 0 in float32."""
         return 1 / min(max(self.temperature, 1e-30), 1e30) if self.temperature else 1.0
 
     @property
     def rank_scale(self) -> float:
+        """The factor on the logits for the softmax that ranks positions."""
         return self.scale if self.rank_tempered else 1.0
 
 
 class Step(NamedTuple):
+    """All that a backend needs for one step, but the logits. It writes the first three tensors."""
+
     tokens: Tensor  # [B, G] int64
     unmask_step: Tensor  # [B, G] int64
     trace: Tensor  # [B, G] float32
@@ -104,7 +114,7 @@ def check_tensor(
 
 
 def as_rows(logits: Tensor) -> Tensor:
-    """[..., V] as [B, G, V] with a contiguous vocabulary. A view, for all but exotic strides."""
+    """Return logits [..., V] as [B, G, V] with a contiguous vocabulary, copying only if needed."""
     if logits.stride(-1) != 1:
         logits = logits.contiguous()
     if logits.ndim == 3:
@@ -112,19 +122,20 @@ def as_rows(logits: Tensor) -> Tensor:
     return logits.flatten(0, -3) if logits.ndim > 3 else logits[(None,) * (3 - logits.ndim)]
 
 
-# The kernels take raw addresses, so these must hold data, and an output must have its own.
+# The kernels take raw addresses. So the checks below make sure that every tensor's storage holds
+# its elements, and that no output shares memory with another tensor.
 _Layout = tuple[tuple[int, ...], tuple[int, ...], int]  # sizes, strides, and bytes an element
 
 
 @functools.lru_cache(maxsize=256)
 def _extent(layout: _Layout) -> int:
-    """Bytes from the start of the first element to the end of the last."""
+    """Return the bytes from the start of the first element to the end of the last."""
     sizes, strides, itemsize = layout
     return itemsize * (1 + sum((n - 1) * stride for n, stride in zip(sizes, strides, strict=True)))
 
 
-def _runs(layout: _Layout, start: int = 0) -> list[tuple[int, int]]:
-    """The byte ranges of the elements; a contiguous last dimension makes one range."""
+def _byte_ranges(layout: _Layout, start: int = 0) -> list[tuple[int, int]]:
+    """Return the byte ranges of the elements. A contiguous last dimension makes one range."""
     sizes, strides, itemsize = layout
     steps = [[i * s for i in range(n)] for n, s in zip(sizes[:-1], strides[:-1], strict=True)]
     length = sizes[-1] if strides[-1] == 1 else 1
@@ -135,14 +146,17 @@ def _runs(layout: _Layout, start: int = 0) -> list[tuple[int, int]]:
 
 @functools.lru_cache(maxsize=256)
 def _overlaps_itself(layout: _Layout) -> bool:
-    return any(b[0] < a[1] for a, b in itertools.pairwise(sorted(_runs(layout))))
+    return any(b[0] < a[1] for a, b in itertools.pairwise(sorted(_byte_ranges(layout))))
 
 
 @functools.lru_cache(maxsize=256)
 def _overlap(first: _Layout, second: _Layout, distance: int) -> bool:
-    """Whether two views share a byte. Columns of one buffer interleave, but share none."""
+    """Return whether two views share a byte, where the second starts `distance` bytes later.
+
+    Comparing their extents is not enough: columns of one buffer interleave, but share nothing.
+    """
     ends = [float("-inf")] * 2
-    views = _runs(first), _runs(second, distance)
+    views = _byte_ranges(first), _byte_ranges(second, distance)
     for (start, end), view in sorted((run, i) for i, runs in enumerate(views) for run in runs):
         if start < ends[1 - view]:
             return True
@@ -151,9 +165,13 @@ def _overlap(first: _Layout, second: _Layout, distance: int) -> bool:
 
 
 def check_storage(name: str, x: Tensor) -> tuple[int, int, _Layout]:
-    """Where `x`, which is not empty, starts and ends, and its layout."""
+    """Check that the storage of a non-empty tensor holds all of its elements.
+
+    Returns the addresses at which the tensor starts and ends, and its layout.
+    """
     layout = x.shape, x.stride(), x.itemsize
-    extent, held = _extent(layout), x.untyped_storage().nbytes()
+    extent = _extent(layout)
+    held = x.untyped_storage().nbytes()
     if x.storage_offset() * layout[2] + extent > held:
         raise ValueError(
             f"{name} has shape {list(x.shape)} but its storage holds only {held} bytes; "
@@ -164,6 +182,7 @@ def check_storage(name: str, x: Tensor) -> tuple[int, int, _Layout]:
 
 
 def check_memory(written: Mapping[str, Tensor], read: Mapping[str, Tensor | None]) -> None:
+    """Check each tensor's storage, and that no written tensor overlaps itself or another tensor."""
     seen = [(name, *check_storage(name, x)) for name, x in read.items() if x is not None]
     for name, x in written.items():
         start, end, layout = check_storage(name, x)

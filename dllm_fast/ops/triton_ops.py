@@ -1,4 +1,7 @@
-"""Backend "triton": the launches of each op."""
+"""The backend "triton", which launches the kernels in `triton_kernels`.
+
+Each op launches the scan, then a draw if one is needed, and then the finish.
+"""
 
 from typing import NamedTuple
 
@@ -15,7 +18,10 @@ _POSITIONS, _DRAW_WARPS = finish.POSITIONS.value, draw.THREADS.value // _WARP
 
 
 class ScanSettings(NamedTuple):
-    """They decide the order of a row's sums, so they never depend on the batch or on a timing."""
+    """How the scan divides a position's logits among programs and threads.
+
+    These settings decide the order of the sums, so they never depend on the batch or on a timing.
+    """
 
     warps: int = 2
     splits: int = scan.MAX_SPLITS.value  # the most pieces of a row; the workspace holds no more
@@ -25,7 +31,7 @@ class ScanSettings(NamedTuple):
         return 8 * _WARP * self.warps
 
     def cut(self, vocab: int) -> tuple[int, int]:
-        """The pieces of a row, and the tiles of a piece."""
+        """Return how many pieces a position's logits are cut into, and the tiles in a piece."""
         tiles = (vocab - 1) // (_LOADS * self.lanes) + 1
         each = (tiles - 1) // self.splits + 1
         return (tiles - 1) // each + 1, each
@@ -40,26 +46,30 @@ def _strided(x: Tensor) -> tuple[Tensor, int, int]:
 
 
 def _per_row(values: int | Tensor, unused: Tensor) -> tuple[Tensor, int, int]:
+    """Return an int or a [B] tensor as a kernel's `PerRow`. `unused` stands in as a pointer."""
     return (values, values.stride(0), -1) if isinstance(values, Tensor) else (unused, 0, values)
 
 
 def _slots(rule: Rule) -> int:
-    """Rules with many ids have binaries of their own, so that the usual ones pay nothing."""
+    """Return how many suppressed ids the kernels are compiled for.
+
+    Rules with many ids have binaries of their own, so that the usual rules pay nothing for them.
+    """
     return 3 if len(rule.suppressed) <= 3 else MAX_SUPPRESSED
 
 
 def _scan(
-    logits: Tensor, twin: Tensor | None, weight: float, rule: Rule, order: str
+    logits: Tensor, unconditional: Tensor | None, weight: float, rule: Rule, order: str
 ) -> tuple[tuple, int]:
-    """Returns the arguments that the step's later launches also start with, and the splits."""
+    """Launch the scan. Return the arguments that later launches share, and the count of pieces."""
     batch, length, vocab = logits.shape
     splits, tiles = SCAN.cut(vocab)
     workspace = logits.new_empty(scan.PLANES * batch * length, dtype=torch.int32)
     own = _strided(logits)
-    rows = *own, *(own if twin is None else _strided(twin)), weight, length, vocab
+    rows = *own, *(own if unconditional is None else _strided(unconditional)), weight, length, vocab
     ids = (rule.suppressed + (-1,) * MAX_SUPPRESSED)[:MAX_SUPPRESSED]
     shared = workspace, *rows, rule.mask_id, *ids
-    constants = ORDERS.index(order), twin is not None, SCAN.lanes, _slots(rule)
+    constants = ORDERS.index(order), unconditional is not None, SCAN.lanes, _slots(rule)
     grid = batch * length, splits
     scan.scan_kernel.launch(grid, SCAN.warps, logits, (*shared, tiles), *constants)
     return shared, splits
@@ -84,10 +94,13 @@ def log_probability(logits: Tensor, tokens: Tensor, out: Tensor) -> None:
 
 
 def unmask_step(logits: Tensor, step: Step) -> None:
-    rule, sampling, (batch, length, _) = step.rule, step.sampling, logits.shape
-    drawn, slots = sampling.needs_draw, _slots(rule)
-    # A draw makes its own sums, and needs of the scan only the runner-up.
-    order = "margin" if drawn else "confidence" if rule.order == "random" else rule.order
+    rule, sampling = step.rule, step.sampling
+    batch, length, _ = logits.shape
+    drawn = sampling.needs_draw
+    slots = _slots(rule)
+    order = "confidence" if rule.order == "random" else rule.order
+    if drawn:  # a draw makes its own sums, and needs only the runner-up from the scan
+        order = "margin"
     with torch.cuda.device_of(logits):
         shared, splits = _scan(logits, step.unconditional, step.guidance, rule, order)
         shared += (
@@ -107,5 +120,5 @@ def unmask_step(logits: Tensor, step: Step) -> None:
             arguments = *shared, *scales, sampling.top_p, sampling.top_k
             draw.draw_kernel.launch((batch * length, 1), _DRAW_WARPS, logits, arguments, slots)
         outputs = *_strided(step.tokens), *_strided(step.trace)
-        arguments = *shared, *outputs, *_per_row(step.k, step.tokens), rule.spare_id, int(drawn)
+        arguments = *shared, *outputs, *_per_row(step.k, step.tokens), rule.fallback_id, int(drawn)
         finish.unmask_kernel.launch((batch, 1), _POSITIONS // _WARP, logits, arguments, slots)

@@ -1,4 +1,9 @@
-"""One whole decoding step: confidence, choice of positions, token write and trace."""
+"""`unmask_step`, which takes one whole decoding step: it picks tokens and positions to commit.
+
+The public function checks its arguments and calls an op that is registered with `torch.library`, so
+that `torch.compile` can trace the call. torch dispatches that op to `_run` below, which hands the
+step to a backend.
+"""
 
 from collections.abc import Sequence
 
@@ -70,7 +75,7 @@ def unmask_step(
             count towards `k`, and a row commits at least one.
         mask_id: Never committed, though it keeps its share of the softmax.
         banned: Ids that are never committed, and are left out of the softmax that ranks.
-        deferred: Ids that are left out of it too; a position that predicts one goes last.
+        deferred: Ids that are left out of that softmax too. A position that predicts one goes last.
             `banned` and `deferred` hold at most eight ids together.
         trace: [B, G] float32 to write the result into.
         backend: As for `confidence`.
@@ -81,12 +86,12 @@ def unmask_step(
         rank_tempered: Rank positions by the softmax at `temperature`, as Dream does, and not by
             the one at 1, as LLaDA does.
         seed: An int, or [B] int64 to give each row its own wherever it stands in the batch.
-            Draws and random turns are a function of the seed, `step` and the position, so count
-            the steps. None takes new seeds from torch's generator at every call.
+            Draws and the random order are a function of the seed, `step` and the position, so
+            `step` must count up. None takes new seeds from torch's generator at every call.
         offset: The place of `logits[:, 0]` in the answer, if this is a window of it: an int, or
             [B] int64. A position then draws the same in every window.
         unconditional: Logits like `logits`, from a pass with the prompt masked.
-        guidance: w, to take tokens and turns from logits + w (logits - unconditional).
+        guidance: A weight w. Tokens and their order come from logits + w (logits - unconditional).
 
     Returns:
         The trace, [B, G] float32: the largest probability of the whole softmax at every
@@ -127,7 +132,7 @@ def unmask_step(
     if seed is None and (temperature or order == "random"):
         seed = torch.randint(MAX_SEED, shape[:1], device=device)
 
-    torch.ops.dllm_fast.unmask_step.default(
+    torch.ops.dllm_fast.unmask_step.default(  # torch passes these on to `_run`
         _detached(logits),
         tokens,
         unmask_step,
@@ -160,7 +165,7 @@ def _detached(x: Tensor) -> Tensor:
 def _check_sampling(
     temperature: float, top_p: float | None, top_k: int | None, rank_tempered: bool
 ) -> None:
-    """A greedy step pays for none of these checks, which cost a microsecond each."""
+    """Check the sampling settings. Defaults are skipped, since a check costs a microsecond."""
     if temperature != 0:
         check_real("temperature", temperature, 0)
     if top_p is not None:
@@ -192,6 +197,7 @@ def _check_ids(
 def _per_row(
     name: str, value: int | Tensor, high: int, logits: Tensor
 ) -> tuple[Tensor | None, int]:
+    """Check a value that is an int or a [B] tensor, and return it as the op's two arguments."""
     if isinstance(value, Tensor):
         check_tensor(name, value, logits.shape[:1], torch.int64, logits.device)
         return value, 0
@@ -226,7 +232,11 @@ def _run(
     unconditional: Tensor | None,
     guidance: float,
 ) -> None:
-    """The op on real tensors, and the checks that only they allow."""
+    """Run the registered op on real tensors, after the checks that need their memory or values.
+
+    An op's schema has no unions. So a value that may differ by row arrives as two arguments, such
+    as `ks` and `k`, and the int counts only if the tensor is None.
+    """
     implementation = get_backend(backend, logits.device)
     if not trace.numel():
         return
@@ -236,10 +246,10 @@ def _run(
             logits=logits, unconditional=unconditional, k=ks, step=steps, seed=seeds, offset=offsets
         ),
     )
-    if steps is not None and steps.is_cpu and (least := int(steps.min())) < 0:
-        raise ValueError(f"step must be at least 0, since -1 marks a mask; got {least}")
-    if offsets is not None and offsets.is_cpu and (least := int(offsets.min())) < 0:
-        raise ValueError(f"offset must be at least 0, got {least}")
+    if steps is not None and steps.is_cpu and int(steps.min()) < 0:
+        raise ValueError(f"step must be at least 0, since -1 marks a mask; got {int(steps.min())}")
+    if offsets is not None and offsets.is_cpu and int(offsets.min()) < 0:
+        raise ValueError(f"offset must be at least 0, got {int(offsets.min())}")
 
     arguments = Step(
         tokens,

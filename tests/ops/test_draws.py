@@ -185,23 +185,31 @@ def test_unaligned_rows_draw_what_their_copies_do(backend):
     base = (3 * noise(6, 2, 1, 1, 8300)).to(backend.device, torch.bfloat16)
     views = base[0, ..., :8200], base[1, ..., 3:8203]
     settings = dict(temperature=1, guidance=1, seed=0)
-    for logits, twin in (views, views[::-1]):
-        ours = run(backend, logits, unconditional=twin, **settings)
-        copied = run(backend, logits.clone(), unconditional=twin.clone(), **settings)
+    for logits, unconditional in (views, views[::-1]):
+        ours = run(backend, logits, unconditional=unconditional, **settings)
+        copied = run(backend, logits.clone(), unconditional=unconditional.clone(), **settings)
         torch.testing.assert_close(ours, copied, rtol=bit_tolerance(backend), atol=0)
 
 
 def test_guidance_mixes_rows_that_are_cut_into_pieces(backend):
-    logits, twin = (3 * noise(7, 2, 1, 2, 20000)).bfloat16()
-    logits[..., 100:5000] = twin[..., 100:3000] = -math.inf  # ruled out by both, or by the prompt
-    tokens, _ = step(backend, logits, unconditional=twin, guidance=1.5, order="entropy", mask_id=9)
+    logits, unconditional = (3 * noise(7, 2, 1, 2, 20000)).bfloat16()
+    logits[..., 100:5000] = unconditional[
+        ..., 100:3000
+    ] = -math.inf  # ruled out by both, or by the prompt
+    tokens, _ = step(
+        backend, logits, unconditional=unconditional, guidance=1.5, order="entropy", mask_id=9
+    )
     assert not tokens.eq(logits.argmax(-1)).any()
 
 
 def test_a_guided_row_with_no_softmax_is_reported_where_it_may_be_committed(backend):
-    logits, twin = noise(8, 2, 1, 4, 20)
-    twin[0, 0, 3], twin[0, 2, 3], twin[0, 3, 3] = math.nan, -math.inf, math.nan
-    _, when, trace = run(backend, logits, unconditional=twin, guidance=1, block_length=3)
+    logits, unconditional = noise(8, 2, 1, 4, 20)
+    unconditional[0, 0, 3], unconditional[0, 2, 3], unconditional[0, 3, 3] = (
+        math.nan,
+        -math.inf,
+        math.nan,
+    )
+    _, when, trace = run(backend, logits, unconditional=unconditional, guidance=1, block_length=3)
     assert trace.isnan().tolist() == [[True, False, True, False]]
     assert when.tolist() == [[-1, 0, -1, -1]]
 

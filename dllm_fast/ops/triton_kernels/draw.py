@@ -1,4 +1,4 @@
-"""The launch between the scan and the finish, for a temperature or a filter.
+"""The launch that draws tokens between the scan and the finish, for a temperature or a filter.
 
 kernels/common/draw.h explains the method, and kernels/cuda/reader.cuh its passes over a row.
 """
@@ -44,7 +44,8 @@ from dllm_fast.ops.triton_kernels.scan import (
 
 THREADS = constexpr(512)
 TILE = constexpr(THREADS.value * 16)
-CHUNK = constexpr(TILE.value // 4)  # of the piece that is read again; more spills with eight ids
+# How many logits `_find` reads at a time. More would spill registers with eight suppressed ids.
+CHUNK = constexpr(TILE.value // 4)
 PIECES = constexpr(32)
 
 # (origin, scale, cutoff): weights of exp((logit - origin) * scale), and of 0 below the cut-off.
@@ -53,7 +54,7 @@ Softmax = tuple[tensor, tensor, tensor]
 
 @triton.jit
 def _lanes(row: "Row") -> tensor:
-    """A tile as [load, 128 bits of logits for each thread].
+    """Return the offsets within a tile, as [load, 128 bits of logits for each thread].
 
     With an axis for the threads, Triton 3.6 deals a warp across the loads, and the sums spill.
     """
@@ -78,46 +79,50 @@ def _tiles_per_piece(vocab: tensor) -> tensor:
 
 
 @triton.jit
-def _key_of(logit: tensor, grain: tensor) -> tensor:
-    return ordinal(logit) >> grain
+def _key_of(logit: tensor, zero_bits: tensor) -> tensor:
+    return ordinal(logit) >> zero_bits
 
 
 @triton.jit
-def _logit_at(key: tensor, grain: tensor) -> tensor:
-    return from_ordinal(key << grain)
+def _logit_at(key: tensor, zero_bits: tensor) -> tensor:
+    return from_ordinal(key << zero_bits)
 
 
 @triton.jit
 def _add(tally: "tuple[tensor, tensor]", x: tensor, weights: tensor) -> "tuple[tensor, tensor]":
-    """A tally is a pivot, and each thread's sum of the weights from it up."""
+    """Add to a tally, which is a pivot and each thread's sum of the weights at or above it."""
     pivot, sums = tally
     return pivot, sums + _by_thread((x >= pivot).to(tl.float32) * weights)
 
 
 @triton.jit
 def _bisect(row: "Row", held: "Ids", softmax: "Softmax", goal: tensor, COUNT: constexpr) -> tensor:
-    """The greatest logit from the cut-off to the origin such that those from it up number more
-    than `goal` or, unless COUNT, hold more than that share of the mass.
+    """Return the cut-off of top-k if COUNT is set, and otherwise the cut-off of top-p.
+
+    This is the greatest logit, from the softmax's cut-off to its origin, such that the logits at or
+    above it number more than `goal`, or hold more than that share of the mass.
 
     A pass weighs the row above seven pivots, and keeps an eighth of the bracket of ordinals. Most
     ordinals lie near 0, so a wide bracket is at first cut evenly by value, within 16 of its top.
     """
     origin, scale, cutoff = softmax
     # The low bits that are zero in every logit's ordinal.
-    grain = tl.where(row[3], 0, 23 - row[0].dtype.element_ty.fp_mantissa_width)
-    low, high = _key_of(cutoff, grain), _key_of(origin, grain) + 1
-    ways, lanes, rounds = (1, 2, 3, 4, 5, 6, 7), _lanes(row), 0
+    zero_bits = tl.where(row[3], 0, 23 - row[0].dtype.element_ty.fp_mantissa_width)
+    low, high = _key_of(cutoff, zero_bits), _key_of(origin, zero_bits) + 1
+    ways = (1, 2, 3, 4, 5, 6, 7)
+    lanes = _lanes(row)
+    rounds = 0
     while low + 1 < high:
         width = high.to(tl.int64) - low
-        if (rounds < 3) & (width << grain > 2**25):  # over four binades
-            top = _logit_at(high - 1, grain)
-            eighth = tl.minimum(top - _logit_at(low, grain), 16 / scale) / 8
-            keys = [_key_of(top - eighth * (8 - j), grain) for j in ways]
+        if (rounds < 3) & (width << zero_bits > 2**25):  # over four binades
+            top = _logit_at(high - 1, zero_bits)
+            eighth = tl.minimum(top - _logit_at(low, zero_bits), 16 / scale) / 8
+            keys = [_key_of(top - eighth * (8 - j), zero_bits) for j in ways]
         else:
             keys = [(low + (width * j >> 3)).to(tl.int32) for j in ways]
 
         total = tl.full([THREADS], 0, tl.float32)
-        tallies = [(_logit_at(tl.maximum(key, low + 1), grain), total) for key in keys]
+        tallies = [(_logit_at(tl.maximum(key, low + 1), zero_bits), total) for key in keys]
         for tile in range((row[4] - 1) // TILE + 1):
             x = load_tile(row, tile, lanes, held, "")[1]
             weights = 1.0 if COUNT else exp((x - origin) * scale)
@@ -126,17 +131,17 @@ def _bisect(row: "Row", held: "Ids", softmax: "Softmax", goal: tensor, COUNT: co
                 total += _by_thread(weights)
         target = goal if COUNT else goal * tl.sum(total, 0)
         for j in tl.static_range(len(ways)):
-            key, enough = _key_of(tallies[j][0], grain), tl.sum(tallies[j][1], 0) > target
+            key, enough = _key_of(tallies[j][0], zero_bits), tl.sum(tallies[j][1], 0) > target
             low, high = tl.where(enough, key, low), tl.where(enough, high, tl.minimum(high, key))
         rounds += 1
-    return _logit_at(low, grain)
+    return _logit_at(low, zero_bits)
 
 
 @triton.jit
 def _weigh(
     row: "Row", held: "Ids", softmax: "Softmax", rank_scale: tensor
 ) -> "tuple[tensor, tensor, tensor]":
-    """Each piece's mass, [PIECES]. Then, at `rank_scale`, the row's sums of exp(d) and d exp(d)."""
+    """Return each piece's mass, [PIECES], and the sums of exp(d) and d exp(d) at `rank_scale`."""
     origin, scale, cutoff = softmax
     lanes, masses = _lanes(row), tl.full([PIECES], 0, tl.float32)
     mass, weighted = tl.full([THREADS], 0, tl.float32), tl.full([THREADS], 0, tl.float32)
@@ -154,8 +159,11 @@ def _weigh(
 
 @triton.jit
 def _pick(weights: tensor, target: tensor) -> "tuple[tensor, tensor]":
-    """The last item of any weight with no more than `target` before it, or -1, and what is left
-    of the target within it. Rounding can't make this an item of no weight."""
+    """Pick the item in which `target` falls, and return it with what is left of the target.
+
+    This is the last item that has any weight and has no more than `target` before it, or -1. So
+    rounding can never pick an item of no weight.
+    """
     items = tl.arange(0, weights.shape[0])
     before = tl.cumsum(weights, 0) - weights
     chosen = tl.max(tl.where((weights > 0) & (before <= target), items, -1), 0)
@@ -164,7 +172,7 @@ def _pick(weights: tensor, target: tensor) -> "tuple[tensor, tensor]":
 
 @triton.jit
 def _find(row: "Row", held: "Ids", softmax: "Softmax", piece: tensor, target: tensor) -> tensor:
-    """The id at which a piece's mass passes `target`, or -1."""
+    """Return the id at which a piece's mass passes `target`, or -1."""
     size, found = _tiles_per_piece(row[4]) * TILE, tl.full([], -1, tl.int32)
     for begin in range(piece * size, tl.minimum((piece + 1) * size, row[4]), CHUNK):
         ids = begin + tl.arange(0, CHUNK)
@@ -177,8 +185,9 @@ def _find(row: "Row", held: "Ids", softmax: "Softmax", piece: tensor, target: te
 
 @triton.jit
 def _cutoff(
-    row: "Row", barred: "Ids", allowed: "Summary", scale: tensor, top_p: tensor, top_k: tensor
+    row: "Row", banned: "Ids", allowed: "Summary", scale: tensor, top_p: tensor, top_k: tensor
 ) -> tensor:
+    """Return the least logit that top-k and top-p keep."""
     peak, _, tail, second = allowed
     # Most positions of a real decode end here: the best token alone is sure to pass top_p.
     most = 1 + tail * exp(gap_below(second, peak) * (scale - 1))
@@ -186,33 +195,37 @@ def _cutoff(
     if not ((top_p < 1) & (scale >= 1) & (top_p * most < 1)):
         cutoff = tl.full([], -INF, tl.float32)
         if top_k > 0:
-            cutoff = _bisect(row, barred, (peak, 1.0, cutoff), top_k - 0.5, True)
+            cutoff = _bisect(row, banned, (peak, 1.0, cutoff), top_k - 0.5, True)
         if top_p < 1:
-            cutoff = _bisect(row, barred, (peak, scale, cutoff), top_p, False)
+            cutoff = _bisect(row, banned, (peak, scale, cutoff), top_p, False)
     return cutoff
 
 
 @triton.jit
 def _token(
-    row: "Row", barred: "Ids", apart: "Ids", softmax: "Softmax", masses: tensor, uniform: tensor
+    row: "Row", banned: "Ids", apart: "Ids", softmax: "Softmax", masses: tensor, uniform: tensor
 ) -> tensor:
-    """The inverse CDF of `uniform`, or -1. `masses` leaves out the ids that were set apart."""
+    """Return the inverse CDF of `uniform`, or -1. `masses` leaves out the ids in `apart`."""
     for i in tl.static_range(len(apart)):
         if apart[i] >= 0:
             piece = tl.arange(0, PIECES) == apart[i] // (_tiles_per_piece(row[4]) * TILE)
             masses += tl.where(piece, _weight_of(gather(row, apart[i], True), softmax), 0.0)
     piece, target = _pick(masses, uniform * tl.sum(masses, 0))
-    return _find(row, barred, softmax, tl.maximum(piece, 0), target)
+    return _find(row, banned, softmax, tl.maximum(piece, 0), target)
 
 
 @triton.jit
-def _rank(rivals: "Summary", lead: tensor, threshold: tensor, order: tensor) -> tensor:
-    """`rivals` is all but the best token, which stands at 0; the drawn one stands at `lead`."""
-    ranked = merge(single(tl.zeros_like(lead), tl.full([], 0, tl.int32), order), rivals, order)
+def _rank(others: "Summary", lead: tensor, threshold: tensor, order: tensor) -> tensor:
+    """Return the rank of a position whose token was drawn.
+
+    `others` summarises all but the best token, whose logit is taken as 0. `lead` is the drawn
+    token's logit on that scale.
+    """
+    ranked = merge(single(tl.zeros_like(lead), tl.full([], 0, tl.int32), order), others, order)
     # Margin and entropy describe the row, whichever token was drawn.
     doubt = doubt_of(ranked, tl.where(order == CONFIDENCE, lead, 0.0) - ranked[0], order)
     if not doubt > 1e-30:  # its logarithm takes over, which is negative and so keeps the order
-        peak, _, tail, extra = rivals
+        peak, _, tail, extra = others
         factor = tl.where(order == MARGIN, 2.0, 1.0) + tail
         factor = tl.where(order == ENTROPY, factor * (1 - peak) - extra, factor)
         doubt = tl.where(peak == -INF, peak, peak + tl.log(factor))
@@ -265,7 +278,10 @@ def draw_kernel(
     top_k: tl.int32,
     SLOTS: constexpr,
 ) -> None:
-    """Grid (rows). A program leaves at once unless its position may be committed."""
+    """Draw the token of one position in each program of a (rows) grid.
+
+    A program returns at once unless its position may be committed.
+    """
     b, position = place_of(length)
     unmask_step += b * unmask_b
     if tl.load(unmask_step + position * unmask_g) >= 0:
@@ -285,27 +301,31 @@ def draw_kernel(
     held = (mask_id, id0, id1, id2, id3, id4, id5, id6, id7)[: 1 + SLOTS]
 
     # A deferred id can be drawn, so it counts for the filters; it only stays out of the ranking.
-    allowed, barred, apart = scanned, (mask_id,), (tl.where(best > -INF, best_id, -1),)
+    allowed = scanned
+    banned = (mask_id,)
+    apart = (tl.where(best > -INF, best_id, -1),)  # the best token and the deferred ids
     for i in tl.static_range(1, len(held)):
-        barred += (tl.where(i <= deferred, -1, held[i]),)  # type: ignore[assignment]
+        banned += (tl.where(i <= deferred, -1, held[i]),)  # type: ignore[assignment]
         apart += (tl.where(i <= deferred, held[i], -1),)  # type: ignore[assignment]
         if i <= deferred:
             allowed = merge(allowed, single(gather(row, held[i], True), held[i], MARGIN), MARGIN)
     if not (tl.abs(allowed[0]) < INF) & (allowed[2] == allowed[2]):
         return  # there is no softmax, which the finish sees for itself
-    cutoff = _cutoff(row, barred, allowed, scale, top_p, top_k)
+    cutoff = _cutoff(row, banned, allowed, scale, top_p, top_k)
 
-    # The best token is set apart and the rest weighed from the runner-up, so that however far
-    # ahead the best is, their sums keep all their digits.
-    softmax, masses = (allowed[0], scale, cutoff), tl.full([PIECES], 0, tl.float32)
-    rivals = single(tl.full([], -INF, tl.float32), tl.full([], 1, tl.int32), order)
+    # The best token is set apart, and the others are weighed relative to the runner-up. Their sums
+    # then keep all their digits, however far ahead the best token is.
+    softmax = allowed[0], scale, cutoff
+    masses = tl.full([PIECES], 0, tl.float32)
+    others = single(tl.full([], -INF, tl.float32), tl.full([], 1, tl.int32), order)
     if (second > -INF) & (second >= cutoff):
-        rest, skipped = (second, scale, cutoff), held
+        rest = second, scale, cutoff
+        skipped = held
         skipped += (best_id,)
         masses, mass, weighted = _weigh(row, skipped, rest, rank_scale)
         masses *= _weight_of(second, softmax)
         extra = tl.where(order == MARGIN, -INF, weighted)
-        rivals = ((second - best) * rank_scale, rivals[1], mass - 1, extra)
+        others = ((second - best) * rank_scale, others[1], mass - 1, extra)
 
     token = allowed[1]
     if tempered:
@@ -313,12 +333,12 @@ def draw_kernel(
         place = per_row((offsets, offsets_stride, offset), b) + position
         bits = noise_of((seeds, seeds_stride, seed), b, now, place)
         uniform = (bits >> 40 | 1).to(tl.float32) * 2.0**-24
-        found = _token(row, barred, apart, softmax, masses, uniform)
+        found = _token(row, banned, apart, softmax, masses, uniform)
         token = tl.where(found < 0, token, found)
 
     mask = gather(row, mask_id, mask_id >= 0)
     mask = tl.where(mask >= cutoff, tl.minimum((mask - best) * rank_scale, -LOWEST), -INF)
-    rivals = merge(rivals, single(mask, tl.full([], 2, tl.int32), order), order)
-    rank = _rank(rivals, (gather(row, token, True) - best) * rank_scale, threshold, order)
+    others = merge(others, single(mask, tl.full([], 2, tl.int32), order), order)
+    rank = _rank(others, (gather(row, token, True) - best) * rank_scale, threshold, order)
     tl.store(workspace + CHOICE_PLANE * rows, tl.where(is_seen(token, vocab, held), rank, LAST))
     tl.store(workspace + (CHOICE_PLANE + 1) * rows, token)

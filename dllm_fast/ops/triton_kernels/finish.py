@@ -1,4 +1,7 @@
-"""Last launch: merge each row's pieces, then write probabilities or take the unmasking step."""
+"""The last launch of each op, which merges summaries and writes probabilities or commits tokens.
+
+kernels/common/decision.h explains ranks, doubts and the ids that are held out.
+"""
 
 import triton
 import triton.language as tl
@@ -27,10 +30,12 @@ from dllm_fast.ops.triton_kernels.scan import (
     single,
 )
 
-# A rank is the ordinal of a doubt, or one of these, which lie beyond every float's.
+# The lowest rank is committed first. A rank is the ordinal of a position's doubt, or one of these
+# values, which lie beyond every float's ordinal.
 PASSED, LAST, INELIGIBLE = constexpr(-(2**31)), constexpr(2**31 - 2), constexpr(2**31 - 1)
 
-PerRow = tuple[tensor, tensor, tensor]  # (pointer, stride, value); a value of -1 says to read
+# An integer for each row, as (pointer, stride, value). A value of -1 says to read the pointer.
+PerRow = tuple[tensor, tensor, tensor]
 
 
 @triton.jit
@@ -40,7 +45,7 @@ def per_row(values: "PerRow", b: tensor) -> tensor:
 
 @triton.jit
 def ordinal(x: tensor) -> tensor:
-    """Floats as integers in the same order, with both zeros at 0."""
+    """Return an integer that sorts as the float does. Both zeros map to 0."""
     bits = x.to(tl.int32, bitcast=True)
     return tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
 
@@ -59,7 +64,10 @@ def _log1p(x: tensor) -> tensor:
 
 @triton.jit
 def doubt_of(row: "Summary", lead: tensor, order: tensor) -> tensor:
-    """Low for a position that should go first; `lead` is its token's logit less the maximum."""
+    """Return how far a position falls short of certainty. The least doubt goes first.
+
+    `lead` is the token's logit less the maximum.
+    """
     peak, _, tail, extra = row
     mass = 1 + tail
     if order == MARGIN:
@@ -76,7 +84,7 @@ def passes(row: "Summary", lead: tensor, threshold: tensor) -> tensor:
 
 @triton.jit
 def _scramble(z: tensor) -> tensor:
-    """A round of SplitMix64."""
+    """Hash `z` with one round of SplitMix64."""
     z += 0x9E3779B97F4A7C15
     z = (z ^ (z >> 30)) * 0xBF58476D1CE4E5B9
     z = (z ^ (z >> 27)) * 0x94D049BB133111EB
@@ -85,7 +93,7 @@ def _scramble(z: tensor) -> tensor:
 
 @triton.jit
 def noise_of(seeds: "PerRow", b: tensor, now: tensor, place: tensor) -> tensor:
-    """64 random bits for each place in the answer."""
+    """Return 64 random bits for each place in the answer, at step `now`."""
     own = tl.where(seeds[2] < 0, 0, b).to(tl.uint64)
     stream = _scramble(_scramble(per_row(seeds, b).to(tl.uint64)) + own)
     return _scramble(stream + (now.to(tl.uint64) << 32) + place.to(tl.uint64))
@@ -95,7 +103,7 @@ def noise_of(seeds: "PerRow", b: tensor, now: tensor, place: tensor) -> tensor:
 def open_block(
     unmask_step: tensor, stride: tensor, length: tensor, block_length: tensor, CHUNK: constexpr
 ) -> "tuple[tensor, tensor]":
-    """Where the block that holds a row's first mask starts and ends."""
+    """Return the start and the end of the block that holds a row's first mask."""
     start = tl.full([], 0, tl.int32)
     if block_length < length:
         first = tl.full([CHUNK], 0, tl.int32) + length
@@ -107,7 +115,7 @@ def open_block(
     return start, tl.minimum(start + block_length, length)
 
 
-POSITIONS = constexpr(256)  # rows of logits that a program judges at a time, one a thread
+POSITIONS = constexpr(256)  # rows of logits that a program takes at a time, one for each thread
 
 
 @triton.jit
@@ -122,7 +130,7 @@ def _scanned(
 def confidence_kernel(
     workspace: tensor, confidence: tensor, token: tensor, rows: tl.int64, splits: tl.int32
 ) -> None:
-    """Grid (rows / POSITIONS)."""
+    """Write each row's confidence and best token. The grid is (rows / POSITIONS)."""
     row = tl.program_id(0).to(tl.int64) * POSITIONS + tl.arange(0, POSITIONS)
     valid = row < rows
     summary = _scanned(workspace + row, valid, rows, splits, CONFIDENCE)
@@ -145,7 +153,7 @@ def log_probability_kernel(
     count: tl.int64,  # tokens of each row
     out: tensor,
 ) -> None:
-    """Grid (rows * count / POSITIONS)."""
+    """Write log p of `count` tokens of each row. The grid is (rows * count / POSITIONS)."""
     i = tl.program_id(0).to(tl.int64) * POSITIONS + tl.arange(0, POSITIONS)
     row = i // count
     valid = row < rows
@@ -159,7 +167,7 @@ def log_probability_kernel(
 
 
 @triton.jit
-def _judge(
+def _greedy_decision(
     scanned: "Summary",
     row: "Row",
     valid: tensor,
@@ -168,7 +176,7 @@ def _judge(
     threshold: tensor,
     order: tensor,
 ) -> "tuple[tensor, tensor, tensor]":
-    """Fold the held-out ids back in: each position's confidence, token (-1 for none) and rank."""
+    """Merge the held-out ids back in, and return the confidence, token (-1 for none) and rank."""
     # All loads first: one trip to memory, not one for each id.
     logits = [gather(row, token, tl.where(token >= 0, valid, False)) for token in held]
     ranked, lane = scanned, tl.zeros_like(scanned[1])
@@ -197,10 +205,10 @@ def _keys(ranks: tensor, start: tensor, end: tensor) -> tensor:
 
 @triton.jit
 def _bound(ranks: tensor, start: tensor, end: tensor, count: tensor) -> tensor:
-    """What the `count` smallest keys lie below.
+    """Return the bound below which the `count` smallest keys lie.
 
-    It rises past one key a round. The counts of a whole decode add up to the length, so that is one
-    round a token, where a sort would cost more at every step.
+    The bound rises past one key in each round. The counts of a whole decode add up to the length,
+    so that is one round for each token, where a sort would cost more at every step.
     """
     none = tl.full([], INELIGIBLE, tl.int64) << 32
     bound, first = tl.full([], PASSED, tl.int64) << 32, _keys(ranks, start, end)
@@ -261,11 +269,11 @@ def unmask_kernel(
     ks: tensor,
     ks_stride: tl.int64,
     k: tl.int64,
-    spare_id: tl.int32,
+    fallback_id: tl.int32,
     drawn: tl.int32,  # whether the draw has left its choices in the workspace
     SLOTS: constexpr,
 ) -> None:
-    """Grid (B): merge, judge, pick the k best eligible positions and write them."""
+    """Rank the positions of one row of the batch, and commit the best. The grid is (B)."""
     b, rows = tl.program_id(0).to(tl.int64), tl.num_programs(0).to(tl.int64) * length
     count = tl.maximum(per_row((ks, ks_stride, k), b), tl.where(threshold <= 1, 1, 0))
     now = tl.maximum(per_row((steps, steps_stride, step), b), 0)
@@ -283,14 +291,20 @@ def unmask_kernel(
         own = logits + b * batch_stride + i * position_stride
         own_order = tl.where(guided != 0, CONFIDENCE, scan_order)
         scanned = _scanned(workspace + i, valid, rows, splits, own_order)
-        confidence, token, rank = _judge(
+        confidence, token, rank = _greedy_decision(
             scanned, (own, own, weight, False, vocab), valid, held, deferred, threshold, own_order
         )
         if guided:
-            twin = unconditional + b * unconditional_b + i * unconditional_g
+            unconditional_row = unconditional + b * unconditional_b + i * unconditional_g
             scanned = _scanned(workspace + GUIDED_PLANE * rows + i, valid, rows, splits, scan_order)
-            mixed, token, rank = _judge(
-                scanned, (own, twin, weight, True, vocab), valid, held, deferred, threshold, order
+            mixed, token, rank = _greedy_decision(
+                scanned,
+                (own, unconditional_row, weight, True, vocab),
+                valid,
+                held,
+                deferred,
+                threshold,
+                order,
             )
             confidence = tl.where(eligible & (mixed != mixed), mixed, confidence)
         if drawn:
@@ -299,11 +313,11 @@ def unmask_kernel(
             token = tl.load(choices + i, mask=has_draw, other=-1)
         if order == RANDOM:
             place = per_row((offsets, offsets_stride, offset), b) + i
-            turn = noise_of((seeds, seeds_stride, seed), b, now, place) & 0x3FFFFFFF
-            rank = tl.where((rank == PASSED) | (rank == LAST), rank, turn.to(tl.int32))
+            random_rank = noise_of((seeds, seeds_stride, seed), b, now, place) & 0x3FFFFFFF
+            rank = tl.where((rank == PASSED) | (rank == LAST), rank, random_rank.to(tl.int32))
         tl.store(trace + b * trace_b + i * trace_g, confidence, mask=valid)
         tl.store(ranks + i, tl.where(eligible, rank, INELIGIBLE), mask=valid)
-        tl.store(choices + i, tl.where(token < 0, spare_id, token), mask=valid)
+        tl.store(choices + i, tl.where(token < 0, fallback_id, token), mask=valid)
     tl.debug_barrier()  # threads now read what others wrote
 
     bound = _bound(ranks, start, end, count)

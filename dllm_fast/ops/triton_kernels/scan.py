@@ -1,6 +1,7 @@
-"""First launch: a program reads one piece of one row, once, and writes its summary.
+"""The first launch of each op, in which a program summarises one piece of one row of logits.
 
-The later launches read rows and merge summaries with the same functions.
+A row is the logits of one position. kernels/common/summary.h defines a summary. The later launches
+read rows and merge summaries with the functions here.
 """
 
 import inspect
@@ -37,7 +38,7 @@ def exp(d: tensor) -> tensor:
 
 @triton.jit
 def gap_below(low: tensor, high: tensor) -> tensor:
-    """low - high, raised to where its exp is still 0 but it is no longer -inf or NaN."""
+    """Return low - high, clamped to where its exp is still 0 but it is no longer -inf or NaN."""
     return tl.maximum(low - tl.maximum(high, LOWEST), -1000.0)
 
 
@@ -48,6 +49,7 @@ def _no_extra(order: tensor) -> tensor:
 
 @triton.jit
 def single(logit: tensor, index: tensor, order: tensor) -> "Summary":
+    """Return the summary of one logit. A NaN goes into the tail, where every merge keeps it."""
     real, zero = logit == logit, tl.zeros_like(logit)
     return tl.where(real, logit, -INF), index, tl.where(real, zero, logit), zero + _no_extra(order)
 
@@ -59,6 +61,7 @@ def beats(max_a: tensor, index_a: tensor, max_b: tensor, index_b: tensor) -> ten
 
 @triton.jit
 def merge(a: "Summary", b: "Summary", order: tensor) -> "Summary":
+    """Return the summary of two disjoint sets of logits."""
     swap = beats(b[0], b[1], a[0], a[1])
     high, low = tl.where(swap, b[0], a[0]), tl.where(swap, a[0], b[0])
     gap = gap_below(low, high)
@@ -73,7 +76,7 @@ def merge(a: "Summary", b: "Summary", order: tensor) -> "Summary":
 
 @triton.jit
 def _merge_all(parts: "Summary", order: tensor) -> "Summary":
-    """Along the first axis."""
+    """Merge summaries along the first axis."""
     peak, index, tail, extra = parts
     top = tl.max(peak, 0)
     first = tl.min(tl.where(peak == top, index, NO_INDEX), 0)
@@ -106,7 +109,7 @@ def _store_piece(cell: tensor, rows: tensor, piece: "Summary", ORDER: constexpr)
 def load_merged(
     cell: tensor, split: tensor, present: tensor, rows: tensor, order: tensor
 ) -> "Summary":
-    """A row's summary from its pieces. `split` counts them along the first axis."""
+    """Load and merge the summaries of a row's pieces. `split` numbers them along the first axis."""
     words = cell + split * (FIELDS * rows)
     floats = words.to(tl.pointer_type(tl.float32))
     has_extra = tl.where((order == MARGIN) | (order == ENTROPY), present, False)
@@ -120,25 +123,25 @@ def load_merged(
 
 
 Row = tuple[tensor, tensor, tensor, tensor, tensor]  # logits, unconditional, weight, guided, vocab
-Ids = tuple[tensor, ...]  # -1 where unused
+Ids = tuple[tensor, ...]  # ids that a pass holds out, or treats as -inf; -1 where unused
 
 
 @triton.jit
 def place_of(length: tensor) -> "tuple[tensor, tensor]":
-    """The batch row and the position of a program that has one row of logits."""
+    """Return the batch row and the position of a program that has one row of logits."""
     return (tl.program_id(0) // length).to(tl.int64), (tl.program_id(0) % length).to(tl.int64)
 
 
 @triton.jit
 def _guide(conditional: tensor, unconditional: tensor, weight: tensor) -> tensor:
-    """A token that the prompt rules out stays ruled out, where -inf - -inf would be NaN."""
+    """Apply guidance. A conditional logit of -inf stays -inf, since -inf - -inf is NaN."""
     mixed = tl.fma(weight, conditional - unconditional, conditional)
     return tl.where(conditional == -INF, conditional, mixed)
 
 
 @triton.jit
 def gather(row: "Row", ids: tensor, wanted: tensor) -> tensor:
-    """The logits of `ids`, and -inf where they are not wanted."""
+    """Load the logits of `ids`, with any guidance applied, and -inf where they are not wanted."""
     x = tl.where(wanted, tl.load(row[0] + ids, mask=wanted).to(tl.float32), -INF)
     if row[3]:
         x = _guide(x, tl.load(row[1] + ids, mask=wanted).to(tl.float32), row[2])
@@ -164,7 +167,10 @@ def _load_wide(pointer: tensor, ids: tensor, POLICY: constexpr) -> tensor:
 def load_tile(
     row: "Row", tile: tensor, lanes: tensor, held: "Ids", POLICY: constexpr
 ) -> "tuple[tensor, tensor]":
-    """The logits at tile * size + lanes, and those with guidance; -inf where they are not seen."""
+    """Load the logits at tile * size + lanes, and return them without and with guidance.
+
+    Ids that are held out or past the vocabulary's end get -inf.
+    """
     logits, unconditional, weight, guided, vocab = row
     SIZE: constexpr = lanes.numel
     ids = tile * SIZE + lanes
@@ -190,9 +196,11 @@ def load_tile(
 class Kernel:
     """A decorator that specialises a kernel only on its constants and the type of the logits.
 
-    So no step of a decode waits for a compiler. Aligned and unaligned rows run one binary, and get
-    the same bits. And a launch can skip Triton's search for the right binary, which is most of its
-    cost. The function's constants come after its other parameters.
+    This has three benefits. No step of a decode waits for a compiler. Aligned and unaligned rows
+    run one binary, and get the same bits. And a launch can skip Triton's search for the right
+    binary, which is most of a launch's cost.
+
+    The function's constants must come after its other parameters.
     """
 
     def __init__(self, function: Callable[..., None]) -> None:
@@ -204,9 +212,10 @@ class Kernel:
     def launch(
         self, grid: tuple[int, int], warps: int, logits: Tensor, arguments: tuple, *constants: int
     ) -> None:
-        """On the current device, which must be that of `logits`."""
+        """Launch the kernel on the current device, which must be the device of `logits`."""
         key = logits.get_device(), logits.dtype, warps, constants
-        if (binary := self.binaries.get(key)) is None:  # the interpreter never has one
+        binary = self.binaries.get(key)
+        if binary is None:  # always so in Triton's interpreter
             options = {"num_warps": warps, "enable_fp_fusion": True}
             self.binaries[key] = self.jitted[grid](*arguments, *constants, **options)
         else:
@@ -223,8 +232,13 @@ def _empty(LANES: constexpr, ORDER: constexpr) -> "Summary":
 
 
 @triton.jit
-def _meet(peak: tensor, index: tensor, x: tensor, place: tensor) -> "tuple[tensor, tensor, tensor]":
-    """The winner, its index, and the loser. A NaN loses, and so reaches the tail."""
+def _compare(
+    peak: tensor, index: tensor, x: tensor, place: tensor
+) -> "tuple[tensor, tensor, tensor]":
+    """Compare `x` with the running maximum, and return the winner, its index and the loser.
+
+    A NaN loses, and so reaches the tail.
+    """
     wins = x > peak
     loser, index = tl.where(wins, peak, x), tl.where(wins, place, index)
     return tl.maximum(peak, x), index, loser
@@ -232,19 +246,20 @@ def _meet(peak: tensor, index: tensor, x: tensor, place: tensor) -> "tuple[tenso
 
 @triton.jit
 def _fold(lanes: "Summary", x: tensor, begin: tensor, ORDER: constexpr) -> "Summary":
-    """Add four logits, [LANES, 2, 2], to each lane's summary. Its index leaves out the lane's own.
+    """Add four logits, [LANES, 2, 2], to each lane's summary.
 
-    Each logit meets the lane's maximum, and the loser joins the tail. So the sums need no test for
-    "is this the maximum", and what was summed before is rescaled only once for the four.
+    Each logit is compared with the lane's maximum, and the loser joins the tail. So the sums need
+    no test for "is this the maximum", and the earlier sums are rescaled only once for the four. A
+    summary's index leaves out the lane's number, which `_store_summary` adds.
     """
     before, index, tail, extra = lanes
     even, odd = tl.split(x)
     x0, x2 = tl.split(even)
     x1, x3 = tl.split(odd)
-    peak, index, x0 = _meet(before, index, x0, begin)
-    peak, index, x1 = _meet(peak, index, x1, begin + x.shape[0])
-    peak, index, x2 = _meet(peak, index, x2, begin + 2 * x.shape[0])
-    peak, index, x3 = _meet(peak, index, x3, begin + 3 * x.shape[0])
+    peak, index, x0 = _compare(before, index, x0, begin)
+    peak, index, x1 = _compare(peak, index, x1, begin + x.shape[0])
+    peak, index, x2 = _compare(peak, index, x2, begin + 2 * x.shape[0])
+    peak, index, x3 = _compare(peak, index, x3, begin + 3 * x.shape[0])
     losers = x0, x1, x2, x3
 
     origin = tl.maximum(peak, LOWEST)
@@ -265,7 +280,7 @@ def _fold(lanes: "Summary", x: tensor, begin: tensor, ORDER: constexpr) -> "Summ
 
 
 @triton.jit
-def _publish(cell: tensor, rows: tensor, lanes: "Summary", ORDER: constexpr) -> None:
+def _store_summary(cell: tensor, rows: tensor, lanes: "Summary", ORDER: constexpr) -> None:
     peak, index, tail, extra = lanes
     index += tl.arange(0, index.shape[0])
     _store_piece(cell, rows, _merge_all((peak, index, tail, extra), ORDER), ORDER)
@@ -298,15 +313,18 @@ def scan_kernel(
     LANES: constexpr,
     SLOTS: constexpr,  # how many of id0..7 are looked at
 ) -> None:
-    """Grid (rows, splits). With guidance, the row's own summary serves only the trace."""
+    """Summarise one piece of one row in each program of a (rows, splits) grid.
+
+    With guidance, the unguided summary serves only the trace.
+    """
     OWN_ORDER: constexpr = CONFIDENCE if GUIDED else ORDER
     rows, split = tl.num_programs(0).to(tl.int64), tl.program_id(1)
     b, position = place_of(length)
     logits += b * batch_stride + position * position_stride
-    twin = logits
+    unconditional_row = logits
     if GUIDED:
-        twin = unconditional + b * unconditional_b + position * unconditional_g
-    row = logits, twin, weight, GUIDED, vocab
+        unconditional_row = unconditional + b * unconditional_b + position * unconditional_g
+    row = logits, unconditional_row, weight, GUIDED, vocab
     held = (mask_id, id0, id1, id2, id3, id4, id5, id6, id7)[: 1 + SLOTS]
 
     # Each lane keeps a summary of its own, so the loop crosses no threads.
@@ -321,6 +339,6 @@ def scan_kernel(
             guided = _fold(guided, mixed, tile * (LOADS * LANES), ORDER)
 
     cell = workspace + split * FIELDS * rows + tl.program_id(0)
-    _publish(cell, rows, own, OWN_ORDER)
+    _store_summary(cell, rows, own, OWN_ORDER)
     if GUIDED:
-        _publish(cell + GUIDED_PLANE * rows, rows, guided, ORDER)
+        _store_summary(cell + GUIDED_PLANE * rows, rows, guided, ORDER)
