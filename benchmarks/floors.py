@@ -1,4 +1,4 @@
-"""Cached passes as the engine runs them, each against the least that the device could take."""
+"""Times cached passes against their floors: the least time that the device could take."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -30,7 +30,7 @@ class Pass(NamedTuple):
     wanted: int  # the tokens that get logits
 
     def bytes(self, net: Any) -> int:
-        """The weights, and each row's keys and values, once."""
+        """Return the bytes that the pass must read: the weights, and each row's keys and values."""
         kept = self.rows * self.tokens * net.shape.layers * 2 * net.shape.kv_width
         return weight_bytes(net.blocks) + weight_bytes(net.head) + kept * net.norm.weight.itemsize
 
@@ -46,21 +46,27 @@ def weight_bytes(net: nn.Module) -> int:
 
 
 def as_works(model: Model, passes: dict[str, Pass]) -> dict[str, Work]:
-    """Without their steps, on random keys and values."""
+    """Return a call that runs each pass on random keys and values, without an unmasking step."""
     net: Any = model.forward
-    longest, runner = max(each.tokens for each in passes.values()), ModelRunner(model)
+    longest = max(each.tokens for each in passes.values())
+    runner = ModelRunner(model)
     net.idle_kv_caches.append(net.new_kv_cache(PLACEMENTS * longest))
     net.idle_kv_caches[-1].tensor.normal_()
-    leases, works = runner.allocate_slots(PLACEMENTS, longest, 0) or [], {}
+    slots = runner.allocate_slots(PLACEMENTS, longest, 0) or []
+    works = {}
     for name, (rows, tokens, computed, wanted) in passes.items():
-        ids, window = np.arange(tokens) % 400, None if computed == tokens else range(computed)
-        lines = (BatchRow(ids, np.arange(wanted), window, lease) for lease in leases[:rows])
-        works[name] = partial(runner.run, [ScheduledRow((line,), None) for line in lines])
+        ids = np.arange(tokens) % 400
+        window = None if computed == tokens else range(computed)
+        batch = (BatchRow(ids, np.arange(wanted), window, row_slots) for row_slots in slots[:rows])
+        works[name] = partial(runner.run, [ScheduledRow((row,), None) for row in batch])
     return works
 
 
 def matmul_peak(like: Tensor) -> float:
-    """FLOP/s of a large square product of random numbers, which draw the power that weights do."""
+    """Measure the FLOP/s of a large square product on the device and in the type of `like`.
+
+    The operands are random, so that the device draws the power that real weights would.
+    """
     n, rounds = (8192, 50) if like.is_cuda else (1024, 5)
     a, b, out = torch.randn(3, n, n, device=like.device, dtype=like.dtype)
     work = {"mm": lambda: torch.mm(a, b.T, out=out)}
@@ -77,7 +83,8 @@ def best_products(dtype: torch.dtype, n: int = 1024) -> tuple[dict[str, Work], i
         packed = pack(torch.randint(-127, 128, (n, n), dtype=torch.int8))
         product = partial(onednn_product, x, packed, torch.ones(n), None, torch.float32)
         return {"packed product": product}, 2 * n**3
-    x, layer = torch.randn(n, n).to(dtype), nn.Linear(n, n, bias=False, dtype=dtype)
+    x = torch.randn(n, n).to(dtype)
+    layer = nn.Linear(n, n, bias=False, dtype=dtype)
     works: dict[str, Work] = {"plain product": partial(layer.requires_grad_(False), x)}
     if can_pack(layer.weight):
         works["packed product"] = partial(PackedLinear(layer), x)
@@ -85,7 +92,7 @@ def best_products(dtype: torch.dtype, n: int = 1024) -> tuple[dict[str, Work], i
 
 
 def bandwidth(device: torch.device | str) -> float:
-    """Bytes a second: the better of a plain read and a copy."""
+    """Measure the device's bytes a second, as the better of a plain read and a copy."""
     source, target = torch.ones(
         2, 2**28 if torch.device(device).type == "cuda" else 2**20, device=device
     )
@@ -96,7 +103,11 @@ def bandwidth(device: torch.device | str) -> float:
 def against_floors(
     model: Model, tokens: int, length: int, query: int, block: int
 ) -> Iterator[Figure]:
-    """A floor is the longer of a pass's bytes at the bandwidth and its FLOPs at the peak."""
+    """Yield the time of four kinds of pass, each divided by its floor.
+
+    A floor is the longer of two times: the pass's bytes at the device's bandwidth, and its FLOPs at
+    the device's peak.
+    """
     net: Any = model.forward
     five, one = "one block of five placements", "one block of one placement"
     passes = {

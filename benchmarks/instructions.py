@@ -1,4 +1,4 @@
-"""The scan's sm_90 instructions for each bfloat16 logit. It needs no GPU.
+"""Counts the GPU scan's sm_90 instructions for each bfloat16 logit. This needs no GPU.
 
 An H100 issues about 19 in the time that 90% of its bandwidth takes to fetch one logit. The count
 follows one thread from the kernel's entry to its last store, through a piece of a LLaDA row in
@@ -25,7 +25,7 @@ TARGET = 17
 
 
 def _shortest(code: dict[int, str], start: int, goal: int) -> int:
-    """The fewest instructions that take a thread from address `start` to `goal`."""
+    """Return the fewest instructions that take a thread from address `start` to `goal`."""
     queue, seen = [(0, start)], set()
     while True:
         steps, address = heapq.heappop(queue)
@@ -44,6 +44,7 @@ def _shortest(code: dict[int, str], start: int, goal: int) -> int:
 
 
 def per_logit(sass: str, tiles: int) -> float:
+    """Return a thread's instructions for each logit, if the scan's loop runs `tiles` times."""
     code = {int(at, 16): text for at, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?) ?;", sass)}
     load = min(at for at, text in code.items() if re.search(WIDE_LOAD, text))
     store = max(at for at, text in code.items() if "STG" in text)
@@ -62,7 +63,10 @@ def triton_counts() -> dict[str, float]:
 
 
 def cuda_counts(kernels: dict[str, str]) -> dict[str, float]:
-    """`kernels` holds scan_kernel<BFloat16, order, false> under its mangled names."""
+    """Return the CUDA backend's count for each order.
+
+    `kernels` maps mangled names to machine code, and holds scan_kernel<BFloat16, order, false>.
+    """
     return {
         order: per_logit(sass, CUDA_TILES)
         for i, order in enumerate(ORDERS)

@@ -1,4 +1,4 @@
-"""One pass under the microscope: against the plain pass, the batch, and the device's peak."""
+"""Times one pass against the official model's pass, a batched pass and the device's peak."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -15,16 +15,19 @@ from dllm_fast.models.forward.transformer import Transformer
 
 
 def measure(work: Workload, rounds: int = 3) -> dict[str, float]:
-    """Whole calls of a few steps each, so that every cost of a call is in the figure."""
+    """Time whole calls of a few steps each, so that every cost of a call is in the figures."""
     model, prompt, length = work.model, work.prompts[0], work.gen_length
-    steps, inside = min(length, 8), Stopwatch(model.device)
+    steps = min(length, 8)
+    inside = Stopwatch(model.device)
 
     def timed_forward(input_ids: Tensor, positions: Tensor) -> Tensor:
         with inside:
             return model.forward(input_ids, positions)
 
-    forward, row, counts = work.plain_forward(), work.rows(prompt)[-1], work.counts(steps)
-    counts = [k for k in counts if k]  # idle steps would give the three different numbers of passes
+    forward = work.plain_forward()
+    row = work.rows(prompt)[-1]
+    # With steps that commit nothing, the three decodes would differ in their numbers of passes.
+    counts = [k for k in work.counts(steps) if k]
     works = {
         "plain": lambda: plain_decode(forward, row, counts, model.device, scored=True),
         "static": lambda: decode(model, prompt, gen_length=length, steps=steps),
@@ -34,7 +37,8 @@ def measure(work: Workload, rounds: int = 3) -> dict[str, float]:
     whole = Stopwatch(model.device)
     with whole:
         route(dataclasses.replace(model, forward=timed_forward), prompt, [], length, steps)
-    unseen, first = dataclasses.replace(prompt, query=prompt.query[1:]), Stopwatch(model.device)
+    unseen = dataclasses.replace(prompt, query=prompt.query[1:])  # a length that hasn't run yet
+    first = Stopwatch(model.device)
     with first:
         decode(model, unseen, gen_length=length, steps=steps)
     found = {

@@ -1,4 +1,4 @@
-"""Whole routes on a CPU at a real model's shape, against their floor and part by part.
+"""Times whole routes on a CPU at a real model's shape, against their floor and part by part.
 
 A floor is the route's arithmetic at the machine's best product rate for each type that it uses. The
 rates are sampled between the route's own passes, so that a drifting machine moves both alike.
@@ -76,7 +76,8 @@ def parts_of(work: Work, net: Any, *others: tuple[str, object, str]) -> dict[str
         ("head", net.head, "forward"),
         *others,
     ]
-    whole, watches = Stopwatch("cpu"), {part: Stopwatch("cpu") for part, _, _ in parts}
+    whole = Stopwatch("cpu")
+    watches = {part: Stopwatch("cpu") for part, _, _ in parts}
     running: list[Stopwatch] = []
     with contextlib.ExitStack() as stack, whole:
         for part, owner, name in parts:
@@ -113,7 +114,8 @@ class _Floor:
 def against_floor(model: Model, work: Work) -> tuple[dict[str, float], float]:
     """Return the seconds of each part of one run, and the seconds of its floor."""
     net: Any = model.forward
-    floor, packed = _Floor(net), net.packed
+    floor = _Floor(net)
+    packed = net.packed
 
     def counted(batch: PackedBatch, *arguments: object) -> torch.Tensor:
         floor.add(batch)
@@ -134,7 +136,8 @@ def main(arguments: list[str] | None = None) -> None:
     add("--layers", type=int, help="fewer than the model's; the head is cut in proportion")
     add("--steps", type=int, default=CASE.steps)
     options = parser.parse_args(arguments)
-    shape, rows = SHAPES[options.model], []
+    shape = SHAPES[options.model]
+    rows = []
     if options.layers:
         vocab = shape.vocab * options.layers // shape.layers
         shape = dataclasses.replace(shape, layers=options.layers, vocab=vocab)

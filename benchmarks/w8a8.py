@@ -1,4 +1,4 @@
-"""Where a window pass in w8a8 spends its time on a CPU, at LLaDA-8B's width with random weights."""
+"""Times the parts of a cached pass in w8a8 on a CPU, at LLaDA-8B's width with random weights."""
 
 import argparse
 import dataclasses

@@ -1,4 +1,4 @@
-"""Two runs on the queries that they share: did the second cost accuracy, and what did it save?"""
+"""Compares the accuracy and the cost of two runs, on the queries that they share."""
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -15,9 +15,10 @@ _LONGEST_VALUE = 60
 
 
 def compare(first: Run, second: Run) -> Json:
-    """What `report --compare --json` prints. Each run answers as its own settings chose.
+    """Return the comparison that `report --compare --json` prints.
 
-    Differences are the second's less the first's, and ratios the second's over the first's.
+    Each run answers from the placement that its own settings chose. A difference is the second
+    run's figure less the first's, and a ratio is the second's over the first's.
     """
     same_data = first.manifest["data"]["digest"] == second.manifest["data"]["digest"]
     before, after = _by_query(first, same_data), _by_query(second, same_data)
@@ -51,7 +52,11 @@ def compare(first: Run, second: Run) -> Json:
 
 
 def _by_query(run: Run, by_id: bool) -> dict[Hashable, Scored]:
-    """In other data, a query is known by its input and gold, and by how often they came before."""
+    """Return a run's scored records, under keys that match the same query in the other run.
+
+    Runs on the same data match `by_id`. Otherwise a query is identified by its input, its gold, and
+    how often that pair has occurred before.
+    """
     seen: Counter[tuple[str, str]] = Counter()
     found: dict[Hashable, Scored] = {}
     for record in run.scored:
@@ -66,10 +71,11 @@ def _ratio(pairs: Sequence[tuple[Scored, Scored]], cost: Callable[[Scored], floa
 
 
 def _differences(first: Run, second: Run) -> Iterator[tuple[str, list[object]]]:
+    """Yield the name and both values of each setting in which the runs differ."""
     a, b = _flat(first), _flat(second)
     part = differing_part(a["model"], a.pop("fingerprint"), b["model"], b.pop("fingerprint"))
     if part is None:
-        b["model"] = a["model"]  # it has only moved
+        b["model"] = a["model"]  # the same weights under another name
     elif a["model"] == b["model"] and a["quantize"] == b["quantize"]:
         b["model"] += f" (other {part})"
     for name in a | b:
@@ -78,10 +84,12 @@ def _differences(first: Run, second: Run) -> Iterator[tuple[str, list[object]]]:
 
 
 def _flat(run: Run) -> Json:
-    """All that can change an answer or its time, by the names of the flags."""
-    found, manifest = conditions(run), run.manifest
+    """Return all that can change a run's answers or its time, under the names of the flags."""
+    manifest = run.manifest
+    found = conditions(run)
     found |= {name: run.settings[name] for name in ("model", "score", "positions")}
-    sampler, search = found.pop("sampler"), dict(found.pop("search"))
+    sampler = found.pop("sampler")
+    search = dict(found.pop("search"))
     found |= {"search": search.pop("name"), **search, **sampler}
     return found | {
         "data": found["data"][:12],
@@ -93,6 +101,7 @@ def _flat(run: Run) -> Json:
 
 
 def comparison_tables(found: Json) -> list[Table]:
+    """Return the result of `compare` as a table of measures and a table of differing settings."""
     first, second = found["runs"]
     queries = found["queries"]
 
@@ -123,7 +132,8 @@ def comparison_tables(found: Json) -> list[Table]:
 
 
 def _conclusion(found: Json) -> str:
-    points, (low, high) = 100 * found["difference"], (100 * x for x in found["interval"])
+    points = 100 * found["difference"]
+    low, high = (100 * bound for bound in found["interval"])
     if found["p_value"] <= LEVEL:
         way = "more" if points > 0 else "less"
         return f"The second run is {way} accurate, by {abs(points):.1f} points."
@@ -148,12 +158,14 @@ def _notes(found: Json) -> Iterator[str]:
 
 
 def _shown(value: object) -> str:
-    text = "none" if value is None else value if isinstance(value, str) and value else repr(value)
+    if value is None:
+        return "none"
+    text = value if isinstance(value, str) and value else repr(value)
     return text if len(text) <= _LONGEST_VALUE else text[: _LONGEST_VALUE - 3] + "..."
 
 
 def comparison_rows(comparisons: Sequence[Json]) -> Iterator[Sequence[object]]:
-    """A header, then a row for each."""
+    """Yield a CSV header, and then a row for each result of `compare`."""
     keys = ("difference", "p_value", "changed_answers", "passes_ratio", "time_ratio")
     yield ("a", "b", "queries", "accuracy_a", "accuracy_b", "low", "high", *keys, "settings")
     for found in comparisons:

@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
-import transformers
-
 from dllm_fast.models.checkpoints import lora
 from dllm_fast.models.checkpoints.layouts import layout_of, read_shape
 from dllm_fast.models.checkpoints.sources import Source
@@ -70,6 +68,8 @@ def read_size(model: str, revision: str | None = None) -> Size:
 
     No weights and no code are fetched.
     """
+    import transformers  # here, since the GPU suite counts FLOPs on machines that lack it
+
     try:
         source = Source(model, revision)
         if source.has(lora.CONFIG) and not source.has("config.json"):

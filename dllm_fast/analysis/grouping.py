@@ -1,6 +1,6 @@
-"""Which runs an analysis may pool, and which of their queries and placements it looks at.
+"""Decides which runs an analysis may pool, and which queries and placements it looks at.
 
-Runs are pooled if they differ in one respect, and then on the queries that they share.
+Runs are pooled if they differ in only one respect, and then only on the queries that they share.
 """
 
 import dataclasses
@@ -12,7 +12,7 @@ from dllm_fast.evaluation.metrics import known_positions
 from dllm_fast.evaluation.runs import Run
 from dllm_fast.evaluation.schema import Json, Scored
 
-Varied = Sequence[str]
+Varied = Sequence[str]  # the keys of `conditions` in which the runs of one group may differ
 EXAMPLES: Varied = ("examples", "own_examples")
 SHOTS: Varied = (*EXAMPLES, "shots")
 LENGTH: Varied = ("gen_length", "steps")
@@ -24,7 +24,10 @@ TASK: Varied = (
 
 
 def conditions(run: Run) -> Json:
-    """All that can change a query's answers. Weights and data count by content, not by name."""
+    """Return everything about a run that can change a query's answers.
+
+    The weights and the data are identified by their content, and not by their names.
+    """
     found: Json = run.settings | {
         "model": run.settings["fingerprint"] or run.settings["model"],
         "data": run.manifest["data"]["digest"],
@@ -42,9 +45,9 @@ def conditions(run: Run) -> Json:
 def families(
     runs: Iterable[Run], varied: Varied, held: Callable[[Run], Hashable] = lambda run: None
 ) -> list[list[Run]]:
-    """The runs that have scores, grouped so that each group differs only in `varied`.
+    """Group the runs that have scored queries, so that a group's runs differ only in `varied`.
 
-    `held` is anything else that a group must share. The order of the runs is kept.
+    `held` returns anything else that a group's runs must share. The order of the runs is kept.
     """
     groups = defaultdict(list)
     for run in runs:
@@ -55,17 +58,20 @@ def families(
 
 
 def distinct(runs: Iterable[Run], value: Callable[[Run], Hashable]) -> list[Run]:
-    """One run for each `value`: the one with the most scored queries, else the first."""
+    """Keep one run for each `value`: the first of the runs with the most scored queries."""
     chosen: dict[Hashable, Run] = {}
     for run in runs:
-        rival = chosen.setdefault(value(run), run)
-        if len(run.scored) > len(rival.scored):
+        best = chosen.setdefault(value(run), run)
+        if len(run.scored) > len(best.scored):
             chosen[value(run)] = run
     return list(chosen.values())
 
 
 def series(groups: Iterable[list[Run]], value: Callable[[Run], Hashable]) -> list[list[Run]]:
-    """The groups that span two `value`s or more, cut down to the queries that all have scored."""
+    """Return the groups that span at least two `value`s, with one run for each value.
+
+    Each run is cut down to the queries that all runs of its group have scored.
+    """
     found = []
     for group in groups:
         runs = distinct(group, value)
@@ -93,31 +99,34 @@ def describe(run: Run) -> str:
 
 
 def provenance(runs: Sequence[Run]) -> str:
-    """A sentence on what a series was computed from."""
+    """Return a sentence that names the queries and folders that a series was computed from."""
     folders = ", ".join(str(run.folder) for run in runs)
     return f"On the {len(runs[0].scored):,} queries scored in each of {folders}."
 
 
 def spread(records: list[Scored], most: int) -> list[Scored]:
-    """At most `most`, evenly spaced: data sets are often sorted by subject."""
+    """Return at most `most` records, evenly spaced, since data sets are often sorted by subject."""
     count = min(most, len(records))
     return [records[i * len(records) // count] for i in range(count)]
 
 
 def grades_vary(run: Run, positions: list[int]) -> bool:
-    """Whether these placements gave both right and wrong answers."""
+    """Return whether these placements gave both right and wrong answers."""
     return len({r["placements"][p]["correct"] for r in run.scored for p in positions}) > 1
 
 
 def landmarks(run: Run) -> dict[int, str]:
-    """The prefix, middle and trailing placements, as far as every query decoded them."""
+    """Return labels for the prefix, middle and trailing placements that every query decoded."""
     shots = run.settings["shots"]
     names = {shots // 2: "Middle"} | {0: "Prefix"} | {shots: "Trailing" if shots else "No examples"}
     return {p: f"{names[p]} (p = {p})" for p in known_positions(run) if p in names}
 
 
 def disagreements(run: Run) -> list[Scored]:
-    """Records whose finished placements differ: first in their grade, then only in their answer."""
+    """Return the records whose finished placements disagree.
+
+    Records that differ in their grade come before records that differ only in their answer.
+    """
 
     def differ(record: Scored, key: str) -> bool:
         return len({p.get(key) for p in record["placements"] if p["finished"]}) > 1

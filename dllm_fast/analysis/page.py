@@ -1,4 +1,4 @@
-"""One self-contained HTML page for a set of runs, and its figures as files."""
+"""Writes one self-contained HTML page for a set of runs, and its figures as files."""
 
 import base64
 import re
@@ -23,10 +23,12 @@ from dllm_fast.formats.files import write_whole
 from dllm_fast.formats.tables import Table, printable
 from dllm_fast.prompts.wording import split_template
 
-MOST_DISAGREEMENTS = 20  # a run
+MOST_DISAGREEMENTS = 20  # that are shown for each run
 
 
 class _Picture(NamedTuple):
+    """A rendered chart. Its `run` is None if the chart compares several runs."""
+
     run: Run | None
     title: str
     caption: str
@@ -34,12 +36,14 @@ class _Picture(NamedTuple):
 
 
 class _Section(NamedTuple):
+    """What page.html shows of one run."""
+
     title: str
     table: Table
     on_choices: list[Table]
     pictures: list[_Picture]
     disagreements: list[Scored]
-    method: str | None  # the verdict's
+    method: str | None  # the method that the run's verdict names
     prompt: list[tuple[bool, str]]
     shots: int
     own_examples: bool
@@ -63,11 +67,15 @@ def publish(
             raise ValueError(f"{figures_dir} is a file; name a folder for the figures")
         figures_dir.mkdir(parents=True, exist_ok=True)
 
+    formats = set()
+    if html is not None:
+        formats.add("png")
+    if figures_dir is not None:
+        formats.add(fmt)
     pictures = []
     with house_style():
         for name, run, chart in _named_charts(runs):
-            wanted = ["png"] * (html is not None) + [fmt] * (figures_dir is not None)
-            images = {kind: chart.render(kind) for kind in dict.fromkeys(wanted)}
+            images = {kind: chart.render(kind) for kind in ("png", "pdf") if kind in formats}
             if figures_dir is not None:
                 write_whole(figures_dir / f"{name}.{fmt}", images[fmt])
             if html is not None:
@@ -78,7 +86,10 @@ def publish(
 
 
 def _named_charts(runs: Sequence[Run]) -> Iterator[tuple[str, Run | None, Chart]]:
-    """Names hold only a-z, 0-9, - and, before the number of a repeat, _."""
+    """Yield a unique file name for each chart, with the chart's run and the chart.
+
+    A name holds only a-z, 0-9 and "-". A repeated name ends with "_" and its number.
+    """
     seen: Counter[str] = Counter()
     for run, chart in charts(runs):
         folder = "" if run is None else run.folder.resolve().name
@@ -88,7 +99,10 @@ def _named_charts(runs: Sequence[Run]) -> Iterator[tuple[str, Run | None, Chart]
 
 
 def _prompt(run: Run, position: int | None) -> list[tuple[bool, str]]:
-    """Each piece in order, after whether it is the query. With no `position` that stands last."""
+    """Return the pieces of a run's prompt in order, each as (whether it is the query, its text).
+
+    The query stands at `position`, or last if that is None.
+    """
     settings = run.settings
     template, separator = settings["template"], settings["separator"]
     if settings["chat"]:
@@ -103,7 +117,9 @@ def _prompt(run: Run, position: int | None) -> list[tuple[bool, str]]:
     examples = run.manifest["examples"] or next((r.get("examples", []) for r in run.records), [])
     pieces = [(False, piece(*example)) for example in examples]
     pieces.insert(len(pieces) if position is None else position, (True, piece("[query]", *masks)))
-    return [(False, settings["instruction"] + separator)] * bool(settings["instruction"]) + pieces
+    if settings["instruction"]:
+        pieces.insert(0, (False, settings["instruction"] + separator))
+    return pieces
 
 
 def _section(run: Run, pictures: list[_Picture]) -> _Section:
@@ -138,10 +154,11 @@ def _render(runs: Sequence[Run], pictures: list[_Picture], lead: Sequence[Table]
 
 
 def charts(runs: Sequence[Run]) -> Iterator[tuple[Run | None, Chart]]:
-    """Each chart with its run, or with None if it compares runs. Use it inside `house_style`.
+    """Yield each chart after its run, or after None if the chart compares runs.
 
-    Among the runs of one sweep, a one-run chart is drawn for the first that allows it. A run with
-    no examples has the least to show, so it comes last.
+    Call this inside `house_style`. Among the runs of one sweep, each one-run chart is drawn only
+    for the first run that has the data for it. A run with no examples has the least to show, so it
+    is tried last.
     """
     for compare in across_runs.ALL:
         yield from ((None, chart) for chart in compare(runs))

@@ -1,4 +1,7 @@
-"""The paper's (arXiv 2606.19349) grid as ordinary runs: its cost, and its figures beside ours."""
+"""Plans the grid of runs that reproduces the paper (arXiv 2606.19349).
+
+This module also estimates the grid's cost, and sets our results beside the paper's.
+"""
 
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
@@ -31,6 +34,8 @@ TFLOPS = 500  # assumed of one H100 in bfloat16: half of its peak
 
 
 class _Typical(NamedTuple):
+    """The sizes that an estimate assumes for a task, so that it needs no data or tokenizer."""
+
     queries: int  # in the task's own test split
     example_tokens: int
     query_tokens: int
@@ -47,12 +52,14 @@ _TASKS = {
 
 @dataclass(frozen=True)
 class _Scale:
+    """How large the grid is: in full, or for a quick trial."""
+
     queries: int | None  # of a main run
     sample: int  # queries of any other run: a subset of the main run's
     example_sets: int
-    attention: int
-    gen_length: int | None  # over the task's own
-    lengths: tuple[int, ...]  # of GSM8K
+    attention: int  # queries of a main run whose attention flow is recorded
+    gen_length: int | None  # replaces the task's own length
+    lengths: tuple[int, ...]  # of the length sweep, which only GSM8K has
 
 
 _FULL = _Scale(None, 500, 5, attention=20, gen_length=None, lengths=(64, 128, 256, 512))
@@ -77,7 +84,7 @@ class Cell:
         return f"{self.task}-{self.shots}shot-len{self.gen_length}-set{self.example_set}"
 
     def experiment(self, out: Path, options: Json, seed: int, **how: Any) -> Experiment:
-        """`how` goes to `plan_experiment`."""
+        """Plan this cell's run in a folder under `out`. `how` is passed to `plan_experiment`."""
         return plan_experiment(
             self.task,
             out / self.name,
@@ -95,7 +102,10 @@ class Cell:
 def plan(
     tasks: Sequence[str], files: Mapping[str, Path], limit: int | None = None, quick: bool = False
 ) -> list[Cell]:
-    """The main runs come first, so that a grid cut short still has the headline figures."""
+    """Return the grid's runs for these tasks.
+
+    The main runs come first, so that a grid that is cut short still has the headline figures.
+    """
     for task in tasks:
         check_choice("task of the paper", task, tuple(_TASKS))
     if strays := [task for task in files if task not in tasks]:
@@ -130,7 +140,9 @@ class _Cost(NamedTuple):
 
 
 def _cost(cell: Cell, size: Size) -> _Cost:
-    typical, steps, placements = _TASKS[cell.task], cell.gen_length, cell.shots + 1
+    typical = _TASKS[cell.task]
+    steps = cell.gen_length
+    placements = cell.shots + 1
     if cell.data is None:
         queries = min(cell.limit or typical.queries, typical.queries)
     else:
@@ -146,7 +158,10 @@ def _cost(cell: Cell, size: Size) -> _Cost:
 
 
 def estimate(cells: Sequence[Cell], model: str, revision: str | None = None) -> Table:
-    """Reads the model's config.json and the cells' own files, and downloads no weights."""
+    """Return a table of the grid's passes and GPU-hours.
+
+    This reads the model's config.json and the cells' own files, and downloads no weights.
+    """
     size = read_size(model, revision)
     costs = {cell: _cost(cell, size) for cell in cells}
     groups: dict[tuple[str, str], list[_Cost]] = {}
@@ -187,10 +202,11 @@ TABLE_1 = {"gsm8k": 1.236, "math": 1.132, "mbpp": 1.083, "sudoku": 0.847, "count
 
 
 def accuracy_beside_paper(main_runs: Sequence[Run]) -> Table:
-    """`main_runs` are exhaustive 4-shot runs of the paper's tasks."""
+    """Return the accuracies of exhaustive 4-shot runs beside the paper's Table 2."""
     rows = []
     for run in main_runs:
-        task, found = run.settings["task"], outcomes(run)
+        task = run.settings["task"]
+        found = outcomes(run)
         ours = [f"{100 * fmean(found[method]):.1f}" if found else "-" for method in METHODS]
         size = f"{len(run.scored):,}", str(run.settings["gen_length"])
         rows.append((task, f"Measured here: {run.settings['model']}", *ours, *size))
@@ -210,6 +226,7 @@ def accuracy_beside_paper(main_runs: Sequence[Run]) -> Table:
 
 
 def ratio_beside_paper(runs: Sequence[Run]) -> Table:
+    """Return our ratios of example to position sensitivity beside the paper's Table 1."""
     rows = []
     for found in sensitivities(runs):
         task = found.runs[0].settings["task"]

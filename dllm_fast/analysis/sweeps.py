@@ -31,10 +31,14 @@ from dllm_fast.formats.tables import Table
 
 @dataclass(frozen=True, eq=False)
 class Sensitivity:
-    """Standard deviations are the population's: they divide by the count, not by one less."""
+    """How much accuracy depends on the query's placement, and how much on the choice of examples.
+
+    Standard deviations are the population's: they divide by the count, not by one less.
+    """
 
     runs: Sequence[Run]  # one for each example set, all with the same queries
-    right: NDArray[np.int64]  # [example sets, placements]. Counts, so that no spread is exactly 0.
+    # Right answers, [example sets, placements]. As integers, equal values have a deviation of 0.
+    right: NDArray[np.int64]
 
     @property
     def queries(self) -> int:
@@ -46,17 +50,17 @@ class Sensitivity:
 
     @property
     def position(self) -> float:
-        """Eq. 2."""
+        """The deviation of accuracy over placements, averaged over example sets (Eq. 2)."""
         return float(self.right.std(axis=1).mean()) / self.queries
 
     @property
     def example(self) -> float:
-        """Eq. 3."""
+        """The deviation of accuracy over example sets, averaged over placements (Eq. 3)."""
         return float(self.right.std(axis=0).mean()) / self.queries
 
     @property
     def ratio(self) -> float | None:
-        """Eq. 4; None if the placement never changes the accuracy."""
+        """`example` over `position` (Eq. 4), or None if the placement never changes accuracy."""
         return self.example / self.position if self.position else None
 
     @property
@@ -65,14 +69,14 @@ class Sensitivity:
 
 
 def right_by_position(run: Run) -> NDArray[np.int64]:
-    """How many queries each placement of an exhaustive run got right."""
+    """Return how many queries each placement of an exhaustive run got right."""
     return np.sum(
         [[bool(p["correct"]) for p in record["placements"]] for record in run.scored], axis=0
     )
 
 
 def sensitivities(runs: Sequence[Run]) -> list[Sensitivity]:
-    """One for each group of exhaustive runs that differ only in their example set."""
+    """Return a sensitivity for each group of exhaustive runs that differ only in examples."""
     groups = families((run for run in runs if run.exhaustive and run.settings["shots"]), EXAMPLES)
     return [
         Sensitivity(sets, np.array([right_by_position(run) for run in sets]))
@@ -105,6 +109,8 @@ _HEADINGS = {"shots": "Shots", "gen_length": "Generation length"}
 
 @dataclass(frozen=True)
 class Sweep:
+    """Runs on the same queries that differ in one setting: the shots or the answer's length."""
+
     setting: str
     runs: Sequence[Run]  # by rising `setting`, all with the same queries
 
@@ -118,7 +124,7 @@ class Sweep:
 
     @cached_property
     def accuracy(self) -> dict[str, list[float]]:
-        """Of each method that every run knows, for each of `values`."""
+        """The accuracy at each of `values`, for each method that all of the runs can report."""
         found = [outcomes(run) for run in self.runs]
         known = [name for name in found[0] if all(name in other for other in found)]
         methods = [name for name in known if not name.startswith("Position")]
@@ -133,9 +139,11 @@ def _sweeps(setting: str, groups: list[list[Run]]) -> list[Sweep]:
 
 
 def shots_sweeps(runs: Sequence[Run]) -> list[Sweep]:
-    """More shots only add examples to one draw, so the first example tells draws apart.
+    """Return the sweeps over the number of examples, one for each random draw of examples.
 
-    A run with no examples is the start of every draw that was swept, or else of them all.
+    More shots only add examples to the same draw, so the first example tells draws apart. A run
+    with no examples starts every draw that has several numbers of shots. If no draw has several,
+    that run starts them all.
     """
     groups = []
     for family in families((run for run in runs if run.exhaustive), SHOTS):
@@ -151,7 +159,10 @@ def shots_sweeps(runs: Sequence[Run]) -> list[Sweep]:
 
 
 def length_sweeps(runs: Sequence[Run]) -> list[Sweep]:
-    """The steps either grow with the length or stay fixed; no sweep mixes the two."""
+    """Return the sweeps over the answer's length.
+
+    Within a sweep, the steps either grow in proportion to the length or stay fixed.
+    """
     rules: list[Callable[[Run], Hashable]] = [
         lambda run: Fraction(run.settings["steps"], run.settings["gen_length"]),
         lambda run: run.settings["steps"],

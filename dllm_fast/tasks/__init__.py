@@ -18,14 +18,14 @@ TASKS: dict[str, Task] = {
 
 
 def get_task(name: str) -> Task:
-    """The task of that name."""
+    """Return the task of this name, or raise a ValueError that lists the tasks."""
     if name not in TASKS:
         raise ValueError(f"unknown task {name!r}; choose one of {', '.join(TASKS)}")
     return TASKS[name]
 
 
 def grade(task: str, text: str, row: Row) -> bool:
-    """Whether `text` answers `row`, which is in the data set's own columns.
+    """Return whether `text` is a right answer to `row`, which has the data set's own columns.
 
     No `text` makes this raise or hang; a row without a usable gold is a ValueError.
     For "mbpp" it runs `text` as a program, under limits that are no security boundary.

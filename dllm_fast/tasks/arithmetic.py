@@ -28,7 +28,8 @@ class Arithmetic(Task):
 
 
 def _worked(expression: str) -> str:
-    total, lines = int(expression[0]), [expression[0]]
+    total = int(expression[0])
+    lines = [expression[0]]
     for symbol, operand in zip(expression[1::2], expression[2::2], strict=True):
         total = _OPERATIONS[symbol](total, int(operand)) % 10
         lines.append(f"{symbol}{operand}={total}")
@@ -38,7 +39,7 @@ def _worked(expression: str) -> str:
 def problem(
     seed: str, steps: int | None = None, term: int = _LARGEST_TERM, factor: int = _LARGEST_FACTOR
 ) -> tuple[str, str]:
-    """An expression and its working. A largest `factor` of 1 leaves out multiplication."""
+    """Return an expression and its working. A largest `factor` of 1 leaves out multiplication."""
     expression = str(choice(range(10), f"{seed}/first"))
     for i in range(steps or choice(STEPS, f"{seed}/steps")):
         symbol = choice("+-*" if factor > 1 else "+-", f"{seed}/symbol/{i}")

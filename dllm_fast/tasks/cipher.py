@@ -12,20 +12,20 @@ _WORD_LENGTH = 8
 
 
 def draw_key(seed: str, letters: int = LETTERS) -> dict[str, str]:
-    """A shuffle of the alphabet's first `letters`."""
+    """Return a cipher's key: a random permutation of the alphabet's first `letters` letters."""
     alphabet = string.ascii_uppercase
     return {alphabet[i]: alphabet[j] for i, j in enumerate(permutation(letters, seed))}
 
 
 def word(key: dict[str, str], seed: str) -> tuple[str, str]:
-    """Random letters, plain and enciphered."""
+    """Return a word of random letters, both plain and enciphered."""
     plain = "".join(choice(list(key), f"{seed}/{i}") for i in range(_WORD_LENGTH))
     return plain, "".join(key[letter] for letter in plain)
 
 
 class Cipher(Custom):
     def seeded(self, seed: int) -> Self:
-        """Each seed has its own key, which the examples and the queries share."""
+        """Return the task with this seed's key, which the examples and the queries share."""
         attempt = functools.partial(word, draw_key(f"cipher-key/{seed}"))
         return dataclasses.replace(
             self,

@@ -40,7 +40,8 @@ class Countdown(Task):
         given = [number.strip() for number in column(row, "input").split(",")]
         if len(given) < 3 or not all(number.isdecimal() for number in given):
             raise ValueError("'input' must be whole numbers, the target last, as in 15,44,79,50")
-        if (stated := _bare_target(row)) and stated != given[-1]:
+        stated = _bare_target(row)
+        if stated and stated != given[-1]:
             raise ValueError(_TARGET_IN_OUTPUT)
         *unused, target = map(Fraction, given)
         for left, symbol, right, result in _steps(text):
@@ -58,12 +59,13 @@ class Countdown(Task):
 
 
 def _bare_target(row: Row) -> str | None:
+    """Return the row's output if it is only a number, as in data sets that give no solutions."""
     output = str(row["output"]).strip() if has(row, "output") else ""
     return output if output.isdecimal() else None
 
 
 def _steps(text: str) -> list[_Step]:
-    """The equations in `text`, or none if anything else is in it."""
+    """Return the equations in `text`, or an empty list if the text holds anything else."""
     steps = []
     for equation in text.split(","):
         match = _STEP.fullmatch(" ".join(equation.split()))
@@ -79,7 +81,7 @@ def _apply(left: Fraction, symbol: str, right: Fraction) -> Fraction | None:
 
 
 def _attempt(seed: str) -> tuple[str, str] | None:
-    """Combine four numbers at random; whatever comes out is the target."""
+    """Combine four numbers at random into a puzzle, or return None if the result is unsuitable."""
     numbers = [Fraction(choice(range(1, 100), f"{seed}/number/{i}")) for i in range(4)]
     unused, steps = numbers, []
     for i in range(3):

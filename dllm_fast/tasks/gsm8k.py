@@ -40,16 +40,21 @@ class Gsm8k(Task):
 
 
 def _marked(text: str) -> list[re.Match[str]]:
-    return [number for m in _MARKED.finditer(text) if (number := _NUMBER.match(text, m.end()))]
+    """Return every number that follows a "####"."""
+    numbers = (_NUMBER.match(text, mark.end()) for mark in _MARKED.finditer(text))
+    return [number for number in numbers if number]
 
 
 def _alone(text: str) -> re.Match[str] | None:
-    """The first marked number that has its line to itself."""
+    """Return the first marked number with nothing but punctuation after it on its line."""
     return next((n for n in _marked(text) if _LINE_END.match(text, n.end())), None)
 
 
 def _with_unit(text: str) -> re.Match[str] | None:
-    """As in "#### 42 seats in 6 rows". If a later line has a number, this one is a heading."""
+    """Return the first marked number that words follow, as in "#### 42 seats in 6 rows".
+
+    If a later line has a number, the mark is taken for a Markdown heading and doesn't count.
+    """
     last = _last(text)
     last_line = text.rfind("\n", 0, last.start()) if last else len(text)
     units = (n for n in _marked(text) if n.start() > last_line and _UNIT.match(text, n.end()))

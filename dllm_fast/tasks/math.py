@@ -24,7 +24,7 @@ class Math(Task):
         return column(row, "problem"), output
 
     def check(self, row: Row) -> None:
-        require("math_verify", "eval")  # better missed now than after the first decode
+        require("math_verify", "eval")  # fail now, and not after the first decode
         self.pair(row)
         _gold(row)
 
@@ -36,7 +36,10 @@ class Math(Task):
 
 
 def _gold(row: Row) -> str:
-    """LaTeX with the answer in a box, without which math-verify misreads one gold in six."""
+    """Return a row's right answer as LaTeX, with the answer in a box.
+
+    Without the box, math-verify misreads one right answer in six.
+    """
     if has(row, "answer"):
         return f"$\\boxed{{{column(row, 'answer')}}}$"
     # The whole solution, not its last box: "\boxed{-2} and \boxed{1}" is one answer.

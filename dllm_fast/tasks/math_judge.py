@@ -1,10 +1,10 @@
-"""math-verify, in a process of its own.
+"""Grades MATH answers with math-verify, which runs in a process of its own.
 
 SymPy can spend any amount of time and memory on an answer such as 9^{9^{9^9}}. math-verify's own
 timeout is a SIGALRM handler, which works only in the main thread and limits no memory. So a child
 does the work, the kernel kills it when it overruns, and the next question starts another.
 
-It also drops symbols, such as the t of 7t and the base of 314_6. `_read` keeps account of those.
+math-verify also drops symbols, such as the t of 7t and the base of 314_6. `_read` records those.
 
 The child runs this file as a script, which spares it the import of the package and torch.
 """
@@ -26,15 +26,18 @@ from typing import Any, NamedTuple
 _MEMORY = 2 << 30
 _ROUNDING = 0.01  # of its value, by which a decimal may miss
 _ARGUMENT = r"\s*(\\[a-zA-Z]++(?!\{)|\w)"
-_BARE_FRACTION = re.compile(rf"\\[cdt]?frac{_ARGUMENT}{_ARGUMENT}")  # it misreads \frac \pi4
-_VARIABLE = re.compile(r"[a-z]s?|ab|bc|\\text\{i\}")  # that it takes for a unit
+_BARE_FRACTION = re.compile(rf"\\[cdt]?frac{_ARGUMENT}{_ARGUMENT}")  # \frac \pi4 is misread
+_VARIABLE = re.compile(r"[a-z]s?|ab|bc|\\text\{i\}")  # math-verify takes these for units
 _NUMERAL = re.compile(r"(?<![\w\\])([A-F]*+\d[\dA-F.]*+)_\{?(\d+)")
 _HALF = re.compile(r"(?<![a-z])([ap])\.? ?m\b")
 _NO_UNIT = re.compile(r"(?<![\^\d])(?<!\^\{)\d+|hundred|thousand|[mb]illion|trillion")
 
 
 class Judge:
-    """Answers one question at a time, from any thread, in at most `seconds` of CPU time."""
+    """The handle on the child process that runs math-verify.
+
+    It answers one question at a time, from any thread, in at most `seconds` of CPU time.
+    """
 
     _child: subprocess.Popen[str] | None
 
@@ -45,7 +48,7 @@ class Judge:
         atexit.register(self.close)
 
     def ask(self, function: str, *texts: str) -> Any:
-        """The result of "verify"(gold, text) or "extract"(text); None if the child overran."""
+        """Return "verify"(gold, text) or "extract"(text), or None if the child overran."""
         with self._lock:
             reply = ""
             try:
@@ -53,7 +56,7 @@ class Judge:
                     self._start()
                 reply = self._exchange([self.seconds, function, texts])
             finally:
-                if not reply:  # also after Ctrl-C, lest a late reply answer the next question
+                if not reply:  # also after Ctrl-C, or a late reply would answer the next question
                     self.close()
             return json.loads(reply) if reply else None
 
@@ -103,6 +106,7 @@ class _Reading(NamedTuple):
 
 
 def _read(text: str) -> _Reading:
+    """Parse an answer with and without math-verify's removal of units, to see what is dropped."""
     import math_verify
 
     def parse(units: bool) -> tuple[list[Any], str]:
@@ -113,7 +117,8 @@ def _read(text: str) -> _Reading:
         return found, next((value for value in found if isinstance(value, str)), "")
 
     text = _BARE_FRACTION.sub(r"\\frac{\1}{\2}", text)
-    (values, kept), (literal, whole) = parse(units=True), parse(units=False)
+    values, kept = parse(units=True)
+    literal, whole = parse(units=False)
     unit = whole.removeprefix(kept) if whole.startswith(kept) else ""
     if _VARIABLE.fullmatch(unit) or (unit and kept.endswith(tuple("+-*/="))):
         values = literal
@@ -124,7 +129,10 @@ def _read(text: str) -> _Reading:
 
 
 def _differ(a: Any, b: Any) -> bool:
-    """For numbers that math-verify finds equal: its tolerances are absolute."""
+    """Return whether two numbers differ, although math-verify finds them equal.
+
+    math-verify's tolerances are absolute, so it finds any two tiny numbers equal.
+    """
     import sympy
 
     a, b = (x.rhs if isinstance(x, sympy.Eq) else x for x in (a, b))
@@ -165,6 +173,7 @@ def _extract(text: str) -> str | None:
 
 
 def _serve() -> None:
+    """Answer the parent's requests in the child process, as one line of JSON each."""
     import resource
 
     functions: dict[str, Any] = {"verify": _verify, "extract": _extract}

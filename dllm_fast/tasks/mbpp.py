@@ -87,7 +87,7 @@ _READINGS = 32  # bounds the work on a reply that is all fences
 
 
 def python_in(reply: str) -> str:
-    """The code of the first Markdown fence, or all of a reply that has none.
+    """Return the code in a reply's first Markdown fence, or all of a reply that has no fence.
 
     Models close a fence on the code's own line, with other marks, or never, and code may hold
     backticks itself. So the code ends at the first likely place that leaves it valid Python.
@@ -103,6 +103,7 @@ def python_in(reply: str) -> str:
 
 
 def _readings(reply: str) -> Iterator[str]:
+    """Yield the parts of a reply that may be its code, the likeliest first."""
     opening = _OPENING.search(reply + "\n")
     short = _ON_ONE_LINE.search(reply)
     if opening is None or (
@@ -116,6 +117,7 @@ def _readings(reply: str) -> Iterator[str]:
 
 
 def _endings(code: str) -> Iterator[str]:
+    """Yield `code` cut at each place where it may end, the likeliest first."""
     yield from (code[: mark.start()] for closing in _CLOSINGS for mark in closing.finditer(code))
     yield code
     if "\n```" not in code:  # never closed, so an explanation may follow

@@ -39,7 +39,7 @@ main()
 def runs_to_end(
     *parts: str, seconds: float = 10.0, memory: int = 1 << 30, output: int = 1 << 20
 ) -> bool:
-    """Whether `parts`, run in turn as one module, all finish within the limits.
+    """Run `parts` in turn as one module, and return whether all finish within the limits.
 
     Each part is compiled alone, so an unfinished one can't swallow the tests that follow it.
     `memory` is in bytes of address space, and `output` in bytes printed or written to any one file.
@@ -54,7 +54,8 @@ def runs_to_end(
         "RLIMIT_CPU": math.ceil(seconds) + 1,  # ends a loop even if this process is killed first
     }
     with _scratch() as scratch, tempfile.TemporaryFile() as printed:
-        folder, receipt = scratch / "home", scratch / secrets.token_hex(16)
+        folder = scratch / "home"
+        receipt = scratch / secrets.token_hex(16)
         folder.mkdir()
         job = json.dumps({"parts": parts, "limits": limits, "receipt": str(receipt)})
         with subprocess.Popen(
@@ -79,7 +80,7 @@ def runs_to_end(
 
 @contextlib.contextmanager
 def _scratch() -> Iterator[Path]:
-    """A temporary folder. shutil.rmtree recurses, and fails on a deep one; rm doesn't."""
+    """Yield a temporary folder. `rm` removes it, since shutil.rmtree fails on a very deep tree."""
     folder = Path(tempfile.mkdtemp(prefix="dllm-fast-")).absolute()
 
     def fails(*command: str) -> bool:

@@ -40,7 +40,11 @@ def _keeps_clues(grid: str, puzzle: str) -> bool:
 
 @cache
 def _solved_grids() -> list[str]:
-    """All 288, each as two bands: pairs of rows whose left box, and so whose right, is full."""
+    """Return all 288 solved grids.
+
+    A grid is built from two bands. A band is a pair of rows whose left box holds every digit, so
+    that its right box does too.
+    """
     rows = ["".join(row) for row in permutations("1234")]
     bands = [a + b for a in rows for b in rows if len(set(a[:2] + b[:2])) == 4]
     grids = (top + bottom for top in bands for bottom in bands)
@@ -53,8 +57,9 @@ def _grids_with(cell: int, digit: str) -> frozenset[str]:
 
 
 def puzzle(seed: str, clues: int = _CLUES) -> tuple[str, str] | None:
-    """A puzzle and its solution, or None if this draw has several solutions."""
-    grid, shown = choice(_solved_grids(), seed), permutation(16, seed)[:clues]
+    """Return a puzzle and its solution, or None if this seed's puzzle has several solutions."""
+    grid = choice(_solved_grids(), seed)
+    shown = permutation(16, seed)[:clues]
     if len(frozenset.intersection(*(_grids_with(i, grid[i]) for i in shown))) > 1:
         return None
     return _lines("".join(cell if i in shown else "0" for i, cell in enumerate(grid))), _lines(grid)
@@ -66,7 +71,7 @@ def puzzles(split: str, size: int, clues: int = _CLUES) -> Generated:
 
 
 def with_clues(clues: int) -> Task:
-    """Sudoku on generated puzzles with this many clues."""
+    """Return the Sudoku task on generated puzzles with this many clues."""
     check_int("clues", clues, CLUES[0], CLUES[-1])
     return replace(SUDOKU, test=puzzles("test", 500, clues), train=puzzles("train", 100, clues))
 

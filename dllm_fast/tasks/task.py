@@ -14,7 +14,7 @@ from dllm_fast.formats.rows import missing
 
 @dataclass(frozen=True)
 class Hub:
-    """One split of a Hugging Face data set, its configs laid end to end."""
+    """One split of a Hugging Face data set, with the rows of its configs laid end to end."""
 
     name: str
     split: str
@@ -70,38 +70,39 @@ class Task(ABC):
     stop: tuple[str, ...] | None  # None leaves the choice to the router
     gen_length: int
     columns: tuple[str, str] = ("input", "output")
-    other_columns: tuple[str, ...] = ()  # that it also reads, where a row has them
-    grader: int = 1  # goes up whenever `grade` or `extract` would judge a stored answer anew
+    other_columns: tuple[str, ...] = ()  # the task reads these too, where a row has them
+    grader: int = 1  # a version; raise it when `grade` or `extract` changes its result for a text
     test: Source | None = None
     train: Source | None = None
     runs_code: bool = False
 
     def seeded(self, seed: int) -> Self:
-        """The task that a run with this seed poses. Only a hidden rule depends on it."""
+        """Return the task as a run with this seed poses it. Only hidden rules depend on seeds."""
         return self
 
     def pair(self, row: Row) -> tuple[str, str]:
-        """The row's input and output, as a prompt shows them."""
+        """Return the row's input and output, as a prompt shows them."""
         input_key, output_key = self.columns
         return column(row, input_key), column(row, output_key)
 
     def check(self, row: Row) -> None:
         """Raise ValueError unless the row can be both shown and graded. Runs no code."""
-        (_, output), (_, output_key) = self.pair(row), self.columns
+        _, output = self.pair(row)
+        _, output_key = self.columns
         if not self.grade(output, row):
             raise ValueError(f"the row's own {output_key!r} is not a right answer to it")
 
     @abstractmethod
     def grade(self, text: str, row: Row) -> bool:
-        """Whether `text` answers the row."""
+        """Return whether `text` is a right answer to the row."""
 
     @abstractmethod
     def extract(self, text: str) -> str | None:
-        """The final answer in a canonical form, for voting; None if `text` gives none."""
+        """Return the final answer in a canonical form for voting, or None if `text` has none."""
 
 
 def column(row: Row, key: str) -> str:
-    """A column that must hold text or a number, stripped and with LF line ends."""
+    """Return a row's cell as stripped text with LF line ends. It must hold text or a number."""
     if key not in row:
         raise ValueError(missing(key, row))
     value = row[key]
@@ -113,7 +114,7 @@ def column(row: Row, key: str) -> str:
 
 
 def has(row: Row, key: str) -> bool:
-    """Whether a column is filled in: absent, null, NaN and a blank cell all mean that it isn't."""
+    """Return whether a row's cell is filled in. Absent, null, NaN and blank cells are not."""
     value = row.get(key)
     if isinstance(value, float):
         return not math.isnan(value)
@@ -121,6 +122,8 @@ def has(row: Row, key: str) -> bool:
 
 
 class Custom(Task):
+    """A task on the user's own data, graded by exact match."""
+
     def grade(self, text: str, row: Row) -> bool:
         return self.extract(text) == column(row, "output")
 
@@ -141,12 +144,12 @@ T = TypeVar("T")
 
 
 def choice(items: Sequence[T], seed: str) -> T:
-    """One of `items`."""
+    """Return one of `items`, chosen by a hash of `seed`."""
     return items[_hash(seed) % len(items)]
 
 
 def permutation(n: int, seed: str) -> list[int]:
-    """The numbers below `n`, shuffled."""
+    """Return the numbers below `n`, shuffled by a hash of `seed`."""
     return sorted(range(n), key=lambda index: _hash(f"{seed}/{index}"))
 
 

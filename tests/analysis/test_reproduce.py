@@ -148,9 +148,8 @@ def test_gpu_hours_follow_from_the_models_size(llada_8b):
 
 def test_a_masked_lms_size_is_read_too(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "distilbert", "dim": 12, "n_layers": 2}')
-    assert count_flops(read_size(str(tmp_path)), 1, 0, trimmed=False).total == 2 * (
-        2 * 12 * 144 + 4 * 12
-    )
+    flops = count_flops(read_size(str(tmp_path)), tokens=1, wanted=0, trimmed=False)
+    assert flops.total == 2 * (2 * 12 * 144 + 4 * 12)
 
 
 def test_a_folder_with_no_config_is_refused_in_one_line(tmp_path):

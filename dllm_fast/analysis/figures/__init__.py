@@ -1,4 +1,4 @@
-"""The figures. Each function yields the charts that its runs allow, which may be none."""
+"""The figures of a report. Each function yields the charts that its runs have data for, if any."""
 
 from dllm_fast.extras import require
 

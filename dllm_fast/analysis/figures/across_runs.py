@@ -31,7 +31,7 @@ _METHODS = ("Auto-ICL", "Vanilla", "Prefix", "Random", "Oracle")
 
 
 def radar(runs: Sequence[Run]) -> Iterator[style.Chart]:
-    """Fig. 7."""
+    """Chart each method's accuracy over three or more tasks (the paper's Fig. 7)."""
     for family in families((run for run in runs if run.exhaustive and run.settings["shots"]), TASK):
         tasks = distinct(family, lambda run: (run.settings["task"], run.manifest["data"]["digest"]))
         if len(tasks) >= 3:
@@ -60,7 +60,7 @@ def _radar(tasks: list[Run]) -> style.Chart:
 
 
 def violins(runs: Sequence[Run]) -> Iterator[style.Chart]:
-    """Fig. 2."""
+    """Chart the spread of accuracy over placements and over example sets (the paper's Fig. 2)."""
     for found in sensitivities(runs):
         title = f"Sensitivity, r = {found.ratio_text}"
         figure = style.canvas(title, describe(found.runs[0]), width=8)
@@ -91,9 +91,10 @@ def _violins(axes: Axes, rows: NDArray[np.float64], first: int) -> None:
 
 
 def over_shots(runs: Sequence[Run]) -> Iterator[style.Chart]:
-    """Fig. 8 and Table 3."""
+    """Chart accuracy against the number of examples (the paper's Fig. 8 and Table 3)."""
     for sweep in shots_sweeps(runs):
-        title, first = "Accuracy by number of shots", sweep.runs[0]
+        title = "Accuracy by number of shots"
+        first = sweep.runs[0]
         figure = style.canvas(title, f"{subject(first)}, length {first.settings['gen_length']}", 8)
         static, routed = figure.subplots(1, 2, sharey=True)
         for index, (shots, run) in enumerate(zip(sweep.values, sweep.runs, strict=True)):
@@ -112,9 +113,10 @@ def over_shots(runs: Sequence[Run]) -> Iterator[style.Chart]:
 
 
 def over_length(runs: Sequence[Run]) -> Iterator[style.Chart]:
-    """Table 4."""
+    """Chart accuracy against the answer's length (the paper's Table 4)."""
     for sweep in length_sweeps(runs):
-        title, first = "Accuracy by generation length", sweep.runs[0]
+        title = "Accuracy by generation length"
+        first = sweep.runs[0]
         figure = style.canvas(title, f"{subject(first)}, {first.settings['shots']} shots")
         axes = figure.subplots()
         axes.set_xscale("log")

@@ -23,8 +23,10 @@ from dllm_fast.search.searches import Exhaustive
 
 
 def by_position(run: Run) -> Iterator[style.Chart]:
-    """Fig. 3."""
-    positions, found, queries = known_positions(run), outcomes(run), len(run.scored)
+    """Chart the accuracy of each placement (the paper's Fig. 3)."""
+    positions = known_positions(run)
+    found = outcomes(run)
+    queries = len(run.scored)
     if len(positions) < 2 or not grades_vary(run, positions):
         return
     accuracy = np.array([fmean(found[f"Position {p}"]) for p in positions])
@@ -52,20 +54,21 @@ _BINS = 10
 
 
 def against_accuracy(run: Run) -> Iterator[style.Chart]:
-    """Both of the paper's scores (Fig. 9)."""
+    """Chart each of the paper's two confidence scores against accuracy (its Fig. 9)."""
     positions = known_positions(run)
     if len(positions) < 2 or not grades_vary(run, positions):
         return
 
     def column(key: str) -> Values:
-        """[queries, placements]"""
+        """Return one field of every placement, [queries, placements]."""
         return np.array(
             [[r["placements"][p].get(key) for p in positions] for r in run.scored], float
         )
 
     title = "Confidence against accuracy"
     figure = style.canvas(title, describe(run), width=8, height=6)
-    grid, correct = figure.subplots(2, 2, sharey="row"), 100 * column("correct")
+    grid = figure.subplots(2, 2, sharey="row")
+    correct = 100 * column("correct")
     for (score, name), (upper, lower) in zip(_SCORES.items(), grid.T, strict=True):
         confidence = column(f"{score}_confidence")
         _by_placement(upper, confidence.mean(axis=0), correct.mean(axis=0), positions)
@@ -104,7 +107,8 @@ def _by_decode(axes: Axes, confidence: Values, correct: Values) -> None:
 
 
 def over_steps(run: Run) -> Iterator[style.Chart]:
-    if run.settings["steps"] == 1:  # a line would only join the guess to its own echo
+    """Chart each placement's confidence at each step, for one query, preferably a disputed one."""
+    if run.settings["steps"] == 1:  # only a first pass and the finished answer, so no trend
         return
     record = (disagreements(run) or run.scored)[0]
     histories = run.histories(record)
@@ -116,7 +120,7 @@ def over_steps(run: Run) -> Iterator[style.Chart]:
         chosen = p == record["position"]
         axes.plot(
             history.step_confidence,
-            label=f"p = {p}, {grade}" + ", chosen" * chosen,
+            label=f"p = {p}, {grade}, chosen" if chosen else f"p = {p}, {grade}",
             linewidth=2.5 if chosen else 1.2,
             markevery=1 + len(history.step_confidence) // 20,
             **style.look(p),
@@ -136,7 +140,7 @@ _MOST_NUMBERED = 8  # columns; with more, the numbers would not fit in the cells
 
 
 def attention(run: Run) -> Iterator[style.Chart]:
-    """Eq. 5 and Fig. 4."""
+    """Chart the attention flow from the query to each example (the paper's Eq. 5 and Fig. 4)."""
     watched = [record["attention"] for record in run.scored if "attention" in record]
     positions = known_positions(run)
     if not (watched and positions and run.settings["shots"]):
@@ -198,7 +202,11 @@ _MOST_CELLS = 32  # a side
 
 
 def unmask_shares(unmask_step: NDArray[np.int64], steps: int) -> NDArray[np.float64]:
-    """[queries, G] to [steps, G], each side binned if it is long. Every column sums to 1."""
+    """Return the share of queries that unmasked each position at each step.
+
+    `unmask_step` is [queries, G]. The result is [steps, G], with a side binned if it is long. Every
+    column sums to 1.
+    """
     length = unmask_step.shape[1]
     counts = np.zeros((min(steps, _MOST_CELLS), min(length, _MOST_CELLS)))
     rows, columns = counts.shape
@@ -207,8 +215,9 @@ def unmask_shares(unmask_step: NDArray[np.int64], steps: int) -> NDArray[np.floa
 
 
 def decoding_order(run: Run) -> Iterator[style.Chart]:
-    """Fig. 5."""
-    names, length = landmarks(run), run.settings["gen_length"]
+    """Chart the step at which each position of the answer was unmasked (the paper's Fig. 5)."""
+    names = landmarks(run)
+    length = run.settings["gen_length"]
     if not names or length in (1, "auto") or run.settings["steps"] == 1:
         return
     sample = [run.histories(record) for record in spread(run.scored, _MOST_ORDERS)]
@@ -251,7 +260,9 @@ _CURVES: dict[str, list[Search]] = {
 
 
 def cost_against_agreement(run: Run) -> Iterator[style.Chart]:
-    settings = run.settings  # after a single step, a search has nothing left to save
+    """Chart each search's cost against how often it finds the exhaustive search's winner."""
+    settings = run.settings
+    # After a single step, a search has nothing left to save.
     if not (run.exhaustive and settings["shots"] and settings["steps"] != 1):
         return
     if settings["score"] not in SCORES:  # a function of the user's has no running value
@@ -283,9 +294,11 @@ def cost_against_agreement(run: Run) -> Iterator[style.Chart]:
 
 
 def share_answered(run: Run) -> Iterator[style.Chart]:
+    """Chart accuracy against the share of queries answered, for a run with choices."""
     found = choices_summary(run)
-    if found is None or len(points := found["answered"]) < 2:
+    if found is None or len(found["answered"]) < 2:
         return
+    points = found["answered"]
     title = "Accuracy when unsure queries are left out"
     figure = style.canvas(title, describe(run))
     axes = figure.subplots()

@@ -1,4 +1,4 @@
-"""What every figure shares. Series differ in marker and dash as well as in colour, for print."""
+"""The style of all figures. Series differ in marker and dash as well as in colour, for print."""
 
 import io
 import warnings
@@ -54,14 +54,14 @@ class Chart:
 
 @contextmanager
 def house_style() -> Iterator[None]:
-    """Charts are built and rendered inside this. The user's own settings return after it."""
+    """Apply our matplotlib style while charts are built and rendered, then restore the user's."""
     with matplotlib.style.context(["default", _SETTINGS]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the caption has the same text
         yield
 
 
 def canvas(title: str, subject: str, width: float = 7, height: float = 4) -> Figure:
-    """An empty figure that says what it shows, since it may be saved without its caption."""
+    """Return an empty figure with a title and subject, since it may be saved with no caption."""
     figure = Figure(figsize=(width, height), layout="constrained")
     figure.suptitle(f"{title}\n{shorten(subject, int(11 * width))}")
     return figure
@@ -73,24 +73,24 @@ def shorten(text: str, most: int) -> str:
 
 
 def look(index: int) -> dict[str, Any]:
-    """How to draw the `index`-th line."""
+    """Return the colour, marker and dash of the `index`-th line."""
     options = {"color": _COLOURS, "marker": _MARKERS, "linestyle": _DASHES}
     return {name: values[index % len(values)] for name, values in options.items()}
 
 
 def hollow_look(index: int) -> dict[str, Any]:
-    """For a few lines whose points may coincide: markers of unequal sizes all stay visible."""
+    """Return a look with hollow markers of unequal sizes, so that equal points all stay visible."""
     return look(index) | {"fillstyle": "none", "markersize": 10 - index}
 
 
 def method_look(method: str) -> dict[str, Any]:
-    """A method looks the same in every figure."""
+    """Return a method's look and label, which are the same in every figure."""
     index = _METHODS.index(method) if method in _METHODS else len(_METHODS)
     return hollow_look(index) | {"label": method}
 
 
 def main_methods(methods: Sequence[str]) -> list[str]:
-    """The paper's, and whichever one a cheaper search gave."""
+    """Return the methods to plot: the paper's, and the result of a cheaper search if any."""
     return [m for m in _METHODS if m in methods] + [m for m in methods if m.startswith("Routed")]
 
 
@@ -99,7 +99,10 @@ def legend(figure: Figure, axes: Axes, columns: int = 3) -> None:
 
 
 def percent_axis(axes: Axes, label: str = "Accuracy (%)") -> None:
-    """Call it after plotting. Equal values would get a scale of hundredths, or below zero."""
+    """Label the y axis and give it room around the plotted percentages. Call this after plotting.
+
+    Equal values would otherwise get a scale of hundredths, or a scale that goes below zero.
+    """
     low, high = axes.get_ylim()
     low, high = max(0, low - 2), min(100, high + 2)
     room = (high - low) / 25  # for a marker at either end, and too little for another tick

@@ -19,8 +19,9 @@ _OPTIONS: dict[str, Any] = {
 def compile_rowwise(method: Any) -> Callable[..., Any]:
     """Compile `method(module, *tensors)` for tensors whose first dimension alone varies.
 
-    Dynamo allows eight graphs a code object. Each call of this gets a code object of its own and
-    needs two, for one row and for more. With `fullgraph`, running out would be an error.
+    Dynamo allows eight graphs for each code object, and with `fullgraph` running out is an error.
+    So each call of this function compiles its own copy of the method's code. A copy needs two
+    graphs: one for a single row, and one for more rows.
     """
     own = types.FunctionType(method.__code__.replace(), method.__globals__, method.__name__)
     compiled = torch.compile(own, fullgraph=True, dynamic=False, options=_OPTIONS)

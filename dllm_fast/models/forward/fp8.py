@@ -1,6 +1,6 @@
 """Products of FP8 weights and FP8 activations, each row with a scale of its own.
 
-It rounds as torchao's row-wise `Float8Tensor` does and makes the same call, which a test pins.
+The rounding and the product are those of torchao's row-wise `Float8Tensor`, which a test pins.
 """
 
 import functools
@@ -13,25 +13,29 @@ _TOP = torch.finfo(_FP8).max
 
 
 def _round_rows(x: Tensor) -> tuple[Tensor, Tensor]:
-    """[N, K] as FP8, and the float32 scales [N, 1] that bring it back."""
+    """Return rows [N, K] as FP8, and the float32 scales [N, 1] that restore their values."""
     # The floor comes after the cast, since it is 0 in float16 and a row of zeros would give NaN.
     scale = (x.abs().amax(1, keepdim=True) / _TOP).float().clamp(min=1e-12 / _TOP)
     return (x.float() / scale).clamp(-_TOP, _TOP).to(_FP8), scale  # the cast doesn't saturate
 
 
 class Fp8Linear(nn.Module):
-    """The weight is kept as bytes: pickle can't read FP8 back, and `to` would widen it."""
+    """A linear layer that multiplies in FP8.
+
+    The weight is stored as bytes, since pickle can't read FP8 back and `to` would widen it.
+    """
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()
-        # Some rows at a time, since rounding takes float32 copies.
+        # Round some rows at a time, since rounding makes float32 copies.
         values, scales = zip(*map(_round_rows, weight.split(2048)), strict=True)
         self.weight = nn.Parameter(torch.cat(values).view(torch.uint8), requires_grad=False)
         self.scales = nn.Parameter(torch.cat(scales).view(1, -1), requires_grad=False)
         self.bias = bias
 
     def forward(self, x: Tensor) -> Tensor:
-        (values, scale), weight = _round_rows(x), self.weight.view(_FP8).T
+        values, scale = _round_rows(x)
+        weight = self.weight.view(_FP8).T
         product = functools.partial(
             torch._scaled_mm,
             values,

@@ -11,7 +11,7 @@ from dllm_fast.ops import cpu_layers
 
 _onednn = torch.ops.mkldnn  # the ops that torch.compile lowers a frozen model's linear layers to
 _USUAL_ROWS = 256
-_NARROW = 512  # inputs
+_NARROW = 512  # a layer with fewer inputs than this is narrow
 
 
 @functools.cache
@@ -30,12 +30,14 @@ def _has_product(dtype: torch.dtype) -> bool:
 
 
 def _spare_rows(rows: int, width: int) -> int:
-    """What rounds `rows` up to one of 16 counts an octave, so by a sixteenth at most.
+    """Return how many rows of padding bring `rows` up to one of 16 counts between powers of two.
 
-    For each shape oneDNN spends some milliseconds on code, and keeps about half a megabyte. That
-    outweighs a narrow layer, which gets half as many counts.
+    For each new shape, oneDNN spends some milliseconds on generating code and keeps about half a
+    megabyte. Padding by at most a sixteenth keeps the shapes few. That cost weighs more on a narrow
+    layer, which therefore gets 8 counts.
     """
-    return -rows % (1 << max(rows.bit_length() - 5 + (width < _NARROW), 0))
+    kept_bits = 4 if width < _NARROW else 5
+    return -rows % (1 << max(rows.bit_length() - kept_bits, 0))
 
 
 def _padded(x: Tensor) -> Tensor:
@@ -50,7 +52,7 @@ def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 class PackedLinear(nn.Module):
-    """An `nn.Linear` for inference. The packed weight is the only copy."""
+    """An `nn.Linear` for inference that keeps its weight only in oneDNN's packed layout."""
 
     def __init__(self, layer: Any) -> None:
         super().__init__()
@@ -59,7 +61,7 @@ class PackedLinear(nn.Module):
 
     @property
     def weight(self) -> Tensor:
-        """A plain copy."""
+        """A copy of the weight in torch's ordinary layout."""
         return self._packed.to_dense()
 
     def forward(self, x: Tensor) -> Tensor:
@@ -79,11 +81,17 @@ class PackedLinear(nn.Module):
 
 
 class PackedW8A8(PackedLinear):
-    """A `W8A8Linear`. The CPU's instructions take unsigned activations, so they get a zero."""
+    """A `W8A8Linear` whose weight is packed for oneDNN.
+
+    The CPU's instructions take unsigned activations. So activations are shifted by a zero point,
+    and the product's bias takes the shift out again.
+    """
 
     def __init__(self, layer: W8A8Linear) -> None:
         super().__init__(layer)
-        self.scales, self._top, self._zero = layer.scales, layer.top, layer.top + 1
+        self.scales = layer.scales
+        self._top = layer.top
+        self._zero = layer.top + 1
         self._inputs = layer.weight.shape[1]
         sums = torch.cat([rows.sum(1, dtype=torch.int32) for rows in layer.weight.split(256)])
         self._offset = -self._zero * sums * layer.scales
@@ -92,25 +100,27 @@ class PackedW8A8(PackedLinear):
     def weight(self) -> Tensor:
         return self._packed.to_dense().T.contiguous()
 
-    def unscaled(self, x: Tensor, **made: Any) -> tuple[Tensor, Tensor]:
-        """The product without its bias, and the scales [N, 1] that its rows still lack.
+    def unscaled(self, x: Tensor, **fused: Any) -> tuple[Tensor, Tensor]:
+        """Return the product without the layer's bias, and the scales [N, 1] that its rows lack.
 
-        `made` tells the kernel how to make the layer's input from `x`.
+        `fused` may hold a `norm` or a `gate`, which the rounding kernel applies to `x` first.
         """
-        rows, spare = x.shape[0], _spare_rows(x.shape[0], self._inputs)
-        values, scale = cpu_layers.round_rotated(x, self._top, self._zero, spare=spare, **made)
+        rows = x.shape[0]
+        spare = _spare_rows(rows, self._inputs)
+        values, scale = cpu_layers.round_rotated(x, self._top, self._zero, spare=spare, **fused)
         narrow = x.dtype == torch.bfloat16 and _has_product(x.dtype)  # float16 would overflow
         dtype = x.dtype if narrow else torch.float32
         y = onednn_product(values, self._packed, self.scales, self._offset, dtype)
         return y[:rows] if spare else y, scale
 
-    def forward(self, x: Tensor, **made: Any) -> Tensor:
-        y, scale = self.unscaled(x, **made)
+    def forward(self, x: Tensor, **fused: Any) -> Tensor:
+        y, scale = self.unscaled(x, **fused)
         y = y.mul_(scale.to(y.dtype))
         return (y if self.bias is None else y.add_(self.bias)).to(x.dtype)
 
-    def added_to(self, residual: Tensor, x: Tensor, **made: Any) -> Tensor:
-        y, scale = self.unscaled(x, **made)
+    def added_to(self, residual: Tensor, x: Tensor, **fused: Any) -> Tensor:
+        """Return `residual` plus the layer's output, scaling and adding in one op."""
+        y, scale = self.unscaled(x, **fused)
         y = torch.addcmul(residual, y, scale.to(y.dtype), out=y)
         return (y if self.bias is None else y.add_(self.bias)).to(residual.dtype)
 
@@ -122,18 +132,19 @@ class PackedW8A8(PackedLinear):
 
 
 def _pack_rounded(weight: Tensor, bias: Tensor | None, scales: Tensor) -> PackedW8A8:
-    """For this CPU, whose activations may have fewer bits than those of the one that pickled it."""
+    """Unpickle a `PackedW8A8`. This CPU may allow fewer bits than the CPU that pickled it."""
     return PackedW8A8(W8A8Linear(weight, bias, scales))
 
 
 class PaddedLinear(nn.Linear):
-    """A layer whose weight stays as it lies, and whose rows are padded as a packed layer's are."""
+    """An `nn.Linear` with an unpacked weight, whose input is padded as a packed layer's is."""
 
     def forward(self, x: Tensor) -> Tensor:
         return super().forward(_padded(x))[: len(x)]
 
 
 def pack(weight: Tensor) -> Tensor:
+    """Return a copy of a linear layer's weight in the layout that oneDNN prefers on this CPU."""
     if weight.dtype == torch.int8:
         return torch.ops.onednn.qlinear_prepack(weight, [_USUAL_ROWS, weight.shape[1]])
     return _onednn._reorder_linear_weight(weight, _USUAL_ROWS)

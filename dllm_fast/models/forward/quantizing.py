@@ -1,4 +1,4 @@
-"""A block's products in eight bits, with a scale for each row."""
+"""Quantises the linear layers of a block to eight bits, with a scale for each row."""
 
 from typing import Any
 
@@ -21,10 +21,10 @@ def _torchao() -> Any:
 
 
 def _int8(weight: Tensor) -> Tensor:
-    """torchao's tensor, which is widened again for each product.
+    """Return a weight as torchao's int8 tensor, which is widened again for each product.
 
-    It is made directly, since `quantize_` skips some layers in silence and leaves modules that
-    don't pickle; and some rows at a time, since torchao makes several float32 copies.
+    The tensor is made directly, since `quantize_` silently skips some layers and leaves modules
+    that don't pickle. It is made some rows at a time, since torchao makes several float32 copies.
     """
     ao = _torchao()
     slices = [ao.Int8Tensor.from_hp(rows, ao.PerRow()) for rows in weight.chunk(_SLICES)]
@@ -34,7 +34,10 @@ def _int8(weight: Tensor) -> Tensor:
 
 
 class _ScaledFirst(nn.Linear):
-    """torchao scales an int8 product afterwards, by when it may have overflowed float16."""
+    """An int8 layer for float16, which scales its weight before the product.
+
+    torchao scales after the product, which may have overflowed float16 by then.
+    """
 
     def forward(self, x: Tensor) -> Tensor:
         return F.linear(x, self.weight.dequantize(), self.bias)
@@ -46,7 +49,7 @@ class _Int8Experts(GroupedLinear):
 
 
 def check_usable(kind: str, shape: Shape, device: torch.device) -> None:
-    """What can be known before the weights are fetched."""
+    """Refuse a quantisation that can't run here, as far as that is known without the weights."""
     if kind == "int8":
         _torchao()
         return
@@ -57,10 +60,12 @@ def check_usable(kind: str, shape: Shape, device: torch.device) -> None:
         raise ValueError(f"quantize='w8a8' runs on a CPU or CUDA, not on {device}; use 'int8'")
     if kind == "fp8" and on_gpu and torch.cuda.get_device_capability(device) < (8, 9):
         raise ValueError("quantize='fp8' needs a GPU of compute capability 8.9 or more; use 'w8a8'")
-    unit = 16 if kind == "fp8" else 8 if on_gpu else 1
-    inputs = (shape.q_width, shape.mlp) if kind == "fp8" else ()  # w8a8 pads them
-    outputs = shape.width, 2 * shape.mlp, shape.q_width + 2 * shape.kv_width
-    if any(size % unit for size in (*inputs, *outputs)):
+    sizes = [shape.width, 2 * shape.mlp, shape.q_width + 2 * shape.kv_width]  # the layers' outputs
+    unit = 8 if on_gpu else 1
+    if kind == "fp8":
+        sizes += [shape.q_width, shape.mlp]  # their inputs too, which only w8a8 pads
+        unit = 16
+    if any(size % unit for size in sizes):
         raise ValueError(f"quantize={kind!r} needs layers whose sizes divide by {unit}; use 'int8'")
     if device.type == "cpu":
         _check_cpu_product(kind, device)
@@ -83,7 +88,7 @@ def _check_cpu_product(kind: str, device: torch.device) -> None:
 
 
 def quantize_block(block: Any, kind: str) -> None:
-    """In place. Norms, biases and the experts' router stay as they are."""
+    """Quantise a block in place. Norms, biases and the experts' router stay as they are."""
     like = block.qkv.weight
     if kind == "fp8" and like.is_cuda and like.dtype != torch.bfloat16:
         raise ValueError(f"on a GPU, quantize='fp8' needs dtype='bfloat16', not {like.dtype}")

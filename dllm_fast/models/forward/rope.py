@@ -13,7 +13,8 @@ def rope_table(positions: Tensor, speeds: Tensor) -> Tensor:
 
 def rotate(x: Tensor, rope: Tensor) -> None:
     """Rotate `x`, [N, heads, size], in place and in the type of `rope`, [N, 2, size]."""
-    (cos, sin), wide = rope.chunk(2, 1), x.to(rope.dtype)
+    cos, sin = rope.chunk(2, 1)
+    wide = x.to(rope.dtype)
     swapped = wide.roll(x.shape[-1] // 2, -1).mul_(sin)
     wide.mul_(cos).add_(swapped)
     if wide is not x:
@@ -26,7 +27,8 @@ def move(kv: Tensor, rope: Tensor, out: Tensor) -> None:
     RoPE is a rotation, so a key moves by being rotated through the distance, which `rope`
     [..., 2, size] holds. Unlike `rotate`, this makes no temporary, since `kv` can be large.
     """
-    (keys, values), (moved, copied) = kv.unbind(-3), out.unbind(-3)
+    keys, values = kv.unbind(-3)
+    moved, copied = out.unbind(-3)
     cos, sin = rope.unsqueeze(-3).chunk(2, -2)
     halves = torch.mul(keys, cos, out=moved).chunk(2, -1)
     for half, other, own in zip(halves, keys.chunk(2, -1)[::-1], sin.chunk(2, -1), strict=True):

@@ -9,10 +9,11 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Stretch:
-    """RoPE slowed by `factor`, for a longer context.
+    """RoPE scaling for a longer context, which slows the channels' rotation by `factor`.
 
-    With `periods`, as in Llama 3, a channel that turns once in fewer tokens than the first keeps
-    its speed, one that needs more than the second is slowed in full, and the rest are blended.
+    With `periods`, as in Llama 3, only some channels are slowed. A channel whose full turn takes
+    fewer tokens than the first period keeps its speed. A channel whose turn takes more than the
+    second period is slowed in full. The channels in between are blended.
     """
 
     factor: float
@@ -22,14 +23,13 @@ class Stretch:
         if self.periods is None:
             return speeds / self.factor
         fast, slow = (2 * math.pi / period for period in self.periods)
-        return torch.lerp(
-            speeds / self.factor, speeds, ((speeds - slow) / (fast - slow)).clamp(0, 1)
-        )
+        kept = ((speeds - slow) / (fast - slow)).clamp(0, 1)
+        return torch.lerp(speeds / self.factor, speeds, kept)
 
 
 @dataclass(frozen=True)
 class SlidingWindow:
-    """The layers in which a token sees only those at most `reach` positions away from it."""
+    """The layers in which a token sees only the tokens at most `reach` positions away from it."""
 
     layers: frozenset[int]
     reach: int
@@ -38,17 +38,19 @@ class SlidingWindow:
 
 @dataclass(frozen=True)
 class Shape:
+    """A transformer's architecture, as read from its config: its sizes and its options."""
+
     width: int
     layers: int
     heads: int
     kv_heads: int
-    mlp: int  # of one expert, if there are any
+    mlp: int  # the MLP's hidden width, or that of one expert if there are experts
     vocab: int
     norm_eps: float
     rope_theta: float
     qkv_bias: bool
     rope_float32: bool  # else RoPE rotates in the model's dtype
-    shifted: bool = False  # row i - 1 predicts position i
+    shifted: bool = False  # the logits at position i - 1 predict position i, as in Dream
     head_dim: int | None = None  # by default the heads share out the width
     qk_norm: bool = False  # each head of queries and keys is normalised before RoPE
     out_bias: bool = False
