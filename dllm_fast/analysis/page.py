@@ -67,15 +67,15 @@ def publish(
             raise ValueError(f"{figures_dir} is a file; name a folder for the figures")
         figures_dir.mkdir(parents=True, exist_ok=True)
 
-    formats = set()
+    formats = []
     if html is not None:
-        formats.add("png")
+        formats.append("png")
     if figures_dir is not None:
-        formats.add(fmt)
+        formats.append(fmt)
     pictures = []
     with house_style():
         for name, run, chart in _named_charts(runs):
-            images = {kind: chart.render(kind) for kind in ("png", "pdf") if kind in formats}
+            images = {kind: chart.render(kind) for kind in dict.fromkeys(formats)}
             if figures_dir is not None:
                 write_whole(figures_dir / f"{name}.{fmt}", images[fmt])
             if html is not None:

@@ -1,13 +1,12 @@
 """Stored runs with chosen grades, made without a model."""
 
-import dataclasses
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from dllm_fast.decoding.sampler import Sampler
+from dllm_fast.decoding.sampler import Sampler, stored_values
 from dllm_fast.decoding.scores import best
 from dllm_fast.evaluation import Run
 from dllm_fast.evaluation.schema import FORMAT, VERSION, Json, parse_manifest
@@ -42,7 +41,7 @@ def make_run(
         **dict(template="{input}: {output}", separator="\n", instruction="", stop=None, chat=False),
         **dict(limit=None, seed=0, example_seed=0, attention=0, search={"name": "exhaustive"}),
         **changes,
-        "sampler": dataclasses.asdict(changes.get("sampler", Sampler())),
+        "sampler": stored_values(changes.get("sampler", Sampler())),
     }
     manifest = {
         **dict(format=FORMAT, version=VERSION, versions={}, hardware={}),
