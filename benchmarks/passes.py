@@ -1,43 +1,33 @@
-"""One pass under the microscope: against the plain pass, the batch, and the device's peak."""
+"""Times one pass against the official model's pass, a batched pass and the device's peak."""
 
 import dataclasses
 from collections.abc import Iterator
 
-import torch
 from torch import Tensor
-from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.floors import matmul_peak
 from benchmarks.measure import Stopwatch, medians
 from benchmarks.plain import plain_decode
-from benchmarks.shapes import plain_twin, random_model
 from benchmarks.workload import Workload
 from dllm_fast import decode, route
-from dllm_fast.models.forward.transformer import Shape, Transformer
-
-
-def pass_flops(shape: Shape, tokens: int, gen_length: int) -> tuple[int, int]:
-    """Of our pass and of the official one, counted on the meta device."""
-    net = random_model(shape, "meta", torch.bfloat16).forward
-    ids = torch.zeros(1, tokens, dtype=torch.int64, device="meta")
-    with FlopCounterMode(display=False) as ours:
-        net(ids, ids[:, :gen_length])
-    with FlopCounterMode(display=False) as plain:
-        plain_twin(net)(ids)
-    return ours.get_total_flops(), plain.get_total_flops()
+from dllm_fast.analysis.flops import Size, count_flops
+from dllm_fast.models.forward.transformer import Transformer
 
 
 def measure(work: Workload, rounds: int = 3) -> dict[str, float]:
-    """Whole calls of a few steps each, so that every cost of a call is in the figure."""
+    """Time whole calls of a few steps each, so that every cost of a call is in the figures."""
     model, prompt, length = work.model, work.prompts[0], work.gen_length
-    steps, inside = min(length, 8), Stopwatch(model.device)
+    steps = min(length, 8)
+    inside = Stopwatch(model.device)
 
     def timed_forward(input_ids: Tensor, positions: Tensor) -> Tensor:
         with inside:
             return model.forward(input_ids, positions)
 
-    forward, row, counts = work.plain_forward(), work.rows(prompt)[-1], work.counts(steps)
-    counts = [k for k in counts if k]  # idle steps would give the three different numbers of passes
+    forward = work.plain_forward()
+    row = work.rows(prompt)[-1]
+    # With steps that commit nothing, the three decodes would differ in their numbers of passes.
+    counts = [k for k in work.counts(steps) if k]
     works = {
         "plain": lambda: plain_decode(forward, row, counts, model.device, scored=True),
         "static": lambda: decode(model, prompt, gen_length=length, steps=steps),
@@ -47,7 +37,8 @@ def measure(work: Workload, rounds: int = 3) -> dict[str, float]:
     whole = Stopwatch(model.device)
     with whole:
         route(dataclasses.replace(model, forward=timed_forward), prompt, [], length, steps)
-    unseen, first = dataclasses.replace(prompt, query=prompt.query[1:]), Stopwatch(model.device)
+    unseen = dataclasses.replace(prompt, query=prompt.query[1:])  # a length that hasn't run yet
+    first = Stopwatch(model.device)
     with first:
         decode(model, unseen, gen_length=length, steps=steps)
     found = {
@@ -58,7 +49,9 @@ def measure(work: Workload, rounds: int = 3) -> dict[str, float]:
         "outside_forward": 1 - sum(inside.spans) / sum(whole.spans),
     }
     if type(model.forward) is Transformer:  # a diffusion model, and not ModernBERT
-        ours, plain = pass_flops(model.forward.shape, len(row.ids), length)
+        size, tokens = Size.of(model.forward.shape), len(row.ids)
+        ours = count_flops(size, tokens, wanted=length).total
+        plain = count_flops(size, tokens, wanted=tokens).total
         found["flops_to_plain"] = ours / plain
         found["of_matmul_peak"] = (
             ours / seconds["static"] / matmul_peak(model.forward.embedding.weight)

@@ -1,4 +1,4 @@
-"""Whole routes on a CPU at a real model's shape, against their floor and part by part.
+"""Times whole routes on a CPU at a real model's shape, against their floor and part by part.
 
 A floor is the route's arithmetic at the machine's best product rate for each type that it uses. The
 rates are sampled between the route's own passes, so that a drifting machine moves both alike.
@@ -17,10 +17,11 @@ from unittest import mock
 import torch
 
 from benchmarks.caches import Case, prompt_of
-from benchmarks.floors import Pass, best_products
+from benchmarks.floors import best_products
 from benchmarks.measure import Stopwatch, Work, medians
 from benchmarks.shapes import SHAPES, random_model
 from dllm_fast import Model, environment, route
+from dllm_fast.analysis.flops import Size, count_flops
 from dllm_fast.formats.tables import Table, show
 from dllm_fast.models.forward import onednn
 from dllm_fast.models.forward.attention.interface import Attention
@@ -75,7 +76,8 @@ def parts_of(work: Work, net: Any, *others: tuple[str, object, str]) -> dict[str
         ("head", net.head, "forward"),
         *others,
     ]
-    whole, watches = Stopwatch("cpu"), {part: Stopwatch("cpu") for part, _, _ in parts}
+    whole = Stopwatch("cpu")
+    watches = {part: Stopwatch("cpu") for part, _, _ in parts}
     running: list[Stopwatch] = []
     with contextlib.ExitStack() as stack, whole:
         for part, owner, name in parts:
@@ -89,18 +91,18 @@ class _Floor:
     """Adds up the arithmetic of a model's passes by type, and samples each type's product rate."""
 
     def __init__(self, net: Any) -> None:
-        self._shape, self._dtype = net.shape, net.like.dtype
-        self._of_weights = torch.int8 if net.quantization == "w8a8" else self._dtype
-        self._products = {x: best_products(x) for x in {self._of_weights, self._dtype}}
+        self._size = Size.of(net.shape)
+        self._dtype = net.like.dtype
+        self._weight_dtype = torch.int8 if net.quantization == "w8a8" else self._dtype
+        self._products = {x: best_products(x) for x in {self._weight_dtype, self._dtype}}
         self._flops = Counter[torch.dtype]()
         self._rates = defaultdict[torch.dtype, list[float]](list)
 
     def add(self, batch: PackedBatch) -> None:
         for group in batch.attention_groups:
-            each = Pass(group.rows, group.keys, group.queries, group.wanted)
-            attention = each.attention_flops(self._shape)
-            self._flops[self._dtype] += attention
-            self._flops[self._of_weights] += each.flops(self._shape) - attention
+            row = count_flops(self._size, group.keys, group.wanted, computed=group.queries)
+            self._flops[self._dtype] += group.rows * row.attention
+            self._flops[self._weight_dtype] += group.rows * row.weights
         for dtype, (works, flops) in self._products.items():
             self._rates[dtype].append(flops / min(medians(works, "cpu", 1).values()))
 
@@ -112,7 +114,8 @@ class _Floor:
 def against_floor(model: Model, work: Work) -> tuple[dict[str, float], float]:
     """Return the seconds of each part of one run, and the seconds of its floor."""
     net: Any = model.forward
-    floor, packed = _Floor(net), net.packed
+    floor = _Floor(net)
+    packed = net.packed
 
     def counted(batch: PackedBatch, *arguments: object) -> torch.Tensor:
         floor.add(batch)
@@ -133,7 +136,8 @@ def main(arguments: list[str] | None = None) -> None:
     add("--layers", type=int, help="fewer than the model's; the head is cut in proportion")
     add("--steps", type=int, default=CASE.steps)
     options = parser.parse_args(arguments)
-    shape, rows = SHAPES[options.model], []
+    shape = SHAPES[options.model]
+    rows = []
     if options.layers:
         vocab = shape.vocab * options.layers // shape.layers
         shape = dataclasses.replace(shape, layers=options.layers, vocab=vocab)
