@@ -1,8 +1,9 @@
-"""A shape compiled for a tokenizer, by llguidance, and one answer's way through it.
+"""Compiles a schema or a pattern with llguidance, and follows an answer through the grammar.
 
-An answer has two matchers. One reads its tokens, and says which may come next. The other reads its
-bytes, and finds those that are forced. llguidance can force tokens itself, but it has no bound on
-how many, and where a tokenizer normalizes the text it then allows only a token that it refuses.
+An answer has two matchers. One reads the answer's tokens, and says which tokens may come next. The
+other reads the answer's bytes, and finds the bytes that are forced. llguidance can force tokens
+itself, but it has no bound on how many, and where a tokenizer normalizes the text it then allows
+only a token that it refuses.
 """
 
 import functools
@@ -23,9 +24,9 @@ from dllm_fast.extras import require
 from dllm_fast.models.tokens import decode
 
 MOST_FORCED = 1024  # bytes after one token
-# For one step. llguidance puts them at 15 ms in the lexer, and 3 ms in the parser.
+# Limits on one step. By llguidance's estimate they allow 15 ms in the lexer and 3 ms in the parser.
 _LIMITS = {"step_lexer_fuel": 200_000, "step_max_items": 50_000, "verbose_errors": False}
-_ONLY = {1 << byte: byte for byte in range(256)}  # by a mask that allows nothing else
+_SOLE_BYTE = {1 << byte: byte for byte in range(256)}  # each byte, by the mask that allows only it
 _NOISE = re.compile(
     r"^at \d+\(\d+\): (failed to compile JSON schema: )?|\n +\d+ \|.*|<non-verbose/>", re.DOTALL
 )
@@ -33,7 +34,7 @@ _NOISE = re.compile(
 
 @functools.lru_cache(maxsize=4)
 def _vocabulary(tokenizer: Any, end_id: int) -> Any:
-    """It takes seconds for 126,000 tokens, and holds the GIL."""
+    """Convert a tokenizer for llguidance. For 126,000 tokens this holds the GIL for seconds."""
     convert = require("llguidance.hf", "schema").from_tokenizer
     try:
         return convert(tokenizer, eos_token=end_id)
@@ -45,7 +46,7 @@ def _vocabulary(tokenizer: Any, end_id: int) -> Any:
 
 
 @functools.cache
-def _bytes() -> Any:
+def _byte_vocabulary() -> Any:
     return require("llguidance", "schema").LLTokenizer("byte")
 
 
@@ -62,7 +63,10 @@ def _allowed(matcher: Any, vocab: int | None = None) -> NDArray[np.bool_]:
 
 
 class Grammar:
-    """It never changes, so requests and threads share it. Get one from `compiled`."""
+    """A schema or a pattern that has been compiled for a tokenizer. Get one from `compiled`.
+
+    A grammar never changes, so requests and threads share it.
+    """
 
     def __init__(
         self,
@@ -74,14 +78,14 @@ class Grammar:
         lead: bool,
     ) -> None:
         self.shape, self.vocabulary = shape, _vocabulary(tokenizer, end_ids[0])
-        self.barred = {mask_id, *end_ids}  # they may not be marked as special
+        self.barred = {mask_id, *end_ids}  # the tokenizer may not mark these as special
         self.by_token = _matcher(self.vocabulary, shape.lark(lead))
-        self.by_byte = _matcher(_bytes(), shape.lark(lead))
-        self._exact = _matcher(_bytes(), shape.lark(False)) if lead else self.by_byte
+        self.by_byte = _matcher(_byte_vocabulary(), shape.lark(lead))
+        self._exact = _matcher(_byte_vocabulary(), shape.lark(False)) if lead else self.by_byte
         for matcher in (self._exact, self.by_token):  # a grammar that nothing matches fails here
             matcher.compute_bitmask()
             self.check(matcher)
-        # Where the value may end, these end it: end tokens, and those that open a stop string.
+        # End tokens, and tokens that open a stop string, end the value wherever it may end.
         self.enders = set(end_ids)
         if stop:
             strings = " | ".join(json.dumps(string[:32], ensure_ascii=False) for string in stop)
@@ -89,6 +93,7 @@ class Grammar:
             self.enders |= set(np.flatnonzero(_allowed(stops)).tolist()) - {mask_id}
 
     def check(self, matcher: Any) -> None:
+        """Raise a `SettingError` if llguidance has put this matcher in its error state."""
         if matcher.is_error():
             cause = " ".join(_NOISE.sub("", matcher.get_error()).split())
             if cause == "NoExtensionBias":
@@ -97,7 +102,10 @@ class Grammar:
             raise SettingError(setting, f"{setting} can't be enforced: {cause:.300}")
 
     def spells(self, token: int) -> bool:
-        """A head may have more rows than the tokenizer has tokens, and ids may have gaps."""
+        """Return whether `token` spells any bytes, and is neither the mask nor an end token.
+
+        A head may have more rows than the tokenizer has tokens, and ids may have gaps.
+        """
         known = token < self.vocabulary.vocab_size and token not in self.barred
         return known and bool(self.vocabulary.decode_bytes([token]))
 
@@ -109,16 +117,16 @@ class Grammar:
         for i, output in enumerate(outputs):
             spellings = map(self.shape.respaced, {output, output.strip()})
             if output and not any(map(self.matches, spellings)):
-                rule = ", whose keys an answer has in their order, and no others" * ("{" in output)
+                rule = ", whose keys an answer has in their order, and no others"
                 warnings.warn(
                     f"example {i}'s output {output!r:.80} doesn't match the {self.shape.setting}"
-                    f"{rule if self.shape.parse else ''}; answers may suffer",
+                    f"{rule if self.shape.parse and '{' in output else ''}; answers may suffer",
                     Mismatch,
                     stacklevel=1,
                 )
 
     def trimmed(self, text: str) -> str:
-        """A whole value, stripped as other answers are, unless it would then cease to match."""
+        """Strip a finished value as other answers are stripped, unless it would cease to match."""
         shorter = (x for x in (text.strip(), text.removeprefix(" ")) if x != text)
         return next(filter(self.matches, shorter), text)
 
@@ -127,7 +135,7 @@ _cached = functools.lru_cache(maxsize=64)(Grammar)
 
 
 def compiled(shape: AnswerShape, tokenizer: Any, ending: Ending, query: Sequence[int]) -> Grammar:
-    """After a `query` that ends in a visible character, the answer may bring a space."""
+    """Return the grammar. An answer may start with a space if `query` ends in visible text."""
     if tokenizer is None or not ending.end_ids:
         raise ValueError(f"{shape.setting} needs a model with a tokenizer and eos_ids")
     lead = bool(decode(tokenizer, query[-1:])[-1:].strip())
@@ -136,7 +144,7 @@ def compiled(shape: AnswerShape, tokenizer: Any, ending: Ending, query: Sequence
 
 
 class Matcher:
-    """One answer under way."""
+    """Follows one answer through its grammar, token by token."""
 
     def __init__(self, grammar: Grammar) -> None:
         self._grammar, self._vocabulary = grammar, grammar.vocabulary
@@ -150,14 +158,14 @@ class Matcher:
 
     @property
     def complete(self) -> bool:
-        """Nothing can follow."""
+        """Whether the grammar allows nothing more."""
         return self._by_token.is_stopped()
 
     def ends_at(self, token: int) -> bool:
         return token in self._grammar.enders and self._by_token.is_accepting()
 
     def take(self, *tokens: int) -> bool:
-        """Go on with as many of `tokens` as are allowed. Returns whether any was."""
+        """Append as many of `tokens` as the grammar allows, and return whether it allowed any."""
         wanted = list(takewhile(self._grammar.spells, tokens))
         taken = wanted[: self._by_token.try_consume_tokens(wanted)]
         self._grammar.check(self._by_token)
@@ -169,10 +177,14 @@ class Matcher:
         return bool(taken)
 
     def force(self, most: int, to_the_end: bool = True) -> None:
-        """Take the tokens that must come next, but not the last if what follows may join it."""
+        """Append up to `most` forced tokens, but not the last if the next text may merge with it.
+
+        Without `to_the_end`, a token that would complete the answer is left out too.
+        """
         matcher = self._by_byte
         while len(self._ahead) < MOST_FORCED and not matcher.is_stopped():
-            if (byte := _ONLY.get(int.from_bytes(matcher.compute_bitmask(), "little"))) is None:
+            byte = _SOLE_BYTE.get(int.from_bytes(matcher.compute_bitmask(), "little"))
+            if byte is None:
                 break
             matcher.consume_token(byte)
             self._ahead += bytes([byte])
@@ -185,7 +197,7 @@ class Matcher:
         self.take(*tokens[:most])
 
     def allowed(self, vocab: int) -> NDArray[np.bool_]:
-        """[vocab]: the tokens that `take` or `ends_at` would accept."""
+        """Return a mask [vocab] of the tokens that `take` or `ends_at` would accept."""
         grammar, allowed = self._grammar, _allowed(self._by_token, vocab)
         grammar.check(self._by_token)
         allowed[[token for token in grammar.barred if token < vocab]] = False

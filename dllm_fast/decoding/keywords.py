@@ -1,4 +1,4 @@
-"""A JSON schema, held to the keywords that llguidance enforces, since it skips unknown ones."""
+"""Holds a JSON schema to the keywords that llguidance enforces, since it skips unknown ones."""
 
 import difflib
 import functools
@@ -63,7 +63,7 @@ class _Place(NamedTuple):
 
 
 def _levels(value: Any) -> Iterator[list[Any]]:
-    """The values of a JSON document, by depth."""
+    """Yield the values of a JSON document, one depth at a time."""
     level = [value]
     while level:
         yield level
@@ -75,7 +75,7 @@ def _levels(value: Any) -> Iterator[list[Any]]:
 
 @functools.lru_cache(maxsize=64)
 def enforceable(text: str) -> str:
-    """The schema as llguidance is to see it."""
+    """Check a schema's JSON text, and return it as llguidance is to see it."""
     root = json.loads(text)
     if sum(1 for _ in _levels(root)) > MAX_DEPTH:
         raise ValueError(f"schema is nested more than {MAX_DEPTH} levels deep")
@@ -146,7 +146,7 @@ def _subschemas(node: Any, place: _Place) -> Iterator[tuple[_Place, Json]]:
 
 
 def _faults(node: Json) -> Iterator[str]:
-    """What llguidance would let pass, and what it would refuse without saying where."""
+    """Yield the faults that llguidance would let pass, or would refuse without saying where."""
     for keyword, value in node.items():
         remark = keyword in _REMARKS or (keyword.startswith("x-") and keyword != "x-guidance")
         if not (remark or keyword in _ENFORCED or (keyword, value) == ("uniqueItems", False)):

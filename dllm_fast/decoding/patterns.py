@@ -1,4 +1,4 @@
-"""A pattern of Python's, rewritten so that it means the same to llguidance, which reads Rust's."""
+"""Rewrites a Python regex so that it means the same to llguidance, which reads Rust's syntax."""
 
 import functools
 import re
@@ -23,9 +23,11 @@ _MISREAD = re.compile(r"\(\?[a-z]*x|(?:[*+?]|\{[\d,]+\})\+")
 
 
 def in_rust(pattern: str, narrow: bool = False) -> str:
-    r"""`narrow` is for a schema, where some validators take \w and \d for ASCII, and some don't.
+    r"""Return `pattern` in Rust's syntax, or raise if it can't be enforced.
 
-    llguidance does there, so they are left to it wherever that allows fewer characters.
+    `narrow` is for a pattern in a schema, where some validators take \w and \d for ASCII and others
+    don't. llguidance takes them for ASCII there, so they stay unchanged wherever that allows fewer
+    characters.
     """
 
     def refuse(part: str) -> str:

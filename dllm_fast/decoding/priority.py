@@ -1,4 +1,4 @@
-"""A user's order: a function that gives each answer position its priority."""
+"""Calls a user's `order` function, which gives each answer position its priority."""
 
 from typing import NamedTuple
 
@@ -10,25 +10,26 @@ from dllm_fast.decoding.sampler import Order
 
 
 class View(NamedTuple):
-    """What an order is shown, [B, W] each."""
+    """The arguments of an order function, each [B, W]."""
 
-    confidence: Tensor  # of a mask's token, and elsewhere the trace; 0 where there is no softmax
-    tokens: Tensor  # committed, or those that would be
+    confidence: Tensor  # of the proposed token at a mask, or else the trace; 0 with no softmax
+    tokens: Tensor  # the committed token, or at a mask the proposed token
     masked: Tensor
 
 
 class Priority:
-    """One query's use of the function. It equals no other, so queries never share a call."""
+    """Wraps an order function for one query. No two are equal, so queries never share a call."""
 
     def __init__(self, function: Order, length: int) -> None:
         self._function, self._length = function, length
         self._whole: dict[int, list[Tensor]] = {}  # each answer's latest view, by its first cell
 
     def __call__(self, view: View, cells: Tensor, offsets: Tensor) -> Tensor:
-        """For windows [B, W] that start at `cells`, and at `offsets` in their answers.
+        """Return the priorities of windows [B, W] that start at `cells` of the token pool.
 
-        Around a window the function sees the last pass over the whole answer. That one began the
-        window's block, or came later, so nothing around it has been committed since.
+        `offsets` are the windows' starts within their answers. Outside a window, the function sees
+        the last pass over the whole answer. That pass began the window's block, or came later, so
+        nothing outside the window has been committed since.
         """
         rows, width = view.masked.shape
         for row, (cell, offset) in enumerate(zip(cells.tolist(), offsets.tolist(), strict=True)):

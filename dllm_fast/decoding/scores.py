@@ -1,6 +1,6 @@
 """The scores that can pick a winner, and how they pick it.
 
-A score is 1 less its shortfall: what the steps have lost of a perfect score.
+A score is 1 minus its shortfall, which is how much of a perfect score the steps have lost.
 """
 
 from __future__ import annotations  # --help lists the scores, and must not wait for numpy
@@ -17,19 +17,18 @@ from typing import TYPE_CHECKING, NamedTuple
 if TYPE_CHECKING:
     from dllm_fast.decoding.history import Floats, History, Steps
 
-CUT_OFF = (
-    2.0  # added to the shortfall of an answer that doesn't parse, to put it behind all that do
-)
+# Added to the shortfall of an answer that doesn't parse, to put it behind all answers that do.
+CUT_OFF = 2.0
 
 
 class Curve(NamedTuple):
-    """The progress and the shortfall at the start, and after each step."""
+    """A decode's progress and shortfall at the start, and after each step."""
 
     progress: list[int]
     lost: list[float]
 
     def at(self, progress: int) -> float:
-        """A step's loss is spread evenly over its weight."""
+        """Return the shortfall at this progress. A step's loss is spread evenly over its weight."""
         i = bisect.bisect(self.progress, progress) - 1
         if i + 1 == len(self.progress):
             return self.lost[i]
@@ -39,15 +38,18 @@ class Curve(NamedTuple):
 
 @dataclass(frozen=True)
 class Score:
-    method: str  # its row in a report
-    loss: Callable[[Steps, History], Floats]  # of each step
+    """A way to turn a trace into one number: each step has a loss, and `fold` combines them."""
+
+    method: str  # the name of its row in a report
+    loss: Callable[[Steps, History], Floats]  # returns the loss of each step
     fold: Callable[[float, float], float] = operator.add
-    # Replaces the folded losses once a decode ends. The shortfall may then fall.
+    # Returns the score of a finished decode, in place of the folded losses. It may be higher.
     final: Callable[[History], float | None] | None = None
     needs_final_pass: bool = False
 
     @property
     def only_grows(self) -> bool:
+        """Whether a placement's shortfall can never fall, which best-first search relies on."""
         return self.final is None
 
     def curve(self, history: History) -> Curve:
@@ -58,7 +60,7 @@ class Score:
         )
 
     def shortfall(self, history: History) -> float:
-        """Of a finished decode."""
+        """Return the shortfall of a finished decode."""
         final = None if self.final is None else self.final(history)
         return self.curve(history).lost[-1] if final is None else 1 - final
 
@@ -72,7 +74,7 @@ SCORES = {
     "decoded": Score(  # Eq. 8
         "Decoded confidence", lambda steps, history: steps.commit_doubt / len(history.unmask_step)
     ),
-    # Until the answer's end is known, its tokens are all G.
+    # Until the answer's end is known, all G positions count as its tokens.
     "answer": Score(
         "Answer confidence",
         _whole_trace,
@@ -88,10 +90,11 @@ SCORES = {
 
 
 class RunningShortfall:
-    """One score of one growing history, at the cost of the new steps alone."""
+    """Tracks the shortfall of a growing history. An update reads only the new steps."""
 
     def __init__(self, score: Score) -> None:
-        self.score, self.steps, self.progress, self.lost = score, 0, 0, 0.0
+        self.score = score
+        self.steps, self.progress, self.lost = 0, 0, 0.0
 
     def update(self, history: History) -> float:
         fresh = history.since(self.steps, self.progress)
@@ -103,15 +106,15 @@ class RunningShortfall:
 
 
 def best(shortfalls: Mapping[int, float]) -> int:
-    """The position with the least shortfall; on a tie, the larger (Eq. 7)."""
+    """Return the position with the least shortfall. The larger position wins a tie (Eq. 7)."""
     return min(shortfalls, key=lambda position: (shortfalls[position], -position))
 
 
 def elect(shortfalls: Mapping[int, float], answers: Mapping[int, Hashable | None]) -> int:
-    """The best position among those whose answer has the most confidence behind it."""
-    camps: dict[Hashable, dict[int, float]] = defaultdict(dict)
+    """Return the best position among those whose answer has the highest sum of scores."""
+    groups: dict[Hashable, dict[int, float]] = defaultdict(dict)
     for position, shortfall in shortfalls.items():
         if answers[position] is not None:
-            camps[answers[position]][position] = shortfall
-    deficits = {best(camp): sum(camp.values()) - len(camp) for camp in camps.values()}
+            groups[answers[position]][position] = shortfall
+    deficits = {best(group): sum(group.values()) - len(group) for group in groups.values()}
     return best(deficits or shortfalls)

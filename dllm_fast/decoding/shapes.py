@@ -1,4 +1,4 @@
-"""What an answer must match: a JSON schema or a pattern, checked without a model."""
+"""Checks, without a model, the JSON schema or the pattern that an answer must match."""
 
 import functools
 import json
@@ -16,28 +16,28 @@ MAX_SCHEMA = 100_000  # characters
 
 
 class Mismatch(UserWarning):
-    """An example shows what the answer isn't allowed to be."""
+    """Warns that an example's output doesn't match the schema or the pattern."""
 
 
 class OrText(NamedTuple):
-    """For a tool call that is optional: an object of this schema, or text that opens with no {."""
+    """A schema for an optional tool call. It also allows any text that doesn't open with {."""
 
     schema: Any
 
 
 @dataclass(frozen=True)
 class AnswerShape:
-    """A checked schema or pattern. Equal ones share their compiled grammars."""
+    """A checked schema or pattern. Shapes that are equal share their compiled grammars."""
 
     setting: str  # "schema" or "regex"
-    rule: str  # its right-hand side in llguidance's Lark
+    rule: str  # the right-hand side of a rule in llguidance's dialect of Lark
     or_text: bool = False
     given: Any = field(default=None, compare=False)  # as a run stores it
     parse: Callable[[str], Any] | None = field(default=None, compare=False)
 
     def lark(self, lead: bool) -> str:
-        """With `lead`, a space may come first."""
-        space = '" "? ' * lead
+        """Return the grammar in Lark. With `lead`, the answer may start with a space."""
+        space = '" "? ' if lead else ""
         if self.setting == "regex":  # one lexeme, since the lexer never gives a space back
             return f"start: VALUE\nVALUE: {space}{self.rule}"
         start = f"{space}value"
@@ -46,7 +46,7 @@ class AnswerShape:
         return f"start: {start}\nvalue: {self.rule}"
 
     def respaced(self, text: str) -> str:
-        """JSON as an answer would write it. Other text stays as it is."""
+        """Return JSON with the spacing that an answer would have, and other text unchanged."""
         try:
             return json.dumps(json.loads(text), ensure_ascii=False) if self.parse else text
         except (ValueError, RecursionError):
@@ -80,11 +80,8 @@ def schema_shape(schema: SchemaLike) -> AnswerShape:
             f"schema must be a JSON schema, as a dict, or a pydantic model, got {given!r:.80}"
         )
     try:
-        text = json.dumps(
-            dict(given) if isinstance(given, Mapping) else given,
-            ensure_ascii=False,
-            allow_nan=False,
-        )
+        plain = dict(given) if isinstance(given, Mapping) else given
+        text = json.dumps(plain, ensure_ascii=False, allow_nan=False)
     except RecursionError:
         raise ValueError(f"schema is nested more than {MAX_DEPTH} levels deep") from None
     except (TypeError, ValueError) as error:

@@ -1,4 +1,4 @@
-"""Searches: which placements get the next pass."""
+"""Searches, which decide the placements that get the next pass."""
 
 import dataclasses
 import os
@@ -22,7 +22,7 @@ SearchLike = str | os.PathLike[str] | Search
 
 
 def get_search(search: SearchLike | None) -> Search:
-    """A search from its name, its settings or the path of a calibration file."""
+    """Return the search that a name or a calibration file gives. None gives the exhaustive one."""
     if search is None or isinstance(search, Search):
         return search or Exhaustive()
     if isinstance(search, str) and search in SEARCHES:
@@ -37,12 +37,12 @@ def get_search(search: SearchLike | None) -> Search:
 
 
 def read_search(described: dict[str, Any]) -> Search:
-    """The reverse of `describe`."""
+    """Return the search that `describe` described."""
     return SEARCHES[described["name"]](**{n: x for n, x in described.items() if n != "name"})
 
 
 def describe(search: Any) -> dict[str, Any]:
-    """A search's name and settings, as a run stores them."""
+    """Return a search's name and settings, as a run stores them."""
     if isinstance(search, Calibration):
         search = Race(search.margin, search.checkpoints)
     name = next(name for name, kind in SEARCHES.items() if isinstance(search, kind))

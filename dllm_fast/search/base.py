@@ -1,4 +1,4 @@
-"""What a search sees and does. It reads running scores only, so it also replays on stored ones."""
+"""The interface of a search. It reads only running scores, so it can replay stored decodes too."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,6 +12,8 @@ Rounds = Iterator[list[int]]
 
 
 class Scoreboard(Protocol):
+    """What a search sees of one query's placements, whether they are live or replayed."""
+
     positions: Sequence[int]
     total: int  # the progress of a whole decode: its steps, and one for the final pass
     room: int  # how many placements the cache holds at once
@@ -21,35 +23,36 @@ class Scoreboard(Protocol):
     def finished(self, position: int) -> bool: ...
 
     def shortfall(self, position: int, upto: int | None = None) -> float:
-        """The score lost by progress `upto`, or else so far. Waits for the GPU.
+        """Return the score lost by progress `upto`, or else so far. This waits for the device.
 
-        Finally that is 1 - score, and `CUT_OFF` more for an answer that can't win for that reason.
+        A finished placement's shortfall is 1 - score, plus `CUT_OFF` if its answer ran out of masks
+        before its grammar let it end.
         """
 
     def leap(self, positions: Sequence[int], progress: int) -> None:
         """Skip to `progress` if the passes up to it are already known, as in a replay."""
 
     def keep(self, positions: Sequence[int]) -> None:
-        """No other placement will get another pass, so what it holds can go."""
+        """Declare that only these placements get more passes, so the others' slots can be freed."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Conditions(Decoding):
-    """What a calibration holds for."""
+    """The model and the settings for which a calibration holds."""
 
     model: str
     fingerprint: str
     dtype: str = ""
     shots: int
-    constraint: str | None = None  # "schema" or "regex", under which traces have other steps
-    # Known, once a request is checked:
+    constraint: str | None = None  # "schema" or "regex", which change the steps of a trace
+    # `Decoding` lets these be None, but here they are resolved.
     steps: int
     score: str
     positions: tuple[int, ...]
 
     @classmethod
     def read(cls, stored: Mapping[str, Any]) -> Self:
-        """From JSON. A setting that it doesn't name is at its default."""
+        """Read conditions from their stored JSON. A setting that is missing takes its default."""
         known = {field.name: stored[field.name] for field in fields(cls) if field.name in stored}
         known["sampler"] = Sampler(**values_of(Sampler, Sampler) | stored["sampler"])
         known["positions"] = tuple(stored["positions"])
@@ -60,9 +63,11 @@ class Conditions(Decoding):
 
 
 class Search(ABC):
+    """A rule for which placements get the next pass."""
+
     @abstractmethod
     def rounds(self, board: Scoreboard) -> Rounds:
-        """Yield the positions that get the next pass. `board` has seen it when this resumes.
+        """Yield the positions that get the next pass. On resuming, `board` shows that pass.
 
         The winner is the best of the placements that have finished at the end.
         """

@@ -1,4 +1,4 @@
-"""A race whose margin was calibrated: its file, and its fit by split conformal prediction.
+"""Calibrates a race's margin by split conformal prediction, and saves and loads the result.
 
 A query's score is the furthest that its winner ever trails at a checkpoint. A new query is
 exchangeable with the n seen, so its score is at most their ceil((n+1) coverage)-th smallest with
@@ -28,7 +28,7 @@ from dllm_fast.search.replay import Histories, Replay
 from dllm_fast.search.searches import CHECKPOINTS, Beam, BestFirst, Exhaustive, Race, deficits
 
 FORMAT, VERSION = "dllm-fast calibration", 3
-_FIRST_ROUND = 0.7  # about its share of `fit`'s time
+_FIRST_ROUND = 0.7  # roughly the share of `fit`'s time that its first round of replays takes
 
 SHORTCUTS: dict[str, Search] = {
     "exhaustive": Exhaustive(),
@@ -93,7 +93,7 @@ class Calibration(Search):
                 )
 
     def to_dict(self) -> dict[str, Any]:
-        """The file's content."""
+        """Return the content of the calibration's file."""
         content = dataclasses.asdict(self) | {"conditions": self.conditions.to_dict()}
         return {"format": FORMAT, "version": VERSION, **content}
 
@@ -121,28 +121,25 @@ class Calibration(Search):
 
 
 def _comparable(conditions: Conditions) -> dict[str, object]:
-    flat: dict[str, Any] = {"shots": conditions.shots}  # named before the positions that follow it
+    """Return the settings that must match between a calibration and a query, by name."""
+    flat: dict[str, Any] = {"shots": conditions.shots}  # first, since the positions depend on it
     flat |= conditions.to_dict()
     flat |= {f"sampler {name}": value for name, value in flat.pop("sampler").items()}
     del flat["model"], flat["fingerprint"]
-    del flat["sampler seed"]  # another seed draws like queries
+    del flat["sampler seed"]  # queries under another seed are still exchangeable
     return flat
 
 
 class Queries(Protocol):
+    """The decodes of some queries, which can be counted and read more than once."""
+
     def __len__(self) -> int: ...
 
     def __iter__(self) -> Iterator[Histories]: ...
 
 
-def shortcuts(score: str) -> dict[str, Search]:
-    """Those that can route by `score`."""
-    exact = SCORES[score].only_grows
-    return {k: search for k, search in SHORTCUTS.items() if exact or search != BestFirst()}
-
-
 def conformal_rank(queries: int, coverage: float) -> int:
-    """Which smallest score is the margin; an error if there are too few."""
+    """Return k, where the k-th smallest score is the margin. Raise if the queries are too few."""
     check_real("coverage", coverage, 0, 1, open_low=True)
     if coverage == 1:
         raise ValueError("no number of queries gives coverage 1; best_first is the exact search")
@@ -164,15 +161,16 @@ def check_conditions(conditions: Conditions) -> None:
 
 
 def _furthest_behind(query: Replay, checkpoints: Sequence[float]) -> float:
-    champion = best(query.finals)
+    """Return the furthest that the exhaustive winner trails the leader at any checkpoint."""
+    winner = best(query.finals)
     return max(
-        deficits({p: query.shortfall(p, cut) for p in query.positions})[champion]
+        deficits({p: query.shortfall(p, cut) for p in query.positions})[winner]
         for cut in Race(checkpoints=checkpoints).cuts(query.total)
     )
 
 
 def _trial(search: Search, query: Replay) -> tuple[float, bool]:
-    """Its cost in decodes, and whether it finds the exhaustive winner."""
+    """Return a search's cost in decodes, and whether it finds the exhaustive winner."""
     outcome = query.run(search)
     return outcome.passes / query.total, outcome.position == best(query.finals)
 
@@ -192,9 +190,15 @@ def fit(
     checkpoints: Sequence[float] = CHECKPOINTS,
     progress: Callable[[float], object] | None = None,
 ) -> Calibration:
-    """Goes through `queries` twice, since the race needs its margin, and holds one at a time."""
+    """Calibrate a race on these decodes, and measure each search on them.
+
+    This reads `queries` twice, since the race needs its margin first, and holds one query at a
+    time.
+    """
     check_conditions(conditions)
-    rank, searches = conformal_rank(len(queries), coverage), shortcuts(conditions.score)
+    rank = conformal_rank(len(queries), coverage)
+    exact = SCORES[conditions.score].only_grows  # or else best_first can't route by this score
+    searches = {name: x for name, x in SHORTCUTS.items() if exact or x != BestFirst()}
 
     def replays(start: float, end: float) -> Iterator[Replay]:
         for done, histories in enumerate(queries, 1):

@@ -1,4 +1,4 @@
-"""Run a search on finished decodes, with no model."""
+"""Runs a search on finished decodes, with no model."""
 
 import bisect
 from collections.abc import Mapping, Sequence
@@ -10,7 +10,7 @@ from dllm_fast.search.base import Search
 if TYPE_CHECKING:
     from dllm_fast.decoding.history import History
 
-Histories = Mapping[int, "History"]  # one query's, by position
+Histories = Mapping[int, "History"]  # of one query's placements, by position
 
 
 class Outcome(NamedTuple):
@@ -19,14 +19,13 @@ class Outcome(NamedTuple):
 
 
 class Replay:
-    """One query's finished decodes, as a `Scoreboard` for any number of searches in turn."""
+    """A `Scoreboard` of one query's finished decodes. Any number of searches can `run` on it."""
 
     def __init__(self, histories: Histories, score: str) -> None:
-        self.curves = {p: SCORES[score].curve(history) for p, history in histories.items()}
-        self._behind = {p: CUT_OFF * history.cut_off for p, history in histories.items()}
-        self.finals = {
-            p: SCORES[score].shortfall(h) + self._behind[p] for p, h in histories.items()
-        }
+        rule = SCORES[score]
+        self.curves = {p: rule.curve(history) for p, history in histories.items()}
+        self._penalty = {p: CUT_OFF * history.cut_off for p, history in histories.items()}
+        self.finals = {p: rule.shortfall(h) + self._penalty[p] for p, h in histories.items()}
         self.room = len(histories)
         self.positions: Sequence[int] = sorted(histories)
         self.total = histories[self.positions[0]].total
@@ -42,15 +41,15 @@ class Replay:
     def shortfall(self, position: int, upto: int | None = None) -> float:
         if upto is not None:
             return self.curves[position].at(upto)
-        behind = self._behind[position] * self.finished(position)
-        return self.curves[position].at(self.progress(position)) + behind
+        penalty = self._penalty[position] if self.finished(position) else 0
+        return self.curves[position].at(self.progress(position)) + penalty
 
     def leap(self, positions: Sequence[int], progress: int) -> None:
         for p in positions:
             self.passes[p] = bisect.bisect_left(self.ends[p], progress, self.passes[p])
 
     def keep(self, positions: Sequence[int]) -> None:
-        """A replay holds nothing."""
+        """Do nothing, since a replay has no memory to free."""
 
     def run(self, search: Search) -> Outcome:
         self.passes = dict.fromkeys(self.positions, 0)

@@ -1,4 +1,4 @@
-"""The searches: all placements, the exact shortcut, one cut, and a race."""
+"""The four searches: exhaustive, best-first, beam and race."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -13,22 +13,21 @@ CHECKPOINTS = tuple(i / 16 for i in range(1, 16))
 
 
 def checkpoint(fraction: float, total: int) -> int:
-    """The progress after `fraction` of the steps, rounded up."""
+    """Return the progress after `fraction` of the steps, rounded up."""
     return max(1, math.ceil(round(fraction * (total - 1), 9)))
 
 
 def advance_to(board: Scoreboard, positions: Sequence[int], progress: int) -> Rounds:
     """Advance `positions` until each has reached `progress`, together as far as room allows."""
     board.leap(positions, progress)
-    while behind := [
-        p for p in positions if board.progress(p) < progress and not board.finished(p)
-    ]:
+    behind = list(positions)
+    while behind := [p for p in behind if board.progress(p) < progress and not board.finished(p)]:
         yield behind[: board.room]
 
 
 @dataclass(frozen=True)
 class Exhaustive(Search):
-    """Auto-ICL as published: every placement. It reads no score, so it never waits for the GPU."""
+    """Decode every placement, as Auto-ICL does. It reads no score, so never waits for the GPU."""
 
     def rounds(self, board: Scoreboard) -> Rounds:
         return advance_to(board, board.positions, board.total)
@@ -94,7 +93,7 @@ class Beam(Search):
 
 
 def deficits(shortfalls: Mapping[int, float]) -> dict[int, float]:
-    """How far each placement trails the leader."""
+    """Return how far each placement trails the leader."""
     least = min(shortfalls.values())
     return {position: shortfall - least for position, shortfall in shortfalls.items()}
 
