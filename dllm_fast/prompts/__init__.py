@@ -1,1 +1,1 @@
-"""Text and chat to N+1 token rows."""
+"""Turns a query and its N examples, as text or as a chat, into N+1 rows of token ids."""

@@ -1,8 +1,8 @@
-"""A conversation as token ids, in turns that can be put in any order."""
+"""Tokenizes a conversation into turns that can be put in any order."""
 
 from collections.abc import Sequence
 from functools import cache, partial
-from typing import NamedTuple
+from typing import Any
 
 from dllm_fast.checks import SettingError
 from dllm_fast.models.model import FAMILIES, Model
@@ -11,29 +11,17 @@ from dllm_fast.prompts.markup import Markup
 from dllm_fast.prompts.masking import without_outputs
 
 
-class Chat(NamedTuple):
-    """The fields of a `Prompt`."""
-
-    query: Ids
-    examples: list[Ids]
-    after: Ids
-    opening: Ids
-    joint: Ids
-    closing: Ids
-    end_ids: Ids
-    stop: Sequence[str]
-    stand_in: Ids
-    spaces: int
-
-
-def read_chat(
+def chat_fields(
     model: Model,
     query: str,
-    pairs: Sequence[tuple[str, str]],
+    pairs: Sequence[Sequence[str]],
     instruction: str,
-    stop: Sequence[str] | None,
-) -> Chat:
-    """With the query last, the ids before the masks are those of `apply_chat_template`."""
+    stop: Sequence[str] | None = None,
+) -> dict[str, Any]:
+    """Return the fields of the `Prompt` for a query, and for examples that are pairs of turns.
+
+    With the query last, the ids before the masks are those of `apply_chat_template`.
+    """
     tokenizer = model.tokenizer
     if not tokenizer.chat_template:
         raise SettingError(
@@ -42,8 +30,10 @@ def read_chat(
     markup = Markup(tokenizer, bool(instruction), len(pairs))
     lead, trail = markup.margins()
 
-    special, written = markup.special.keys() - {tokenizer.unk_token_id}, cache(markup.written)
-    unknown = markup.special.get(tokenizer.unk_token_id)  # any rare character may become it
+    written = cache(markup.written)
+    # Any rare character may become the unknown token, so only its spelling shows that it was typed.
+    special = markup.special.keys() - {tokenizer.unk_token_id}
+    unknown = markup.special.get(tokenizer.unk_token_id)
 
     def specials(ids: Ids) -> list[int]:
         return [token for token in ids if token in special]
@@ -53,9 +43,9 @@ def read_chat(
         return specials(encode(tokenizer, text, markup=True))
 
     def ids_of(before: str, *parts: str) -> Ids:
-        """Markup and users' text by turns, after the markup `before`.
+        """Return the ids of `parts`, which alternate markup and users' text, after `before`.
 
-        They are tokenized in one piece, unless the text spells a special token.
+        The parts are tokenized in one piece, unless a user's text spells a special token.
         """
         whole = encode_between(tokenizer, before, "".join(parts), markup=True)
         whole = encode(tokenizer, "".join(parts), markup=True) if whole is None else whole
@@ -69,12 +59,13 @@ def read_chat(
         return ids[len(start) :]
 
     between = markup.joint[len(trail) :].removesuffix(lead)
-    head, joint = markup.head.removesuffix(lead), ids_of(trail, between)
+    head = markup.head.removesuffix(lead)
+    joint = ids_of(trail, between)
     # The markup before each turn, with the query last.
     *befores, before_query = [head, *[trail + between] * len(pairs)]
 
     def example(before: str, x: str, y: str) -> Ids:
-        """With the joint in view, since whitespace is split by what follows it."""
+        """Return a pair's ids as they are before the joint, which decides how whitespace splits."""
         turn = lead, written("user", x), markup.reply, written("assistant", y)
         ids = ids_of(before, *turn, trail + between)
         length = len(ids) - len(joint)
@@ -82,33 +73,29 @@ def read_chat(
 
     system = written("system", instruction) if instruction else ""
     opening = ids_of("", markup.before_system, system, head)
-    # With no examples the row ends at the masks, as in the official samplers.
-    after = encode_after(tokenizer, (), trail, markup=True) if pairs else ()
-    closing = ids_of(trail, markup.tail[len(trail) :]) if pairs else ()
-
     if FAMILIES[model.family].opens_chats:
         opening = model.opening_ids + opening
 
-    end_ids = tuple(specials_in(markup.joint)[:1])
     if stop is None:
         stop = [] if markup.end_tag or not markup.joint else [markup.joint.rstrip() or markup.joint]
     if markup.end_tag and markup.end_tag not in markup.special.values():
         stop = [markup.end_tag, *stop]
 
-    def asking(text: str) -> Ids:
+    def ask(text: str) -> Ids:
         return ids_of(before_query, lead, written("user", text, last=True), markup.ask)
 
-    mask_id, another = model.mask_id, partial(example, before_query)
-    asked = asking(query)
-    return Chat(
-        query=asked,
-        spaces=unspelled(tokenizer, markup.ask, asked),
+    query_ids, mask_id = ask(query), model.mask_id
+    another = partial(example, before_query)
+    return dict(
+        query=query_ids,
         examples=[example(before, *pair) for before, pair in zip(befores, pairs, strict=True)],
-        after=after,
         opening=opening,
         joint=joint,
-        closing=closing,
-        end_ids=end_ids,
+        # With no examples the row ends at the masks, as in the official samplers.
+        after=encode_after(tokenizer, (), trail, markup=True) if pairs else (),
+        closing=ids_of(trail, markup.tail[len(trail) :]) if pairs else (),
+        end_ids=specials_in(markup.joint)[:1],
         stop=stop,
-        stand_in=without_outputs(another, pairs[0], mask_id) if pairs else (*asking(""), mask_id),
+        _stand_in=without_outputs(another, pairs[0], mask_id) if pairs else (*ask(""), mask_id),
+        _spaces=unspelled(tokenizer, markup.ask, query_ids),
     )

@@ -1,4 +1,4 @@
-"""Given answers, and closed sets of them, as token ids."""
+"""Tokenizes answers that are given in advance, such as the choices of a question."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,9 +13,11 @@ from dllm_fast.prompts.wording import Wording
 
 @dataclass(frozen=True)
 class Choices:
+    """The possible answers to a query, as text and as the ids that they have after the query."""
+
     texts: tuple[str, ...]
     ids: tuple[tuple[int, ...], ...]
-    blank: Prompt | None  # the prompt with an empty query, if their lengths differ
+    blank: Prompt | None  # the prompt with an empty query, if the choices' lengths differ
     asked: bool  # False for an empty query, which serves to check a prompt but gets no choice
 
     @property
@@ -26,13 +28,14 @@ class Choices:
 def continuations(
     tokenizer: Any, query: Sequence[int], texts: Sequence[str]
 ) -> list[tuple[int, ...]]:
-    """The tokens that each text has after `query`. After an empty one, it opens the whole text."""
+    """Return the ids that each text has after `query`, or at the very start if that is empty."""
     if not query:
         return [encode(tokenizer, text) for text in texts]
     return encode_each_after(tokenizer, query, texts)
 
 
 def check_spelled(tokenizer: Any, name: str, text: str, ids: Sequence[int]) -> None:
+    """Refuse a text whose `ids` are empty or hold the unknown token."""
     if not ids:
         raise ValueError(f"the {name} {text!r:.80} is empty: it is no token at all")
     if tokenizer.unk_token_id in ids:
@@ -49,15 +52,19 @@ def with_choices(
     texts: Sequence[str],
     wording: dict[str, Any],
 ) -> tuple[Prompt, Choices]:
-    """The choices are the answers, so they decide who brings the space before one."""
+    """Return the prompt and the tokenized choices of a query whose answer is one of `texts`.
+
+    The choices, and not the examples, decide whether the query or the answer has the space between
+    them.
+    """
     check_model(model)
     words, tokenizer = Wording(**wording), model.tokenizer
-    keep = None
+    keep_space = None
     if tokenizer is not None and not words.chat:
-        keep = not answer_lead(tokenizer, words.template, [("", text) for text in texts], "")
-    whole = Prompt._worded(model, query, pairs, words, keep)
-    lead = " " * whole._spaces
-    ids = tuple(continuations(tokenizer, whole.query, [lead + text for text in texts]))
+        keep_space = not answer_lead(tokenizer, words.template, [("", text) for text in texts], "")
+    prompt = Prompt._from_wording(model, query, pairs, words, keep_space)
+    lead = " " * prompt._spaces
+    ids = tuple(continuations(tokenizer, prompt.query, [lead + text for text in texts]))
     seen: dict[tuple[int, ...], str] = {}
     for text, own in zip(texts, ids, strict=True):
         with blaming("choices"):
@@ -70,5 +77,5 @@ def with_choices(
             )
         seen[own] = text
     unequal = len({*map(len, ids)}) > 1
-    blank = Prompt._worded(model, "", pairs, words, keep) if unequal else None
-    return whole, Choices(tuple(texts), ids, blank, bool(str(query).strip()))
+    blank = Prompt._from_wording(model, "", pairs, words, keep_space) if unequal else None
+    return prompt, Choices(tuple(texts), ids, blank, bool(str(query).strip()))

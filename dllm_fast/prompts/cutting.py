@@ -1,10 +1,10 @@
-"""A few-shot text, tokenized whole and then cut into the pieces that a `Prompt` rearranges."""
+"""Tokenizes a few-shot text whole, and cuts the ids into the pieces that a `Prompt` rearranges."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from dllm_fast.models.tokens import Ids, encode, encode_after, encode_between, encode_parts
-from dllm_fast.prompts.masking import shared_start
+from dllm_fast.prompts.masking import shared_end
 
 CONTEXT = 32  # characters on either side that may decide how a text is tokenized
 
@@ -12,20 +12,25 @@ CONTEXT = 32  # characters on either side that may decide how a text is tokenize
 class FewShot:
     """The ids of a `description`, of `examples` that end in their separator, and of a `query`.
 
-    Whatever stands first may be tokenized otherwise: SentencePiece puts a space before it, and a
-    separator's last space joins every other item. Where all items start alike, as with "Q:", that
-    start moves into `opening` and `joint`, and every placement has its own text's ids. Where they
-    don't, the first example is tokenized as the others are, unless the last row must be `exact`.
+    An example or the query may get other tokens when it stands first: SentencePiece puts a space
+    before the first item, and a separator's last space joins each later item. If all items start
+    alike, as with "Q:", that start moves into `opening` and `joint`, and every placement has the
+    ids of its own text. Otherwise the first example is tokenized as the later examples are, unless
+    the row with the query last must be `exact`.
     """
 
     def __init__(
         self, tokenizer: Any, description: str, examples: Sequence[str], query: str, *, exact: bool
     ) -> None:
         texts = [description, *examples, query]
-        self._tokenizer, self._before = tokenizer, texts[-2][-CONTEXT:]
+        self._tokenizer = tokenizer
+        self._before = texts[-2][-CONTEXT:]
         self._next = examples[0][:CONTEXT] if examples else ""
+        # If a token could span two texts, each text is tokenized alone.
         self._apart = not exact and any(map(_may_merge, texts, texts[1:]))
-        self._hands_on = any(x.endswith(" ") for x in texts[:-1]) and _joins_spaces(tokenizer)
+        # If the tokenizer joins a space to the next word, a text's last space starts the next text.
+        spaced = any(text.endswith(" ") for text in texts[:-1])
+        self._moves_spaces = spaced and encode_between(tokenizer, "a ", "the") is None
         self.joint: Ids = ()
         if self._apart:
             self.opening = encode(tokenizer, description)
@@ -35,8 +40,9 @@ class FewShot:
         else:
             self.opening, *items = self._cut(texts)
         if examples:
+            # Compare the first example's ids at the start of the text with its ids further in.
             first, inner = items[0], self._between(examples[0], texts[2][:CONTEXT])
-            rest = shared_start(first[::-1], inner[::-1])
+            rest = shared_end(first, inner)
             start = inner[: len(inner) - rest]
             if all(ids[: len(start)] == start != ids for ids in (inner, *items[1:])):
                 self.opening += first[: len(first) - rest]
@@ -46,42 +52,36 @@ class FewShot:
         *self.examples, self.query = items
 
     def another(self, example: str) -> Ids:
-        """The ids of one more example, which starts as these do. It follows them."""
+        """Return the ids of one more example, which follows the others and starts as they do."""
         return self._between(example, self._next)[len(self.joint) :]
 
     def after(self, text: str) -> Ids:
-        """The ids of what follows the answer, with an example next."""
+        """Return the ids of the text that follows the answer, when an example comes next."""
         then = "" if self._apart else self._next
-        if then and self._hands_on:
-            text, then = _handed_on([text, then])
+        if then and self._moves_spaces:
+            text, then = _move_spaces([text, then])
         return encode_after(self._tokenizer, (), text, then=then)
 
     def _cut(self, texts: list[str]) -> list[Ids]:
-        return encode_parts(self._tokenizer, _handed_on(texts) if self._hands_on else texts)
+        return encode_parts(self._tokenizer, _move_spaces(texts) if self._moves_spaces else texts)
 
     def _between(self, text: str, then: str) -> Ids:
-        if self._apart:
-            return self._alone(text)
-        _, ids, _ = self._cut([self._before, text, then])
-        return ids
+        """Return the ids that `text` has in the query's place, when `then` follows it."""
+        return self._alone(text) if self._apart else self._cut([self._before, text, then])[1]
 
     def _alone(self, text: str) -> Ids:
-        """As at the start of a line."""
+        """Return the ids that `text` has at the start of a line."""
         ids = encode_between(self._tokenizer, "\n", text)
         return encode(self._tokenizer, text) if ids is None else ids
 
 
 def _may_merge(text: str, then: str) -> bool:
-    """Whether a token might take more than whitespace from `text`, and move with `then`."""
+    """Return whether one token might join the start of `then` to more than spaces from `text`."""
     return bool(text) and (not text[-1].isspace() or then.startswith(("\n", "\r")))
 
 
-def _joins_spaces(tokenizer: Any) -> bool:
-    return encode_between(tokenizer, "a ", "the") is None
-
-
-def _handed_on(texts: list[str]) -> list[str]:
-    """Each one's last space starts the next, whether or not that one's first token takes it."""
-    spaces = [" " * text.endswith(" ") for text in texts[:-1]]
+def _move_spaces(texts: list[str]) -> list[str]:
+    """Move each text's last space to the next text, whether or not a token there takes it."""
+    spaces = [" " if text.endswith(" ") else "" for text in texts[:-1]]
     each = zip(["", *spaces], texts, [*spaces, ""], strict=True)
     return [taken + text.removesuffix(given) for taken, text, given in each]

@@ -1,4 +1,4 @@
-"""An example with masks in place of its outputs, however it is worded and tokenized."""
+"""Masks the outputs of an example, however the example is worded and tokenized."""
 
 from collections.abc import Callable, Sequence
 from itertools import takewhile
@@ -7,13 +7,18 @@ from operator import eq
 from dllm_fast.models.tokens import Ids
 
 
-def shared_start(first: Ids, second: Ids) -> int:
-    """How many tokens they start with in common."""
+def shared_start(first: Sequence[object], second: Sequence[object]) -> int:
+    """Return the length of the longest common prefix."""
     return sum(takewhile(bool, map(eq, first, second)))
 
 
+def shared_end(first: Sequence[object], second: Sequence[object]) -> int:
+    """Return the length of the longest common suffix."""
+    return shared_start(first[::-1], second[::-1])
+
+
 def without_outputs(ids_of: Callable[..., Ids], example: Sequence[str], mask_id: int) -> Ids:
-    """`ids_of(input, *outputs)`, masked wherever another output would change it."""
+    """Return `ids_of(input, *outputs)`, with a mask wherever another output would change an id."""
     ids = ids_of(*example)
     masked = list(ids)
     for i, output in enumerate(example[1:], 1):
@@ -22,6 +27,6 @@ def without_outputs(ids_of: Callable[..., Ids], example: Sequence[str], mask_id:
         unlike = next(c for c in kind if c not in (output[:1] + output[-1:]).lower())
         other = ids_of(*example[:i], unlike, *example[i + 1 :])
         start = shared_start(ids, other)
-        stop = len(ids) - shared_start(ids[start:][::-1], other[start:][::-1])
+        stop = len(ids) - shared_end(ids[start:], other[start:])
         masked[start:stop] = [mask_id] * (stop - start)
     return tuple(masked)

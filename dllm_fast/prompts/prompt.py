@@ -1,16 +1,18 @@
-"""A query and its N examples as token ids, and their N+1 arrangements."""
+"""`Prompt` holds a query and its N examples as token ids, and arranges them into N+1 rows."""
 
 import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
+from itertools import chain
 from numbers import Real
 from typing import Any, NamedTuple, Self
 
 from dllm_fast.checks import SettingError, check_bool, check_int
+from dllm_fast.declare import settings_of
 from dllm_fast.models.model import Model, check_model
 from dllm_fast.models.tokens import Ids, decode, encode, encode_after, unspelled
-from dllm_fast.prompts.chat import Chat, read_chat
+from dllm_fast.prompts.chat import chat_fields
 from dllm_fast.prompts.cutting import CONTEXT, FewShot
 from dllm_fast.prompts.masking import without_outputs
 from dllm_fast.prompts.wording import (
@@ -28,26 +30,30 @@ Example = Sequence[Any] | Mapping[str, Any]
 
 
 class PromptTooLong(ValueError):
-    pass
+    """Raised when a prompt and its answer don't fit in the model's context."""
 
 
 class Row(NamedTuple):
+    """The token ids of one placement, and the positions of its query, answer and examples."""
+
     ids: list[int]
     query: range
-    answer: Sequence[int]  # rising; the fixed text between blanks is no part of it
+    answer: Sequence[int]  # in rising order, without the fixed text between blanks
     examples: list[range]
 
     @property
     def span(self) -> range:
-        """From the answer's first position to its last."""
+        """The positions from the answer's first to its last, with any fixed text between them."""
         return range(self.answer[0], self.answer[-1] + 1)
 
 
 class Blank(NamedTuple):
+    """A named run of masks in the answer."""
+
     name: str
     length: int
-    stop: tuple[str, ...]  # that end this blank alone
-    lead: str  # the fixed text since the blank before
+    stop: tuple[str, ...]  # the strings that end only this blank
+    lead: str  # the fixed text between the previous blank and this blank
     lead_ids: tuple[int, ...]
 
 
@@ -76,9 +82,10 @@ class Prompt:
     stop: Sequence[str] = ()
     end_ids: Sequence[int] = ()
     blanks: Sequence[Blank] = ()
-    # What primes shared examples: the first of them with its output masked, or an empty query.
+    # Takes the query's place while a shared prompt is prefilled. It is the first example with its
+    # output masked, or else an empty query.
     _stand_in: tuple[int, ...] = field(default=(), repr=False, compare=False)
-    # How much whitespace ends the query's text and not its ids. The answer may bring it.
+    # How many spaces end the query's text but are missing from its ids. The answer may bring them.
     _spaces: int = field(default=0, repr=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -91,19 +98,20 @@ class Prompt:
 
     @property
     def length(self) -> int:
-        """Tokens in a row, without the answer."""
+        """The number of tokens in a row, without the answer's masks."""
         pieces = (self.opening, self.query, self.after, *self.examples, self.closing)
         between = sum(len(blank.lead_ids) for blank in self.blanks)
         return sum(map(len, pieces)) + between + len(self.joint) * len(self.examples)
 
     def row(self, position: int, gen_length: int, mask_id: int) -> Row:
-        """The row with the query after the first `position` examples, and where its parts lie."""
-        asked, runs = list(self.query), []
+        """Return the row that has the query after the first `position` examples."""
+        with_masks = list(self.query)
+        runs = []  # where `with_masks` has each run of masks
         for lead, length in [(b.lead_ids, b.length) for b in self.blanks] or [((), gen_length)]:
-            asked += [*lead, *[mask_id] * length]
-            runs.append(slice(len(asked) - length, len(asked)))
+            with_masks += [*lead, *[mask_id] * length]
+            runs.append(slice(len(with_masks) - length, len(with_masks)))
         items = list(self.examples)
-        items.insert(position, [*asked, *self.after])
+        items.insert(position, [*with_masks, *self.after])
         ids, spans = list(self.opening), []
         for i, item in enumerate(items):
             ids += self.joint if i else ()
@@ -128,18 +136,12 @@ class Prompt:
         chat: bool = False,
     ) -> Self:
         """Tokenize the whole text, and cut it into pieces. The arguments are those of `route`."""
-        wording = Wording(
-            template=template,
-            blanks=blanks,
-            separator=separator,
-            instruction=instruction,
-            stop=stop,
-            chat=chat,
-        )
-        return cls._worded(model, query, examples, wording)
+        given = locals()
+        wording = Wording(**{setting.name: given[setting.name] for setting in settings_of(Wording)})
+        return cls._from_wording(model, query, examples, wording)
 
     @classmethod
-    def _worded(
+    def _from_wording(
         cls,
         model: Model,
         query: str,
@@ -147,22 +149,25 @@ class Prompt:
         wording: Wording,
         keep_space: bool | None = None,
     ) -> Self:
-        """Unless `keep_space` says who brings the space before an answer, the examples show it."""
+        """Build the prompt that `from_text` returns.
+
+        `keep_space` says whether the query keeps the space before its answer. If it is None, the
+        examples decide.
+        """
         check_model(model)
         check_bool("chat", wording.chat)
         tokenizer, template, stop = model.tokenizer, wording.template, wording.stop
         if tokenizer is None:
             raise ValueError("this model has no tokenizer; give the query as a Prompt of token ids")
         blanks = checked_blanks(template, wording.blanks)
-        shown, query = read_examples(examples, template, blanks), read_query(model, query, template)
+        shown = read_examples(examples, template, blanks)
+        query = _read_query(model, query, template)
         instruction = _text("instruction", wording.instruction)
         separator = _text("separator", wording.separator)
-        _refuse_huge(
-            model, [query, instruction, *(text for own in shown for text in own)], len(shown)
-        )
+        refuse_huge(model, [query, instruction, *chain(*shown)], len(shown))
 
-        def as_written(strings: str | Sequence[str]) -> list[str]:
-            """Also as this tokenizer gives them back: WordPiece drops newlines and case."""
+        def stop_variants(strings: str | Sequence[str]) -> list[str]:
+            """Add each string as the tokenizer decodes it. WordPiece drops newlines and case."""
             strings = _stop_strings(strings)
             echoes = (decode(tokenizer, encode(tokenizer, string)) for string in strings)
             return list(dict.fromkeys([*strings, *filter(str.strip, echoes)]))
@@ -174,12 +179,14 @@ class Prompt:
             if blanks:
                 raise ValueError("blanks stand in a template, and chat=True replaces that")
             stop = None if stop is None else _stop_strings(stop)
-            turns = read_chat(model, query, [(x, y) for x, y in shown], instruction, stop)
-            return cls._from_turns(turns._replace(stop=as_written(turns.stop)))
+            fields = chat_fields(model, query, shown, instruction, stop)
+            fields["stop"] = stop_variants(fields["stop"])
+            return cls(**fields)
 
+        # Each output has a lead, which is the template's text since the previous output.
         *leads, after = split_template(template, blanks)
         ending = after.split("{input}")[0] or separator + leads[0].split("{input}")[0].rstrip(" ")
-        last = as_written([ending] if ending and stop is None else [])
+        default_stop = stop_variants([ending] if ending and stop is None else [])
 
         def fill(part: str, text: str) -> str:
             return part.replace("{input}", text)
@@ -188,25 +195,26 @@ class Prompt:
             filled = (fill(lead, x) + y for lead, y in zip(leads, outputs, strict=True))
             return "".join(filled) + fill(after, x) + separator
 
-        def asking(i: int) -> str:
-            if (kept := keep_space) is None:
+        def query_lead(i: int) -> str:
+            """Return the text before output i, without any spaces that the answer is to bring."""
+            kept = keep_space
+            if kept is None:
                 kept = keeps_space(tokenizer, leads[i], [(x, ys[i]) for x, *ys in shown], query)
             return fill(leads[i] if kept else leads[i].rstrip(" "), query)
 
         def blank(i: int, name: str, length: int) -> Blank:
-            ends = as_written(_stop_at(leads[i + 1])) if leads[i + 1 :] else last
-            lead = (
-                (fill(leads[i], query), encode_after(tokenizer, (), asking(i))) if i else ("", ())
-            )
-            return Blank(name, length, tuple(ends), *lead)
+            ends = tuple(stop_variants(_stop_at(leads[i + 1])) if leads[i + 1 :] else default_stop)
+            lead_ids = encode_after(tokenizer, (), query_lead(i)) if i else ()
+            return Blank(name, length, ends, fill(leads[i], query) if i else "", lead_ids)
 
-        description, texts = instruction and instruction + separator, [example(*x) for x in shown]
-        ids = FewShot(tokenizer, description, texts, asking(0), exact=False)
+        description = instruction + separator if instruction else ""
+        texts = [example(*values) for values in shown]
+        ids = FewShot(tokenizer, description, texts, query_lead(0), exact=False)
 
         def another(*own: str) -> Ids:
             return ids.another(example(*own))
 
-        unasked = ("", *"a" * len(leads))  # its outputs will be masked
+        stand_in = shown[0] if shown else ("", *["a"] * len(leads))  # its outputs will be masked
         return cls(
             query=ids.query,
             examples=ids.examples,
@@ -214,20 +222,15 @@ class Prompt:
             opening=(*model.opening_ids, *ids.opening),
             joint=ids.joint,
             closing=model.closing_ids,
-            stop=as_written(stop) if stop is not None else () if blanks else last,
+            stop=stop_variants(stop) if stop is not None else () if blanks else default_stop,
             blanks=tuple(blank(i, *item) for i, item in enumerate((blanks or {}).items())),
-            _stand_in=without_outputs(another, shown[0] if shown else unasked, model.mask_id),
+            _stand_in=without_outputs(another, stand_in, model.mask_id),
             _spaces=unspelled(tokenizer, fill(leads[0], query), ids.query),
         )
 
-    @classmethod
-    def _from_turns(cls, turns: Chat) -> Self:
-        fields = turns._asdict()
-        return cls(_stand_in=fields.pop("stand_in"), _spaces=fields.pop("spaces"), **fields)
 
-
-def continued(model: Model, prompt: Prompt, text: str) -> Prompt:
-    """`prompt`, with its answer begun by `text`."""
+def begin_answer(model: Model, prompt: Prompt, text: str) -> Prompt:
+    """Return `prompt` with `text` as the fixed start of its answer."""
     if not text:
         return prompt
     ids = (*prompt.query, *encode_after(model.tokenizer, prompt.query, " " * prompt._spaces + text))
@@ -235,16 +238,18 @@ def continued(model: Model, prompt: Prompt, text: str) -> Prompt:
 
 
 def _stop_at(lead: str) -> list[str]:
-    """A blank ends where it writes the fixed text after it, unless that is mere spaces.
+    """Return the stop strings of a blank that the fixed text `lead` follows.
 
-    A line's label counts without its last space. A word doesn't, since " and" starts " android".
+    A blank ends where it writes that text, unless the text is only spaces. A line's label counts
+    without its last space. A word keeps the space, since " and" also starts " android".
     """
     text = lead.split("{input}")[0]
     return [text.rstrip(" ") if "\n" in text else text] if text.strip(" ") else []
 
 
-def read_query(model: Model, given: object, template: str) -> str:
-    _refuse_huge(model, [query := _text("query", given)], 0)
+def _read_query(model: Model, given: object, template: str) -> str:
+    query = _text("query", given)
+    refuse_huge(model, [query])
     if query and "{input}" not in template:
         raise ValueError('the template has no {input} to hold the query; add it, or pass ""')
     if (mask := model.tokenizer.convert_ids_to_tokens(model.mask_id)) and mask in query:
@@ -257,11 +262,12 @@ def read_query(model: Model, given: object, template: str) -> str:
 
 
 def keeps_space(tokenizer: Any, before: str, pairs: Sequence[Sequence[str]], query: str) -> bool:
-    """Whether the query keeps the spaces that end `before`, the template up to {output}.
+    """Return whether the query keeps the spaces that end `before`, the template up to {output}.
 
-    Most tokenizers join a space to the word after it, and then the answer must bring its own.
-    Some never join one to a digit, and then it would waste one of the answer's positions. The
-    examples show which; without any, a query that has no letter stands in for its answer.
+    Most tokenizers join a space to the word after it, and then the answer must bring its own space.
+    Some never join a space to a digit, and then the space would waste one of the answer's
+    positions. The examples' outputs show which case holds. Without any, a query that has no letter
+    stands in for its answer.
     """
     if not before.endswith(" "):
         return False
@@ -276,7 +282,7 @@ def keeps_space(tokenizer: Any, before: str, pairs: Sequence[Sequence[str]], que
 
 
 def answer_lead(tokenizer: Any, template: str, pairs: Sequence[Sequence[str]], query: str) -> str:
-    """The spaces that the query leaves for its answer to bring."""
+    """Return the spaces that the query leaves for its answer to bring."""
     before = split_template(template)[0]
     return "" if keeps_space(tokenizer, before, pairs, query) else before[len(before.rstrip(" ")) :]
 
@@ -284,7 +290,7 @@ def answer_lead(tokenizer: Any, template: str, pairs: Sequence[Sequence[str]], q
 def read_examples(
     examples: Iterable[Example], template: str = TEMPLATE, blanks: Collection[str] | None = None
 ) -> list[tuple[str, ...]]:
-    """Each one's input and output; or its input, then the text of each of the checked `blanks`."""
+    """Return each example's input and output, or its input and the text of each checked blank."""
     if isinstance(examples, str | Mapping) or not isinstance(examples, Iterable):
         raise ValueError(
             f"examples must be a list of (input, output) pairs, got {type(examples).__name__}"
@@ -336,7 +342,8 @@ def _stop_strings(stop: str | Sequence[str]) -> tuple[str, ...]:
     return tuple(strings)
 
 
-def _refuse_huge(model: Model, texts: list[str], shots: int) -> None:
+def refuse_huge(model: Model, texts: list[str], shots: int = 0) -> None:
+    """Refuse texts that are far too long for the model, before time is spent on tokenizing them."""
     characters, limit = sum(map(len, texts)), model.max_length
     if limit and (characters > _MAX_CHARACTERS_A_TOKEN * limit or shots >= limit):
         raise PromptTooLong(

@@ -39,15 +39,16 @@ class Wording:
 
 
 def checked_blanks(template: str, blanks: Mapping[str, int] | None) -> dict[str, int] | None:
-    """`blanks` in the order of the template, which must have each of them once."""
+    """Check the template, and return `blanks` in the order in which the template has them."""
     if blanks is None:
         split_template(template)
         return None
     with blaming("blanks"):
-        return _ordered_blanks(template, blanks)
+        _check_blanks(template, blanks)
+    return {n: int(blanks[n]) for n in sorted(blanks, key=lambda n: template.index(f"{{{n}}}"))}
 
 
-def _ordered_blanks(template: str, blanks: Mapping[str, int]) -> dict[str, int]:
+def _check_blanks(template: str, blanks: Mapping[str, int]) -> None:
     if not isinstance(blanks, Mapping) or not blanks:
         raise ValueError(
             f'blanks must give names their lengths, as {{"why": 48}}, got {blanks!r:.80}'
@@ -67,11 +68,10 @@ def _ordered_blanks(template: str, blanks: Mapping[str, int]) -> dict[str, int]:
             )
     if "{output}" in template and "output" not in blanks:
         raise ValueError("the template holds {output}, so blanks must give 'output' a length too")
-    return {n: int(blanks[n]) for n in sorted(blanks, key=lambda n: template.index(f"{{{n}}}"))}
 
 
 def split_template(template: str, blanks: Collection[str] | None = None) -> list[str]:
-    """The texts around {output}, or around and between `blanks`, which have been checked."""
+    """Return the template's texts around {output}, or around and between the checked `blanks`."""
     if blanks:
         return re.split("|".join(re.escape(f"{{{name}}}") for name in blanks), template)
     parts = template.split("{output}") if isinstance(template, str) else []
@@ -87,7 +87,7 @@ def split_template(template: str, blanks: Collection[str] | None = None) -> list
 def warn_of_unfilled(
     template: str, keys: Iterable[object], blanks: Collection[str] | None = None
 ) -> None:
-    """`keys` are those of the examples, which a user may well expect the template to fill."""
+    """Warn if the template has one of the examples' `keys` in braces, and won't fill it in."""
     known = {fold_key(key) for key in keys if isinstance(key, str)}
     filled = ("input", *(blanks or ["output"]))
     for field in dict.fromkeys(re.findall(r"\{([^{}]+)\}", template)):
@@ -101,5 +101,5 @@ def warn_of_unfilled(
 
 
 def unescape(text: str) -> str:
-    """As typed on a command line, which has no newline or tab."""
+    r"""Turn the \n, \t and \\ that are typed on a command line into the characters they mean."""
     return re.sub(r"\\[nt\\]", lambda match: codecs.decode(match[0], "unicode_escape"), text)

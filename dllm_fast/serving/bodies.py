@@ -1,6 +1,5 @@
-"""What a request asks for, in one form for all three routes."""
+"""Reads a request's JSON into a `Body`, which has one form for all three routes."""
 
-import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,30 +12,33 @@ MOST_BYTES = 2**20
 MOST_PROMPTS = 64
 
 Query = Conversation | str | list[int]
-_ASKED_IN: dict[Api, str] = {"chat": "messages", "completions": "prompt", "responses": "input"}
+_QUERY_FIELD: dict[Api, str] = {"chat": "messages", "completions": "prompt", "responses": "input"}
 _NONE: dict[str, list[Any]] = {"top_p": [1], "top_k": [-1, 0], "seed": [-1], "stop": [[]]}
+_COPIED = {"model", "suffix", "ignore_eos", "n", "stream", "diffusing"}  # into a `Body`, unchanged
 
 
 @dataclass(frozen=True, kw_only=True)
 class Body:
+    """What a request asks for. Its fields have been checked, but not against the model."""
+
     api: Api
     model: str
     queries: list[Query]  # a chat, or each prompt
-    suffix: str
-    settings: dict[str, Any]  # the sampler's beside the rest
+    settings: dict[str, Any]  # those of `route` and of `Sampler`, side by side
     structure: Structure
     max_tokens: int | None
-    ignore_eos: bool
-    n: int
-    stream: bool
-    diffusing: bool
+    suffix: str = ""
+    ignore_eos: bool = False
+    n: int = 1
+    stream: bool = False
+    diffusing: bool = False
     include_usage: bool
     fields: dict[str, Any]  # as they were sent, for a reply that repeats them
 
     @property
-    def asked_in(self) -> str:
-        """The field that holds the queries."""
-        return _ASKED_IN[self.api]
+    def query_field(self) -> str:
+        """The name of the field that holds the queries."""
+        return _QUERY_FIELD[self.api]
 
     def field_of(self, setting: str) -> str | None:
         """Return the field of this request that a setting came from, or None if none did."""
@@ -48,36 +50,38 @@ class Body:
 
 def read_body(data: bytes, api: Api) -> Body:
     fields = read_fields(data, api)
-    for name in ("model", _ASKED_IN[api]):
+    for name in ("model", _QUERY_FIELD[api]):
         if name not in fields:
             raise ApiError(f"{name} is needed", name)
-    settings, asked = _settings(fields), fields.pop(_ASKED_IN[api])
+    settings = _settings(fields)
+    asked = fields.pop(_QUERY_FIELD[api])
     if api == "completions":
         queries = _prompts(asked)
     else:
-        queries = [chat := _conversation(asked, fields, _ASKED_IN[api])]
+        chat = _conversation(asked, fields, _QUERY_FIELD[api])
+        queries = [chat]
         if chat.system is not None:
-            settings["instruction"] = chat.system
+            texts = fields.get("instruction"), chat.system
+            settings["instruction"] = "\n\n".join(filter(None, texts))
     caps = map(fields.get, ("max_output_tokens", "max_completion_tokens", "max_tokens"))
     return Body(
         api=api,
-        model=fields["model"],
         queries=queries,
-        suffix=fields.get("suffix", ""),
         settings=settings,
         structure=_structure(fields, queries[0]),
         max_tokens=next(filter(None, caps), None),
-        ignore_eos=fields.get("ignore_eos", False),
-        n=fields.get("n", 1),
-        stream=fields.get("stream", False),
-        diffusing=fields.get("diffusing", False),
         include_usage=bool(fields.get("stream_options", StreamOptions()).include_usage),
         fields=fields,
+        **{name: fields[name] for name in _COPIED & fields.keys()},
     )
 
 
 def _settings(fields: dict[str, Any]) -> dict[str, Any]:
-    """A value that clients send for "none" or "any" becomes None, which overrides a flag too."""
+    """Return the fields that are our settings.
+
+    A value that clients send for "none" or "any" becomes None, which overrides the server's flag
+    too.
+    """
     own = {name: value for name, value in fields.items() if name in SETTINGS}
     if own.get("template", "").count("{input}") > 2:  # each copies the text
         raise ApiError("a request's template may hold {input} at most twice", "template")
@@ -91,6 +95,7 @@ def _settings(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def _structure(fields: dict[str, Any], query: Query) -> Structure:
+    """Return the reply's format and tools, and refuse the fields that can't go with them."""
     structure = Structure.of(fields)
     constrained = bool(structure or fields.keys() & {"schema", "regex"})
     clashes = {
@@ -103,9 +108,9 @@ def _structure(fields: dict[str, Any], query: Query) -> Structure:
             raise ApiError(f"{name} can't go with tools or a format for the reply", name)
     if not (isinstance(query, Conversation) and query.prefill):
         return structure
-    if structure.insists or fields.keys() & {"schema", "regex"}:
+    if structure.requires_json or fields.keys() & {"schema", "regex"}:
         raise ApiError("a reply that must match a format can't continue the assistant's message")
-    return Structure()  # text has been begun, so it is no call
+    return Structure()  # the reply has begun as text, so it can't be a tool call
 
 
 def _conversation(asked: str | list[Any], fields: dict[str, Any], name: str) -> Conversation:
@@ -113,13 +118,9 @@ def _conversation(asked: str | list[Any], fields: dict[str, Any], name: str) -> 
     if "instructions" in fields:
         messages.insert(0, Message("system", fields["instructions"]))
     try:
-        chat = Conversation.of(messages)
+        return Conversation.of(messages)
     except ValueError as error:
         raise ApiError(str(error), name) from None
-    if chat.system is None:
-        return chat
-    system = "\n\n".join(filter(None, [fields.get("instruction"), chat.system]))
-    return dataclasses.replace(chat, system=system)
 
 
 def _prompts(prompt: Any) -> list[Any]:

@@ -1,4 +1,4 @@
-"""A reply as `/v1/chat/completions` and `/v1/completions` write it."""
+"""Writes a reply in the form of `/v1/chat/completions` or `/v1/completions`."""
 
 import time
 import uuid
@@ -13,8 +13,11 @@ from dllm_fast.serving.replies import Json, Update, Usage
 _DONE = b"data: [DONE]\n\n"
 
 
-class Completions:
-    """A stream is `opening`, the `events` of each update, and then `closing` or `failure`."""
+class CompletionsWriter:
+    """Writes one reply, either `whole` or as a stream.
+
+    A stream is `opening`, the `events` of each update, and then `closing` or `failure`.
+    """
 
     def __init__(self, body: Body) -> None:
         self._body, self._chat = body, body.api == "chat"
@@ -25,29 +28,28 @@ class Completions:
         }
 
     def whole(self, updates: list[Update], usage: Usage) -> Json:
-        """From the last update of each choice."""
+        """Return the body of a reply that isn't streamed, from the last update of each choice."""
         choices = []
         for update in updates:
             message: Json = {"role": "assistant", "content": update.text, "refusal": None}
             if update.tool is not None:
                 message |= {"content": None, "tool_calls": [_call(update)]}
-            choices.append(
-                _choice(update, {"message": message} if self._chat else {"text": update.text})
-            )
+            content = {"message": message} if self._chat else {"text": update.text}
+            choices.append(_choice(update, content))
         return self._envelope("chat.completion", choices) | {"usage": _usage(usage)}
 
     def opening(self) -> Iterator[bytes]:
-        """No chunk comes before there is text, since clients time the first."""
+        """Send nothing before there is text, since clients time the first chunk."""
         return iter(())
 
     def events(self, update: Update) -> Iterator[bytes]:
-        news = update.text if self._body.diffusing else update.text[len(update.before) :]
-        delta: Json = {"content": news}
+        new_text = update.text if self._body.diffusing else update.text[len(update.before) :]
+        delta: Json = {"content": new_text}
         if update.tool is not None:
-            call = {"function": {"arguments": news}} if update.before else _call(update)
+            call = {"function": {"arguments": new_text}} if update.before else _call(update)
             delta = {"tool_calls": [{"index": 0, **call}]}
         delta |= {} if update.before else {"role": "assistant"}
-        content = {"delta": delta} if self._chat else {"text": news}
+        content = {"delta": delta} if self._chat else {"text": new_text}
         yield self._chunk([_choice(update, content)], None)
 
     def closing(self, usage: Usage) -> Iterator[bytes]:
@@ -55,8 +57,8 @@ class Completions:
             yield self._chunk([], _usage(usage))
         yield _DONE
 
-    def failure(self, api_error: ApiError) -> Iterator[bytes]:
-        yield _event(api_error.to_dict())
+    def failure(self, error: ApiError) -> Iterator[bytes]:
+        yield _event(error.to_dict())
         yield _DONE
 
     def _chunk(self, choices: list[Json], usage: Json | None) -> bytes:
@@ -64,11 +66,8 @@ class Completions:
         return _event(chunk | {"usage": usage} if self._body.include_usage else chunk)
 
     def _envelope(self, kind: str, choices: list[Json]) -> Json:
-        return {
-            **self._head,
-            "object": kind if self._chat else "text_completion",
-            "choices": choices,
-        }
+        kind = kind if self._chat else "text_completion"
+        return self._head | {"object": kind, "choices": choices}
 
 
 def _call(update: Update) -> Json:

@@ -1,9 +1,11 @@
-"""An error as the client sees it."""
+"""The error that the server sends to a client."""
 
 from typing import Any
 
 
 class ApiError(Exception):
+    """An error in the OpenAI API's form. `param` names the request's field that is at fault."""
+
     def __init__(
         self, message: str, param: str | None = None, status: int = 400, code: str | None = None
     ) -> None:

@@ -1,4 +1,4 @@
-"""What a request's JSON may hold. A field that isn't listed here is refused by name."""
+"""The fields that a request's JSON may hold. A field that isn't listed here is refused by name."""
 
 from typing import Annotated, Any, Literal
 
@@ -31,17 +31,17 @@ _Cap = Annotated[int, Meta(ge=1)]
 _Count = Annotated[int, Meta(ge=-1, lt=2**31)]
 _Short = Annotated[str, Meta(max_length=1024)]
 _Stop = Annotated[str, Meta(max_length=128)]  # a stream looks for each one's start in every pass
-_SOME = Meta(min_length=1, max_length=MOST_MESSAGES)
+_MESSAGE_COUNT = Meta(min_length=1, max_length=MOST_MESSAGES)
 
 # A setting that is a switch or a number is a field as soon as it is declared.
-_PLAIN: dict[Any, Any] = {bool: bool, float: float, float | None: float, int | None: _Count}
-# Our settings check their own ranges. Text is listed here, since it might name a file or a
+_FIELD_TYPES: dict[Any, Any] = {bool: bool, float: float, float | None: float, int | None: _Count}
+# Our settings check their own ranges. Text settings are listed, since text might name a file or a
 # function: `search` takes only names, and `vote` runs no task's code.
 SETTINGS: dict[str, Any] = {
     **{
-        field.name: _PLAIN[field.type]
+        field.name: _FIELD_TYPES[field.type]
         for field in (*FIELDS, *SAMPLER_FIELDS)
-        if field.type in _PLAIN and field.metadata["stored"]
+        if field.type in _FIELD_TYPES and field.metadata["stored"]
     },
     "gen_length": Annotated[int, Meta(ge=1, le=MAX_LENGTH)] | Literal["auto"],
     "stop": _Stop | Annotated[list[_Stop | None], Meta(max_length=32)],
@@ -70,12 +70,12 @@ _COMPLETIONS: dict[str, Any] = {
 }
 _TOOLS = {"tools": Tools, "tool_choice": Literal["none", "auto", "required"] | ToolChoice}
 _TYPES: dict[Api, dict[str, Any]] = {
-    "chat": _COMPLETIONS | _TOOLS | {"messages": Annotated[list[ChatMessage], _SOME]},
+    "chat": _COMPLETIONS | _TOOLS | {"messages": Annotated[list[ChatMessage], _MESSAGE_COUNT]},
     "completions": _COMPLETIONS | {"prompt": str | list[str | int | list[int]], "suffix": str},
     "responses": {
         **_SHARED,
         **_TOOLS,
-        "input": str | Annotated[list[InputItem], _SOME],
+        "input": str | Annotated[list[InputItem], _MESSAGE_COUNT],
         "instructions": str,
         "max_output_tokens": _Cap,
         "metadata": dict[str, Any],
@@ -84,7 +84,7 @@ _TYPES: dict[Api, dict[str, Any]] = {
     },
 }
 
-# What we can't honour, and the values at which it asks for nothing. Any field may be null.
+# Fields that we can't honour, with the values at which they ask for nothing. Any field may be null.
 _NEUTRAL: dict[str, list[Any]] = {
     **{name: [0] for name in ("frequency_penalty", "presence_penalty", "top_logprobs")},
     **{name: [0] for name in ("min_p", "top_a", "min_tokens")},
@@ -101,8 +101,8 @@ _NEUTRAL: dict[str, list[Any]] = {
     "skip_special_tokens": [True],
     "truncation": ["disabled"],
 }
-_NO_LIMIT = {"max_tokens", "max_completion_tokens", "max_output_tokens"}  # at -1
-_IDLE = {  # hints and labels, which a reply need not heed
+_NO_LIMIT = {"max_tokens", "max_completion_tokens", "max_output_tokens"}  # where -1 means no limit
+_IGNORED = {  # hints and labels, which a reply need not heed
     *("user", "metadata", "safety_identifier", "service_tier", "verbosity", "prediction"),
     *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
     *("parallel_tool_calls", "max_tool_calls"),
@@ -116,7 +116,7 @@ _LIKELIHOODS = (
 
 
 def read_fields(data: bytes, api: Api) -> dict[str, Any]:
-    """Those that ask for something, each as its type."""
+    """Return the request's fields, converted to their types, without those that ask for nothing."""
     try:
         given = msgspec.json.decode(data, type=dict[str, Any])
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
@@ -130,8 +130,9 @@ def read_fields(data: bytes, api: Api) -> dict[str, Any]:
                 fields[name] = msgspec.convert(value, types[name])
             except msgspec.ValidationError as error:
                 message = f"{name}: {str(error).replace('`$', f'`{name}'):.200}"
-                raise ApiError(message + _STATELESS * _refers_back(value), name) from None
-        elif name not in _IDLE and not _is_neutral(name, value):
+                advice = _STATELESS if _refers_back(value) else ""
+                raise ApiError(message + advice, name) from None
+        elif name not in _IGNORED and not _is_neutral(name, value):
             raise ApiError(_unsupported(name, api), name[:60])
     return fields
 
@@ -143,7 +144,10 @@ def _refers_back(value: object) -> bool:
 
 
 def _is_neutral(name: str, value: object) -> bool:
-    """To Python 0 is False, but `logprobs: 0` asks for those of the chosen tokens."""
+    """Return whether an unsupported field has a value that asks for nothing.
+
+    To Python 0 equals False, but `logprobs: 0` asks for the log probabilities of the chosen tokens.
+    """
     neutral = _NEUTRAL.get(name, ())
     return any(value == x and isinstance(value, bool) == isinstance(x, bool) for x in neutral)
 

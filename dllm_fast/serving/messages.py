@@ -1,57 +1,70 @@
-"""A chat as clients send it, and the parts that routing sees in it."""
+"""Reads a chat as clients send it, and finds the query and the examples in it."""
 
+import contextlib
 import itertools
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from msgspec import Struct
 
 _Role = Literal["system", "developer", "user", "assistant"]
 
 
-class Call(NamedTuple):
-    id: str
+class _Function(Struct):
     name: str
-    arguments: str  # JSON
+    arguments: str = "{}"  # JSON
+
+
+class _ToolCall(Struct):
+    function: _Function
+    id: str = ""
+
+    def for_template(self) -> dict[str, Any]:
+        """Return the call with its arguments parsed. Arguments that were cut short stay text."""
+        function = {"name": self.function.name, "arguments": self.function.arguments}
+        with contextlib.suppress(ValueError):
+            function["arguments"] = json.loads(self.function.arguments)
+        return {"id": self.id, "type": "function", "function": function}
 
 
 class Message(NamedTuple):
+    """One message of a chat, whichever route it came by."""
+
     role: str  # system, user, assistant or tool
     text: str
-    calls: tuple[Call, ...] = ()  # an assistant's
-    answers: str = ""  # a tool's: the id of its call
+    calls: Sequence[_ToolCall] = ()  # in an assistant's message
+    call_id: str = ""  # in a tool's message, the id of the call that it answers
+
+    def for_template(self) -> dict[str, Any]:
+        """Return the message in the form that chat templates take."""
+        turn: dict[str, Any] = {"role": self.role, "content": self.text}
+        if self.calls:
+            turn["tool_calls"] = [call.for_template() for call in self.calls]
+        return turn | {"tool_call_id": self.call_id} if self.role == "tool" else turn
 
 
 def call_opening(name: str) -> str:
-    """A call is written as this, its arguments and a closing brace."""
+    """Return the text that starts a tool call. The arguments and a closing brace follow it."""
     return f'{{"name": {json.dumps(name)}, "arguments": '
 
 
 class _Part(Struct):
     type: Literal["text", "input_text", "output_text", "refusal"]
     text: str = ""
-    api_error: str = ""
+    refusal: str = ""
 
 
 def _text(content: str | list[_Part] | None) -> str:
     if isinstance(content, list):
-        return "\n".join(part.text or part.api_error for part in content)
+        return "\n".join(part.text or part.refusal for part in content)
     return content or ""
 
 
-class _Called(Struct):
-    name: str
-    arguments: str = "{}"
-
-
-class _ToolCall(Struct):
-    function: _Called
-    id: str = ""
-
-
 class ChatMessage(Struct):
+    """An item of `messages` in `/v1/chat/completions`."""
+
     role: Literal[_Role, "tool"]
     content: str | list[_Part] | None = None
     tool_calls: list[_ToolCall] | None = None
@@ -65,13 +78,12 @@ class ChatMessage(Struct):
             raise ValueError("only the assistant has tool_calls")
 
     def read(self) -> Message:
-        calls = (Call(x.id, x.function.name, x.function.arguments) for x in self.tool_calls or ())
         role = self.role.replace("developer", "system")
-        return Message(role, _text(self.content), tuple(calls), self.tool_call_id or "")
+        return Message(role, _text(self.content), self.tool_calls or (), self.tool_call_id or "")
 
 
 class InputItem(Struct):
-    """Of `/v1/responses`."""
+    """An item of `input` in `/v1/responses`."""
 
     type: Literal["message", "function_call", "function_call_output"] = "message"
     role: _Role | None = None
@@ -89,36 +101,39 @@ class InputItem(Struct):
 
     def read(self) -> Message:
         if self.type == "function_call":
-            return Message("assistant", "", (Call(self.call_id, str(self.name), self.arguments),))
+            call = _ToolCall(_Function(str(self.name), self.arguments), self.call_id)
+            return Message("assistant", "", [call])
         if self.type == "function_call_output":
-            return Message("tool", _text(self.output), answers=self.call_id)
+            return Message("tool", _text(self.output), call_id=self.call_id)
         return Message(str(self.role).replace("developer", "system"), _text(self.content))
 
 
 def _as_text(messages: Sequence[Message]) -> Iterator[Message]:
-    """A call as the model is to write one, and its result as a message of the user's."""
+    """Yield the messages with each call as the model should write it, and results as the user's."""
     names: dict[str, str] = {}
     for message in messages:
-        names |= {call.id: call.name for call in message.calls}
+        names |= {call.id: call.function.name for call in message.calls}
         if message.role == "tool":
-            yield Message(
-                "user", f"Result of {names.get(message.answers, 'the call')}: {message.text}"
-            )
+            name = names.get(message.call_id, "the call")
+            yield Message("user", f"Result of {name}: {message.text}")
         else:
-            calls = (f"{call_opening(call.name)}{call.arguments}}}" for call in message.calls)
+            functions = (call.function for call in message.calls)
+            calls = (f"{call_opening(x.name)}{x.arguments}}}" for x in functions)
             yield Message(message.role, "\n".join(filter(None, [message.text, *calls])))
 
 
 @dataclass(frozen=True)
 class Conversation:
-    system: str | None  # the text that opens it
-    messages: tuple[Message, ...]  # between that and the prefill, as plain text
+    """A chat, divided into its system message, its turns and the start of its reply."""
+
+    system: str | None  # the opening system message
+    messages: tuple[Message, ...]  # those between `system` and `prefill`, as plain text
     prefill: str | None  # a last message of the assistant's, which the reply continues
     with_tools: tuple[Message, ...]  # `messages` as they were sent, if they hold calls or results
 
     @classmethod
     def of(cls, messages: Sequence[Message]) -> Self:
-        """Neighbours of one role are joined."""
+        """Divide the messages, after joining neighbours that have the same role."""
         sent = list(itertools.dropwhile(lambda message: message.role == "system", messages))
         joined = [
             Message(role, "\n\n".join(message.text for message in run if message.text))
@@ -133,31 +148,26 @@ class Conversation:
         return cls(system, tuple(joined), prefill, tuple(sent) if tools else ())
 
     @property
-    def ends_with_a_result(self) -> bool:
-        return bool(self.with_tools) and self.with_tools[-1].role == "tool"
-
-    @property
-    def asked(self) -> int | None:
-        """The place of the query: the user's last message."""
-        places = (i for i, message in enumerate(self.messages) if message.role == "user")
-        return max(places, default=None)
+    def query_index(self) -> int | None:
+        """The index of the query, which is the user's last message."""
+        return max((i for i, x in enumerate(self.messages) if x.role == "user"), default=None)
 
     @property
     def query(self) -> str:
-        return "" if (asked := self.asked) is None else self.messages[asked].text
+        return "" if self.query_index is None else self.messages[self.query_index].text
 
     @property
     def examples(self) -> list[tuple[str, str]]:
         """Each message of the user's before the query, with the reply that follows it."""
-        return [(self.messages[i].text, self.messages[i + 1].text) for i in self._answered]
+        return [(self.messages[i].text, self.messages[i + 1].text) for i in self._example_starts]
 
     @property
-    def loose(self) -> list[Message]:
-        """What is neither the query nor part of an example."""
-        taken = {self.asked, *self._answered, *(i + 1 for i in self._answered)}
+    def other_turns(self) -> list[Message]:
+        """The messages that are neither the query nor part of an example."""
+        taken = {self.query_index, *self._example_starts, *(i + 1 for i in self._example_starts)}
         return [message for i, message in enumerate(self.messages) if i not in taken]
 
     @property
-    def _answered(self) -> list[int]:
-        roles = [message.role for message in self.messages[: self.asked or 0]]
+    def _example_starts(self) -> list[int]:
+        roles = [message.role for message in self.messages[: self.query_index or 0]]
         return [i for i in range(len(roles)) if roles[i : i + 2] == ["user", "assistant"]]

@@ -1,4 +1,4 @@
-"""What `/metrics` shows."""
+"""The Prometheus metrics that `/metrics` shows."""
 
 from collections.abc import Iterator
 
@@ -19,11 +19,11 @@ _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 250)
 
 
 class Metrics(Collector):
+    """Counts requests as they end, and reads the engine's own counts whenever it is scraped."""
+
     def __init__(self, core: EngineCore, model: Model) -> None:
-        self._core, self.registry = core, CollectorRegistry()
-        self._prompts = (
-            model.forward.shared_prompts if isinstance(model.forward, CachingForward) else None
-        )
+        self._core, self._forward = core, model.forward
+        self.registry = CollectorRegistry()
         self.registry.register(self)
         ProcessCollector(registry=self.registry)
 
@@ -40,13 +40,14 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         core, running = self._core, len(self._core.running)
-        waiting = max(0, core.unfinished - running)  # the engine's thread moves between the two
+        waiting = max(0, core.unfinished - running)  # the engine may have moved on in between
         yield GaugeMetricFamily("dllm_fast_waiting", "Choices with no room.", waiting)
         yield GaugeMetricFamily("dllm_fast_running", "Choices under way.", running)
         yield SummaryMetricFamily(
             "dllm_fast_pass_rows", "Rows in a pass.", core.passes_run, core.rows_run
         )
-        if (prompts := self._prompts) is not None:
+        if isinstance(self._forward, CachingForward):
+            prompts = self._forward.shared_prompts
             yield GaugeMetricFamily(
                 "dllm_fast_shared_tokens", "In cached shared examples.", prompts.tokens
             )

@@ -1,60 +1,62 @@
-"""A raw prompt or a chat as a `Prompt`, where it is more than a query and its examples."""
+"""Tokenizes a request's raw prompt or chat, which may be more than a query and its examples."""
 
-import dataclasses
-import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import takewhile
+from dataclasses import dataclass, replace
 from typing import Any
 
 from dllm_fast.checks import check_int
-from dllm_fast.declare import values_of
 from dllm_fast.models.model import FAMILIES, Model
 from dllm_fast.models.tokens import encode, encode_after, unspelled
-from dllm_fast.prompts.markup import ChatTemplateError
-from dllm_fast.prompts.prompt import Example, Prompt, _refuse_huge, continued, read_examples
-from dllm_fast.prompts.wording import Wording
+from dllm_fast.prompts.markup import ChatTemplateError, chat_ids
+from dllm_fast.prompts.masking import shared_end
+from dllm_fast.prompts.prompt import Example, Prompt, begin_answer, read_examples, refuse_huge
 from dllm_fast.routing.options import Options
+from dllm_fast.routing.query import TokenizedQuery, tokenize
 from dllm_fast.serving.messages import Conversation, Message
-from dllm_fast.serving.templating import chat_ids
 
 AS_SENT: dict[str, Any] = {"template": "{input}{output}", "separator": ""}
 NO_WORDING: dict[str, Any] = AS_SENT | {"instruction": "", "chat": False}
 
 
 @dataclass(frozen=True)
-class Asked:
-    """A query and its examples as `route` takes them. Subclasses `reword` the prompt of that."""
+class PromptBuilder:
+    """Tokenizes a query and its examples as `route` does. Subclasses then adjust the prompt."""
 
     model: Model
     options: Options
     query: str
     examples: Sequence[Example] = ()
 
-    def prompt(self) -> Prompt:
-        wording = values_of(self.options, Wording)
-        return self.reword(Prompt.from_text(self.model, self.query, self.examples, **wording))
+    def build(self) -> TokenizedQuery:
+        query = tokenize(self.model, self.query, self.examples, self.options)
+        if query.choices is not None and query.choices.blank is not None:
+            # Choices are weighed against the same request with an empty query.
+            blank = replace(self, query="")._adjust(query.choices.blank)
+            query = query._replace(choices=replace(query.choices, blank=blank))
+        return query._replace(prompt=self._adjust(query.prompt))
 
-    def reword(self, prompt: Prompt) -> Prompt:
+    def _adjust(self, prompt: Prompt) -> Prompt:
         return prompt
-
-    def blank(self) -> "Asked":
-        """The same with an empty query, against which choices are weighed."""
-        return dataclasses.replace(self, query="")
 
 
 @dataclass(frozen=True, kw_only=True)
-class RawPrompt(Asked):
-    """Whoever sends one has applied a template, so here a special token is the token."""
+class RawBuilder(PromptBuilder):
+    """Builds a prompt that is continued as it was sent.
 
-    ids: Sequence[int] | None  # in place of the query
+    The client has applied any template itself, so a special token's spelling becomes the token.
+    """
+
+    ids: Sequence[int] | None  # given in place of the query's text
     suffix: str
 
-    def prompt(self) -> Prompt:
-        _refuse_huge(self.model, [self.query, self.suffix], 0)
-        return self.reword(Asked(self.model, self.options, "").prompt())
+    def build(self) -> TokenizedQuery:
+        if self.options.choices is not None:  # their ids depend on the text before them
+            return super().build()
+        refuse_huge(self.model, [self.query, self.suffix])
+        return TokenizedQuery(self._adjust(tokenize(self.model, "", (), self.options).prompt))
 
-    def reword(self, prompt: Prompt) -> Prompt:
+    def _adjust(self, prompt: Prompt) -> Prompt:
+        """Put in the text or ids and the suffix. Tokens such as BOS are not added a second time."""
         tokenizer, parts = self.model.tokenizer, dict[str, Any]()
         if self.ids is None:
             ids = encode(tokenizer, self.query, markup=True)
@@ -68,70 +70,78 @@ class RawPrompt(Asked):
             parts["after"] = ids = encode_after(tokenizer, (), self.suffix, markup=True)
             if ids[len(ids) - len(prompt.closing) :] == prompt.closing:
                 parts["closing"] = ()
-        return dataclasses.replace(prompt, **parts)
+        return replace(prompt, **parts)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Chatted(Asked):
-    """Its `examples` are the chat's, or the server's if it has none."""
+class ChatBuilder(PromptBuilder):
+    """Builds a chat's prompt. The `examples` are the chat's own, or else the server's."""
 
     chat: Conversation
-    in_order: bool
-    tools: Sequence[dict[str, Any]] | None  # for the template, or None if it is to see only text
+    in_order: bool  # the query is not routed, so no turn moves
+    tools: list[dict[str, Any]] | None  # for the template, or None if it is to see only text
 
-    def prompt(self) -> Prompt:
+    def build(self) -> TokenizedQuery:
+        if self.options.choices is not None:
+            return super().build()
         texts = [message.text for message in self.chat.messages]
-        _refuse_huge(self.model, [*texts, self.chat.prefill or "", self.options.instruction], 0)
+        refuse_huge(self.model, [*texts, self.chat.prefill or "", self.options.instruction])
         try:
-            return super().prompt()
+            query = super().build()
         except ChatTemplateError:
             if not self.in_order:
                 raise
-        # Its turns can't be moved, and here none has to be.
-        bare = Prompt.from_text(self.model, self.query, stop=self.options.stop, **NO_WORDING)
-        return self._prefilled(self._templated(dataclasses.replace(bare, closing=())))
+            # The template's turns can't be moved, but here no turn has to be.
+            bare = Prompt.from_text(self.model, self.query, stop=self.options.stop, **NO_WORDING)
+            prompt = self._templated(replace(bare, closing=()))
+            prompt = begin_answer(self.model, prompt, self.chat.prefill or "")
+            query = TokenizedQuery(prompt, outputs=[y for _, y in read_examples(self.examples)])
+        if self.in_order and self.chat.examples:
+            return TokenizedQuery(query.prompt, replies=query.outputs)
+        return query
 
-    def reword(self, prompt: Prompt) -> Prompt:
+    def _adjust(self, prompt: Prompt) -> Prompt:
+        """Add the tools, the turns that form no example, and the start of the reply."""
         chat = self.chat
-        regular = not (chat.asked is None or chat.loose or self.tools or self._with_tools)
-        return self._prefilled(
-            self._templated(prompt) if self.options.chat and not regular else prompt
-        )
+        irregular = chat.query_index is None or chat.other_turns or self.tools or self._with_tools
+        if self.options.chat and irregular:
+            prompt = self._templated(prompt)
+        return begin_answer(self.model, prompt, chat.prefill or "")
 
     @property
     def _with_tools(self) -> Sequence[Message]:
-        """The calls and results that the template writes itself."""
+        """The messages as they were sent, if the template is to write their calls and results."""
         return self.chat.with_tools if self.in_order and self.tools is not None else ()
 
-    def _prefilled(self, prompt: Prompt) -> Prompt:
-        return continued(self.model, prompt, self.chat.prefill or "")
-
     def _templated(self, prompt: Prompt) -> Prompt:
-        """With all that the template writes before the prompt's query as its opening."""
-        model, ids = self.model, chat_ids(self.model.tokenizer, self._messages(), self.tools or ())
-        if FAMILIES[model.family].opens_chats:
-            ids = (*model.opening_ids, *ids)
-        alike = map(operator.eq, reversed(ids), reversed(prompt.query))
-        start = len(ids) - sum(takewhile(bool, alike))
+        """Return `prompt`, with all that the template writes before the query as its opening."""
+        try:
+            turns = [message.for_template() for message in self._messages()]
+            ids = chat_ids(self.model.tokenizer, turns, self.tools or [])
+        except RecursionError:
+            raise ValueError("a call's arguments are nested too deeply") from None
+        if FAMILIES[self.model.family].opens_chats:
+            ids = (*self.model.opening_ids, *ids)
+        start = len(ids) - shared_end(ids, prompt.query)
         opening, query = ids[:start], ids[start:]
         if self.in_order:
-            return dataclasses.replace(prompt, opening=opening, query=query, examples=())
+            return replace(prompt, opening=opening, query=query, examples=())
         if query != prompt.query:
             raise ChatTemplateError(
                 "the chat template can't put the turns that form no example first"
             )
-        return dataclasses.replace(prompt, opening=opening)
+        return replace(prompt, opening=opening)
 
     def _messages(self) -> list[Message]:
-        """All of them if they stay in order, and otherwise all but the examples."""
+        """Return every message if the chat stays in order, and otherwise all but the examples."""
         chat, instruction = self.chat, self.options.instruction
-        messages = [Message("system", instruction)] * bool(instruction)
+        messages = [Message("system", instruction)] if instruction else []
         if not self.in_order:
-            return [*messages, *chat.loose, Message("user", self.query)]
+            return [*messages, *chat.other_turns, Message("user", self.query)]
         if self._with_tools:
             return [*messages, *self._with_tools]
         for x, y in () if chat.examples else read_examples(self.examples):
             messages += Message("user", x), Message("assistant", y)
         for i, message in enumerate(chat.messages):
-            messages.append(message._replace(text=self.query) if i == chat.asked else message)
+            messages.append(message._replace(text=self.query) if i == chat.query_index else message)
         return messages

@@ -1,6 +1,6 @@
-"""A request under way: the text that may be sent so far, and how each answer ended.
+"""Follows a running request: the text that may be sent so far, and how each answer ended.
 
-The engine's thread only ever replaces a choice's text. The event loop sends what is new when it
+The engine's thread only ever replaces a choice's text. The event loop sends the new text when it
 gets to it, so a slow reader costs the engine nothing.
 """
 
@@ -23,15 +23,15 @@ from dllm_fast.serving.bodies import Body
 Json = dict[str, Any]
 
 
-def certain(decode_work: DecodeWork, strip: bool, pattern: bool = False) -> str:
-    """How the reply begins, whichever placement wins."""
-    ending, texts = decode_work.plan.ending, []
-    for position, decode in decode_work.sequences.items():
-        if position in decode_work.alive or decode_work.finished(position):
-            tokens = decode.cells()[0].tolist()
-            if decode_work.plan.may_grow and not _ends(decode_work.plan, decode, tokens):
-                return ""  # if this one wins, all may be decoded again
-            text = ending.spelled(tokens, final=False)
+def _settled_text(work: DecodeWork, strip: bool, pattern: bool) -> str:
+    """Return the text with which the reply begins, whichever placement wins."""
+    texts = []
+    for position, sequence in work.sequences.items():
+        if position in work.alive or work.finished(position):
+            tokens = sequence.cells()[0].tolist()
+            if work.plan.may_grow and not _has_ended(work.plan, sequence, tokens):
+                return ""  # if this placement wins, all may be decoded again with more room
+            text = work.plan.ending.spelled(tokens, final=False)
             if pattern and text[:1].isspace():
                 return ""  # only the whole answer shows whether the pattern wants that space
             texts.append(text.strip() if strip else text)
@@ -40,16 +40,14 @@ def certain(decode_work: DecodeWork, strip: bool, pattern: bool = False) -> str:
     return os.path.commonprefix(texts)  # noqa: RUF071 (these are not paths)
 
 
-def _ends(decode_plan: DecodePlan, decode: DecodeSequence, tokens: list[int]) -> bool:
-    if decode_plan.grammar is not None:  # a stop string within a value ends nothing
-        return decode.stopped or decode.parses
-    return not set(tokens).isdisjoint(decode_plan.ending.end_ids) or decode_plan.ending.reached(
-        tokens
-    )
+def _has_ended(plan: DecodePlan, sequence: DecodeSequence, tokens: list[int]) -> bool:
+    if plan.grammar is not None:  # a stop string within a value ends nothing
+        return sequence.stopped or sequence.parses
+    return not set(tokens).isdisjoint(plan.ending.end_ids) or plan.ending.reached(tokens)
 
 
 class Outcome(NamedTuple):
-    """All that a reply keeps of a result, whose traces are far larger."""
+    """What a reply keeps of a `RouteResult`, whose traces are far larger."""
 
     cut_short: bool
     tokens: int
@@ -64,14 +62,16 @@ class Outcome(NamedTuple):
         if score is not None:
             confidences = [placement.scores.get(str(score)) for placement in result.placements]
             extras["routing"] = {"position": result.position, "confidences": confidences}
-        return cls(
-            winner.finish_reason == "length", winner.answer_length, result._cached_tokens, extras
-        )
+        cut_short = winner.finish_reason == "length"
+        return cls(cut_short, winner.answer_length, result._cached_tokens, extras)
 
 
 @dataclasses.dataclass(eq=False)
 class Choice:
-    """One of a reply's answers. One that `continues` keeps its outer whitespace, unlike `route`."""
+    """One of a reply's answers, with its text so far.
+
+    A choice that `continues` the client's text keeps its outer whitespace, which `route` strips.
+    """
 
     plan: Plan
     changed: Callable[[], object]
@@ -91,33 +91,40 @@ class Choice:
         self.outcome = Outcome.of(result, plan.score)
 
     def _seeded(self) -> Plan:
-        """What is drawn has a seed: if the engine starts a stream over, it must write the same."""
+        """Return the plan with this choice's own seed.
+
+        A choice that draws always gets a seed, so that a stream repeats its text if the engine
+        starts it over.
+        """
         sampler = self.plan.sampler
         draws = sampler.temperature or sampler.order == "random"
-        if not (draws if sampler.seed is None else self.draw):
+        if not (draws if sampler.seed is None else self.draw):  # no seed is needed, or it has one
             return self.plan
         seed = secrets.randbits(64) if sampler.seed is None else sampler.seed + self.draw
         return dataclasses.replace(self.plan, sampler=dataclasses.replace(sampler, seed=seed))
 
     def watch(self, work: Work) -> None:
+        """Update the text after a pass. This runs on the engine's thread."""
         if isinstance(work, DecodeWork) and work.alive:
             if self.diffusing:
                 text = work.leader()[1]
             else:
-                # It falls back when the engine starts over, or a tokenizer rereads a run of bytes.
+                # Settled text shrinks if the engine starts over or a tokenizer rereads some bytes.
                 pattern = self.plan.regex is not None
-                text = max(self.text, certain(work, not self.continues, pattern), key=len)
+                text = max(self.text, _settled_text(work, not self.continues, pattern), key=len)
             if text != self.text:
                 self.text = text
                 self.changed()
 
 
 class Update(NamedTuple):
+    """A change in the text of one choice, or its end."""
+
     choice: int
-    before: str  # the text of its last update
+    before: str  # the text of the choice's previous update
     text: str
-    outcome: Outcome | None  # in its last update
-    tool: str | None = None  # that it calls; the texts are then the arguments
+    outcome: Outcome | None  # set in the choice's last update
+    tool: str | None = None  # the tool that is called; the texts are then its arguments
 
 
 class Usage(NamedTuple):
@@ -127,12 +134,13 @@ class Usage(NamedTuple):
 
 
 class Reply:
-    """Submits `n` choices for each of `plans` at once. Make and use it on the event loop."""
+    """A running request, with `n` choices for each of `plans`. Use it only on the event loop."""
 
     def __init__(
         self, engine: EngineThread, body: Body, plans: Sequence[Plan], continues: bool
     ) -> None:
-        loop, event, group = asyncio.get_running_loop(), asyncio.Event(), RequestGroup(evicts=True)
+        loop, event = asyncio.get_running_loop(), asyncio.Event()
+        group = RequestGroup(evicts=True)
 
         def changed(_: object = None) -> None:
             loop.call_soon_threadsafe(event.set)
@@ -151,19 +159,20 @@ class Reply:
             future.add_done_callback(changed)
 
     def cancel(self) -> None:
-        """Free the rows of whatever is unfinished."""
+        """Cancel the unfinished choices, which frees their rows."""
         for future in self._futures:
             future.cancel()
 
     async def updates(self) -> AsyncIterator[Update]:
-        """Until every choice has ended. One's failure is the whole reply's."""
-        sent = dict.fromkeys(range(len(self.choices)), "")  # of those that are unfinished
+        """Yield updates until every choice has ended. If any choice fails, the reply fails."""
+        sent = dict.fromkeys(range(len(self.choices)), "")  # the text of each unfinished choice
         while sent:
             await self._changed.wait()
             self._changed.clear()
             for index, before in list(sent.items()):
                 if self._futures[index].done():
                     self._futures[index].result()
+                # The engine's thread sets the outcome last, so it is read first.
                 outcome, text = self.choices[index].outcome, self.choices[index].text
                 cut_short = outcome is not None and outcome.cut_short
                 tool, text = self._structure.read(text, final=bool(outcome), cut_short=cut_short)
@@ -177,7 +186,7 @@ class Reply:
 
     @property
     def usage(self) -> Usage:
-        """A prompt counts once, however many placements and choices it has."""
+        """The reply's tokens. A prompt counts once, however many placements and choices it has."""
         prompt = sum(plan.prompt.length for plan in self._plans)
         ended = [(choice.draw, choice.outcome) for choice in self.choices if choice.outcome]
         cached = sum(outcome.cached for draw, outcome in ended if not draw)

@@ -1,4 +1,4 @@
-"""A reply as `/v1/responses` writes it. It has one choice, and so one item of output."""
+"""Writes a reply in the form of `/v1/responses`. It has one choice, and so one item of output."""
 
 import itertools
 import time
@@ -11,14 +11,14 @@ from dllm_fast.serving.bodies import Body
 from dllm_fast.serving.errors import ApiError
 from dllm_fast.serving.replies import Json, Update, Usage
 
-_REPEATED: Json = {  # fields of the request, with what stands for one that it lacks
+_REPEATED: Json = {  # the request's fields that a response repeats, with their defaults
     **dict.fromkeys(("instructions", "max_output_tokens", "temperature", "top_p")),
     **{"metadata": {}, "text": {"format": {"type": "text"}}, "tools": [], "tool_choice": "auto"},
 }
 
 
-class Responses:
-    """It has the methods of `Completions`."""
+class ResponsesWriter:
+    """Writes one reply, whole or as a stream. It has the methods of `CompletionsWriter`."""
 
     def __init__(self, body: Body) -> None:
         self._key, self._numbers = uuid.uuid4().hex, itertools.count()
@@ -39,11 +39,10 @@ class Responses:
     def whole(self, updates: list[Update], usage: Usage) -> Json:
         (last,) = updates
         assert last.outcome is not None
+        incomplete = {"reason": "max_output_tokens"} if last.outcome.cut_short else None
         return self._response | {
             "status": _status(last),
-            "incomplete_details": {"reason": "max_output_tokens"}
-            if last.outcome.cut_short
-            else None,
+            "incomplete_details": incomplete,
             "output": [self._item(last)],
             "usage": {
                 "input_tokens": usage.prompt,
@@ -60,39 +59,38 @@ class Responses:
         yield self._event("in_progress", response=self._response)
 
     def events(self, update: Update) -> Iterator[bytes]:
-        self._last, item = update, self._item(update)
-        place, news = {"item_id": item["id"], "output_index": 0}, update.text[len(update.before) :]
+        self._last = update
+        item = self._item(update)
+        place = {"item_id": item["id"], "output_index": 0}
+        if update.tool is None:
+            place["content_index"] = 0
+
         if not update.before:
             empty: Json = {"content": []} if update.tool is None else {"arguments": ""}
             added = item | empty | {"status": "in_progress"}
             yield self._event("output_item.added", output_index=0, item=added)
-        yield from (self._text if update.tool is None else self._arguments)(update, news, place)
+            if update.tool is None:
+                yield self._event("content_part.added", **place, part=_part(""))
+        if new_text := update.text[len(update.before) :]:
+            if update.tool is None:
+                yield self._event("output_text.delta", **place, delta=new_text, logprobs=[])
+            else:
+                yield self._event("function_call_arguments.delta", **place, delta=new_text)
         if update.outcome is not None:
+            if update.tool is None:
+                yield self._event("output_text.done", **place, text=update.text, logprobs=[])
+                yield self._event("content_part.done", **place, part=_part(update.text))
+            else:
+                call = {"name": update.tool, "arguments": update.text}
+                yield self._event("function_call_arguments.done", **place, **call)
             yield self._event("output_item.done", output_index=0, item=item)
-
-    def _text(self, update: Update, news: str, place: Json) -> Iterator[bytes]:
-        place = place | {"content_index": 0}
-        if not update.before:
-            yield self._event("content_part.added", **place, part=_part(""))
-        if news:
-            yield self._event("output_text.delta", **place, delta=news, logprobs=[])
-        if update.outcome is not None:
-            yield self._event("output_text.done", **place, text=update.text, logprobs=[])
-            yield self._event("content_part.done", **place, part=_part(update.text))
-
-    def _arguments(self, update: Update, news: str, place: Json) -> Iterator[bytes]:
-        if news:
-            yield self._event("function_call_arguments.delta", **place, delta=news)
-        if update.outcome is not None:
-            whole = {"name": update.tool, "arguments": update.text}
-            yield self._event("function_call_arguments.done", **place, **whole)
 
     def closing(self, usage: Usage) -> Iterator[bytes]:
         yield self._event(_status(self._last), response=self.whole([self._last], usage))
 
-    def failure(self, api_error: ApiError) -> Iterator[bytes]:
-        code = "invalid_prompt" if api_error.status < 500 else "server_error"
-        failed = {"status": "failed", "error": {"code": code, "message": str(api_error)}}
+    def failure(self, error: ApiError) -> Iterator[bytes]:
+        code = "invalid_prompt" if error.status < 500 else "server_error"
+        failed = {"status": "failed", "error": {"code": code, "message": str(error)}}
         yield self._event("failed", response=self._response | failed)
 
     def _item(self, update: Update) -> Json:

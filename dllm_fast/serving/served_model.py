@@ -1,4 +1,4 @@
-"""The served model: its two names, its default settings, and a request's body as a `Plan`."""
+"""`ServedModel` combines a request's body with the server's default settings into a `Plan`."""
 
 import dataclasses
 import math
@@ -10,31 +10,33 @@ from dllm_fast.decoding.sampler import Length, Sampler, given_values
 from dllm_fast.decoding.shapes import SchemaLike
 from dllm_fast.models.model import Model
 from dllm_fast.ops.step import MAX_LENGTH
-from dllm_fast.prompts.prompt import Example, PromptTooLong, read_examples
+from dllm_fast.prompts.markup import knows_tools
+from dllm_fast.prompts.prompt import Example, PromptTooLong
 from dllm_fast.routing.options import SCORING_SETTINGS, Options
 from dllm_fast.routing.plan import Plan
-from dllm_fast.routing.query import TokenizedQuery, tokenize
 from dllm_fast.routing.resolve import NoRoomForAnswer, check_forward, resolve
 from dllm_fast.routing.settings import NAMES, SAMPLER_NAMES
 from dllm_fast.serving.bodies import Body, Query
 from dllm_fast.serving.errors import ApiError
 from dllm_fast.serving.messages import Conversation
-from dllm_fast.serving.prompting import AS_SENT, NO_WORDING, Asked, Chatted, RawPrompt
+from dllm_fast.serving.prompting import AS_SENT, NO_WORDING, ChatBuilder, PromptBuilder, RawBuilder
 from dllm_fast.serving.structure import ANY_OBJECT, Structure
-from dllm_fast.serving.templating import knows_tools
 
 MOST_PLACEMENTS = 33
 MOST_WEIGHED = 2048  # tokens of the choices, over all placements
 MOST_TRACED = 2**27  # confidences that one answer keeps until it ends
-MOST_IDLE = 2**22  # of those, in steps that take no pass, and so are all made in one turn
+MOST_IDLE = 2**22  # confidences of steps that take no pass, which are all recorded in one turn
 
 _IN_ORDER: dict[str, Any] = dict(positions=[-1], search="exhaustive", vote=None, score=None)
-_WHAT_AN_ANSWER_IS = {"choices", "schema", "regex"}
-_NOT_FROM_THE_LEFT = ("order", "ban_eos", "defer_eos")
+_ANSWER_FORMS = {"choices", "schema", "regex"}
+_UNCONSTRAINED_ONLY = ("order", "ban_eos", "defer_eos")
 
 
 class ServedModel:
-    """`defaults` are arguments of `route`, and `examples` serve a request that brings none."""
+    """A model as clients see it: under a plain name and a routed name, with default settings.
+
+    `defaults` are arguments of `route`, and `examples` serve a request that brings no examples.
+    """
 
     def __init__(
         self,
@@ -52,13 +54,14 @@ class ServedModel:
             self._defaults.pop("steps", None)
 
     def is_routed(self, name: str) -> bool:
+        """Return whether `name` is the routed name. Raise a 404 if it is neither of our names."""
         if name not in (self.name, self.routed_name):
             message = f"there is no model {name!r:.80}; use {self.name} or {self.routed_name}"
             raise ApiError(message, "model", 404, "model_not_found")
         return name == self.routed_name
 
     def continues(self, body: Body) -> bool:
-        """Whether the reply goes on from the client's own text."""
+        """Return whether the reply continues the client's own text."""
         if isinstance(chat := body.queries[0], Conversation):
             return bool(chat.prefill)
         return not self.is_routed(body.model)
@@ -68,22 +71,23 @@ class ServedModel:
         try:
             options = self._options(body)
             check_forward(self.model, options.sampler)
-            return self._plan(body, self._asked(body, query, options))
+            return self._plan(body, self._builder(body, query, options))
         except PromptTooLong as error:
             name = "gen_length" if "gen_length" in body.settings else "max_tokens"
             message = error.describe(name) if isinstance(error, NoRoomForAnswer) else str(error)
-            raise ApiError(message, body.asked_in, code="context_length_exceeded") from None
+            raise ApiError(message, body.query_field, code="context_length_exceeded") from None
         except SettingError as error:
             raise ApiError(str(error), body.field_of(error.setting)) from None
         except ValueError as error:
             raise ApiError(str(error)) from None
 
     def _options(self, body: Body) -> Options:
+        """Combine the request's settings with the defaults. The request's settings win."""
         own, flags = dict(body.settings), self._defaults
         if body.structure:
             own["schema"] = self._schema(body.structure)
-        if own.keys() & _WHAT_AN_ANSWER_IS:  # as in `_sampler`, a default gives way
-            flags = {name: x for name, x in flags.items() if name not in _WHAT_AN_ANSWER_IS}
+        if own.keys() & _ANSWER_FORMS:  # the server's own schema, regex or choices give way
+            flags = {name: x for name, x in flags.items() if name not in _ANSWER_FORMS}
             flags |= {} if "choices" in own else {"weigh": None}
         if body.ignore_eos or (body.api != "completions" and self.continues(body)):
             flags = flags | {"schema": None, "regex": None}
@@ -110,33 +114,33 @@ class ServedModel:
         return Options.read(**values | fixed)
 
     def _schema(self, structure: Structure) -> SchemaLike | None:
-        """Any object will do for `json_object`, so it keeps one that `--schema` describes."""
+        """Return the reply's schema. Any object suits `json_object`, so it keeps a `--schema`."""
         wanted, flag = structure.schema(), self.options.shape
         narrows = flag and isinstance(flag.given, dict) and flag.given.get("type") == "object"
         return flag if wanted is ANY_OBJECT and narrows else wanted
 
     def _sampler(self, own: Mapping[str, Any]) -> Sampler:
-        """A default gives way where a request's own field can't go with it."""
+        """Return the request's sampler, without the defaults that can't go with its own fields."""
         flags = given_values(self.options.sampler)
         if "choices" in own:
             flags = {name: value for name, value in flags.items() if name in SCORING_SETTINGS}
         if own.keys() & {"schema", "regex"}:
-            flags = {name: x for name, x in flags.items() if name not in _NOT_FROM_THE_LEFT}
+            flags = {name: x for name, x in flags.items() if name not in _UNCONSTRAINED_ONLY}
         if own.get("cache") == "block":
             flags.pop("share_examples", None)
         if own.get("share_examples") and flags.get("cache") == "block":
             flags["cache"] = "nested"
         return Sampler(**flags | {name: own[name] for name in own.keys() & SAMPLER_NAMES})
 
-    def _fills(self, body: Body, sampler: Sampler) -> bool:
-        """Whether the answer has no end to find, or must fill a gap."""
+    def _fills_masks(self, body: Body, sampler: Sampler) -> bool:
+        """Return whether the answer fills its masks, since it has no end to find or fills a gap."""
         return bool(body.ignore_eos or sampler.ban_eos or body.suffix or not self.model.eos_ids)
 
     def _length(self, body: Body, sampler: Sampler) -> Length:
-        """`max_tokens` is a cap, unless the answer fills its masks."""
+        """Return the answer's length. `max_tokens` only caps it, unless it fills its masks."""
         length = body.settings.get("gen_length", self._defaults.get("gen_length", "auto"))
         cap, endless = body.max_tokens, body.ignore_eos or sampler.ban_eos
-        if cap and self._fills(body, sampler) and "gen_length" not in body.settings:
+        if cap and self._fills_masks(body, sampler) and "gen_length" not in body.settings:
             if cap > MAX_LENGTH:
                 message = f"here max_tokens is the number of masks, so at most {MAX_LENGTH:,}"
                 raise ApiError(message, "max_tokens")
@@ -145,53 +149,51 @@ class ServedModel:
             return min(length, cap or length)
         return (cap or Options.gen_length) if endless else length
 
-    def _asked(self, body: Body, query: Query, options: Options) -> Asked:
+    def _builder(self, body: Body, query: Query, options: Options) -> PromptBuilder:
         model, routed = self.model, self.is_routed(body.model)
         if isinstance(query, Conversation):
-            return self._chatted(body, query, options)
+            return self._chat_builder(body, query, options)
         text, ids = (query, None) if isinstance(query, str) else ("", query)
         if not routed:
             if options.choices and (body.suffix or ids is not None):
                 raise ApiError("choices need the prompt as text, with no suffix", "choices")
-            return RawPrompt(model, options, text, ids=ids, suffix=body.suffix)
+            return RawBuilder(model, options, text, ids=ids, suffix=body.suffix)
         if ids is not None or body.suffix or not self._examples:
             raise ApiError(
                 f"{self.routed_name} takes a prompt only as text, with no suffix, on a server that "
                 f"has --examples to route it among; send a chat, or use {self.name}",
                 "model",
             )
-        return Asked(model, options, text, self._examples)
+        return PromptBuilder(model, options, text, self._examples)
 
-    def _chatted(self, body: Body, chat: Conversation, options: Options) -> Chatted:
+    def _chat_builder(self, body: Body, chat: Conversation, options: Options) -> ChatBuilder:
         in_order, structure = not self.is_routed(body.model), body.structure
-        if not in_order and chat.asked is None:
+        if not in_order and chat.query_index is None:
             message = f"{self.routed_name} routes the user's last message, and there is none"
-            raise ApiError(message, body.asked_in)
+            raise ApiError(message, body.query_field)
         changes: dict[str, Any] = {}
-        if chat.ends_with_a_result and not in_order:  # which means nothing away from its call
+        # A tool's result means nothing away from its call, so it isn't routed.
+        if not in_order and chat.with_tools and chat.with_tools[-1].role == "tool":
             in_order, changes = True, _IN_ORDER | {"score": options.score}
         native = self._knows_tools and options.chat and options.choices is None
         texts = [options.instruction, structure.instruction(listing=not native)]
         if not options.chat:  # there is no markup for a turn
-            texts += [message.text for message in chat.loose]
-        if (instruction := "\n\n".join(filter(None, texts))) != options.instruction or changes:
+            texts += [message.text for message in chat.other_turns]
+        instruction = "\n\n".join(filter(None, texts))
+        if changes or instruction != options.instruction:
             options = dataclasses.replace(options, instruction=instruction, **changes)
-        return Chatted(
-            self.model,
-            options,
-            chat.query,
-            chat.examples or self._examples,
-            chat=chat,
-            in_order=in_order,
-            tools=structure.specifications() if native else None,
+        examples = chat.examples or self._examples
+        tools = structure.specifications() if native else None
+        return ChatBuilder(
+            self.model, options, chat.query, examples, chat=chat, in_order=in_order, tools=tools
         )
 
-    def _plan(self, body: Body, asked: Asked) -> Plan:
-        model, options = self.model, asked.options
-        _check_placements(options, len(asked.examples), body)
-        query = _tokenized(asked)
+    def _plan(self, body: Body, builder: PromptBuilder) -> Plan:
+        model, options = self.model, builder.options
+        _check_placements(options, len(builder.examples), body)
+        query = builder.build()
         fixed = isinstance(body.settings.get("gen_length"), int)
-        in_full = fixed or self._fills(body, options.sampler)
+        in_full = fixed or self._fills_masks(body, options.sampler)
         if body.ignore_eos:  # nothing but the client's own stop strings ends the answer
             stop = query.prompt.stop if body.settings.get("stop") else ()
             query = query._replace(prompt=dataclasses.replace(query.prompt, end_ids=(), stop=stop))
@@ -212,25 +214,12 @@ class ServedModel:
         return plan
 
 
-def _tokenized(asked: Asked) -> TokenizedQuery:
-    if asked.options.choices is not None:
-        prompt, choices, *_ = tokenize(asked.model, asked.query, asked.examples, asked.options)
-        assert choices is not None
-        if choices.blank is not None:
-            choices = dataclasses.replace(choices, blank=asked.blank().reword(choices.blank))
-        return TokenizedQuery(asked.reword(prompt), choices)
-    outputs = [example[-1] for example in read_examples(asked.examples, asked.options.template)]
-    if isinstance(asked, Chatted) and asked.in_order and asked.chat.examples:
-        return TokenizedQuery(asked.prompt(), replies=outputs)
-    return TokenizedQuery(asked.prompt(), outputs=outputs)
-
-
 def _check_placements(options: Options, shots: int, body: Body) -> None:
     if (placements := len(options.positions or range(shots + 1))) > MOST_PLACEMENTS:
         raise ApiError(
             f"a request may have {MOST_PLACEMENTS} placements, and this one has {placements}; "
             "send fewer turns, or choose among them with positions",
-            "positions" if options.positions else body.asked_in,
+            "positions" if options.positions else body.query_field,
         )
 
 

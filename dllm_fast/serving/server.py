@@ -1,4 +1,4 @@
-"""HTTP: the routes, the key, the queue, and a client's or the server's leaving."""
+"""The HTTP server: its routes, its API key, its queue, and how requests and the server end."""
 
 import asyncio
 import contextlib
@@ -7,7 +7,7 @@ import hmac
 import logging
 import signal
 import time
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from types import FrameType
 
@@ -26,38 +26,42 @@ from dllm_fast.checks import SettingError
 from dllm_fast.engine.budget import RowTooLarge
 from dllm_fast.engine.thread import EngineThread
 from dllm_fast.serving.bodies import MOST_BYTES, Body, read_body
-from dllm_fast.serving.completions import Completions
+from dllm_fast.serving.completions import CompletionsWriter
 from dllm_fast.serving.errors import ApiError
 from dllm_fast.serving.fields import Api
 from dllm_fast.serving.metrics import Metrics
 from dllm_fast.serving.replies import Json, Reply
-from dllm_fast.serving.responses import Responses
+from dllm_fast.serving.responses import ResponsesWriter
 from dllm_fast.serving.served_model import ServedModel
 
 # A client that stalls must hold neither the queue nor the exit.
 BODY_SECONDS = 30.0  # to send its request
 READ_SECONDS = 30.0  # to take what has been written to it
 _KEEP_ALIVE = 75  # seconds: longer than a client or nginx keeps an idle connection
-_LEFT = 499
+_CLIENT_LEFT = 499  # the status that the metrics record, as nginx does
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 _UNBUFFERED = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
+_Writer = CompletionsWriter | ResponsesWriter
+
 
 class Server(uvicorn.Server):
-    """`max_queue` bounds the requests that wait or run. Pages of `origins` may call it.
+    """Serves a model behind the OpenAI API.
 
-    `run` returns once it has been stopped, or the device has failed.
+    `max_queue` bounds the requests that wait or run, and browsers may call the server from pages of
+    `origins`. `run` returns once the server has been stopped, or the device has failed.
     """
 
     def __init__(
         self,
-        served: ServedModel,
+        served_model: ServedModel,
         engine: EngineThread,
         key: str | None,
         max_queue: int,
         origins: Sequence[str] = (),
     ) -> None:
-        self.served, self.engine, self.metrics = served, engine, Metrics(engine.core, served.model)
+        self.served_model, self.engine = served_model, engine
+        self.metrics = Metrics(engine.core, served_model.model)
         # Two threads, so that one slow request stalls nobody. More would starve the engine's.
         self.preparing = ThreadPoolExecutor(2, "dllm-fast tokenizer")
         self._key, self._max_queue, self._held = key, max_queue, 0
@@ -65,9 +69,9 @@ class Server(uvicorn.Server):
 
         app = fastapi.FastAPI(openapi_url=None, exception_handlers={HTTPException: self._no_route})
         self._routes = {
-            "POST /v1/chat/completions": functools.partial(self._exchange, "chat"),
-            "POST /v1/completions": functools.partial(self._exchange, "completions"),
-            "POST /v1/responses": functools.partial(self._exchange, "responses"),
+            "POST /v1/chat/completions": functools.partial(self._reply, "chat"),
+            "POST /v1/completions": functools.partial(self._reply, "completions"),
+            "POST /v1/responses": functools.partial(self._reply, "responses"),
             "GET /v1/models": self._models,
             "GET /v1/models/NAME": self._models,
             "GET /health": self._health,
@@ -85,14 +89,14 @@ class Server(uvicorn.Server):
                 expose_headers=["Retry-After"],
             )
         config = uvicorn.Config(
-            app, http=_Link, log_level="warning", access_log=False, timeout_keep_alive=_KEEP_ALIVE
+            app, http=_Http, log_level="warning", access_log=False, timeout_keep_alive=_KEEP_ALIVE
         )
         super().__init__(config)
         # A replica that fails at once would attract all of a proxy's traffic.
         engine.lost.add_done_callback(lambda _: setattr(self, "should_exit", True))
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        """As uvicorn's own, but the signal isn't raised again, so a clean exit has status 0."""
+        """Stop as uvicorn does, but don't raise the signal again, so a clean exit has status 0."""
         self.force_exit, self.should_exit = self.should_exit and sig == signal.SIGINT, True
 
     def check_key(self, http: fastapi.Request) -> None:
@@ -105,7 +109,7 @@ class Server(uvicorn.Server):
             raise ApiError(message, status=401, code="invalid_api_key")
 
     @contextlib.contextmanager
-    def holding_a_place(self) -> Iterator[None]:
+    def queue_place(self) -> Iterator[None]:
         if self._held >= self._max_queue:
             raise ApiError("the queue is full; try again", status=429, code="rate_limit_exceeded")
         self._held += 1
@@ -114,19 +118,19 @@ class Server(uvicorn.Server):
         finally:
             self._held -= 1
 
-    async def _exchange(self, api: Api, http: fastapi.Request) -> Response:
-        return _Exchange(self, api, http)
+    async def _reply(self, api: Api, http: fastapi.Request) -> Response:
+        return _ReplyHandler(self, api, http)
 
     async def _models(self, http: fastapi.Request) -> Response:
         facts = {"object": "model", "created": self._began, "owned_by": "dllm-fast"}
         try:
             self.check_key(http)
             if name := http.path_params.get("name"):
-                self.served.is_routed(name)
+                self.served_model.is_routed(name)  # refuses an unknown name
                 return _json({"id": name, **facts})
-        except ApiError as api_error:
-            return _refused(api_error)
-        names = self.served.name, self.served.routed_name
+        except ApiError as error:
+            return _refused(error)
+        names = self.served_model.name, self.served_model.routed_name
         return _json({"object": "list", "data": [{"id": name, **facts} for name in names]})
 
     async def _health(self, _: fastapi.Request) -> Response:
@@ -140,12 +144,11 @@ class Server(uvicorn.Server):
 
     async def _no_route(self, _: fastapi.Request, error: HTTPException) -> Response:
         message = f"{error.detail}; the routes are {', '.join(self._routes)}"
-        api_error = ApiError(message, status=error.status_code)
-        return _json(api_error.to_dict(), api_error.status, dict(error.headers or {}))
+        return _refused(ApiError(message, status=error.status_code), error.headers)
 
 
-class _Link(H11Protocol):
-    """A connection that is dropped once something has lain unsent for `READ_SECONDS`."""
+class _Http(H11Protocol):
+    """An HTTP connection that is dropped once data has lain unsent for `READ_SECONDS`."""
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -162,19 +165,19 @@ class _Link(H11Protocol):
             self._stalled.cancel()
 
 
-class _Exchange(Response):
-    """One request for a reply, from its first byte until it is answered or its client has left."""
+class _ReplyHandler(Response):
+    """Handles one request, from its first byte until it is answered or its client has left."""
 
     def __init__(self, server: Server, api: Api, http: fastapi.Request) -> None:
         self._server, self._api, self._http = server, api, http
-        self._status, self._began = _LEFT, time.perf_counter()
+        self._status, self._began = _CLIENT_LEFT, time.perf_counter()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             self._server.check_key(self._http)
-            body = read_body(await _upload(self._http), self._api)
+            body = read_body(await _receive_body(self._http), self._api)
             answering = asyncio.create_task(self._answer(body, send))
-            leaving = asyncio.create_task(_departure(receive))
+            leaving = asyncio.create_task(_wait_for_disconnect(receive))
             leaving.add_done_callback(lambda _: answering.cancel())
             try:
                 await answering
@@ -183,36 +186,35 @@ class _Exchange(Response):
         except (ClientDisconnect, asyncio.CancelledError):
             pass  # nobody is left to tell
         except Exception as error:
-            await _refused(self._api_error(error))(scope, receive, send)
+            await _refused(self._record_error(error))(scope, receive, send)
         finally:
             self._server.metrics.requests.labels(self._status).inc()
 
     async def _answer(self, body: Body, send: Send) -> None:
-        server, served, loop = self._server, self._server.served, asyncio.get_running_loop()
-        served.is_routed(body.model)  # an unknown name takes no place
-        writer = Responses(body) if body.api == "responses" else Completions(body)
-        with server.holding_a_place():
+        server, loop = self._server, asyncio.get_running_loop()
+        server.served_model.is_routed(body.model)  # refuses an unknown name before it is queued
+        writer = ResponsesWriter(body) if body.api == "responses" else CompletionsWriter(body)
+        with server.queue_place():
             plans = [  # one by one, so that requests take turns here too
-                await loop.run_in_executor(server.preparing, served.plan, body, query)
+                await loop.run_in_executor(server.preparing, server.served_model.plan, body, query)
                 for query in body.queries
             ]
-            reply = Reply(server.engine, body, plans, served.continues(body))
+            reply = Reply(server.engine, body, plans, server.served_model.continues(body))
             try:
                 if body.stream:
                     events = self._events(reply, writer)
                     response = StreamingResponse(events, 200, _UNBUFFERED, "text/event-stream")
                     await response.stream_response(send)
                 else:
-                    updates = [update async for update in reply.updates()]
-                    updates.sort(key=lambda update: update.choice)
-                    ended = [update for update in updates if update.outcome]
+                    ended = [update async for update in reply.updates() if update.outcome]
+                    ended.sort(key=lambda update: update.choice)
                     whole = _json(writer.whole(ended, reply.usage))
-                    self._finished(reply)
+                    self._record_success(reply)
                     await whole(self._http.scope, self._http.receive, send)
             finally:
                 reply.cancel()
 
-    async def _events(self, reply: Reply, writer: Completions | Responses) -> AsyncIterator[bytes]:
+    async def _events(self, reply: Reply, writer: _Writer) -> AsyncIterator[bytes]:
         first = True
         try:
             yield b"".join(writer.opening())
@@ -221,13 +223,17 @@ class _Exchange(Response):
                     self._server.metrics.first_text_seconds.observe(self._seconds())
                 first = False
                 yield b"".join(writer.events(update))
-            self._finished(reply)
+            self._record_success(reply)
             yield b"".join(writer.closing(reply.usage))
-        except Exception as error:  # the status line has gone, so this is an event
-            yield b"".join(writer.failure(self._api_error(error)))
+        except Exception as error:  # the status line has been sent, so the error is an event
+            yield b"".join(writer.failure(self._record_error(error)))
 
-    def _api_error(self, error: Exception) -> ApiError:
-        """Only two faults of a client's show in the engine: its size, and its grammar's cost."""
+    def _record_error(self, error: Exception) -> ApiError:
+        """Note the error's status for the metrics, and return the error that the client sees.
+
+        Only two of a client's faults show as late as in the engine: a row that is too large, and a
+        grammar that costs too much. Any other error from there is the model's.
+        """
         grammar = isinstance(error, SettingError) and error.setting in ("schema", "regex")
         if grammar or isinstance(error, RowTooLarge):
             error = ApiError(str(error))
@@ -237,7 +243,7 @@ class _Exchange(Response):
         self._status = error.status
         return error
 
-    def _finished(self, reply: Reply) -> None:
+    def _record_success(self, reply: Reply) -> None:
         metrics, self._status = self._server.metrics, 200
         metrics.reply_seconds.observe(self._seconds())
         for kind, tokens in reply.usage._asdict().items():
@@ -247,7 +253,7 @@ class _Exchange(Response):
         return time.perf_counter() - self._began
 
 
-async def _upload(http: fastapi.Request) -> bytes:
+async def _receive_body(http: fastapi.Request) -> bytes:
     data, declared = bytearray(), int(http.headers.get("content-length", 0))
     try:
         async with asyncio.timeout(BODY_SECONDS):
@@ -261,14 +267,14 @@ async def _upload(http: fastapi.Request) -> bytes:
     raise ApiError(f"the body may have at most {MOST_BYTES:,} bytes", status=413)
 
 
-async def _departure(receive: Receive) -> None:
+async def _wait_for_disconnect(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
 
 
-def _refused(api_error: ApiError) -> Response:
-    return _json(api_error.to_dict(), api_error.status, _HEADERS.get(api_error.status))
+def _refused(error: ApiError, headers: Mapping[str, str] | None = None) -> Response:
+    return _json(error.to_dict(), error.status, headers or _HEADERS.get(error.status))
 
 
-def _json(content: Json, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+def _json(content: Json, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
     return Response(msgspec.json.encode(content), status, headers, "application/json")

@@ -1,4 +1,4 @@
-"""Response formats and tools: the schema that a reply must match, and the call that it holds."""
+"""Turns a request's response format and tools into a schema, and finds a reply's tool call."""
 
 import json
 from collections.abc import Mapping
@@ -68,6 +68,7 @@ class Format(_Schema):
             raise ValueError("json_schema needs a schema")
 
     def read(self) -> Json | bool | None:
+        """Return the schema that this format asks for, or None for free text."""
         if self.type == "json_schema":
             return (self.json_schema or self).schema
         return ANY_OBJECT if self.type == "json_object" else None
@@ -79,9 +80,11 @@ class Text(Struct, omit_defaults=True):
 
 @dataclass(frozen=True)
 class Structure:
+    """The format and the tools of a request. It is false if the request has neither."""
+
     format: Json | bool | None = None  # the schema of a reply that calls no tool
-    tools: tuple[_Function, ...] = ()  # that it may call
-    required: bool = False  # it must call one
+    tools: tuple[_Function, ...] = ()  # the tools that the reply may call
+    required: bool = False  # the reply must call a tool
     purpose: str = ""  # the format's description
 
     @classmethod
@@ -91,15 +94,14 @@ class Structure:
         if len(tools) < len(fields.get("tools", ())):
             raise ApiError("two tools have the same name", "tools")
         mode, names = fields.get("tool_choice", "auto"), list(tools)
-        if isinstance(choice := mode, ToolChoice):
-            allowed = choice.allowed_tools or choice
-            named = [choice] if choice.type == "function" else allowed.tools or ()
-            mode = "required" if choice.type == "function" else allowed.mode
+        if isinstance(mode, ToolChoice):
+            allowed = mode.allowed_tools or mode
+            named = [mode] if mode.type == "function" else allowed.tools or ()
+            mode = "required" if mode.type == "function" else allowed.mode
             names = list(dict.fromkeys((each.function or each).name for each in named))
         if unknown := [name for name in names if name not in tools]:
-            raise ApiError(
-                f"tool_choice names {unknown[0]!r}, which is not in tools", "tool_choice"
-            )
+            message = f"tool_choice names {unknown[0]!r}, which is not in tools"
+            raise ApiError(message, "tool_choice")
         if mode == "required" and not names:
             raise ApiError("tool_choice requires a call, and there are no tools", "tool_choice")
         offered = () if mode == "none" else tuple(tools[name] for name in names)
@@ -110,33 +112,32 @@ class Structure:
         return bool(self.tools) or self.format is not None
 
     @property
-    def insists(self) -> bool:
-        """Whether free text is no answer."""
+    def requires_json(self) -> bool:
+        """Whether the reply must be JSON, and so can't be free text."""
         return self.required or self.format is not None
 
     @property
     def _wraps(self) -> bool:
-        """Beside calls, a value has a wrapper too. Or an open format would admit false calls."""
+        """Whether a value is wrapped as {"reply": ...}, so that it can't pass for a tool call."""
         return bool(self.tools) and self.format is not None and not self.required
 
     def schema(self) -> SchemaLike | None:
-        """An `$id` keeps each part's references within that part."""
+        """Return the schema of the whole reply. An `$id` keeps a part's references in that part."""
         if not self.tools:
             return self.format
-        forms: list[Any] = [*map(_call_of, self.tools)]
+        forms: list[Any] = [*map(_call_schema, self.tools)]
         if self._wraps:
-            own = self.format
-            forms.append(
-                _object(reply=own | {"$id": "urn:reply"} if isinstance(own, dict) else own)
-            )
-        return {"anyOf": forms} if self.insists else OrText({"anyOf": forms})
+            own = {"$id": "urn:reply"}
+            reply = self.format | own if isinstance(self.format, dict) else self.format
+            forms.append(_object(reply=reply))
+        return {"anyOf": forms} if self.requires_json else OrText({"anyOf": forms})
 
     def specifications(self) -> list[Json]:
-        """As chat templates take them."""
+        """Return the tools in the form that chat templates take."""
         return [{"type": "function", "function": _described(tool)} for tool in self.tools]
 
     def instruction(self, listing: bool) -> str:
-        """It has a `listing` of the tools, unless the chat template writes one."""
+        """Return the text that tells the model how to reply. With `listing`, it lists the tools."""
         if not self.tools:
             return self.purpose
         lines = (json.dumps(_described(tool), ensure_ascii=False) for tool in self.tools)
@@ -147,7 +148,10 @@ class Structure:
         return "\n".join([*listed, f"{_HOW_TO_CALL} {when}"])
 
     def read(self, text: str, *, final: bool, cut_short: bool) -> tuple[str | None, str]:
-        """The tool that `text` calls and the arguments so far, or None and what is surely text."""
+        """Return the tool that `text` calls and its arguments so far, or None and the text.
+
+        Text that may yet become a call is held back, unless it is `final`.
+        """
         openings = {tool.name: call_opening(str(tool.name)) for tool in self.tools}
         for name, opening in (openings | ({None: _REPLY} if self._wraps else {})).items():
             if text.startswith(opening):
@@ -159,11 +163,11 @@ class Structure:
 
 
 def _described(tool: _Function) -> Json:
-    parameters = {"type": "object", "properties": {}} if not tool.parameters else tool.parameters
+    parameters = tool.parameters or {"type": "object", "properties": {}}
     return {"name": tool.name, "description": tool.description or "", "parameters": parameters}
 
 
-def _call_of(tool: _Function) -> Json:
+def _call_schema(tool: _Function) -> Json:
     parameters = {"type": "object"} | _described(tool)["parameters"]
     try:
         if parameters["type"] != "object":

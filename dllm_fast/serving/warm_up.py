@@ -1,4 +1,4 @@
-"""Small requests of each kind, so that no client pays for compiling kernels or capturing graphs."""
+"""Warms the server up, so that no client waits while kernels compile or graphs are captured."""
 
 import contextlib
 import dataclasses
@@ -30,13 +30,14 @@ SHAPES_SECONDS = 5.0
 _PROBED = 96  # masks: enough for an automatic length to ask the model
 
 
-def warm_up(served: ServedModel, engine: EngineThread) -> None:
-    """A fault of the model's is raised here, before any client meets it."""
-    model, own, backend = served.model, served.options.sampler, served.options.backend
+def warm_up(served_model: ServedModel, engine: EngineThread) -> None:
+    """Run a small request of each kind. A fault of the model's shows here, before any client."""
+    model, options = served_model.model, served_model.options
+    own, backend = options.sampler, options.backend
     prompt = Prompt(query=[model.mask_id] * 4, examples=[[model.mask_id] * 4])
     samplers = [own, *(dataclasses.replace(own, temperature=1.0, top_p=p) for p in (None, 0.9))]
-    if isinstance(model.forward, CachingForward) and (model.forward.graphed or served.options.fast):
-        # The first cached request has the whole arena made, and its graphs captured.
+    if isinstance(model.forward, CachingForward) and (model.forward.graphed or options.fast):
+        # The first cached request allocates the whole KV cache, and captures its graphs.
         samplers.insert(0, Sampler(share_examples=True, threshold=0.9))
 
     def decode(cap: int = 1, **settings: Any) -> Program:
@@ -58,18 +59,19 @@ def warm_up(served: ServedModel, engine: EngineThread) -> None:
     for fields in (b"", b', "regex": "a"'):
         chat = read_body(b'{"model": "", "input": "?"%b}' % fields, "responses")
         with contextlib.suppress(ApiError):
-            served.plan(dataclasses.replace(chat, model=served.name), chat.queries[0])
+            served_model.plan(dataclasses.replace(chat, model=served_model.name), chat.queries[0])
 
 
 def _each_shape(model: Model, width: int, most: int) -> Program[None]:
-    """A pass of each size for which oneDNN writes code and keeps it, while `SHAPES_SECONDS` last.
+    """Run a pass of each size for which oneDNN generates code, for up to `SHAPES_SECONDS`.
 
-    Left to the traffic, the rare sizes would make memory creep up for hours.
+    oneDNN keeps that code, so if the rare sizes were left to the traffic, memory would creep up for
+    hours.
     """
     consumer, end = LogProbabilities(1, 0.0, False, None), time.monotonic() + SHAPES_SECONDS
     tokens = 1
     while tokens <= most and time.monotonic() < end:
         row = BatchRow(np.full(tokens, model.mask_id), np.arange(tokens))
-        scoring_row = ScoringRow((row,), np.zeros((tokens, 1), np.int64), consumer, lambda _: None)
-        yield ScoringWork([scoring_row], 1, tokens)
+        ids = np.zeros((tokens, 1), np.int64)
+        yield ScoringWork([ScoringRow((row,), ids, consumer, lambda _: None)], 1, tokens)
         tokens += 1 + _spare_rows(tokens + 1, width)

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from dllm_fast import Engine, Model, Prompt, Race, Router, Sampler, decode, log_likelihood, route
 from dllm_fast import route_many as many
 from dllm_fast.engine.model_runner import ModelRunner
-from dllm_fast.integrations.lm_eval.contexts import Contexts
+from dllm_fast.integrations.lm_eval.contexts import ContextParser
 from dllm_fast.models.forward import transformer
 from dllm_fast.models.forward.modernbert import ModernBert
 from dllm_fast.prompts.sharing import shared_layout
@@ -257,7 +257,7 @@ def test_the_stand_in_is_the_first_example_with_its_outputs_masked():
     assert "one<|eot_id|>" in turn
     assert "\n\n__" in turn
     context = "Q: a\nA: 12\n\nQ: b\nA: 3\n\nQ: c\nA:"
-    prompt, _ = Contexts(model, "Q:", "\n\n", False).prompt(context, [], 4)
+    prompt, _ = ContextParser(model, "Q:", "\n\n", False).prompt(context, [], 4)
     assert stand_in(model, prompt) == "Q: a\nA: __\n\n"
 
 

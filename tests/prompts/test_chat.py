@@ -156,3 +156,8 @@ def test_a_template_whose_turns_differ_is_refused():
     numbered = "{% for m in messages %}{{ loop.index }}. {{ m.content }}{% endfor %}"
     with pytest.raises(ValueError, match="every turn alike"):
         route(chatting("llada", numbered), "q", EXAMPLES, 2, chat=True)
+
+
+def test_a_template_that_fails_as_a_program_is_refused():
+    with pytest.raises(ValueError, match="the chat template refuses this conversation"):
+        Prompt.from_text(chatting("llada", "{{ messages[0].content + 1 }}"), "q", chat=True)

@@ -121,3 +121,12 @@ def test_a_templated_prompt_is_answered_as_its_ids_are(served, pocket):
     text = templated(pocket, MESSAGES)
     _, reply = served.ask(TEXT, dict(model="m", prompt=text, max_tokens=12, steps=3))
     assert reply["choices"][0]["text"] == "FDEADCBE"
+
+
+def test_a_refusal_that_a_client_sends_back_is_the_text_of_its_message(pocket):
+    def ids(content):
+        first, reply, query = chat("uau")
+        messages = [first, reply | {"content": content}, query]
+        return before_the_masks(request_of(pocket, messages=messages))
+
+    assert ids([{"type": "refusal", "refusal": "No."}]) == ids("No.")

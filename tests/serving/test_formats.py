@@ -183,7 +183,7 @@ def test_arguments_are_sent_as_they_come_and_the_calls_own_brace_never():
 
 
 def test_nothing_is_sent_of_a_call_that_may_be_decoded_again(wishing):
-    model, sent = wishing(CALL).server.served.model, []
+    model, sent = wishing(CALL).server.served_model.model, []
     settings = Options.read(gen_length="auto", stop="a", schema=OrText({"type": "object"}))
     query = TokenizedQuery(Prompt([5], stop=["a"]), outputs=["{}"])
     request = with_length(resolve(model, query, (), settings, cap=10), 9)

@@ -1,4 +1,4 @@
-"""The model arguments of lm-eval's command line, in our own names and types."""
+"""Converts the model arguments of lm-eval's command line to our own names and types."""
 
 import difflib
 import re
@@ -15,12 +15,8 @@ from dllm_fast.prompts.wording import Wording
 from dllm_fast.routing.settings import NAMES, SAMPLER_NAMES
 
 # The harness words the prompt itself.
-_SETTINGS = (NAMES | SAMPLER_NAMES) - {
-    "sampler",
-    "choices",
-    "weigh",
-    *(f.name for f in settings_of(Wording)),
-}
+_WORDING = {field.name for field in settings_of(Wording)}
+_SETTINGS = (NAMES | SAMPLER_NAMES) - _WORDING - {"sampler", "choices", "weigh"}
 # The arguments of the official scripts and their forks: these are ours by another name.
 _RENAMED = {
     "model_path": "pretrained",
@@ -50,7 +46,8 @@ def in_our_names(given: Mapping[str, Any], parameters: Collection[str]) -> dict[
     known = {*_SETTINGS, *parameters}
     ours: dict[str, Any] = {}
     for name, value in given.items():
-        if (own := _RENAMED.get(name, name)) not in known:
+        own = _RENAMED.get(name, name)
+        if own not in known:
             nearest = (f"did you mean {n}=?" for n in difflib.get_close_matches(name, known, 1))
             advice = _INSTEAD.get(name) or next(nearest, "see help(RoutedLM)")
             raise ValueError(f"unknown model argument {name!r}; {advice}")

@@ -1,4 +1,4 @@
-"""A few-shot context that lm-evaluation-harness has already worded, taken apart into a `Prompt`."""
+"""Takes apart a few-shot context that lm-evaluation-harness has worded, and builds a `Prompt`."""
 
 import dataclasses
 import json
@@ -9,25 +9,25 @@ from typing import NamedTuple
 
 from dllm_fast.models.model import FAMILIES, Model
 from dllm_fast.models.tokens import Ids, unspelled
-from dllm_fast.prompts.chat import read_chat
+from dllm_fast.prompts.chat import chat_fields
 from dllm_fast.prompts.choices import continuations
 from dllm_fast.prompts.cutting import FewShot
 from dllm_fast.prompts.masking import without_outputs
-from dllm_fast.prompts.prompt import Prompt, PromptTooLong, continued, keeps_space
+from dllm_fast.prompts.prompt import Prompt, PromptTooLong, begin_answer, keeps_space
 
 _CHAT = '{"dllm_fast chat": '
 
 
 def pack_chat(messages: list[dict[str, str]]) -> str:
-    """A context must be one string. Once rendered, turns couldn't be told from users' text."""
+    """Pack a chat as JSON. A context must be one string, and rendering would lose the turns."""
     return f"{_CHAT}{json.dumps(messages, ensure_ascii=False)}}}"
 
 
 def split_context(context: str, marker: str, separator: str) -> tuple[str, list[str], str]:
-    """The description, the examples and the query. Joined, they are `context` again.
+    """Return the description, the examples and the query, which join to `context` again.
 
-    The first marker to open a line starts an example; later ones must follow `separator`. If it
-    opens none, all is query.
+    The first marker that opens a line starts an example, and later markers must follow `separator`.
+    If the marker opens no line, the whole context is the query.
     """
     if not marker:
         return _split_unmarked(context, separator)
@@ -40,7 +40,7 @@ def split_context(context: str, marker: str, separator: str) -> tuple[str, list[
 
 
 def _split_unmarked(context: str, separator: str) -> tuple[str, list[str], str]:
-    """A query's last line, such as "Answer:", also opens the last line of each example."""
+    """Split by the query's last line, such as "Answer:", which each example repeats."""
     *pieces, query = re.split(f"(?<={re.escape(separator)})(?=\\S)", context)
     if (cue := _cue(query)) is None:
         return "", pieces, query
@@ -48,41 +48,45 @@ def _split_unmarked(context: str, separator: str) -> tuple[str, list[str], str]:
     examples = [""]
     for piece in pieces:
         examples[-1] += piece
-        examples += [""] * (cue in piece)
+        if cue in piece:
+            examples.append("")
     return description, examples[:-1], examples[-1] + query
 
 
 def _cue(text: str) -> str | None:
-    """The last of several lines, with the newline before it."""
+    """Return the last line with the newline before it, or None if there is only one line."""
     earlier, newline, line = text.rstrip().rpartition("\n")
     return newline + line if earlier else None
 
 
-class Continued(NamedTuple):
-    """A context and its continuations."""
+class ScoredContext(NamedTuple):
+    """A tokenized context, and the ids of the continuations that are scored after it."""
 
     prompt: Prompt
-    last: Prompt  # as the official evaluations have it, with no separator after the answer
-    answers: list[tuple[int, ...]]
-    shots: int  # before any were dropped to make room
+    last: Prompt  # for the query last: no separator follows the answer, as in the official scripts
+    answers: list[Ids]
+    shots: int  # the number of examples, before any were dropped to make room
 
 
 @dataclass(frozen=True)
-class Contexts:
+class ContextParser:
+    """Turns the harness's contexts, whether plain text or packed chats, into prompts."""
+
     model: Model
     marker: str
     separator: str
     last_only: bool  # the query stays last, so examples that aren't found do no harm
 
     def prompt(self, context: str, stop: list[str], gen_length: int) -> tuple[Prompt, list[str]]:
-        """One that leaves room for the answer, and the output of each example in the context."""
+        """Return a prompt that leaves room for the answer, and the output of each example."""
         read = self._chat if context.startswith(_CHAT) else self._plain
         prompt, bare_opening, outputs = read(context)
         prompt = dataclasses.replace(prompt, stop=(*prompt.stop, *stop))
         return self._fitted(prompt, bare_opening, gen_length), outputs
 
-    def scored(self, context: str, texts: list[str]) -> Continued:
-        model, is_chat, bare = self.model, context.startswith(_CHAT), context.rstrip()
+    def scored(self, context: str, texts: list[str]) -> ScoredContext:
+        model, bare = self.model, context.rstrip()
+        is_chat = context.startswith(_CHAT)
         prompt, bare_opening, outputs = (self._chat if is_chat else self._plain)(bare)
         spaced = [" " * prompt._spaces + context[len(bare) :] + text for text in texts]
         ids = continuations(model.tokenizer, prompt.query, spaced)
@@ -90,9 +94,10 @@ class Contexts:
         end = model.eos_ids[:1] if FAMILIES[model.family].ends_scored else ()
         prompt = self._fitted(prompt, bare_opening, max(map(len, ids)) + len(end))
         last = dataclasses.replace(prompt, after=end, closing=() if is_chat else prompt.closing)
-        return Continued(prompt, last, ids, len(outputs))
+        return ScoredContext(prompt, last, ids, len(outputs))
 
     def _plain(self, context: str) -> tuple[Prompt, tuple[int, ...], list[str]]:
+        """Return the prompt, its opening without the description, and the examples' outputs."""
         model = self.model
         description, examples, query = split_context(context, self.marker, self.separator)
         if context and not (examples or self.last_only):
@@ -125,17 +130,18 @@ class Contexts:
             lambda x, y: ids.another(x + y + tail), (head, output), self.model.mask_id
         )
 
-    def _signs(self, text: str) -> tuple[int, bool]:
-        """How many lines the marker opens, and whether the last line's text opens an earlier one.
+    def _signs_of_examples(self, text: str) -> tuple[int, bool]:
+        """Return how many lines the marker opens, and whether the last line opens an earlier line.
 
-        The harness doesn't say how many examples it gave, but they repeat the query's two ends.
+        The harness doesn't say how many examples it gave, but examples start and end as the query
+        does.
         """
         marks = self.marker and re.findall(f"^{re.escape(self.marker)}", text, re.MULTILINE)
         cue = _cue(text)
         return len(marks), cue is not None and text.count(cue) > 1
 
     def _check_zero_shot(self, context: str) -> None:
-        marks, repeats = self._signs(context)
+        marks, repeats = self._signs_of_examples(context)
         absent = f"no line of the context starts with the marker {self.marker!r}"
         cure = "set marker= to the text that starts each example, or to nothing if they share none"
         if self.marker and not marks and repeats and self.separator in context.rstrip():
@@ -162,7 +168,7 @@ class Contexts:
             raise ValueError(
                 f"the examples share the query's turn of the chat, so it can't be routed; {cure}"
             )
-        marks, repeats = self._signs(query)
+        marks, repeats = self._signs_of_examples(query)
         if marks > 1 or repeats:
             warnings.warn(
                 f"examples seem to share the query's turn of the chat, so it is not routed; {cure}",
@@ -170,6 +176,7 @@ class Contexts:
             )
 
     def _chat(self, context: str) -> tuple[Prompt, tuple[int, ...], list[str]]:
+        """Return what `_plain` does, for a context that `pack_chat` made."""
         (messages,) = json.loads(context).values()
         roles = "".join(f"{message['role']} " for message in messages)
         if not re.fullmatch("(system )?(user assistant )*user (assistant )?", roles):
@@ -180,10 +187,10 @@ class Contexts:
         query, pairs = texts.pop(), list(zip(texts[::2], texts[1::2], strict=True))
         if not (pairs or self.last_only):
             self._check_one_turn(query)
-        turns = read_chat(self.model, query, pairs, instruction, None)
-        prompt = continued(self.model, Prompt._from_turns(turns), begun)
-        bare = read_chat(self.model, query, [], "", None) if instruction else turns
-        return prompt, min(bare.opening, turns.opening, key=len), texts[1::2]
+        prompt = Prompt(**chat_fields(self.model, query, pairs, instruction))
+        bare = Prompt(**chat_fields(self.model, query, [], "")) if instruction else prompt
+        bare_opening = min(tuple(bare.opening), tuple(prompt.opening), key=len)
+        return begin_answer(self.model, prompt, begun), bare_opening, texts[1::2]
 
     def _fitted(self, prompt: Prompt, bare_opening: tuple[int, ...], gen_length: int) -> Prompt:
         """Drop the earliest examples, then the description, then the start of the query."""
@@ -210,7 +217,7 @@ class Contexts:
 
 
 def _check_continuations(model: Model, texts: list[str], ids: list[tuple[int, ...]]) -> None:
-    """One odd document shouldn't end a benchmark, so what can be scored only draws a warning."""
+    """Refuse an empty continuation. Others only warn, so one odd document can't end a benchmark."""
     if () in ids:
         raise ValueError(f"the continuation {texts[ids.index(())]!r} is empty: it has no token")
     if any(model.tokenizer.unk_token_id in own for own in ids):

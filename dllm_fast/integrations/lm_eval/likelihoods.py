@@ -11,7 +11,7 @@ import numpy as np
 from dllm_fast.checks import check_int
 from dllm_fast.decoding.scores import best
 from dllm_fast.engine.jobs import Program
-from dllm_fast.integrations.lm_eval.contexts import Contexts
+from dllm_fast.integrations.lm_eval.contexts import ContextParser
 from dllm_fast.models.model import Model
 from dllm_fast.prompts.prompt import Prompt
 from dllm_fast.routing.estimators import Candidate, Estimator, Likelihoods, finite, likelihoods
@@ -21,21 +21,21 @@ from dllm_fast.routing.resolve import resolve
 
 def multiple_choice(
     pairs: Sequence[tuple[str, str]],
-    contexts: Contexts,
+    parser: ContextParser,
     options: Options,
     estimator: Estimator,
 ) -> Program[list[tuple[float, bool]]]:
     """Return the likelihood of each pair's continuation, and whether it is the greedy one."""
     texts = defaultdict(list)
-    for context, text in dict.fromkeys(pairs):  # a repeated one must not be its own rival
+    for context, text in dict.fromkeys(pairs):  # a repeated choice must not be its own rival
         texts[context].append(text)
     asked = [(context, text) for context, own in texts.items() for text in own]
-    read = [contexts.scored(context, own) for context, own in texts.items()]
+    read = [parser.scored(context, own) for context, own in texts.items()]
     fullest = max((scored.prompt for scored in read), key=lambda prompt: len(prompt.examples))
     if len(fullest.examples) < read[0].shots or not any(texts):
         nearest = nearest_positions(options.positions, len(fullest.examples))
         options = replace(options, positions=nearest)
-    plan = resolve(contexts.model, fullest, (), options, in_full=True)
+    plan = resolve(parser.model, fullest, (), options, in_full=True)
     positions = plan.positions
     estimator = Estimator.of(plan, estimator.method, estimator.samples, estimator.greedy)
     if len(asked) == 1 and len(positions) > 1:
@@ -53,19 +53,22 @@ def multiple_choice(
             yield from (Candidate(row, at, ids) for ids in answers)
 
     placements = {position: [*candidates(position)] for position in positions}
-    found = yield from _surest(placements, estimator, contexts.model)
+    found = yield from _surest(placements, estimator, parser.model)
     return [found[asked.index(pair)] for pair in pairs]
 
 
 def nearest_positions(positions: Sequence[int] | None, shots: int) -> Sequence[int] | None:
-    """For a prompt that has fewer examples than the user counted on."""
+    """Clamp positions to a prompt that has fewer examples than the user counted on."""
     return positions and [max(-shots - 1, min(position, shots)) for position in positions]
 
 
 def _surest(
     placements: dict[int, list[Candidate]], estimator: Estimator, model: Model
 ) -> Program[list[tuple[float, bool]]]:
-    """The same answers at each position. One answers for all: that which least doubts its best."""
+    """Score the same answers at each position, and return those of the most confident position.
+
+    That is the position at which the other answers have the lowest odds against the best answer.
+    """
     found = yield from likelihoods([*chain(*placements.values())], estimator, model)
     values = found.values.reshape(len(placements), -1)
     ranked = np.sort(finite(values))
@@ -78,7 +81,10 @@ def _surest(
 def windows(
     model: Model, ids: Sequence[int], size: int, estimator: Estimator
 ) -> Iterator[Program[Likelihoods]]:
-    """Rows of at most `size` tokens that score each of `ids` once. A short last one sees more."""
+    """Yield programs that score each of `ids` once, in rows of at most `size` tokens.
+
+    If the last row would be short, earlier tokens fill it as context.
+    """
     room = size - len(model.opening_ids) - len(model.closing_ids)
     check_int("the room that max_length leaves for text", room, 1)
     for start in range(0, len(ids), room):

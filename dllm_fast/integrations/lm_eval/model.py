@@ -27,7 +27,7 @@ from dllm_fast.integrations.lm_eval.arguments import (
     read_device,
     read_positions,
 )
-from dllm_fast.integrations.lm_eval.contexts import Contexts, pack_chat
+from dllm_fast.integrations.lm_eval.contexts import ContextParser, pack_chat
 from dllm_fast.integrations.lm_eval.likelihoods import multiple_choice, nearest_positions, windows
 from dllm_fast.models import tokens
 from dllm_fast.models.model import Model
@@ -145,13 +145,12 @@ class RoutedLM(LM):
             check_int("samples", self.samples, 1)
             self.options = from_flat(options)
         self.sampler = self.options.pop("sampler")
-        self.marker, self.separator = unescape(marker), unescape(separator)
         self.positions, self.token_budget = read_positions(positions), token_budget
 
-        if environment.launched_with_others() and not dist.is_initialized():
-            environment.join()
-            atexit.register(dist.destroy_process_group)
         if environment.launched_with_others():
+            if not dist.is_initialized():
+                environment.join()
+                atexit.register(dist.destroy_process_group)
             self._rank, self._world_size = dist.get_rank(), dist.get_world_size()
         if not isinstance(pretrained, Model):
             pretrained = dllm_fast.load(
@@ -167,9 +166,11 @@ class RoutedLM(LM):
             self._window = min(max_length, pretrained.max_length or max_length)
             pretrained = dataclasses.replace(pretrained, max_length=self._window)
         self.model, self._device = pretrained, torch.device(pretrained.device)
+        last_only = self.positions == [-1]
+        self._parser = ContextParser(self.model, unescape(marker), unescape(separator), last_only)
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
-        contexts, seed, repeats = self._contexts, self._seed, Counter[str]()
+        seed, repeats = self._seed, Counter[str]()
 
         def ask(request: Any) -> Plan:
             key = json.dumps(request.args, sort_keys=True, default=repr)
@@ -177,7 +178,7 @@ class RoutedLM(LM):
             context, generation = request.args
             own_seed = seed + _REPEAT * (repeats[key] - 1)
             with naming_as_given(self._given):
-                return self._plan(contexts, context, generation, own_seed)
+                return self._plan(context, generation, own_seed)
 
         answers = []
         jobs = decode_each(self.model, map(ask, requests), self.token_budget)
@@ -190,11 +191,11 @@ class RoutedLM(LM):
     def loglikelihood(
         self, requests: list[Any], disable_tqdm: bool = False
     ) -> list[tuple[float, bool]]:
-        """Each continuation's log-likelihood, and whether a greedy decode gives it.
+        """Return each continuation's log-likelihood, and whether a greedy decode gives it.
 
         The placement that is surest among a question's continuations answers for all of them.
         """
-        contexts, answers = self._contexts, {}
+        answers = {}
         options, estimator = self._scoring(self.is_check_greedy)
         questions = defaultdict[object, list[int]](list)
         for i, request in enumerate(requests):
@@ -202,11 +203,11 @@ class RoutedLM(LM):
             # A document's choices may differ in their contexts. An empty one asks for a prior.
             questions[context if doc is None else (request.task_name, doc, not context)].append(i)
         programs = (
-            multiple_choice([requests[i].args for i in own], contexts, options, estimator)
+            multiple_choice([requests[i].args for i in own], self._parser, options, estimator)
             for own in questions.values()
         )
         jobs = stream(self.model, programs, Budget.of(self.model, self.token_budget))
-        shown = tqdm(questions.values(), "ScoringWork", disable=disable_tqdm or self.rank > 0)
+        shown = tqdm(questions.values(), "Scoring", disable=disable_tqdm or self.rank > 0)
         for own, job in zip(shown, jobs, strict=True):
             for i, answer in zip(own, job.result(), strict=True):
                 answers[i] = answer
@@ -214,10 +215,10 @@ class RoutedLM(LM):
         return [answers[i] for i in range(len(requests))]
 
     def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
-        """Each text's log-likelihood, in windows. The default method makes perplexity a bound."""
+        """Return each text's log-likelihood, found in windows. By default it is a lower bound."""
         _, estimator = self._scoring(greedy=False)
         totals = [0.0] * len(requests)
-        owners: deque[tuple[int, bool]] = deque()  # of each window, and whether it is their last
+        owners: deque[tuple[int, bool]] = deque()  # each window's request, and whether it is last
 
         def programs() -> Iterator[Program[Likelihoods]]:
             for i, request in enumerate(tqdm(requests, disable=disable_tqdm or self.rank > 0)):
@@ -236,7 +237,7 @@ class RoutedLM(LM):
     def apply_chat_template(
         self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
     ) -> str:
-        """The turns as JSON. The template is applied later, to each placement's order of them."""
+        """Return the turns as JSON. The template is applied later, to each placement's order."""
         return pack_chat(chat_history)
 
     def chat_template(self, chat_template: bool | str = False) -> str | None:
@@ -246,7 +247,7 @@ class RoutedLM(LM):
 
     @property
     def tokenizer_name(self) -> str:
-        # It keys the harness's cache of contexts, and ours are the same for every tokenizer.
+        # The harness keys its cache of contexts by this name. Ours don't depend on the tokenizer.
         return "dllm_fast"
 
     def all_gather(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -257,10 +258,6 @@ class RoutedLM(LM):
 
     def barrier(self) -> None:
         self.gather_object(None)
-
-    @property
-    def _contexts(self) -> Contexts:
-        return Contexts(self.model, self.marker, self.separator, self.positions == [-1])
 
     @property
     def _seed(self) -> int:
@@ -276,9 +273,7 @@ class RoutedLM(LM):
         check_forward(self.model, sampler)
         return options, Estimator.of(options, self.method, self.samples, greedy)
 
-    def _plan(
-        self, contexts: Contexts, context: str, generation: dict[str, Any], seed: int
-    ) -> Plan:
+    def _plan(self, context: str, generation: dict[str, Any], seed: int) -> Plan:
         asked = normalize_gen_kwargs(generation)
         if ignored := sorted(asked.keys() - _GENERATION):
             warnings.warn(f"dllm_fast ignores the task's {', '.join(ignored)}", stacklevel=1)
@@ -294,9 +289,9 @@ class RoutedLM(LM):
         )
         stop = [text for text in asked["until"] if text]
         room = asked["max_gen_toks"] if options.gen_length == "auto" else options.gen_length
-        prompt, outputs = contexts.prompt(context, stop, room)
-        if self.positions and (shots := len(prompt.examples)) < len(outputs):
-            nearest = nearest_positions(self.positions, shots)
+        prompt, outputs = self._parser.prompt(context, stop, room)
+        if self.positions and len(prompt.examples) < len(outputs):  # some were dropped
+            nearest = nearest_positions(self.positions, len(prompt.examples))
             options = dataclasses.replace(options, positions=nearest)
         return resolve(self.model, TokenizedQuery(prompt, outputs=outputs), (), options)
 
