@@ -1,12 +1,12 @@
 """Writes one self-contained HTML page for a set of runs, and its figures as files."""
 
 import base64
+import functools
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from importlib import resources
 from pathlib import Path
-from typing import NamedTuple
 
 import jinja2
 
@@ -15,38 +15,14 @@ from dllm_fast.analysis.figures.style import Chart, house_style
 from dllm_fast.analysis.grouping import EXAMPLES, LENGTH, SHOTS, describe, disagreements, families
 from dllm_fast.analysis.sweeps import sensitivity_tables, sweep_tables
 from dllm_fast.checks import check_choice
-from dllm_fast.evaluation.metrics import summarize
 from dllm_fast.evaluation.reporting import run_tables
 from dllm_fast.evaluation.runs import Run
-from dllm_fast.evaluation.schema import Scored
+from dllm_fast.evaluation.schema import Json
 from dllm_fast.formats.files import write_whole
 from dllm_fast.formats.tables import Table, printable
 from dllm_fast.prompts.wording import split_template
 
 MOST_DISAGREEMENTS = 20  # that are shown for each run
-
-
-class _Picture(NamedTuple):
-    """A rendered chart. Its `run` is None if the chart compares several runs."""
-
-    run: Run | None
-    title: str
-    caption: str
-    png: str  # in base64
-
-
-class _Section(NamedTuple):
-    """What page.html shows of one run."""
-
-    title: str
-    table: Table
-    on_choices: list[Table]
-    pictures: list[_Picture]
-    disagreements: list[Scored]
-    method: str | None  # the method that the run's verdict names
-    prompt: list[tuple[bool, str]]
-    shots: int
-    own_examples: bool
 
 
 def publish(
@@ -67,20 +43,16 @@ def publish(
             raise ValueError(f"{figures_dir} is a file; name a folder for the figures")
         figures_dir.mkdir(parents=True, exist_ok=True)
 
-    formats = []
-    if html is not None:
-        formats.append("png")
-    if figures_dir is not None:
-        formats.append(fmt)
     pictures = []
     with house_style():
         for name, run, chart in _named_charts(runs):
-            images = {kind: chart.render(kind) for kind in dict.fromkeys(formats)}
-            if figures_dir is not None:
-                write_whole(figures_dir / f"{name}.{fmt}", images[fmt])
+            render = functools.cache(chart.render)
             if html is not None:
-                png = base64.b64encode(images["png"]).decode()
-                pictures.append(_Picture(run, chart.title, chart.caption, png))
+                png = base64.b64encode(render("png")).decode()
+                title = chart.figure.get_label()
+                pictures.append({"run": run, "title": title, "caption": chart.caption, "png": png})
+            if figures_dir is not None:
+                write_whole(figures_dir / f"{name}.{fmt}", render(fmt))
     if html is not None:
         write_whole(html, _render(runs, pictures, lead))
 
@@ -122,24 +94,23 @@ def _prompt(run: Run, position: int | None) -> list[tuple[bool, str]]:
     return pieces
 
 
-def _section(run: Run, pictures: list[_Picture]) -> _Section:
-    summary = summarize(run)
+def _section(run: Run, pictures: list[Json]) -> Json:
+    """Return what page.html shows of one run."""
+    summary = run.summary()
     verdict = summary["verdict"] or {}
     table, *on_choices = run_tables(summary)
-    return _Section(
-        describe(run),
-        table,
-        on_choices,
-        [picture for picture in pictures if picture.run is run],
-        disagreements(run),
-        verdict.get("method"),
-        _prompt(run, verdict.get("position")),
-        summary["shots"],
-        summary["own_examples"],
-    )
+    return summary | {
+        "title": describe(run),
+        "table": table,
+        "on_choices": on_choices,
+        "pictures": [picture for picture in pictures if picture["run"] is run],
+        "disagreements": disagreements(run),
+        "method": verdict.get("method"),
+        "prompt": _prompt(run, verdict.get("position")),
+    }
 
 
-def _render(runs: Sequence[Run], pictures: list[_Picture], lead: Sequence[Table]) -> str:
+def _render(runs: Sequence[Run], pictures: list[Json], lead: Sequence[Table]) -> str:
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
@@ -147,7 +118,7 @@ def _render(runs: Sequence[Run], pictures: list[_Picture], lead: Sequence[Table]
     template = resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
     return environment.from_string(template).render(
         tables=[*lead, *sensitivity_tables(runs), *sweep_tables(runs)],
-        pictures=[picture for picture in pictures if picture.run is None],
+        pictures=[picture for picture in pictures if picture["run"] is None],
         sections=[_section(run, pictures) for run in runs],
         most=MOST_DISAGREEMENTS,
     )

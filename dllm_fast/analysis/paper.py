@@ -133,13 +133,8 @@ def _cells(task: str, data: Path | None, limit: int | None, scale: _Scale) -> It
             yield dataclasses.replace(sample, part=LENGTH_SWEEP, gen_length=other)
 
 
-class _Cost(NamedTuple):
-    queries: int
-    passes: int
-    hours: float
-
-
-def _cost(cell: Cell, size: Size) -> _Cost:
+def _cost(cell: Cell, size: Size) -> tuple[int, int, float]:
+    """Return the queries, the passes and the GPU-hours of one run."""
     typical = _TASKS[cell.task]
     steps = cell.gen_length
     placements = cell.shots + 1
@@ -154,7 +149,7 @@ def _cost(cell: Cell, size: Size) -> _Cost:
     # Not every forward trims its last layer, so the estimate doesn't count on that saving.
     flops = count_flops(size, tokens, cell.gen_length, trimmed=False).total
     seconds = passes * flops / (TFLOPS * 1e12)
-    return _Cost(queries, passes, seconds / 3600)
+    return queries, passes, seconds / 3600
 
 
 def estimate(cells: Sequence[Cell], model: str, revision: str | None = None) -> Table:
@@ -164,7 +159,7 @@ def estimate(cells: Sequence[Cell], model: str, revision: str | None = None) -> 
     """
     size = read_size(model, revision)
     costs = {cell: _cost(cell, size) for cell in cells}
-    groups: dict[tuple[str, str], list[_Cost]] = {}
+    groups: dict[tuple[str, str], list[tuple[int, int, float]]] = {}
     for cell, cost in costs.items():
         groups.setdefault((cell.part, cell.task), []).append(cost)
     groups["Total", ""] = list(costs.values())

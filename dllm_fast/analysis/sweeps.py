@@ -104,9 +104,6 @@ def _sensitivity_table(found: Sensitivity) -> Table:
     return Table(f"Sensitivity: {describe(found.runs[0])}", ("Measure", "Value"), rows, notes)
 
 
-_HEADINGS = {"shots": "Shots", "gen_length": "Generation length"}
-
-
 @dataclass(frozen=True)
 class Sweep:
     """Runs on the same queries that differ in one setting: the shots or the answer's length."""
@@ -116,7 +113,7 @@ class Sweep:
 
     @property
     def heading(self) -> str:
-        return _HEADINGS[self.setting]
+        return "Shots" if self.setting == "shots" else "Generation length"
 
     @property
     def values(self) -> list[int]:
@@ -172,13 +169,12 @@ def length_sweeps(runs: Sequence[Run]) -> list[Sweep]:
 
 
 def sweep_tables(runs: Sequence[Run]) -> list[Table]:
-    return [_sweep_table(sweep) for sweep in (*shots_sweeps(runs), *length_sweeps(runs))]
-
-
-def _sweep_table(sweep: Sweep) -> Table:
-    return Table(
-        f"Accuracy by {sweep.heading.lower()}: {subject(sweep.runs[0])}",
-        ("Method", *map(str, sweep.values)),
-        [(name, *(f"{value:.1%}" for value in row)) for name, row in sweep.accuracy.items()],
-        [provenance(sweep.runs)],
-    )
+    return [
+        Table(
+            f"Accuracy by {sweep.heading.lower()}: {subject(sweep.runs[0])}",
+            ("Method", *map(str, sweep.values)),
+            [(name, *(f"{value:.1%}" for value in row)) for name, row in sweep.accuracy.items()],
+            [provenance(sweep.runs)],
+        )
+        for sweep in (*shots_sweeps(runs), *length_sweeps(runs))
+    ]

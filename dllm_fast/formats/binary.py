@@ -30,6 +30,7 @@ from dllm_fast.formats.rows import (
     filled,
     folded,
     is_header,
+    map_items,
 )
 
 _BATCH = 64  # rows
@@ -65,11 +66,7 @@ def _native(value: Any) -> Any:
             if Decimal(repr(number)) == Decimal(value):
                 return number
         return str(value)
-    if isinstance(value, dict):
-        return {key: _native(inner) for key, inner in value.items()}
-    if isinstance(value, list):
-        return list(map(_native, value))
-    return value.value if isinstance(value, Typed) else value
+    return value.value if isinstance(value, Typed) else map_items(_native, value)
 
 
 # Parquet
@@ -141,12 +138,8 @@ def _column(array: Any, classes: list[str] | None) -> list[Typed]:
 
 def _as_read(value: Any) -> Any:
     """Return a value as the JSON reader would give it, with numbers and dates as text."""
-    if isinstance(value, dict):
-        return {key: _as_read(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(_as_read, value))
-    if value is None or isinstance(value, bool | bytes):
-        return value
+    if value is None or isinstance(value, bool | bytes | dict | list | tuple):
+        return map_items(_as_read, value)
     return value if isinstance(value, float) and math.isnan(value) else str(value)
 
 

@@ -6,7 +6,7 @@ import math
 import unicodedata
 import warnings
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
 from itertools import islice
@@ -124,11 +124,14 @@ def as_written(value: Any) -> Any:
             return str(value)
         number = json.loads(value)
         return number if json.dumps(number) == value else str(value)
+    return as_written(value.held) if isinstance(value, Unusable) else map_items(as_written, value)
+
+
+def map_items(convert: Callable[[Any], Any], value: Any) -> Any:
+    """Return an object or a list with each of its items converted, and any other value as it is."""
     if isinstance(value, dict):
-        return {key: as_written(inner) for key, inner in value.items()}
-    if isinstance(value, list):
-        return [as_written(inner) for inner in value]
-    return as_written(value.held) if isinstance(value, Unusable) else value
+        return {key: convert(item) for key, item in value.items()}
+    return list(map(convert, value)) if isinstance(value, list | tuple) else value
 
 
 def as_json(value: Any, *, ascii_only: bool = True) -> str:

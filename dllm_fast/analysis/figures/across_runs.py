@@ -56,7 +56,7 @@ def _radar(tasks: list[Run]) -> style.Chart:
     style.legend(figure, axes)
     name = "radar {shots}shot".format(**tasks[0].settings)
     folders = ", ".join(f"{run.folder} ({len(run.scored):,} queries)" for run in tasks)
-    return style.Chart(name, title, f"Clockwise from the top: {folders}.", figure)
+    return style.Chart(name, f"Clockwise from the top: {folders}.", figure)
 
 
 def violins(runs: Sequence[Run]) -> Iterator[style.Chart]:
@@ -76,7 +76,7 @@ def violins(runs: Sequence[Run]) -> Iterator[style.Chart]:
             "A dot is one example set at one placement. Spreads are means of population standard "
             f"deviations (Eq. 2 and 3). {provenance(found.runs)}"
         )
-        yield style.Chart(f"sensitivity {task_name(found.runs[0])}", title, caption, figure)
+        yield style.Chart(f"sensitivity {task_name(found.runs[0])}", caption, figure)
 
 
 def _violins(axes: Axes, rows: NDArray[np.float64], first: int) -> None:
@@ -109,7 +109,7 @@ def over_shots(runs: Sequence[Run]) -> Iterator[style.Chart]:
         for axes in (static, routed):
             axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2)
         caption = f"Best static looks at the labels; Auto-ICL does not. {provenance(sweep.runs)}"
-        yield style.Chart(f"shots {task_name(first)}", title, caption, figure)
+        yield style.Chart(f"shots {task_name(first)}", caption, figure)
 
 
 def over_length(runs: Sequence[Run]) -> Iterator[style.Chart]:
@@ -126,7 +126,7 @@ def over_length(runs: Sequence[Run]) -> Iterator[style.Chart]:
         style.legend(figure, axes)
         steps = ", ".join(str(run.settings["steps"]) for run in sweep.runs)
         caption = f"Decoded in {steps} steps. {provenance(sweep.runs)}"
-        yield style.Chart(f"length {task_name(first)}", title, caption, figure)
+        yield style.Chart(f"length {task_name(first)}", caption, figure)
 
 
 def _methods(axes: Axes, sweep: Sweep, methods: Sequence[str]) -> None:

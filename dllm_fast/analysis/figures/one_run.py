@@ -1,12 +1,13 @@
 """The figures of a single run."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.colors import PowerNorm
+from matplotlib.colors import Normalize, PowerNorm
+from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from numpy.typing import NDArray
 from scipy.stats import spearmanr
@@ -32,8 +33,7 @@ def by_position(run: Run) -> Iterator[style.Chart]:
     accuracy = np.array([fmean(found[f"Position {p}"]) for p in positions])
     bounds = np.array([wilson(value, queries) for value in accuracy]).T
 
-    title = "Accuracy by placement"
-    figure = style.canvas(title, describe(run))
+    figure = style.canvas("Accuracy by placement", describe(run))
     axes = figure.subplots()
     errors = 100 * abs(bounds - accuracy)
     axes.errorbar(positions, 100 * accuracy, errors, fmt="o", capsize=4, label="Static placement")
@@ -45,7 +45,7 @@ def by_position(run: Run) -> Iterator[style.Chart]:
     axes.xaxis.set_major_locator(style.whole_numbers())
     style.legend(figure, axes)
     caption = f"Bars are Wilson's 95% intervals over {queries:,} queries."
-    yield style.Chart("accuracy", title, caption, figure)
+    yield style.Chart("accuracy", caption, figure)
 
 
 Values = NDArray[np.float64]
@@ -65,8 +65,7 @@ def against_accuracy(run: Run) -> Iterator[style.Chart]:
             [[r["placements"][p].get(key) for p in positions] for r in run.scored], float
         )
 
-    title = "Confidence against accuracy"
-    figure = style.canvas(title, describe(run), width=8, height=6)
+    figure = style.canvas("Confidence against accuracy", describe(run), width=8, height=6)
     grid = figure.subplots(2, 2, sharey="row")
     correct = 100 * column("correct")
     for (score, name), (upper, lower) in zip(_SCORES.items(), grid.T, strict=True):
@@ -83,7 +82,7 @@ def against_accuracy(run: Run) -> Iterator[style.Chart]:
         f"{correct.size:,} decodes are sorted by confidence into bins of equal size, and rho is "
         "over the single decodes. Rho is undefined where either quantity is constant."
     )
-    yield style.Chart("confidence", title, caption, figure)
+    yield style.Chart("confidence", caption, figure)
 
 
 def _rho(confidence: Values, accuracy: Values) -> str:
@@ -131,7 +130,7 @@ def over_steps(run: Run) -> Iterator[style.Chart]:
     caption = (
         f"A line for each finished placement. The query: {style.shorten(record['input'], 200)}"
     )
-    yield style.Chart("steps", title, caption, figure)
+    yield style.Chart("steps", caption, figure)
 
 
 _EXAMPLE = "Example k"
@@ -156,23 +155,30 @@ def attention(run: Run) -> Iterator[style.Chart]:
         _heatmap(axes, flow, positions)
         axes.set_title(name)
     caption = f"The bar in each row marks where the query stands. {over}"
-    yield style.Chart("attention", title, caption, figure)
+    yield style.Chart("attention", caption, figure)
 
     if names := landmarks(run):
-        title = "Attention flow by layer"
-        figure = style.canvas(title, describe(run), width=8, height=4.5)
+        figure = style.canvas("Attention flow by layer", describe(run), width=8, height=4.5)
         shown = by_layer[[positions.index(p) for p in names]]
-        row = figure.subplots(1, len(names), sharey=True, squeeze=False)[0]
         extent = (0.5, shown.shape[2] + 0.5, 0.5, shown.shape[1] + 0.5)
-        for axes, name, flow in zip(row, names.values(), shown, strict=True):
-            scale = dict(cmap=style.HEAT, vmin=0, vmax=shown.max())
-            image = axes.imshow(flow, origin="lower", aspect="auto", extent=extent, **scale)
-            axes.set(title=name, xlabel=_EXAMPLE)
-            axes.xaxis.set_major_locator(style.whole_numbers())
-        row[0].set(ylabel="Layer")
-        row[0].yaxis.set_major_locator(style.whole_numbers())
-        figure.colorbar(image, ax=row, label=_WEIGHT)
-        yield style.Chart("attention-layers", title, over, figure)
+        images = dict(zip(names.values(), shown, strict=True))
+        _panels(figure, images, extent, Normalize(0, shown.max()), (_EXAMPLE, "Layer", _WEIGHT))
+        yield style.Chart("attention-layers", over, figure)
+
+
+def _panels(
+    figure: Figure, images: dict[str, Values], extent: Any, norm: Normalize, labels: Iterable[str]
+) -> None:
+    """Draw titled heatmaps side by side. `labels` are those of x, y and the shared colour bar."""
+    xlabel, ylabel, bar_label = labels
+    row = figure.subplots(1, len(images), sharey=True, squeeze=False)[0]
+    for axes, (title, values) in zip(row, images.items(), strict=True):
+        image = axes.imshow(values, style.HEAT, norm, origin="lower", aspect="auto", extent=extent)
+        axes.set(title=title, xlabel=xlabel)
+        axes.xaxis.set_major_locator(style.whole_numbers())
+    row[0].set(ylabel=ylabel)
+    row[0].yaxis.set_major_locator(style.whole_numbers())
+    figure.colorbar(image, ax=row, label=bar_label)
 
 
 def _mean(watched: list[Any], key: str, positions: list[int]) -> NDArray[np.float64]:
@@ -221,29 +227,22 @@ def decoding_order(run: Run) -> Iterator[style.Chart]:
     if not names or length in (1, "auto") or run.settings["steps"] == 1:
         return
     sample = [run.histories(record) for record in spread(run.scored, _MOST_ORDERS)]
-    unmasked = [np.array([histories[p].unmask_step for histories in sample]) for p in names]
-    steps = 1 + int(np.max(unmasked))  # a threshold needs fewer than the settings allow
+    unmasked = {name: np.array([one[p].unmask_step for one in sample]) for p, name in names.items()}
+    steps = 1 + int(np.max([*unmasked.values()]))  # a threshold needs fewer than the settings allow
     if steps == 1:
         return
 
-    title = "Decoding order"
-    figure = style.canvas(title, describe(run), width=8, height=3.6)
-    row = figure.subplots(1, len(names), sharey=True, squeeze=False)[0]
+    figure = style.canvas("Decoding order", describe(run), width=8, height=3.6)
     extent = (-0.5, length - 0.5, -0.5, steps - 0.5)
     norm = PowerNorm(0.5, 0, 100)  # a diffuse order would be invisible beside a strict one
-    for axes, name, unmask_step in zip(row, names.values(), unmasked, strict=True):
-        shares = 100 * unmask_shares(unmask_step, steps)
-        image = axes.imshow(shares, style.HEAT, norm, origin="lower", aspect="auto", extent=extent)
-        axes.set(title=name, xlabel="Position in the answer")
-        axes.xaxis.set_major_locator(style.whole_numbers())
-    row[0].set(ylabel="Step that unmasked it")
-    row[0].yaxis.set_major_locator(style.whole_numbers())
-    figure.colorbar(image, ax=row, label="Share of queries (%)")
+    images = {name: 100 * unmask_shares(order, steps) for name, order in unmasked.items()}
+    labels = "Position in the answer", "Step that unmasked it", "Share of queries (%)"
+    _panels(figure, images, extent, norm, labels)
     caption = (
         "Each column sums to 100%. A rising diagonal is decoding from left to right. "
         f"From {len(sample):,} of the {len(run.scored):,} scored queries."
     )
-    yield style.Chart("order", title, caption, figure)
+    yield style.Chart("order", caption, figure)
 
 
 _MOST_REPLAYS, _LEAST_REPLAYS = 200, 20
@@ -270,8 +269,7 @@ def cost_against_agreement(run: Run) -> Iterator[style.Chart]:
     most = min(_MOST_REPLAYS, max(_LEAST_REPLAYS, _MOST_STEPS // (settings["steps"] or 256)))
     sample = [run.histories(record) for record in spread(run.scored, most)]
 
-    title = "Cost against agreement of the searches"
-    figure = style.canvas(title, describe(run), height=4.4)
+    figure = style.canvas("Cost against agreement of the searches", describe(run), height=4.4)
     axes = figure.subplots()
     for index, (name, searches) in enumerate(_CURVES.items()):
         if searches == [BestFirst()] and not SCORES[run.settings["score"]].only_grows:
@@ -290,7 +288,7 @@ def cost_against_agreement(run: Run) -> Iterator[style.Chart]:
         f"Replayed on the traces of {len(sample):,} of the {len(run.scored):,} scored queries. "
         "A curve's settings are listed from left to right."
     )
-    yield style.Chart("searches", title, caption, figure)
+    yield style.Chart("searches", caption, figure)
 
 
 def share_answered(run: Run) -> Iterator[style.Chart]:
@@ -299,8 +297,7 @@ def share_answered(run: Run) -> Iterator[style.Chart]:
     if found is None or len(found["answered"]) < 2:
         return
     points = found["answered"]
-    title = "Accuracy when unsure queries are left out"
-    figure = style.canvas(title, describe(run))
+    figure = style.canvas("Accuracy when unsure queries are left out", describe(run))
     axes = figure.subplots()
     share, accuracy, bounds = (
         100 * np.array([point[key] for point in points])
@@ -312,7 +309,7 @@ def share_answered(run: Run) -> Iterator[style.Chart]:
     style.percent_axis(axes)
     axes.grid(alpha=0.3)
     caption = f"By {found['method']}. The band is Wilson's 95% interval at each point."
-    yield style.Chart("answered", title, caption, figure)
+    yield style.Chart("answered", caption, figure)
 
 
 ALL = (

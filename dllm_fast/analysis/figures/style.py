@@ -41,9 +41,8 @@ _SETTINGS = {
 @dataclass(frozen=True)
 class Chart:
     name: str  # any text; the file's name is made from it
-    title: str
     caption: str
-    figure: Figure
+    figure: Figure  # from `canvas`, which keeps the title as the figure's label
 
     def render(self, fmt: str) -> bytes:
         out = io.BytesIO()
@@ -62,7 +61,7 @@ def house_style() -> Iterator[None]:
 
 def canvas(title: str, subject: str, width: float = 7, height: float = 4) -> Figure:
     """Return an empty figure with a title and subject, since it may be saved with no caption."""
-    figure = Figure(figsize=(width, height), layout="constrained")
+    figure = Figure(figsize=(width, height), layout="constrained", label=title)
     figure.suptitle(f"{title}\n{shorten(subject, int(11 * width))}")
     return figure
 
