@@ -1,12 +1,13 @@
 """Compares the accuracy and the cost of two runs, on the queries that they share."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from statistics import fmean
+from typing import Any
 
 from dllm_fast.analysis.grouping import conditions
 from dllm_fast.evaluation.runs import Run
-from dllm_fast.evaluation.schema import Json, Scored, winner
+from dllm_fast.evaluation.schema import Json, ScoredRecord, winner
 from dllm_fast.evaluation.statistics import LEVEL, paired, wilson
 from dllm_fast.formats.tables import Table
 from dllm_fast.models.identity import differing_part
@@ -44,21 +45,21 @@ def compare(first: Run, second: Run) -> Json:
         **paired(right[1], right[0]),
         "changed_answers": changed("answer"),
         "changed_texts": changed("text"),
-        "passes_ratio": _ratio(pairs, lambda record: record["forward_passes"]),
-        "time_ratio": _ratio(timed, lambda record: record["seconds"]) if timed else None,
+        "passes_ratio": _ratio(pairs, "forward_passes"),
+        "time_ratio": _ratio(timed, "seconds") if timed else None,
         "timed_queries": len(timed),
         "settings": dict(_differences(first, second)),
     }
 
 
-def _by_query(run: Run, by_id: bool) -> dict[Hashable, Scored]:
+def _by_query(run: Run, by_id: bool) -> dict[Hashable, ScoredRecord]:
     """Return a run's scored records, under keys that match the same query in the other run.
 
     Runs on the same data match `by_id`. Otherwise a query is identified by its input, its gold, and
     how often that pair has occurred before.
     """
     seen: Counter[tuple[str, str]] = Counter()
-    found: dict[Hashable, Scored] = {}
+    found: dict[Hashable, ScoredRecord] = {}
     for record in run.scored:
         content = record["input"], record["gold"]
         seen[content] += 1
@@ -66,8 +67,8 @@ def _by_query(run: Run, by_id: bool) -> dict[Hashable, Scored]:
     return found
 
 
-def _ratio(pairs: Sequence[tuple[Scored, Scored]], cost: Callable[[Scored], float]) -> float:
-    return sum(cost(b) for _, b in pairs) / sum(cost(a) for a, _ in pairs)
+def _ratio(pairs: Sequence[tuple[Any, Any]], cost: str) -> float:
+    return sum(b[cost] for _, b in pairs) / sum(a[cost] for a, _ in pairs)
 
 
 def _differences(first: Run, second: Run) -> Iterator[tuple[str, list[object]]]:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 
 from dllm_fast.evaluation.metrics import known_positions
 from dllm_fast.evaluation.runs import Run
-from dllm_fast.evaluation.schema import Json, Scored
+from dllm_fast.evaluation.schema import Json, ScoredRecord
 
 Varied = Sequence[str]  # the keys of `conditions` in which the runs of one group may differ
 EXAMPLES: Varied = ("examples", "own_examples")
@@ -104,7 +104,7 @@ def provenance(runs: Sequence[Run]) -> str:
     return f"On the {len(runs[0].scored):,} queries scored in each of {folders}."
 
 
-def spread(records: list[Scored], most: int) -> list[Scored]:
+def spread(records: list[ScoredRecord], most: int) -> list[ScoredRecord]:
     """Return at most `most` records, evenly spaced, since data sets are often sorted by subject."""
     count = min(most, len(records))
     return [records[i * len(records) // count] for i in range(count)]
@@ -122,13 +122,13 @@ def landmarks(run: Run) -> dict[int, str]:
     return {p: f"{names[p]} (p = {p})" for p in known_positions(run) if p in names}
 
 
-def disagreements(run: Run) -> list[Scored]:
+def disagreements(run: Run) -> list[ScoredRecord]:
     """Return the records whose finished placements disagree.
 
     Records that differ in their grade come before records that differ only in their answer.
     """
 
-    def differ(record: Scored, key: str) -> bool:
+    def differ(record: ScoredRecord, key: str) -> bool:
         return len({p.get(key) for p in record["placements"] if p["finished"]}) > 1
 
     found = [r for r in run.scored if differ(r, "correct") or differ(r, "answer")]

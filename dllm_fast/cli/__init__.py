@@ -1,10 +1,12 @@
-"""The `dllm-fast` command. Commands import torch only once they run, so `--help` is quick."""
+"""The `dllm-fast` command: its subcommands, and how it prints warnings and errors.
+
+A subcommand imports torch and NumPy only once it runs, so that `--help` is quick.
+"""
 
 import io
 import os
 import sys
 import warnings
-from collections.abc import Callable
 from typing import Annotated
 
 import typer
@@ -13,7 +15,7 @@ from dllm_fast import __version__
 from dllm_fast.checks import SettingError, is_out_of_memory
 from dllm_fast.cli import calibrate, chat, doctor, evaluate, report, reproduce, route, serve
 from dllm_fast.cli.flags import flag_of
-from dllm_fast.cli.help import Sectioned
+from dllm_fast.cli.help import CommandWithHeadings
 from dllm_fast.cli.options import with_groups
 from dllm_fast.formats.tables import printable
 from dllm_fast.notices import announce_imports, hush_torchao
@@ -25,18 +27,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-COMMANDS: dict[str, Callable[..., None]] = {
-    "route": route.command,
-    "chat": chat.command,
-    "serve": serve.command,
-    "calibrate": calibrate.command,
-    "eval": evaluate.command,
-    "report": report.command,
-    "reproduce": reproduce.command,
-    "doctor": doctor.command,
-}
-for name, command in COMMANDS.items():
-    app.command(name, cls=Sectioned)(with_groups(command))
+for module in (route, chat, serve, calibrate, evaluate, report, reproduce, doctor):
+    name = "eval" if module is evaluate else module.__name__.rpartition(".")[2]
+    app.command(name, cls=CommandWithHeadings)(with_groups(module.command))
 
 
 def _print_version(asked: bool) -> None:
@@ -51,10 +44,11 @@ def _own_options(
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
 ) -> None:
-    """Those that come before any command."""
+    """Declare the flags that come before any subcommand."""
 
 
 def _say(kind: str, message: object) -> None:
+    """Print a warning or an error as a single line on standard error."""
     line = " ".join(part.strip() for part in str(message).splitlines())
     print(f"{kind}: {printable(line)}", file=sys.stderr)
 
@@ -64,7 +58,7 @@ def _run() -> None:
         app()
     finally:
         try:
-            sys.stdout.flush()  # while a full disk can still be reported in a line
+            sys.stdout.flush()  # now, while a full disk can still be reported in one line
         except OSError as error:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes again
             raise OSError(f"can't write to standard output: {error.strerror}") from None
@@ -82,10 +76,8 @@ def main() -> None:
     except SettingError as error:
         flag = flag_of(error.setting)
         _say("error", f"{flag}: {error}" if flag else error)
-        sys.exit(1)
     except (ValueError, OSError, ImportError) as error:
         _say("error", error)
-        sys.exit(1)
     except (RuntimeError, MemoryError) as error:
         if type(error).__name__ in ("OutOfMemoryError", "RankFailed", "RowTooLarge"):
             _say("error", error)
@@ -93,4 +85,4 @@ def main() -> None:
             _say("error", "out of memory; try --max-rows 1, or fewer examples or answer positions")
         else:
             raise
-        sys.exit(1)
+    sys.exit(1)  # only an error gets here, since typer ends every other run itself

@@ -1,3 +1,5 @@
+"""`dllm-fast calibrate`: fits the race's margin, and times the shortcuts, on a user's queries."""
+
 import json
 import os
 from pathlib import Path
@@ -7,7 +9,7 @@ from typer import Option
 
 import dllm_fast
 from dllm_fast.cli.examples import check_examples_fit
-from dllm_fast.cli.flags import MachineOptions, decode_flags, route_options
+from dllm_fast.cli.flags import decode_flags, route_arguments
 from dllm_fast.cli.options import (
     Checkpoints,
     ExampleOptions,
@@ -17,13 +19,14 @@ from dllm_fast.cli.options import (
     listed,
 )
 from dllm_fast.cli.progress import progress_bar
+from dllm_fast.formats.records import read_queries
 from dllm_fast.formats.tables import Table, show
 from dllm_fast.routing.options import Options
+from dllm_fast.search import Race
+from dllm_fast.search.calibration import FORMAT, Calibration, conformal_rank, fit
 
 if TYPE_CHECKING:
     from dllm_fast.diagnostics.speedups import Speedup
-    from dllm_fast.models.model import Model
-    from dllm_fast.search import Calibration
 
 # A calibration compares searches that drop placements, and a vote or a choice needs them all.
 DecodeOptions: Any = decode_flags("vote", "choices", "weigh")
@@ -50,7 +53,6 @@ def command(
     ] = 0,
     as_json: Annotated[bool, Option("--json", help="Print the calibration as JSON.")] = False,
     model: ModelOptions,
-    machine: MachineOptions,
     examples: ExampleOptions,
     decoding: DecodeOptions,
 ) -> None:
@@ -62,25 +64,28 @@ def command(
     if run is not None and queries is None:
         if speedups:
             raise ValueError("--speedups decodes anew, so it needs --queries and a model")
-        if any(group != type(group)() for group in (model, machine, examples, decoding)):
+        if any(group != type(group)() for group in (model, examples, decoding)):
             raise ValueError(
                 "--run brings its own model, examples and settings; drop those options"
             )
         calibration = _from_run(run, race)
     elif queries is not None and run is None:
-        from dllm_fast.search.calibration import conformal_rank
-
-        options, texts = route_options(machine, decoding), list(examples.queries(queries))
-        pairs = examples.draw(decoding.seed, options)
-        conformal_rank(len(texts), coverage)
+        arguments = route_arguments(decoding)
+        texts = list(read_queries(queries, examples.input_key))
+        pairs = examples.draw(decoding.seed, arguments)
+        conformal_rank(len(texts), coverage)  # too few queries are refused before the model loads
         loaded = model.load()
-        check_examples_fit(loaded, pairs, options)
+        check_examples_fit(loaded, pairs, arguments)
         with progress_bar("Routing") as progress:
             calibration = dllm_fast.calibrate(
-                loaded, texts, pairs, progress=progress, **options | race
+                loaded, texts, pairs, progress=progress, **arguments | race
             )
         if speedups:
-            timed = _time_speedups(loaded, texts[:speedups], pairs, options, calibration)
+            from dllm_fast.diagnostics.speedups import compare_speedups
+
+            options, found = Options.read(**arguments), _race_by_flags(calibration)
+            with progress_bar("Timing") as progress:
+                timed = compare_speedups(loaded, texts[:speedups], pairs, options, found, progress)
     else:
         raise ValueError("give either --queries FILE or --run RUN")
 
@@ -100,17 +105,16 @@ def command(
 
 
 def _check_out(out: Path) -> None:
-    from dllm_fast.search.calibration import FORMAT
-
+    """Refuse an `--out` that can't be written, or that would overwrite another kind of file."""
     if out.is_dir() or not os.access(out.parent, os.W_OK):
         raise ValueError(f"--out {out} must be a file in a folder that exists and can be written")
     if out.exists() and out.stat().st_size and FORMAT.encode() not in out.read_bytes():
         raise ValueError(f"--out {out} exists and is no calibration; choose another name")
 
 
-def _from_run(folder: Path, race: dict[str, Any]) -> "Calibration":
+def _from_run(folder: Path, race: dict[str, Any]) -> Calibration:
+    """Fit a calibration on a stored run's traces. `race` holds arguments of `fit`."""
     from dllm_fast.evaluation.runs import StoredHistories, read_run
-    from dllm_fast.search.calibration import fit
 
     run = read_run(folder)
     if (search := run.settings["search"]["name"]) != "exhaustive":
@@ -119,7 +123,7 @@ def _from_run(folder: Path, race: dict[str, Any]) -> "Calibration":
         return fit(StoredHistories(run), run.conditions, progress=progress, **race)
 
 
-def _tradeoffs(calibration: "Calibration") -> Table:
+def _tradeoffs(calibration: Calibration) -> Table:
     rows = [(t.search, f"{t.decodes:.2f}", f"{t.agreement:.0%}") for t in calibration.tradeoffs]
     notes = [
         f"Race margin {calibration.margin:.4g}: on like queries the exhaustive winner survives "
@@ -130,29 +134,25 @@ def _tradeoffs(calibration: "Calibration") -> Table:
     return Table(f"{calibration.queries} queries", ("Search", "Decodes", "Agreement"), rows, notes)
 
 
-def _time_speedups(
-    model: "Model",
-    texts: list[str],
-    pairs: list[tuple[str, ...]],
-    options: dict[str, Any],
-    calibration: "Calibration",
-) -> list["Speedup"]:
-    from dllm_fast.diagnostics.speedups import compare_speedups
-
-    race = dllm_fast.Race(float(f"{calibration.margin:.4g}"), calibration.checkpoints)
+def _race_by_flags(calibration: Calibration) -> dict[str, Race]:
+    """Return the calibrated race, under the flags with which a user would ask for it."""
+    race = Race(float(f"{calibration.margin:.4g}"), calibration.checkpoints)
     flags = f"--search race --margin {race.margin:g}"
-    if race.checkpoints != dllm_fast.Race.checkpoints:
+    if race.checkpoints != Race.checkpoints:
         flags += f" --checkpoints {','.join(f'{x:g}' for x in race.checkpoints)}"
-    with progress_bar("Timing") as progress:
-        asked = Options.read(**options)
-        return compare_speedups(model, texts, pairs, asked, {flags: race}, progress)
+    return {flags: race}
 
 
 def _advice(timed: list["Speedup"], queries: int, share: float) -> dict[str, Any] | None:
+    """Return the fastest setting that kept the exact answer on `share` of the queries.
+
+    Return None if that setting is the exact route itself.
+    """
     from dllm_fast.diagnostics.speedups import advised
     from dllm_fast.evaluation.statistics import wilson
 
-    if (best := advised(timed, share)) is None:
+    best = advised(timed, share)
+    if best is None:
         return None
     return {
         "flags": best.setting,
@@ -168,10 +168,11 @@ def _in_words(advice: dict[str, Any] | None, queries: int, share: float) -> str:
             f"Advice: stay exact. No faster setting kept the exact answer {share:.0%} of the time."
         )
     low, high = advice["interval"]
+    doubt = " Time more queries to be sure." if low < share else ""
     return (
         f"Advice: {advice['flags']}\nIt was {advice['times_as_fast']:.1f} times as fast as the "
         f"exact route, and kept its answer on {advice['same_answer']:.0%} of {queries} queries "
-        f"(95% interval {low:.0%} to {high:.0%}).{' Time more queries to be sure.' * (low < share)}"
+        f"(95% interval {low:.0%} to {high:.0%}).{doubt}"
     )
 
 

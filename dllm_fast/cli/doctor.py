@@ -1,3 +1,5 @@
+"""`dllm-fast doctor`: checks each backend, and each way to run a model, on this machine."""
+
 import typer
 
 from dllm_fast.cli.options import ModelOptions
@@ -12,7 +14,8 @@ def command(*, model: ModelOptions) -> None:
     from dllm_fast.ops.backends import BACKENDS, get_backend
     from dllm_fast.ops.selfcheck import find_fault
 
-    devices, rows, sound = [torch.device("cpu")], [], True
+    devices = [torch.device("cpu")]
+    rows, sound = [], True
     try:
         environment.usable_device(None)
         devices += [torch.device("cuda", i) for i in range(torch.cuda.device_count())]
@@ -42,17 +45,17 @@ def command(*, model: ModelOptions) -> None:
     raise typer.Exit(0 if sound else 1)
 
 
-def _check_model(options: ModelOptions) -> bool:
+def _check_model(flags: ModelOptions) -> bool:
+    """Print a table of the model's modes, and return whether all of them are sound."""
     from dllm_fast.diagnostics.model_check import check_up
 
-    model = options.load()
-    findings, rows = list(check_up(model)), []
+    model = flags.load()
+    findings = list(check_up(model))
+    rows = []
     for mode, seconds, deviation, same, fault in findings:
-        figures = (
-            ("", "", "")
-            if seconds is None
-            else (f"{seconds:.3g}", f"{deviation:.1e}", f"{same:.0%}")
-        )
+        figures = ["", "", ""]
+        if seconds is not None:
+            figures = [f"{seconds:.3g}", f"{deviation:.1e}", f"{same:.0%}"]
         rows.append((mode, *figures, "ok" if fault is None else f"MISMATCH: {fault}"))
     notes = [
         "Each mode routes one short query. The logits of its packed pass must match a plain "

@@ -1,11 +1,11 @@
-"""`--help`, with the flags that most people need first and the rest under headings."""
+"""Lays out `--help`, with the flags that most people need first and the rest under headings."""
 
 from collections import defaultdict
 from typing import Any
 
 from typer.core import TyperCommand
 
-# By the name of a command's parameter. One that isn't here goes under the last heading.
+# The names of the parameters under each heading. Any other flag goes under the last heading.
 _HEADINGS = {
     "Options": "model examples queries data out fast chat instruction choices gen_length shots "
     "limit host port api_key run speedups as_json help",
@@ -21,21 +21,21 @@ _HEADINGS = {
     "More": "",
 }
 _PLACES = {name: heading for heading, names in _HEADINGS.items() for name in names.split()}
-_FEW = 16  # flags, which need no headings
+_FEW = 16  # a command with at most this many flags gets no headings
 
 
-class Sectioned(TyperCommand):
+class CommandWithHeadings(TyperCommand):
     def format_options(self, ctx: Any, formatter: Any) -> None:
         parameters = self.get_params(ctx)
         if len(parameters) <= _FEW:
             return super().format_options(ctx, formatter)
-        sections, order = defaultdict[str, list](list), [*_PLACES, *(p.name for p in parameters)]
+        sections = defaultdict[str, list](list)
+        order = [*_PLACES, *(p.name for p in parameters)]
         for parameter in sorted(parameters, key=lambda p: order.index(p.name)):
             if record := parameter.get_help_record(ctx):
-                flag = parameter.param_type_name == "option"
-                sections[_PLACES.get(str(parameter.name), "More") if flag else "Arguments"] += [
-                    record
-                ]
+                is_flag = parameter.param_type_name == "option"
+                heading = _PLACES.get(str(parameter.name), "More") if is_flag else "Arguments"
+                sections[heading].append(record)
         for heading in filter(sections.get, ("Arguments", *_HEADINGS)):
             with formatter.section(heading):
                 formatter.write_dl(sections[heading])

@@ -1,83 +1,83 @@
-"""`--like`: what a stored run was made with, under the options that were given."""
+"""Sets up `route` and `serve`, either from their flags or from the run that `--like` names."""
 
 import dataclasses
 import functools
 import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from typer import Context
 
-from dllm_fast.cli.flags import DecodeOptions, MachineOptions
-from dllm_fast.cli.options import ExampleOptions, ModelOptions, SearchOptions, typed_options
+import dllm_fast
+from dllm_fast.cli.flags import MACHINE_SETTINGS, DecodeOptions, route_arguments
+from dllm_fast.cli.options import ExampleOptions, ModelOptions, SearchOptions, given, typed_options
 from dllm_fast.declare import is_function
-from dllm_fast.evaluation.runs import Run, read_run
 from dllm_fast.extras import load_function
 from dllm_fast.models.identity import differing_part
 
-if TYPE_CHECKING:
-    from dllm_fast.models.model import Model
+
+class RouteSetup(NamedTuple):
+    """Everything that a command needs in order to route its queries."""
+
+    arguments: dict[str, Any]  # the keyword arguments of `route`
+    keys: ExampleOptions  # names the files' columns
+    examples: list[tuple[str, ...]]
+    load_model: Callable[[], "dllm_fast.Model"]
 
 
-class Like(NamedTuple):
-    options: dict[str, Any]  # of `route`
-    keys: ExampleOptions
-    pairs: list[tuple[str, ...]]
-    load_model: Callable[[], "Model"]
-
-
-def read_like(
-    folder: Path,
+def route_setup(
+    like: Path | None,
     context: Context,
     model: ModelOptions,
-    machine: MachineOptions,
     examples: ExampleOptions,
     decoding: DecodeOptions,
     search: SearchOptions,
     queries: Path | None = None,
-) -> Like:
-    run, typed = read_run(folder), typed_options(context)
-    shown = (examples.examples, examples.shots) != (None, None)
+) -> RouteSetup:
+    """Return what the flags say or, with `like`, what that run was made with.
+
+    With `like`, flags may still change the model, the machine's settings and the column names.
+    """
+    if like is None:
+        arguments = route_arguments(decoding, search)
+        pairs = examples.draw(decoding.seed or 0, arguments)
+        return RouteSetup(arguments, examples, pairs, model.load)
+
+    run = dllm_fast.evaluation.read_run(like)
+    machine = {name: getattr(decoding, name) for name in MACHINE_SETTINGS}
     order = None
-    if decoding.order and is_function(run.settings["sampler"]["order"]):  # it has just the name
+    if decoding.order and is_function(run.settings["sampler"]["order"]):  # a run has just its name
         order = load_function("--order", decoding.order)[1]
         decoding = dataclasses.replace(decoding, order=None)
-    if any(group != type(group)() for group in (decoding, search)) or (
-        shown and not run.settings["own_examples"]
-    ):
+    has_settings = decoding != type(decoding)(**machine) or search != SearchOptions()
+    has_examples = (examples.examples, examples.shots) != (None, None)
+    if has_settings or (has_examples and not run.settings["own_examples"]):
         raise ValueError("--like brings its own examples and settings; drop those options")
-    options = run.like(order=order) | machine.arguments()
-    examples = same_columns(run, examples, typed, queries)
-    stored = options.pop("examples")
-    pairs = examples.draw(run.settings["seed"], options) or stored
-    return Like(options, examples, pairs, functools.partial(same_model, run, model))
+    arguments = run.like(order=order) | given(**machine)
+    if queries is None or ".txt" not in Path(queries.name.lower()).suffixes:  # text has no columns
+        typed = typed_options(context)
+        keys: dict[str, Any] = {n: x for n, x in run.manifest["columns"].items() if n not in typed}
+        examples = dataclasses.replace(examples, **keys)
+    stored = arguments.pop("examples")
+    pairs = examples.draw(run.settings["seed"], arguments) or stored
+    return RouteSetup(arguments, examples, pairs, functools.partial(same_model, run, model))
 
 
-def same_columns(
-    run: Run, keys: ExampleOptions, typed: Collection[str], queries: Path | None
-) -> ExampleOptions:
-    """`typed` are the names of the options that were given. Plain text has no columns."""
-    if queries is not None and ".txt" in Path(queries.name.lower()).suffixes:
-        return keys
-    stored = run.manifest["columns"]
-    repeated: dict[str, Any] = {name: key for name, key in stored.items() if name not in typed}
-    return dataclasses.replace(keys, **repeated)
-
-
-def same_model(run: Run, given: ModelOptions) -> "Model":
+def same_model(run: "dllm_fast.evaluation.Run", flags: ModelOptions) -> "dllm_fast.Model":
     """Load the run's model. Another `--model` keeps only the run's dtype and quantisation."""
     stored = run.manifest["loading"]
     kept = ["dtype", "quantize"]
-    if given.model in (None, stored.get("name")):
+    if flags.model in (None, stored.get("name")):
         kept += ["revision", "base"]
-    repeated: dict[str, Any] = {name: getattr(given, name) or stored.get(name) for name in kept}
-    if not (name := given.model or stored.get("name")):
+    repeated: dict[str, Any] = {name: getattr(flags, name) or stored.get(name) for name in kept}
+    name = flags.model or stored.get("name")
+    if not name:
         raise ValueError(f"the model of {run.folder} was built in Python; name one with --model")
     try:
-        model = dataclasses.replace(given, model=name, **repeated).load()
+        model = dataclasses.replace(flags, model=name, **repeated).load()
     except ValueError as error:
-        if given.model is not None:
+        if flags.model is not None:
             raise
         cause = f"the model of {run.folder} can't be loaded: {error}"
         raise ValueError(f"{cause}; say where it is with --model") from None

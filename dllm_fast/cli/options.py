@@ -1,23 +1,21 @@
-"""Options that several commands share, in groups."""
+"""Declares the flags that several commands share. A dataclass is a group of flags."""
 
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 from typer import Context, Option
 
 import dllm_fast
 from dllm_fast.checks import check_int
-from dllm_fast.formats.records import example_keys, pairs_of, read_queries, read_records
+from dllm_fast.formats.records import example_keys, pairs_of, read_records
 from dllm_fast.prompts.wording import TEMPLATE, checked_blanks, warn_of_unfilled
-
-if TYPE_CHECKING:
-    from dllm_fast.models.model import Model
+from dllm_fast.search import SEARCHES, get_search
 
 T = TypeVar("T")
 AllowCode = Annotated[
@@ -25,38 +23,34 @@ AllowCode = Annotated[
 ]
 TokenBudget = Annotated[
     int | None,
-    Option(
-        min=1,
-        help="Queries share a pass up to this many tokens. [default: by device]",
-    ),
+    Option(min=1, help="Queries share a pass up to this many tokens. [default: by device]"),
 ]
 Checkpoints = Annotated[
-    str | None,
-    Option(metavar="LIST", help="race: fractions of the steps. [default: every 1/16]"),
+    str | None, Option(metavar="LIST", help="race: fractions of the steps. [default: every 1/16]")
+]
+LikeRun = Annotated[
+    Path | None,
+    Option(metavar="RUN", help="Use this run's model, examples, prompt, sampler and best method."),
 ]
 
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """Show typer each dataclass parameter of `command` as that dataclass's fields."""
-    parameters = inspect.signature(command).parameters
-    groups = {
-        n: p.annotation
-        for n, p in parameters.items()
-        if hasattr(p.annotation, "__dataclass_fields__")
-    }
+    """Wrap `command` so that typer sees each dataclass parameter as that dataclass's fields."""
+    groups: dict[str, Any] = {}
+    flat = []
+    for name, parameter in inspect.signature(command).parameters.items():
+        if dataclasses.is_dataclass(parameter.annotation):
+            groups[name] = parameter.annotation
+            fields = inspect.signature(groups[name]).parameters.values()
+            flat += [field.replace(kind=field.KEYWORD_ONLY) for field in fields]
+        else:
+            flat.append(parameter)
 
     def run(**values: Any) -> None:
         for name, group in groups.items():
             values[name] = group(**{f.name: values.pop(f.name) for f in dataclasses.fields(group)})
         command(**values)
 
-    flat = [
-        inner.replace(kind=inner.KEYWORD_ONLY)
-        for name, outer in parameters.items()
-        for inner in (
-            inspect.signature(groups[name]).parameters.values() if name in groups else [outer]
-        )
-    ]
     run.__doc__ = command.__doc__
     run.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in flat}
@@ -64,16 +58,18 @@ def with_groups(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def typed_options(context: Context) -> set[str]:
-    """The names of those on the command line, even if at their defaults."""
+    """Return the names of the flags on the command line, even those typed at their defaults."""
     sources = {name: context.get_parameter_source(name) for name in context.params}
     return {name for name, source in sources.items() if source and source.name == "COMMANDLINE"}
 
 
 def given(**values: Any) -> dict[str, Any]:
+    """Return the values that are not None."""
     return {name: value for name, value in values.items() if value is not None}
 
 
 def listed(option: str, text: str | None, parse: Callable[[str], T]) -> list[T] | None:
+    """Parse a flag's comma-separated numbers, or return None if the flag wasn't given."""
     try:
         return None if text is None else [parse(item) for item in text.split(",")]
     except ValueError:
@@ -81,7 +77,7 @@ def listed(option: str, text: str | None, parse: Callable[[str], T]) -> list[T] 
 
 
 def fraction(text: str) -> float:
-    """0.25 or 1/4."""
+    """Parse a number that is written as 0.25 or as 1/4."""
     try:
         return float(Fraction(text))
     except ArithmeticError as error:
@@ -90,6 +86,8 @@ def fraction(text: str) -> float:
 
 @dataclass(frozen=True)
 class ModelOptions:
+    """The flags that say which model to load, and how."""
+
     model: Annotated[
         str | None, Option(help="A hub id or a folder, of a model or a LoRA adapter; or pocket.")
     ] = None
@@ -116,7 +114,7 @@ class ModelOptions:
         return self.model
 
     @functools.cache  # noqa: B019 (a command has one model, and keeps it to the end)
-    def load(self) -> "Model":
+    def load(self) -> "dllm_fast.Model":
         return dllm_fast.load(
             self.name,
             self.device,
@@ -136,6 +134,8 @@ class KeyOptions:
 
 @dataclass(frozen=True)
 class ExampleOptions(KeyOptions):
+    """The flags that say which examples to use."""
+
     examples: Annotated[
         Path | None,
         Option(help="Examples, as JSONL, JSON, CSV, TSV, Parquet or xlsx; - is standard input."),
@@ -144,15 +144,15 @@ class ExampleOptions(KeyOptions):
         int | None, Option(help="Draw this many of the examples, by --seed. [default: all]")
     ] = None
 
-    def draw(self, seed: int, options: Mapping[str, Any]) -> list[tuple[str, ...]]:
-        """`options` are arguments of `route`."""
+    def draw(self, seed: int, arguments: Mapping[str, Any]) -> list[tuple[str, ...]]:
+        """Read the examples in the shape that `route`'s `arguments` need, and draw `--shots`."""
         from dllm_fast.evaluation.selection import warn_of_missing_classes
         from dllm_fast.tasks.task import permutation
 
-        template = options.get("template", TEMPLATE)
-        blanks = checked_blanks(template, options.get("blanks"))
+        template = arguments.get("template", TEMPLATE)
+        blanks = checked_blanks(template, arguments.get("blanks"))
         keys = example_keys(self.input_key, self.output_key, blanks)
-        asks = "{input}" in template  # a form needs no column of inputs
+        asks = "{input}" in template  # a template of blanks alone needs no column of inputs
         keys = keys if asks else keys[1:]
         records = [] if self.examples is None else list(read_records(self.examples, keys))
         pairs = [pair if asks else ("", *pair) for pair in pairs_of(records, *keys)]
@@ -161,15 +161,14 @@ class ExampleOptions(KeyOptions):
             return pairs
         check_int(f"with {len(pairs)} examples to draw from, --shots", self.shots, 0, len(pairs))
         drawn = [pairs[i] for i in permutation(len(pairs), f"examples/{seed}")[: self.shots]]
-        warn_of_missing_classes(drawn, pairs, options.get("choices"))
+        warn_of_missing_classes(drawn, pairs, arguments.get("choices"))
         return drawn
-
-    def queries(self, path: Path) -> Iterator[str]:
-        return read_queries(path, self.input_key)
 
 
 @dataclass(frozen=True)
 class SearchOptions:
+    """The flags that name a search and change its settings."""
+
     search: Annotated[
         str | None,
         Option(
@@ -188,15 +187,13 @@ class SearchOptions:
     checkpoints: Checkpoints = None
 
     def arguments(self) -> dict[str, Any]:
-        from dllm_fast.search import SEARCHES, get_search
-
+        """Return `route`'s argument `search`, or no argument if `--search` wasn't given."""
         search: Any = get_search(self.search)
         checkpoints = listed("--checkpoints", self.checkpoints, fraction)
         changes = given(width=self.width, keep=self.keep, after=self.after, margin=self.margin)
         changes |= given(checkpoints=checkpoints)
         for name in changes:
             if self.search not in SEARCHES or not hasattr(search, name):
-                raise ValueError(
-                    f"--{name} does not apply to --search {self.search or 'exhaustive'}"
-                )
+                chosen = self.search or "exhaustive"
+                raise ValueError(f"--{name} does not apply to --search {chosen}")
         return {"search": dataclasses.replace(search, **changes)} if self.search else {}

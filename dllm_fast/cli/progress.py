@@ -1,4 +1,4 @@
-"""Progress on standard error: a bar on a terminal, and a line a minute in a log."""
+"""Shows progress on standard error: live on a terminal, and as a line a minute in a log."""
 
 import sys
 import time
@@ -18,18 +18,22 @@ _DELAY, _LOG_INTERVAL = 1.0, 60.0  # seconds
 
 @contextmanager
 def progress_bar(label: str) -> Iterator[Callable[..., None]]:
-    """Yields `update(share done, note)`. Short work shows nothing."""
+    """Yield a function that takes the share of the work that is done, and a note to show.
+
+    Work that takes less than a second shows nothing.
+    """
     console = Console(stderr=True)
     columns = BarColumn(20), TextColumn("{task.description}", markup=False)
     bar = Progress(*columns, console=console, transient=True, redirect_stdout=False)
     task = bar.add_task(label, total=1)
-    first: tuple[float, float] | None = None  # time and share: a resumed run starts part done
+    first: tuple[float, float] | None = None  # the first time and share; a resumed run's is above 0
     logged = time.monotonic()
 
     def update(share: float, note: str = "") -> None:
         nonlocal first, logged
         now = time.monotonic()
-        start, base = first = first or (now, share)
+        first = first or (now, share)
+        start, base = first
         if now - start < _DELAY or share <= base:
             return
         left = round((now - start) * (1 - share) / (share - base))
@@ -52,7 +56,7 @@ def progress_bar(label: str) -> Iterator[Callable[..., None]]:
 def live_answer(
     label: str, routed: bool = True
 ) -> Iterator[tuple[Callable[..., None], Callable[..., None] | None]]:
-    """Yields `progress` and `on_pass` for `route`. On a terminal, the answer fills in."""
+    """Yield `route`'s callbacks `progress` and `on_pass`. On a terminal, the answer fills in."""
     console = Console(stderr=True)
     if not console.is_terminal:
         with progress_bar(label) as update:
@@ -65,7 +69,8 @@ def live_answer(
         share = done
 
     def on_pass(position: int, text: str) -> None:
-        status = Text(f"{label} {share:.0%}" + f", position {position} leads" * routed, style="dim")
+        leader = f", position {position} leads" if routed else ""
+        status = Text(f"{label} {share:.0%}{leader}", style="dim")
         shown = text if console.encoding.startswith("utf") else text.replace(MASK, "_")
         live.update(Group(Text(printable(shown, keep="\n\t")), status))
 

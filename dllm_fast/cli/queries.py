@@ -1,4 +1,4 @@
-"""`route --queries`: from the rows of a file to a line or a row for each."""
+"""`route --queries`: answers each row of a file, as a JSON line or as a row of `--out`."""
 
 import dataclasses
 import json
@@ -6,6 +6,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain
 from operator import attrgetter
 from pathlib import Path
@@ -16,12 +17,10 @@ from dllm_fast.cli.options import KeyOptions
 from dllm_fast.formats.answers import AnswerFile, own_columns
 from dllm_fast.formats.records import example_keys, own_examples, query_of, read_query_rows
 from dllm_fast.formats.rows import EXAMPLES, Record, as_json, fold_key
-from dllm_fast.prompts.wording import TEMPLATE, checked_blanks
 from dllm_fast.routing.options import Options
 
 if TYPE_CHECKING:
-    from dllm_fast.models.model import Model
-    from dllm_fast.routing.results import RouteResult
+    from dllm_fast import Model, RouteResult
 
     Outcome = RouteResult | Exception
 
@@ -30,39 +29,46 @@ _OUR_KEYS = ("query", "error", "text", "position", "forward_passes", "placements
 
 @dataclass(frozen=True)
 class QueryFile:
-    """Both ways of answering it return how many rows failed."""
+    """A file of queries, with everything that is needed to answer them."""
 
     path: Path
     keys: KeyOptions
-    load: Callable[[], "Model"]  # called once the file has shown itself readable
+    load: Callable[[], "Model"]  # called only after the file's first row has been read
     examples: Sequence[tuple[str, ...]]
-    options: Mapping[str, Any]
+    arguments: Mapping[str, Any]  # the keyword arguments of `route`
     token_budget: int | None
 
+    @cached_property
+    def options(self) -> Options:
+        return Options.read(**self.arguments)
+
     def print_lines(self, whole: bool) -> int:
-        first, records = self._read()
-        failures, settings = 0, Options.read(**self.options)
-        optional = {"fields": bool(settings.blanks), "gen_length": _finds_lengths(settings)}
-        optional |= {"settings": settings.fast, "parsed": settings.schema is not None}
-        for record, outcome in self._routed(self.load(), chain([first], records)):
+        """Print a JSON line for each row, with traces if `whole`. Return how many rows failed."""
+        _, records = self._read()
+        options = self.options
+        optional = {"fields": bool(options.blanks), "gen_length": _finds_lengths(options)}
+        optional |= {"settings": options.fast, "parsed": options.schema is not None}
+        failures = 0
+        for record, outcome in self._routed(self.load(), records):
             failures += isinstance(outcome, Exception)
             print(_line(record, outcome, self.keys.input_key, whole, optional), flush=True)
         return failures
 
     def write_rows(self, file: AnswerFile) -> int:
-        first, rest = self._read()
-        records: Iterator[Record] = chain([first], rest)
+        """Write the rows that `file` lacks. Return how many rows failed, earlier ones included."""
+        first, records = self._read()
         if self.path.is_file():
             file.survey(records)
             records = read_query_rows(self.path, self.keys.input_key)
         elif file.is_table:
-            file.survey(held := list(records))
+            held = list(records)  # a pipe can be read only once
+            file.survey(held)
             records = iter(held)
         else:
             file.survey([first])
-        model, settings = self.load(), Options.read(**self.options)
-        columns = _answer_columns(settings)
-        with file.open(list(columns), self._identity(model, settings), records) as earlier:
+        model = self.load()
+        columns = _answer_columns(self.options)
+        with file.open(list(columns), self._identity(model), records) as earlier:
             failed = ["error" in answer for answer in earlier]
             if failed:
                 print(f"Resuming after {len(failed):,} row(s).", file=sys.stderr)
@@ -75,21 +81,22 @@ class QueryFile:
         return sum(failed)
 
     def _read(self) -> tuple[Record, Iterator[Record]]:
+        """Return the first row, and an iterator over all the rows, the first included."""
         records = read_query_rows(self.path, self.keys.input_key)
         first = next(records)
-        if not first.has(self.keys.input_key):  # one error, and not one for each row
-            first.value(self.keys.input_key)
-        return first, records
+        if not first.has(self.keys.input_key):
+            first.value(self.keys.input_key)  # raises, so a wrong key is one error for the file
+        return first, chain([first], records)
 
-    def _identity(self, model: "Model", settings: Options) -> dict[str, Any]:
-        """All that decides a row's answer, by the name that a refusal gives it."""
+    def _identity(self, model: "Model") -> dict[str, Any]:
+        """Return everything that decides a row's answer, under the names that a refusal uses."""
         from dllm_fast.routing.resolve import resolve
 
         # The plan shows what `fast` picks. Rows may bring examples, so positions stay as given.
-        plan = resolve(model, "", self.examples, dataclasses.replace(settings, positions=None))
-        stored = plan.stored() | {"positions": settings.positions}
-        if settings.fast:
-            stored["gen_length"] = settings.gen_length
+        plan = resolve(model, "", self.examples, dataclasses.replace(self.options, positions=None))
+        stored = plan.stored() | {"positions": self.options.positions}
+        if self.options.fast:
+            stored["gen_length"] = self.options.gen_length
         return {
             "model": model.fingerprint or model.name,
             "dtype": model.dtype,
@@ -101,19 +108,16 @@ class QueryFile:
     def _routed(
         self, model: "Model", records: Iterable[Record]
     ) -> Iterator[tuple[Record, "Outcome"]]:
-        """Each row with its result, or with what is wrong with it."""
+        """Yield each row with its result, or with the error that it caused."""
         under_way: deque[tuple[Record, ValueError | None]] = deque()
-        blanks = checked_blanks(self.options.get("template", TEMPLATE), self.options.get("blanks"))
-        names = example_keys(self.keys.input_key, self.keys.output_key, blanks)
+        names = example_keys(self.keys.input_key, self.keys.output_key, self.options.blanks)
 
         def queries() -> Iterator[Any]:
             for record in records:
-                query, fault = None, None  # None is no query, so it keeps the row's turn and fails
+                query, fault = None, None  # `route_many` fails a None, which keeps rows in step
                 try:
-                    query = {
-                        "input": query_of(record, names[0]),
-                        EXAMPLES: own_examples(record, *names),
-                    }
+                    text = query_of(record, names[0])
+                    query = {"input": text, EXAMPLES: own_examples(record, *names)}
                 except ValueError as error:
                     fault = error
                 under_way.append((record, fault))
@@ -123,19 +127,20 @@ class QueryFile:
         if budget is None and not self.path.is_file():
             budget = 1  # whoever writes to a pipe may be waiting for each answer
         for outcome in dllm_fast.route_many(
-            model, queries(), self.examples, token_budget=budget, **self.options
+            model, queries(), self.examples, token_budget=budget, **self.arguments
         ):
             record, fault = under_way.popleft()
             yield record, fault or outcome
 
 
-def _finds_lengths(settings: Options) -> bool:
-    return settings.gen_length == "auto" or (settings.fast and settings.choices is None)
+def _finds_lengths(options: Options) -> bool:
+    """Return whether each query gets a length of its own."""
+    return options.gen_length == "auto" or (options.fast and options.choices is None)
 
 
-def _answer_columns(settings: Options) -> dict[str, Callable[["RouteResult"], Any] | None]:
-    """The columns that `--out` adds, and how each is read from a result."""
-    score = str(settings.score or Options.score)
+def _answer_columns(options: Options) -> dict[str, Callable[["RouteResult"], Any] | None]:
+    """Return the columns that `--out` adds, each with the function that reads it from a result."""
+    score = str(options.score or Options.score)
 
     def share(choice: str) -> Callable[["RouteResult"], float]:
         return lambda result: (result.winner.probabilities or {})[choice]
@@ -147,18 +152,22 @@ def _answer_columns(settings: Options) -> dict[str, Callable[["RouteResult"], An
         "position": lambda result: result.position,
         "confidence": lambda result: result.winner.scores[score],
         "finish_reason": lambda result: result.winner.finish_reason,
-        **({"gen_length": attrgetter("gen_length")} if _finds_lengths(settings) else {}),
+        **({"gen_length": attrgetter("gen_length")} if _finds_lengths(options) else {}),
         "error": None,
-        **{f"p({choice})": share(choice) for choice in settings.choices or ()},
+        **{f"p({choice})": share(choice) for choice in options.choices or ()},
     }
-    blanks = {f"{n}_blank" if fold_key(n) in about else n: field(n) for n in settings.blanks or ()}
+    blanks = {f"{n}_blank" if fold_key(n) in about else n: field(n) for n in options.blanks or ()}
     return {**(blanks or {"answer": attrgetter("text")}), **about}
 
 
 def _line(
     record: Record, outcome: "Outcome", key: str, whole: bool, optional: Mapping[str, bool]
 ) -> str:
-    """`optional` says which of some keys of ours are in use. The others yield to a row's own."""
+    """Return a row's JSON line: its own columns, followed by its result or its error.
+
+    `optional` says which of the result's optional keys are in use. A column with the name of a key
+    in use is renamed, and a column with the name of an unused key replaces that key.
+    """
     try:
         query = record.text(key)
     except ValueError:
@@ -176,7 +185,10 @@ def _line(
 
 
 def _without_traces(result: "RouteResult") -> dict[str, Any]:
-    """A trace is megabytes as JSON, so it is emptied before that is made of it."""
+    """Return a result as a dict without traces or input ids.
+
+    Traces can take megabytes, so they are emptied before the result is converted.
+    """
     emptied = [dataclasses.replace(p, trace=p.trace[:0]) for p in result.placements]
     outcome = dataclasses.replace(result, placements=emptied).to_dict()
     for placement in outcome["placements"]:

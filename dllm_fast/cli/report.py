@@ -1,3 +1,5 @@
+"""`dllm-fast report`: prints the results of stored runs, and writes their page and figures."""
+
 import json
 from collections.abc import Sequence
 from pathlib import Path
@@ -33,7 +35,6 @@ def command(
     """Print the results of stored runs. Needs no model."""
     from dllm_fast.analysis import comparison
     from dllm_fast.analysis.sweeps import sensitivity_tables, sweep_tables
-    from dllm_fast.evaluation.metrics import summarize
     from dllm_fast.evaluation.reporting import accuracy_rows, run_tables
     from dllm_fast.evaluation.runs import read_run
 
@@ -50,7 +51,7 @@ def command(
         rows = comparison.comparison_rows(found)
         shown = [table for pair in found for table in comparison.comparison_tables(pair)]
     else:
-        found = [summarize(run) for run in runs]
+        found = [run.summary() for run in runs]
         rows = accuracy_rows(found)
         shown = [table for summary in found for table in run_tables(summary)]
     if as_json:

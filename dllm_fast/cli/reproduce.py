@@ -1,10 +1,12 @@
+"""`dllm-fast reproduce`: runs the paper's grid of experiments, and writes one page about it."""
+
 from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
 from dllm_fast.cli.evaluate import run_experiments
-from dllm_fast.cli.flags import MachineOptions, route_options
+from dllm_fast.cli.flags import MachineOptions, route_arguments
 from dllm_fast.cli.options import AllowCode, ModelOptions, TokenBudget
 from dllm_fast.formats.tables import show
 
@@ -18,8 +20,7 @@ def command(
         str, Option(metavar="LIST", help="Which of the paper's tasks.")
     ] = "gsm8k,math,mbpp,sudoku,countdown",
     data: Annotated[
-        list[str] | None,
-        Option(metavar="TASK=FILE", help="Read a task from a file. Repeatable."),
+        list[str] | None, Option(metavar="TASK=FILE", help="Read a task from a file. Repeatable.")
     ] = None,
     limit: Annotated[int | None, Option(help="At most this many queries a run.")] = None,
     seed: Annotated[int, Option(help="Fixes the examples and samples.")] = 0,
@@ -44,12 +45,12 @@ def command(
         show(paper.estimate(cells, model.name, model.revision))
         return
 
-    from dllm_fast.analysis.page import publish  # a missing extra should stop us now, not after
+    from dllm_fast.analysis.page import publish  # a missing extra must fail before the runs
     from dllm_fast.evaluation.runs import read_run
     from dllm_fast.evaluation.store import MANIFEST
 
     how = {"allow_code_execution": allow_code_execution, "token_budget": token_budget}
-    experiments = [cell.experiment(out, route_options(machine), seed, **how) for cell in cells]
+    experiments = [cell.experiment(out, route_arguments(machine), seed, **how) for cell in cells]
     if run_experiments(experiments, model):
         cells = [cell for cell in cells if (out / cell.name / MANIFEST).exists()]
         if not cells:

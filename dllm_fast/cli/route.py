@@ -1,29 +1,22 @@
+"""`dllm-fast route`: answers one query, or each query of a file."""
+
 import json
 import sys
-from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Argument, Context, Option
 
 import dllm_fast
 from dllm_fast.cli.examples import check_examples_fit
-from dllm_fast.cli.flags import DecodeOptions, MachineOptions, route_options
-from dllm_fast.cli.options import (
-    ExampleOptions,
-    ModelOptions,
-    SearchOptions,
-    TokenBudget,
-)
+from dllm_fast.cli.flags import DecodeOptions
+from dllm_fast.cli.like import route_setup
+from dllm_fast.cli.options import ExampleOptions, LikeRun, ModelOptions, SearchOptions, TokenBudget
 from dllm_fast.cli.progress import live_answer
 from dllm_fast.cli.queries import QueryFile
 from dllm_fast.formats.answers import AnswerFile
 from dllm_fast.formats.tables import Table, printable, show
 from dllm_fast.routing.settings import Settings
-
-if TYPE_CHECKING:
-    from dllm_fast.models.model import Model
-    from dllm_fast.routing.results import RouteResult
 
 _BAR_WIDTH = 16
 
@@ -33,7 +26,6 @@ def command(
     context: Context,
     query: Annotated[str | None, Argument(help="The query's text.")] = None,
     model: ModelOptions,
-    machine: MachineOptions,
     examples: ExampleOptions,
     queries: Annotated[
         Path | None,
@@ -50,12 +42,7 @@ def command(
         ),
     ] = None,
     token_budget: TokenBudget = None,
-    like: Annotated[
-        Path | None,
-        Option(
-            metavar="RUN", help="Use this run's model, examples, prompt, sampler and best method."
-        ),
-    ] = None,
+    like: LikeRun = None,
     as_json: Annotated[bool, Option("--json", help="Print the whole result as JSON.")] = False,
     decoding: DecodeOptions,
     search: SearchOptions,
@@ -70,26 +57,19 @@ def command(
     if out is not None and as_json:
         raise ValueError("choose --out for plain answers, or --json for whole results")
     file = None if out is None else AnswerFile(out)
-    load_model: Callable[[], Model] = model.load
-    if like is None:
-        options = route_options(machine, decoding, search)
-        pairs = examples.draw(decoding.seed, options)
-    else:
-        from dllm_fast.cli.like import read_like
+    setup = route_setup(like, context, model, examples, decoding, search, queries)
+    arguments, keys, pairs, load_model = setup
+    score = str(arguments.get("score") or Settings.score)
 
-        options, examples, pairs, load_model = read_like(
-            like, context, model, machine, examples, decoding, search, queries
-        )
-    score = str(options.get("score") or Settings.score)
-
-    def load() -> "Model":
+    def load() -> "dllm_fast.Model":
         loaded = load_model()
-        unplaced = like is not None and not pairs  # its places are among each row's own examples
-        check_examples_fit(loaded, pairs, options | {"positions": None} if unplaced else options)
+        # A run with no examples of its own has positions that count each row's examples.
+        unplaced = {"positions": None} if like is not None and not pairs else {}
+        check_examples_fit(loaded, pairs, arguments | unplaced)
         return loaded
 
     if queries is not None:
-        rows = QueryFile(queries, examples, load, pairs, options, token_budget)
+        rows = QueryFile(queries, keys, load, pairs, arguments, token_budget)
         failures = rows.print_lines(as_json) if file is None else rows.write_rows(file)
         if failures:
             raise ValueError(f"{failures} of the queries failed; their lines hold an error")
@@ -97,21 +77,22 @@ def command(
         loaded = load()
         with live_answer("Decoding") as (progress, on_pass):
             result = dllm_fast.route(
-                loaded, query, pairs, progress=progress, on_pass=on_pass, **options
+                loaded, query, pairs, progress=progress, on_pass=on_pass, **arguments
             )
         if as_json:
             print(json.dumps({"query": query, **result.to_dict()}))
         else:
             fields = "\n".join(f"{name}: {text}" for name, text in result.fields.items())
             print(printable(fields or result.text, keep="\n\t"), end="\n\n")
-            show(_placements(result, score, options.get("gen_length") == "auto"))
+            show(_placements(result, score, arguments.get("gen_length") == "auto"))
 
 
-def _placements(result: "RouteResult", score: str, automatic: bool) -> Table:
+def _placements(result: "dllm_fast.RouteResult", score: str, automatic: bool) -> Table:
+    """Return a table of each placement's score and answer, with the winner marked."""
     full, empty = "█░" if (sys.stdout.encoding or "utf").lower().startswith("utf") else "#."
     rows = []
     for placement in result.placements:
-        label = f"{placement.position}{' *' * (placement.position == result.position)}"
+        label = str(placement.position) + (" *" if placement.position == result.position else "")
         if placement.finished:
             value = placement.scores[score]
             bar = (full * round(value * _BAR_WIDTH)).ljust(_BAR_WIDTH, empty)

@@ -1,28 +1,27 @@
+"""`dllm-fast serve`: loads a model, and serves it over the OpenAI API."""
+
 import dataclasses
 import gc
 import ipaddress
 import re
 import socket
 import warnings
-from collections.abc import Callable
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Context, Option
 
 from dllm_fast.cli.examples import check_examples_fit
-from dllm_fast.cli.flags import MachineOptions, decode_flags, route_options
+from dllm_fast.cli.flags import decode_flags
+from dllm_fast.cli.like import route_setup
 from dllm_fast.cli.options import (
     ExampleOptions,
+    LikeRun,
     ModelOptions,
     SearchOptions,
     TokenBudget,
     typed_options,
 )
 from dllm_fast.extras import require
-
-if TYPE_CHECKING:
-    from dllm_fast.models.model import Model
 
 DecodeOptions: Any = decode_flags("blanks")  # a reply is one text
 _KEY = "DLLM_FAST_API_KEY"
@@ -49,13 +48,7 @@ def command(
         ),
     ] = None,
     token_budget: TokenBudget = None,
-    like: Annotated[
-        Path | None,
-        Option(
-            metavar="RUN", help="Use this run's model, examples, prompt, sampler and best method."
-        ),
-    ] = None,
-    machine: MachineOptions,
+    like: LikeRun = None,
     examples: ExampleOptions,
     decoding: DecodeOptions,
     search: SearchOptions,
@@ -69,22 +62,11 @@ def command(
     if api_key is not None and (not api_key or api_key != api_key.strip()):
         raise ValueError("the API key is empty or has whitespace at an end, so it can't be sent")
     origins = [*map(_origin, allow_origin or ())]
-    load_model: Callable[[], Model] = model.load
-    if like is None:
-        seeded = "seed" in typed_options(context)
-        flags = decoding if seeded else dataclasses.replace(decoding, seed=None)
-        options = route_options(machine, flags, search)
-        pairs = examples.draw(decoding.seed, options)
-    else:
-        from dllm_fast.cli.like import read_like
-
-        options, _, pairs, load_model = read_like(
-            like, context, model, machine, examples, decoding, search
-        )
-        if options["blanks"]:
-            raise ValueError(
-                f"{like} fills blanks, and a reply is one text; to infill, send a suffix"
-            )
+    if like is None and "seed" not in typed_options(context):
+        decoding = dataclasses.replace(decoding, seed=None)
+    arguments, _, pairs, load_model = route_setup(like, context, model, examples, decoding, search)
+    if arguments.get("blanks"):
+        raise ValueError(f"{like} fills blanks, and a reply is one text; to infill, send a suffix")
 
     serving = require("dllm_fast.serving.server", "serve")
     from dllm_fast.decoding.shapes import Mismatch
@@ -98,14 +80,14 @@ def command(
         warn_if_open(address, api_key)
         loaded = load_model()
         if pairs:
-            check_examples_fit(loaded, pairs, {"gen_length": "auto"} | options)
-        warnings.simplefilter("ignore", Mismatch)  # it would log a client's turns
-        served = ServedModel(loaded, model.model or loaded.loading["name"], options, pairs)
+            check_examples_fit(loaded, pairs, {"gen_length": "auto"} | arguments)
+        warnings.simplefilter("ignore", Mismatch)  # this warning would log a client's turns
+        served = ServedModel(loaded, model.model or loaded.loading["name"], arguments, pairs)
         engine = EngineThread(loaded, Budget.of(loaded, token_budget))
         try:
             warm_up(served, engine)
             server = serving.Server(served, engine, api_key, max_queue, origins)
-            gc.freeze()  # or each full collection walks torch's objects, and holds up every client
+            gc.freeze()  # otherwise each full collection walks torch's objects, and stalls clients
             listener.listen()
             url = f"http://{f'[{address}]' if ':' in address else address}:{port}/v1"
             print(f"Serving {served.name} and {served.routed_name} at {url}", flush=True)
@@ -118,7 +100,7 @@ def command(
 
 
 def _origin(text: str) -> str:
-    """As a browser sends it, which is in lower case and with no path."""
+    """Return an origin as a browser sends it, which is in lower case and with no path."""
     origin = text.lower().removesuffix("/")
     if not re.fullmatch(r"\*|null|[a-z][a-z\d+.-]*://[^/\s*,]+", origin):
         raise ValueError(
@@ -128,6 +110,7 @@ def _origin(text: str) -> str:
 
 
 def warn_if_open(address: str, key: str | None) -> None:
+    """Warn if other machines can reach the server without an API key."""
     if key is None and not ipaddress.ip_address(address).is_loopback:
         warnings.warn(
             f"anyone who can reach {address} can use this model; set --api-key or {_KEY}",
@@ -136,11 +119,13 @@ def warn_if_open(address: str, key: str | None) -> None:
 
 
 def _bound(host: str, port: int) -> socket.socket:
-    """It doesn't listen yet, so a proxy is refused, and tries another, while the model loads."""
+    """Return a socket that is bound to the address, but doesn't listen yet.
+
+    While the model loads, a proxy is therefore refused, and can try another server.
+    """
     try:
-        family, kind, protocol, _, address = socket.getaddrinfo(host, port, 0, socket.SOCK_STREAM)[
-            0
-        ]
+        addresses = socket.getaddrinfo(host, port, 0, socket.SOCK_STREAM)
+        family, kind, protocol, _, address = addresses[0]
         listener = socket.socket(family, kind, protocol)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)

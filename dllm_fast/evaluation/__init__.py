@@ -1,4 +1,4 @@
-"""Measure routing on a benchmark, and read the runs that were stored."""
+"""Measures routing on a benchmark, and reads the runs that were stored."""
 
 from dllm_fast.evaluation.runs import Run, evaluate, read_run
 from dllm_fast.tasks import grade

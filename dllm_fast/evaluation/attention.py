@@ -1,4 +1,4 @@
-"""Attention flow (Eq. 5): how much the query's tokens attend to each example's.
+"""Measures attention flow (Eq. 5): how much the query's tokens attend to each example's.
 
 A finished decode is played again, step by step, while a `TorchFunctionMode` watches the model's
 attention calls. So the models hold no code for this, and an ordinary decode pays nothing.
@@ -21,59 +21,60 @@ from dllm_fast.routing.results import Placement, RouteResult
 
 
 class Flow(NamedTuple):
-    """Means over the query's tokens, an example's tokens, heads and steps."""
+    """The query's attention to each example, averaged over their tokens, heads and steps."""
 
     by_layer: NDArray[np.float64]  # [layers, examples]; its mean over layers is Eq. 5
     rollout: NDArray[np.float64]  # [examples]
 
 
 def _head_mean(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0,
-    is_causal: bool = False,
-    scale: float | None = None,
-    enable_gqa: bool = False,
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, *_: Any, **more: Any
 ) -> Tensor:
-    """[L, L] from the arguments of SDPA on one row, a head at a time."""
+    """Return one row's attention weights, [L, L], averaged over heads.
+
+    The parameters are those of `F.scaled_dot_product_attention`. Heads are computed one at a time,
+    which bounds the memory.
+    """
     heads, length = query.shape[1:3]
     bias = query.new_zeros((), dtype=torch.float32)
     if attn_mask is not None:
         bias = attn_mask.float().log() if attn_mask.dtype == torch.bool else attn_mask.float()
-    bias, scale = bias.expand(1, heads, length, key.shape[2]), scale or query.shape[3] ** -0.5
+    bias = bias.expand(1, heads, length, key.shape[2])
+    scale = more.get("scale") or query.shape[3] ** -0.5
     total = torch.zeros_like(bias[0, 0])
     for head in range(heads):
-        shared = key[0, head * key.shape[1] // heads].float()
-        scores = torch.addmm(bias[0, head], query[0, head].float(), shared.T, alpha=scale)
+        keys = key[0, head * key.shape[1] // heads].float()
+        scores = torch.addmm(bias[0, head], query[0, head].float(), keys.T, alpha=scale)
         total += scores.softmax(-1)
     return total / heads
 
 
-class _Watch(TorchFunctionMode):
-    """Calls `seen` with each layer's attention, [L, L], averaged over heads."""
+class _AttentionHook(TorchFunctionMode):
+    """Calls `on_layer` with each layer's attention weights, [L, L], averaged over heads."""
 
-    def __init__(self, length: int, seen: Callable[[Tensor], None]) -> None:
+    def __init__(self, length: int, on_layer: Callable[[Tensor], None]) -> None:
         super().__init__()
-        self.square, self.seen = (length, length), seen
+        self.square, self.on_layer = (length, length), on_layer
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         result = func(*args, **kwargs or {})
         if func is F.scaled_dot_product_attention:
-            self.seen(_head_mean(*args, **kwargs or {}))
+            self.on_layer(_head_mean(*args, **kwargs or {}))
         elif func in (F.softmax, torch.softmax, Tensor.softmax) and result.shape[2:] == self.square:
-            self.seen(result[0].float().mean(0))  # attention written out by hand
+            self.on_layer(result[0].float().mean(0))  # attention written out by hand
         return result
 
 
 def _one_pass(model: Model, input_ids: Tensor, query: range, members: Tensor) -> Flow:
-    """`members` is [L, examples], and each column averages over one example's tokens."""
+    """Return the flow of a single forward pass.
+
+    `members` is [L, examples], and each of its columns averages over one example's tokens.
+    """
     layers, carried = [], members
 
-    def seen(weights: Tensor) -> None:
+    def on_layer(weights: Tensor) -> None:
         nonlocal carried
         layers.append(weights[query.start : query.stop].mean(0) @ members)
         # Rollout is the product of (weights + I) / 2, last layer leftmost. Applied to `members`
@@ -82,7 +83,7 @@ def _one_pass(model: Model, input_ids: Tensor, query: range, members: Tensor) ->
 
     encode = getattr(model.forward, "encode", None)
     if encode is not None:
-        with _Watch(input_ids.shape[1], seen):
+        with _AttentionHook(input_ids.shape[1], on_layer):
             encode(input_ids)
     if not layers:
         raise ValueError(
@@ -95,8 +96,8 @@ def _one_pass(model: Model, input_ids: Tensor, query: range, members: Tensor) ->
 
 @torch.no_grad()
 def attention_flow(model: Model, prompt: Prompt, placement: Placement) -> Flow:
-    """The flow over the steps of a finished `placement` of `prompt`."""
-    if placement.average_confidence is None:  # then its trace is short of some steps
+    """Return the flow of a finished `placement` of `prompt`, averaged over its steps."""
+    if placement.average_confidence is None:  # such a placement's trace lacks some steps
         raise ValueError(
             f"attention flow needs a finished and scored decode; placement {placement.position} "
             "was dropped by its search, or decoded with score=None"
@@ -111,7 +112,8 @@ def attention_flow(model: Model, prompt: Prompt, placement: Placement) -> Flow:
     for k, span in enumerate(row.examples):
         members[span.start : span.stop, k] = 1 / len(span)
 
-    # Idle steps see the same input as the next one, so each distinct input is run once.
+    # A step that unmasks nothing has the same input as the next step. Each distinct input is run
+    # once, and weighted by its number of steps.
     unmask_step = np.array(placement.unmask_step)
     steps = len(placement.trace) - (-1 not in unmask_step)  # an early stop has no final pass
     unmask_step[unmask_step < 0] = steps
@@ -122,11 +124,13 @@ def attention_flow(model: Model, prompt: Prompt, placement: Placement) -> Flow:
         ids = np.array(row.ids)
         ids[row.answer] = np.where(unmask_step < step, placement.tokens, model.mask_id)
         flow = _one_pass(model, torch.tensor(ids[None], device=model.device), row.query, members)
-        by_layer, rollout = by_layer + count * flow.by_layer, rollout + count * flow.rollout
+        by_layer = by_layer + count * flow.by_layer
+        rollout = rollout + count * flow.rollout
     return Flow(by_layer / steps, rollout / steps)
 
 
 def attention_record(model: Model, prompt: Prompt, result: RouteResult) -> StoredFlow:
+    """Return the flow of each placement in the form in which a run stores it."""
     flows = [attention_flow(model, prompt, p) if p.finished else None for p in result.placements]
     return {
         "by_layer": [None if flow is None else flow.by_layer.tolist() for flow in flows],

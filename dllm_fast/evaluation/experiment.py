@@ -1,16 +1,18 @@
-"""One run to make: its task, queries and settings, and how an answer is judged."""
+"""Plans a run before any model is loaded: its task, queries and options, and how it grades."""
 
+import functools
+import os
 import re
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from dllm_fast.checks import check_choice, check_int
-from dllm_fast.evaluation.schema import Json
+from dllm_fast.evaluation.schema import Json, StoredPlacement
 from dllm_fast.evaluation.selection import Pairs, Query, Selection, select, warn_of_missing_classes
 from dllm_fast.formats.rows import listing
 from dllm_fast.models.model import Model
@@ -29,23 +31,19 @@ from dllm_fast.tasks.sudoku import with_clues
 _SPACED_SYMBOL = re.compile(r" ?([^\w\s]) ?")
 
 
-class Said(NamedTuple):
-    graded: str
-    voted: str
-
-
 @dataclass(frozen=True)
 class Experiment:
+    """Everything that decides a run except for its model. `plan_experiment` builds it."""
+
     task: Task
     selection: Selection
     folder: Path
-    draw: Json  # the limit and seeds of `selection`, for the manifest
     options: Options
-    attention: int  # queries whose attention flow is recorded
-    grader: Callable[[str, Row], bool] | None = None  # the user's, in place of the task's
-    traces: bool = False  # whether they are stored whole
-    token_budget: int | None = None
-    field: str | None = None  # the blank that is graded
+    attention: int  # how many queries have their attention flow recorded
+    grader: Callable[[str, Row], bool] | None  # the user's grader, which replaces the task's
+    traces: bool  # whether whole traces are stored
+    token_budget: int | None
+    field: str | None  # the blank that is graded
 
     def examples_of(self, query: Query) -> Pairs:
         return self.selection.examples if query.examples is None else query.examples
@@ -53,7 +51,8 @@ class Experiment:
     def plan(self, model: Model, query: Query | None, options: Options | None = None) -> Plan:
         """Return a query's plan, by default under the run's own options.
 
-        With no query, it is the shortest plan that this run could make, to check or to warm up.
+        With no query, return the shortest plan that this run could make. That plan serves to check
+        the settings and to warm up.
         """
         if query is None:
             empty = ("", *("" for _ in self.options.blanks or ["output"]))
@@ -63,18 +62,31 @@ class Experiment:
             text, examples = query.input, self.examples_of(query)
         return resolve(model, text, examples, options or self.options)
 
-    def said(self, text: str, fields: Mapping[str, str] | None) -> Said:
-        """Of a finished placement."""
-        return Said(fields[self.field] if fields and self.field else text, final_text(text, fields))
+    def graded(
+        self, model: Model, query: Query, placements: list[StoredPlacement]
+    ) -> list[StoredPlacement]:
+        """Return a query's placements with "answer" and "correct" set on those that finished.
 
-    def judge(self, model: Model, said: Said, query: Query) -> tuple[str | None, bool]:
-        """The final answer that a vote counts, and whether the graded text is right."""
-        vote, (text, last) = self.options.vote, said
-        answer = self.task.extract(last) if vote is None else extractor(vote)(last)
-        final = answer if answer is None or isinstance(answer, str) else repr(answer)
+        "answer" is the final answer that a vote counts. Grading may be slow, so equal texts are
+        graded only once.
+        """
+        vote = self.options.vote
+        extract = functools.cache(self.task.extract if vote is None else extractor(vote))
+        is_right = functools.cache(lambda text: self._is_right(model, query, text))
+
+        def with_grade(placement: StoredPlacement) -> StoredPlacement:
+            text, fields = placement["text"], placement.get("fields")
+            answer = extract(final_text(text, fields))
+            final = answer if answer is None or isinstance(answer, str) else repr(answer)
+            correct = is_right(fields[self.field] if fields and self.field else text)
+            return {**placement, "answer": final, "correct": correct}
+
+        return [with_grade(p) if p["finished"] else p for p in placements]
+
+    def _is_right(self, model: Model, query: Query, text: str) -> bool:
         spellings = [text] if self.options.choices else _spellings(model, text, query.gold)
         if self.grader is None:
-            return final, any(self.task.grade(spelling, query.row) for spelling in spellings)
+            return any(self.task.grade(spelling, query.row) for spelling in spellings)
         try:
             right = self.grader(spellings[0], query.row)
         except Exception as error:
@@ -86,11 +98,11 @@ class Experiment:
             raise ValueError(
                 f"the grader must return True or False, got {right!r:.60} on query {query.id}"
             )
-        return final, bool(right)
+        return bool(right)
 
 
 def _spellings(model: Model, text: str, gold: str) -> list[str]:
-    """What the model may have meant by `text`, the likeliest first.
+    """Return the texts that the model may have meant by `text`, the likeliest first.
 
     A tokenizer may give several texts the same tokens. WordPiece drops newlines and perhaps
     capitals, and writes "1,200" as "1, 200".
@@ -103,12 +115,12 @@ def _spellings(model: Model, text: str, gold: str) -> list[str]:
     return [other for other in others if other == text or encode(tokenizer, other) == ids]
 
 
-def task_options(task: Task, arguments: Json) -> Options:
-    """The task's own settings, under the `arguments` of `route` that were given."""
+def _task_options(task: Task, arguments: Json) -> Options:
+    """Return the options that `route`'s `arguments` give, with the task's own as defaults."""
     own: Json = {n: getattr(task, n) for n in ("template", "instruction", "stop", "gen_length")}
     frame = {"template": task.template, "separator": SEPARATOR}
     if any(arguments.get(name, value) != value for name, value in frame.items()):
-        own["stop"] = None  # the task's stop strings belong to its own frame
+        own["stop"] = None  # the task's stop strings suit only its own template and separator
     if arguments.get("chat"):
         del own["template"]
     if arguments.get("blanks"):
@@ -117,15 +129,12 @@ def task_options(task: Task, arguments: Json) -> Options:
 
 
 def plan_experiment(
-    name: str,
-    folder: Path,
-    arguments: Json,
+    task: str,
+    out: str | os.PathLike[str],
+    settings: Json,
     *,
     attention: int = 0,
     allow_code_execution: bool = False,
-    limit: int | None = None,
-    seed: int = 0,
-    example_seed: int | None = None,
     clues: int | None = None,
     grader: Callable[[str, Row], bool] | None = None,
     traces: bool = False,
@@ -133,15 +142,18 @@ def plan_experiment(
     field: str | None = None,
     **source: Any,
 ) -> Experiment:
-    """Read and check the data, before any model is loaded. `source` goes to `select`."""
-    task = get_task(name)
+    """Check the arguments of `evaluate`, read the data, and draw the examples and queries.
+
+    `settings` are keyword arguments of `route`, and `source` those of `select`.
+    """
+    benchmark = get_task(task)
     if clues is not None:
-        if name != "sudoku" or source.get("data") is not None:
+        if task != "sudoku" or source.get("data") is not None:
             raise ValueError("--clues is for generated Sudokus: task sudoku, with no --data")
-        task = with_clues(clues)
-    if task.runs_code and grader is None and not allow_code_execution:
+        benchmark = with_clues(clues)
+    if benchmark.runs_code and grader is None and not allow_code_execution:
         raise ValueError(
-            f"{name} grades by running the model's code on this machine; "
+            f"{task} grades by running the model's code on this machine; "
             "pass --allow-code-execution to agree"
         )
     if grader is not None and not callable(grader):
@@ -149,40 +161,28 @@ def plan_experiment(
     check_int("attention", attention, 0)
     if token_budget is not None:
         check_int("token_budget", token_budget, 1)
-    draw: Json = {"limit": limit, "seed": seed}
-    draw["example_seed"] = seed if example_seed is None else example_seed
-    options = task_options(task, arguments)
+    options = _task_options(benchmark, settings)
     if options.score is None:
         raise ValueError("a run stores every score, so score can't be None")
-    source |= {"limit": limit, "seed": seed, "example_seed": example_seed}
     if blanks := list(options.blanks or ()):
-        check_choice("field", field := field or blanks[-1], blanks)
+        field = field or blanks[-1]
+        check_choice("field", field, blanks)
     elif field is not None:
         raise ValueError(f"field names the blank to grade, and {field!r:.40} is none; add blanks")
-    selection = select(task, whole_rows=grader is not None, blanks=blanks, graded=field, **source)
+    selection = select(
+        benchmark, whole_rows=grader is not None, blanks=blanks, graded=field, **source
+    )
     warn_of_unfilled(options.template, selection.columns, blanks)
     shown = [(x, ys[blanks.index(field)] if field else ys[0]) for x, *ys in selection.examples]
     warn_of_missing_classes(shown, selection.pool, options.choices)
-    experiment = Experiment(
-        task,
-        selection,
-        folder,
-        draw,
-        options,
-        attention,
-        grader,
-        traces,
-        token_budget,
-        field=field,
+    if options.choices and grader is None and task == "custom":
+        _warn_of_unlisted_golds(selection.queries, options.choices)
+    return Experiment(
+        benchmark, selection, Path(out), options, attention, grader, traces, token_budget, field
     )
-    _warn_of_unlisted_golds(experiment)
-    return experiment
 
 
-def _warn_of_unlisted_golds(experiment: Experiment) -> None:
-    choices, queries = experiment.options.choices, experiment.selection.queries
-    if choices is None or experiment.grader is not None or experiment.task.name != "custom":
-        return
+def _warn_of_unlisted_golds(queries: list[Query], choices: Sequence[str]) -> None:
     if unlisted := [query.gold for query in queries if query.gold not in choices]:
         warnings.warn(
             f"{len(unlisted):,} of {len(queries):,} gold answers are none of the choices, so those "
@@ -192,39 +192,35 @@ def _warn_of_unlisted_golds(experiment: Experiment) -> None:
 
 
 def warn_of_unreachable_golds(experiment: Experiment, model: Model) -> None:
+    """Warn of gold answers that are too long, or that the model's tokenizer can't spell."""
     options, queries = experiment.options, experiment.selection.queries
     examples = experiment.examples_of(queries[0])
     most = LONGEST if options.gen_length == "auto" else options.gen_length
-    template, limit, cure = options.template, f"gen_length {options.gen_length}", "--gen-length "
-    if options.blanks and (field := experiment.field):  # as if it were the only one
-        i, most = list(options.blanks).index(field), options.blanks[field]
+    template = options.template
+    limit, flag = f"gen_length {options.gen_length}", "--gen-length "
+    if options.blanks and experiment.field:  # treat the graded blank as the only output
+        i = list(options.blanks).index(experiment.field)
+        most = options.blanks[experiment.field]
         template = f"{{input}}{split_template(template, options.blanks)[i]}{{output}}"
         examples = [(x, ys[i]) for x, *ys in examples]
-        limit, cure = f"the blank's {most}", f"--blank {field}="
-    space = answer_lead(model.tokenizer, template, examples, queries[0].input)
-    if options.chat:
-        space = ""
-    golds = [encode(model.tokenizer, space + query.gold) for query in queries]
-    lengths = [*map(len, golds)]
-    if long := sum(length > most for length in lengths):
+        limit, flag = f"the blank's {most}", f"--blank {experiment.field}="
+    tokenizer = model.tokenizer
+    space = "" if options.chat else answer_lead(tokenizer, template, examples, queries[0].input)
+    golds = [encode(tokenizer, space + query.gold) for query in queries]
+    if long := sum(len(ids) > most for ids in golds):
         warnings.warn(
             f"{long:,} of {len(queries):,} gold answers don't fit {limit}; "
-            f"the longest needs {cure}{max(lengths)}",
+            f"the longest needs {flag}{max(map(len, golds))}",
             stacklevel=1,
         )
-    if unknown := [
-        query.gold
-        for query, ids in zip(queries, golds, strict=True)
-        if model.tokenizer.unk_token_id in ids
-    ]:
+    pairs = zip(queries, golds, strict=True)
+    if unknown := [query.gold for query, ids in pairs if tokenizer.unk_token_id in ids]:
         warnings.warn(
             f"{len(unknown):,} of {len(queries):,} gold answers have a character that this "
             f"tokenizer doesn't know, so the model can't write them: {listing(unknown)}",
             stacklevel=1,
         )
-    if experiment.task.runs_code and "\n" not in decode(
-        model.tokenizer, encode(model.tokenizer, "a\nb")
-    ):
+    if experiment.task.runs_code and "\n" not in decode(tokenizer, encode(tokenizer, "a\nb")):
         warnings.warn(
             "this tokenizer drops newlines, so a program of several lines is right only if it has "
             "the gold's own tokens",

@@ -1,6 +1,7 @@
-"""The methods that a stored run can judge: their accuracies and costs, and which of them to use.
+"""Computes each method's accuracy and cost from a stored run, and which method to use.
 
-A method that the run can't know is left out.
+A method picks one placement for each query. A method that needs placements or scores which the run
+didn't store is left out.
 """
 
 import dataclasses
@@ -12,11 +13,11 @@ from typing import Any, NamedTuple
 from dllm_fast.declare import is_function
 from dllm_fast.decoding.scores import SCORES, best, elect
 from dllm_fast.evaluation.schema import (
-    Entry,
-    Graded,
     Json,
     Manifest,
-    Scored,
+    QueryRecord,
+    ScoredRecord,
+    StoredPlacement,
     confidence,
     contenders,
     is_scored,
@@ -34,17 +35,19 @@ from dllm_fast.evaluation.statistics import (
 
 
 class AddedScore(NamedTuple):
+    """A user's score function, with the position that it picks for each query's id."""
+
     function: Callable[[Any], float]
-    picks: dict[int, int]  # by query
+    picks: dict[int, int]
 
 
 @dataclasses.dataclass(frozen=True)
 class Results:
-    """What a run holds. `Run` documents it, and adds the calls that users make."""
+    """The data of a run. Its subclass `Run` documents the fields and adds the public calls."""
 
     folder: Path
     manifest: Manifest = dataclasses.field(repr=False)
-    records: list[Entry] = dataclasses.field(repr=False)
+    records: list[QueryRecord] = dataclasses.field(repr=False)
     added_scores: Mapping[str, AddedScore] = dataclasses.field(default_factory=dict, repr=False)
 
     @property
@@ -52,41 +55,40 @@ class Results:
         return self.manifest["settings"]
 
     @property
-    def scored(self) -> list[Scored]:
+    def scored(self) -> list[ScoredRecord]:
         return [record for record in self.records if is_scored(record)]
 
     @property
     def exhaustive(self) -> bool:
-        # Whether every placement of every query was decoded.
+        """Whether every placement of every query was decoded."""
         every = len(self.settings["positions"]) == self.settings["shots"] + 1
         return every and self.settings["search"]["name"] == "exhaustive"
 
 
 class Method(NamedTuple):
-    picks: list[int]  # the position that it answers each scored query from
-    settings: Json  # where it differs from the run's own, as a run would store them
+    """One way of picking a placement for each query, such as Vanilla or Auto-ICL."""
 
-    @property
-    def fixed(self) -> bool:
-        return "positions" in self.settings
+    picks: list[int]  # the position that it answers each scored query from
+    settings: Json  # its settings that differ from the run's, in the form that a run stores
 
 
 def known_positions(run: Results) -> list[int]:
-    """Those that every query decoded. A search's survivors would be a biased sample."""
+    """Return the positions that every query decoded. A search's survivors are a biased sample."""
     records = run.scored
     every = range(run.settings["shots"] + 1) if records else ()
     return [p for p in every if all(record["placements"][p]["finished"] for record in records)]
 
 
 def known_scores(run: Results) -> list[str]:
-    """Those that every query stored. Records of version 1 have two, and choices only have one."""
-    if run.settings.get("choices"):
+    """Return the scores that every query stored. Version 1 has two, and choices have only one."""
+    if run.settings["choices"]:
         return ["average"]
     winners = [*map(winner, run.scored)]
     return [name for name in SCORES if all(confidence(p, name) is not None for p in winners)]
 
 
 def fixed_places(run: Results) -> dict[int, Method]:
+    """Return the methods that always answer from the same position, by that position."""
     alone = {"score": "average", "vote": None, "search": {"name": "exhaustive"}}
     return {
         p: Method([p] * len(run.scored), alone | {"positions": [p]}) for p in known_positions(run)
@@ -94,7 +96,7 @@ def fixed_places(run: Results) -> dict[int, Method]:
 
 
 def routed(run: Results) -> dict[str, Method]:
-    """Those that compare placements, by their row in a report."""
+    """Return the methods that compare placements, by the name of their row in a report."""
     records, settings = run.scored, run.settings
     as_run = Method([record["position"] for record in records], {})
     added = {
@@ -102,7 +104,10 @@ def routed(run: Results) -> dict[str, Method]:
         for name, (score, picks) in run.added_scores.items()
     }
     if not run.exhaustive:
-        return {_name_of_search(settings): as_run} | added
+        search = settings["search"]["name"]
+        if search == "best_first" and len(settings["positions"]) == settings["shots"] + 1:
+            return {SCORES[settings["score"]].method: as_run} | added  # best-first is exact
+        return {f"Routed ({search.replace('exhaustive', 'shortlist')})": as_run} | added
 
     found = {
         SCORES[name].method: Method(
@@ -111,71 +116,60 @@ def routed(run: Results) -> dict[str, Method]:
         )
         for name in known_scores(run)
     }
-    if settings.get("vote") is not None:
+    if settings["vote"] is not None:
         return found | added | {"Vote": as_run}
     if is_function(settings["score"]):
         found[settings["score"]] = as_run
     by_task = "text" if settings["task"] == "custom" else settings["task"]
-    vote = Method(
-        [_vote(record, settings) for record in records], {"score": "average", "vote": by_task}
-    )
-    return found | added | {"Vote": vote}
+    picks = [_vote(record, settings) for record in records]
+    return found | added | {"Vote": Method(picks, {"score": "average", "vote": by_task})}
 
 
 def grades(run: Results, method: Method) -> list[float]:
+    """Return whether a method gets each scored query right."""
     pairs = zip(run.scored, method.picks, strict=True)
     return [bool(record["placements"][position]["correct"]) for record, position in pairs]
 
 
-def _name_of_search(settings: Json) -> str:
-    search = settings["search"]["name"]
-    if search == "best_first" and len(settings["positions"]) == settings["shots"] + 1:
-        return SCORES[settings["score"]].method
-    return f"Routed ({search.replace('exhaustive', 'shortlist')})"
-
-
-def _shortfalls(record: Scored, settings: Json, score: str) -> dict[int, float]:
+def _shortfalls(record: ScoredRecord, settings: Json, score: str) -> dict[int, float]:
     return {p["position"]: 1 - confidence(p, score) for p in contenders(record, settings)}
 
 
-def _vote(record: Scored, settings: Json) -> int:
+def _vote(record: ScoredRecord, settings: Json) -> int:
     answers = {p["position"]: p["answer"] for p in record["placements"]}
     return elect(_shortfalls(record, settings, "average"), answers)
 
 
-def _candidates(run: Results) -> dict[str, Method]:
-    """Vanilla first, and then the cheaper before the dearer."""
-    names = {0: "Prefix"} | {run.settings["shots"]: VANILLA}
-    places = {names.get(p, f"Position {p}"): m for p, m in reversed(fixed_places(run).items())}
-    return places | (routed(run) if len(run.settings["positions"]) > 1 else {})
-
-
 def decide(run: Results) -> tuple[Verdict, Method]:
-    candidates = _candidates(run)
+    """Return the run's verdict, and the method that the verdict names."""
+    # Earlier candidates win ties, so Vanilla comes first, and fixed places come before routing.
+    names = {0: "Prefix"} | {run.settings["shots"]: VANILLA}
+    candidates = {names.get(p, f"Position {p}"): m for p, m in reversed(fixed_places(run).items())}
+    if len(run.settings["positions"]) > 1:
+        candidates |= routed(run)
     verdict = judge({name: grades(run, method) for name, method in candidates.items()})
     return verdict, candidates[verdict.method]
 
 
 def _verdict_summary(run: Results, routed_ratio: float | None) -> Json:
-    """`routed_ratio` is the measured time of routing over that of a static decode."""
+    """Return a summary's verdict. `routed_ratio` is routing's time over a static decode's."""
     verdict, method = decide(run)
+    fixed = "positions" in method.settings  # such a method needs only one decode
     return dataclasses.asdict(verdict) | {
         "beats_vanilla": verdict.beats_vanilla,
         "accuracy": fmean(grades(run, method)),
-        "position": method.picks[0] if method.fixed else None,
-        "placements": 1 if method.fixed else len(run.settings["positions"]),
-        "ratio_to_static": 1.0 if method.fixed else routed_ratio,
+        "position": method.picks[0] if fixed else None,
+        "placements": 1 if fixed else len(run.settings["positions"]),
+        "ratio_to_static": 1.0 if fixed else routed_ratio,
     }
 
 
 def outcomes(run: Results) -> dict[str, list[float]]:
-    """For each method, whether each scored query was right; for Random, how likely it is to be."""
+    """Return whether each method got each scored query right. Random has probabilities instead."""
     records, shots = run.scored, run.settings["shots"]
     if not records:
         return {}
-    grid = [
-        [bool(placement["correct"]) for placement in record["placements"]] for record in records
-    ]
+    grid = [[bool(p["correct"]) for p in record["placements"]] for record in records]
     static = {p: grades(run, method) for p, method in fixed_places(run).items()}
     found = {name: static[p] for name, p in (("Vanilla", shots), ("Prefix", 0)) if p in static}
     if run.exhaustive:
@@ -193,8 +187,11 @@ def _median(values: list[float]) -> float | None:
     return median(values) if values else None
 
 
-def _costs(records: list[Scored]) -> Json:
-    """A share of a batch is no latency, so the two are never pooled or compared."""
+def _costs(records: list[ScoredRecord]) -> Json:
+    """Return the times and passes of a query.
+
+    A query's share of a batch is not a latency, so the two kinds of time are never pooled.
+    """
     shared = [record["seconds"] for record in records if record.get("shared")]
     alone = [record for record in records if not record.get("shared")]
     timed = [record for record in alone if "static_seconds" in record]
@@ -212,15 +209,18 @@ def _costs(records: list[Scored]) -> Json:
 
 
 def choices_summary(run: Results) -> Json | None:
-    """Of the verdict's method, which is how new queries would be answered."""
+    """Return the results by class of a run with choices, or None for any other run.
+
+    They are the results of the verdict's method, since that method would answer new queries.
+    """
     choices, records = run.settings["choices"], run.scored
     if not (choices and records):
         return None
     verdict, method = decide(run)
     answers = [record["placements"][p] for record, p in zip(records, method.picks, strict=True)]
 
-    def truth(record: Scored, answer: Graded) -> str | None:
-        """The grader has the last word, since a user's may accept more than the gold."""
+    def truth(record: ScoredRecord, answer: StoredPlacement) -> str | None:
+        """Return the true class. A right pick is true, as a grader may accept more than golds."""
         if answer["correct"]:
             return answer["text"]
         return record["gold"] if record["gold"] in set(choices) - {answer["text"]} else None
@@ -235,8 +235,9 @@ def choices_summary(run: Results) -> Json | None:
 
 
 def summarize(run: Results) -> Json:
-    """What `dllm-fast report --json` prints. Accuracies are fractions of the scored queries."""
-    records, found, known = run.scored, outcomes(run), known_positions(run)
+    """Return what `report --json` prints. Accuracies are fractions of the scored queries."""
+    records, known = run.scored, known_positions(run)
+    found = outcomes(run)
     accuracy = {method: fmean(column) for method, column in found.items()}
 
     def by_position(score: str) -> list[float | None]:

@@ -1,4 +1,4 @@
-"""Decode an experiment's queries, and make a record of each."""
+"""Decodes an experiment's queries, and makes the record of each query."""
 
 import dataclasses
 import time
@@ -8,35 +8,36 @@ from dllm_fast.decoding.history import NoSoftmax
 from dllm_fast.engine.budget import RowTooLarge
 from dllm_fast.evaluation.attention import attention_record
 from dllm_fast.evaluation.experiment import Experiment
-from dllm_fast.evaluation.schema import Asked, Entry, Failed, Scored
+from dllm_fast.evaluation.schema import BaseRecord, FailedRecord, QueryRecord, ScoredRecord
 from dllm_fast.evaluation.selection import Query
-from dllm_fast.evaluation.traces import graded, trace_record
+from dllm_fast.evaluation.traces import stored_placement, stored_trace
 from dllm_fast.models.model import Model
 from dllm_fast.prompts.prompt import PromptTooLong
 from dllm_fast.routing.plan import Plan
 from dllm_fast.routing.programs import Decoded, decode_each
 from dllm_fast.routing.results import Decodes, choose
 
-STATIC_TIMINGS = 3  # queries that run alone, and then as a static decode, for their latency
+STATIC_TIMINGS = 3  # how many queries are timed alone, both routed and as a static decode
 
 
 def records(
     experiment: Experiment, model: Model, queries: Sequence[tuple[int, Query]]
-) -> Iterator[Entry]:
-    """`queries` come with their index in the run, rising.
+) -> Iterator[QueryRecord]:
+    """Yield a record for each of `queries`, which come with their rising indices in the run.
 
-    One that runs out of memory gets no record, since it may fit next time. That is raised last.
+    A query that runs out of memory gets no record, since it may fit next time. Its error is raised
+    after all the other records.
     """
 
-    def ask(query: Query) -> Plan | Exception:
+    def plan_of(query: Query) -> Plan | Exception:
         try:
             return experiment.plan(model, query)
         except PromptTooLong as error:
             return error
 
     def decoded() -> Iterator[Decoded]:
-        yield from (_alone(model, ask(q)) for index, q in queries if index < STATIC_TIMINGS)
-        rest = (ask(query) for index, query in queries if index >= STATIC_TIMINGS)
+        yield from (_alone(model, plan_of(q)) for index, q in queries if index < STATIC_TIMINGS)
+        rest = (plan_of(query) for index, query in queries if index >= STATIC_TIMINGS)
         yield from decode_each(model, rest, experiment.token_budget)
 
     _warm_up(experiment, model)
@@ -54,13 +55,14 @@ def records(
 
 
 def _alone(model: Model, plan: Plan | Exception) -> Decoded:
+    """Decode one plan with no other query in its passes, and time it."""
     start = time.perf_counter()
     (done,) = decode_each(model, [plan])  # results are on the host, so the device has finished
     return done._replace(seconds=time.perf_counter() - start)
 
 
 def _warm_up(experiment: Experiment, model: Model) -> None:
-    """One step as a batch and one as a single row, so that no latency holds a compiler's time."""
+    """Run one step as a batch and one as a single row, so that no latency includes compiling."""
     plan = experiment.plan(model, None)
     brief = dataclasses.replace(
         experiment.options,
@@ -76,33 +78,30 @@ def _warm_up(experiment: Experiment, model: Model) -> None:
             raise outcome
 
 
-def _record(experiment: Experiment, model: Model, index: int, query: Query, done: Decoded) -> Entry:
-    asked: Asked = {"id": query.id, "input": query.input, "gold": query.gold}
+def _record(
+    experiment: Experiment, model: Model, index: int, query: Query, done: Decoded
+) -> QueryRecord:
+    common: BaseRecord = {"id": query.id, "input": query.input, "gold": query.gold}
     if query.examples is not None:
-        asked["examples"] = [*map(list, query.examples)]
+        common["examples"] = [*map(list, query.examples)]
     decodes, plan = done.outcome, done.plan
     if isinstance(decodes, PromptTooLong | NoSoftmax):
-        return Failed(**asked, error=str(decodes))
+        return FailedRecord(**common, error=str(decodes))
     if isinstance(decodes, Exception):
         raise decodes
     assert decodes is not None
     assert plan is not None
 
     result = choose(decodes, plan)
-    said = {p.position: experiment.said(p.text, p.fields) for p in result.placements if p.finished}
-    judged = {texts: experiment.judge(model, texts, query) for texts in set(said.values())}
-    record = Scored(
-        **asked,
+    record = ScoredRecord(
+        **common,
         seconds=done.seconds,
         shared=index >= STATIC_TIMINGS,
         position=result.position,
         forward_passes=result.forward_passes,
-        placements=[
-            graded(p, *judged[said[p.position]] if p.finished else (None, None))
-            for p in result.placements
-        ],
+        placements=experiment.graded(model, query, [*map(stored_placement, result.placements)]),
         traces=[
-            trace_record(decodes.histories.get(p.position), p if experiment.traces else None)
+            stored_trace(decodes.histories.get(p.position), p if experiment.traces else None)
             for p in result.placements
         ],
     )

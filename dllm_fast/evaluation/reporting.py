@@ -1,4 +1,4 @@
-"""A run's summary as tables, in words for people."""
+"""Turns a run's summary into tables and sentences for people to read."""
 
 import math
 from collections import Counter
@@ -10,16 +10,13 @@ from dllm_fast.evaluation.statistics import VANILLA
 from dllm_fast.formats.tables import Table
 
 _FAILURES_SHOWN = 5
-_WIDEST_CONFUSION = 12  # classes; of more, only the commonest mistakes are listed
+_WIDEST_CONFUSION = 12  # classes; with more, only the commonest mistakes are listed
 _MISTAKES_SHOWN = 20
 _NO_CHOICE = "(none of them)"
 
 
-def title(summary: Json) -> str:
-    return "{task} ({data}), {model}, {shots} shots, length {gen_length}: {run}".format(**summary)
-
-
 def run_tables(summary: Json) -> list[Table]:
+    """Return the table of accuracies, followed by three more tables if the run has choices."""
     tables = [accuracy_table(summary)]
     if found := summary["choices"]:
         tables += [_class_table(found), _confusion_table(found), _answered_table(found)]
@@ -38,17 +35,20 @@ def accuracy_table(summary: Json) -> Table:
             f"{confidence[method]:.4f}" if method in confidence else "",
         )
         for method, value in summary["accuracy"].items()
-        if summary["shots"] or method == VANILLA  # with no examples, all methods are one
+        if summary["shots"] or method == VANILLA  # with no examples, all methods are the same
     ]
     columns = ("Method", "Accuracy", "95% interval", "Average confidence")
-    return Table(title(summary), columns, rows, list(_notes(summary)), verdict_lines(summary))
+    title = "{task} ({data}), {model}, {shots} shots, length {gen_length}: {run}".format(**summary)
+    return Table(title, columns, rows, list(_notes(summary)), _verdict_lines(summary))
 
 
-def verdict_lines(summary: Json) -> list[str]:
-    """What to do, and then the evidence for it."""
-    if (verdict := summary["verdict"]) is None:
+def _verdict_lines(summary: Json) -> list[str]:
+    """Return the verdict as sentences: what to do, and then the evidence for it."""
+    verdict = summary["verdict"]
+    if verdict is None:
         return []
-    method, best, scored = verdict["method"], verdict["best"], summary["scored"]
+    method, best, accuracy = verdict["method"], verdict["best"], verdict["accuracy"]
+    scored = summary["scored"]
     action = _action(verdict, summary["shots"])
     cost = "one decode a query"
     if verdict["position"] is None:
@@ -56,9 +56,7 @@ def verdict_lines(summary: Json) -> list[str]:
         if verdict["ratio_to_static"] is not None:
             cost += f", {verdict['ratio_to_static']:.1f}x the time of one decode"
     subject = "That" if summary["shots"] else "The model"
-    facts = (
-        f"{subject} gets {verdict['accuracy']:.1%} of {scored:,} queries right, and costs {cost}."
-    )
+    facts = f"{subject} gets {accuracy:.1%} of {scored:,} queries right, and costs {cost}."
     if not summary["shots"]:
         return [f"Verdict: with no examples, there is no place to choose. {facts}"]
     if verdict["gain"] is None:
@@ -83,7 +81,7 @@ def verdict_lines(summary: Json) -> list[str]:
 
 
 def _action(verdict: Json, shots: int) -> str:
-    """In words that need no paper, and then by its row in the table."""
+    """Say what the verdict's method does in plain words, followed by the name of its row."""
     position = verdict["position"]
     if position is None:
         return f"route each query ({verdict['method']})"
@@ -93,6 +91,7 @@ def _action(verdict: Json, shots: int) -> str:
 
 
 def _notes(summary: Json) -> Iterator[str]:
+    """Yield the lines under the table of accuracies: counts, failures, settings and costs."""
     failed, scored, queries = summary["failed"], summary["scored"], summary["queries"]
     counts = [f"{scored:,} of {queries:,} queries scored"]
     if failed:
@@ -103,39 +102,33 @@ def _notes(summary: Json) -> Iterator[str]:
     for failure in failed[:_FAILURES_SHOWN]:
         yield "Query {id} failed: {error}".format(**failure)
 
-    yield _how(summary)
+    yield _settings_note(summary)
     if summary["shots"] and scored:
-        yield from _on_methods(summary)
+        yield from _method_notes(summary)
     if cost := summary["cost"]:
-        alone = "" if cost["seconds"] is None else "{seconds:.3g} s alone (median), "
-        yield (
-            "A query: " + alone + "{forward_passes:.1f} passes, "
-            "{answer_tokens_per_second:.3g} answer tokens/s."
-        ).format(**cost)
-    if cost and cost["shared_queries"]:
-        yield (
-            "{shared_queries:,} could share passes, and took {shared_seconds:.3g} s each "
-            "(the median share)."
-        ).format(**cost)
-    if cost and cost["static_queries"] and summary["shots"]:
-        yield (
-            "A static decode: {static_seconds:.3g} s (median of {static_queries} timed); "
-            "routing those queries took {ratio_to_static:.1f}x as long."
-        ).format(**cost)
+        alone = "" if cost["seconds"] is None else f"{cost['seconds']:.3g} s alone (median), "
+        speed = f"{cost['answer_tokens_per_second']:.3g} answer tokens/s"
+        yield f"A query: {alone}{cost['forward_passes']:.1f} passes, {speed}."
+        if shared := cost["shared_queries"]:
+            each = cost["shared_seconds"]
+            yield f"{shared:,} could share passes, and took {each:.3g} s each (the median share)."
+        if cost["static_queries"] and summary["shots"]:
+            yield (
+                "A static decode: {static_seconds:.3g} s (median of {static_queries} timed); "
+                "routing those queries took {ratio_to_static:.1f}x as long."
+            ).format(**cost)
 
 
-def _how(summary: Json) -> str:
-    """The settings that trade accuracy for time."""
+def _settings_note(summary: Json) -> str:
+    """Return a line that lists the run's settings that trade accuracy for time."""
     usual = stored_values(Sampler())
     if not (summary["sampler"]["temperature"] or summary["sampler"]["order"] == "random"):
-        usual["seed"] = summary["sampler"]["seed"]  # nothing is drawn
+        usual["seed"] = summary["sampler"]["seed"]  # nothing is drawn, so the seed isn't shown
     sampler = {name: x for name, x in summary["sampler"].items() if x != usual[name]}
     search = dict(summary["search"])
 
     def listed(*parts: str | None, **settings: object) -> str:
-        named = (
-            name if x is True else f"{name} {x}" for name, x in settings.items() if x is not None
-        )
+        named = (n if x is True else f"{n} {x}" for n, x in settings.items() if x is not None)
         return ", ".join([*filter(None, parts), *named])
 
     if summary["choices"]:
@@ -147,12 +140,12 @@ def _how(summary: Json) -> str:
         "Sampler": sampler_text,
         "Search": listed(search.pop("name"), **search),
         "Weights": listed(summary["dtype"], summary["quantize"]),
-        "Examples": "each row's own" * summary["own_examples"],
+        "Examples": "each row's own" if summary["own_examples"] else "",
     }
     return " ".join(f"{name}: {text}." for name, text in parts.items() if text)
 
 
-def _on_methods(summary: Json) -> Iterator[str]:
+def _method_notes(summary: Json) -> Iterator[str]:
     if test := summary["against_vanilla"]:
         low, high = (100 * bound for bound in test["interval"])
         yield (
@@ -167,17 +160,11 @@ def _on_methods(summary: Json) -> Iterator[str]:
 
 
 def _class_table(found: Json) -> Table:
-    rows = [
-        (
-            name,
-            *(f"{counts[key]:,}" for key in ("queries", "picked", "right")),
-            *(
-                "-" if counts[key] is None else f"{counts[key]:.1%}"
-                for key in ("precision", "recall")
-            ),
-        )
-        for name, counts in found["classes"].items()
-    ]
+    rows = []
+    for name, one in found["classes"].items():
+        counts = [f"{one[key]:,}" for key in ("queries", "picked", "right")]
+        shares = ["-" if x is None else f"{x:.1%}" for x in (one["precision"], one["recall"])]
+        rows.append((name, *counts, *shares))
     columns = ("Class", "Queries", "Picked", "Right", "Precision", "Recall")
     note = (
         "Precision is the share of a class's picks that are right, and recall that of its queries."
@@ -191,17 +178,10 @@ def _confusion_table(found: Json) -> Table:
     if len(classes) <= _WIDEST_CONFUSION:
         shown = grid if any(grid[-1][1]) else grid[:-1]
         rows = [(gold, *(f"{n:,}" for n in counts)) for gold, counts in shown]
-        return Table(
-            "Confusion: a row for each gold, a column for each pick", ("Gold", *classes), rows
-        )
-    mistakes = Counter(
-        {
-            (gold, pick): n
-            for gold, counts in grid
-            for pick, n in zip(classes, counts, strict=True)
-            if n and pick != gold
-        }
-    )
+        title = "Confusion: a row for each gold, a column for each pick"
+        return Table(title, ("Gold", *classes), rows)
+    cells = ((gold, *cell) for gold, counts in grid for cell in zip(classes, counts, strict=True))
+    mistakes = Counter({(gold, pick): n for gold, pick, n in cells if n and pick != gold})
     rows = [(*pair, f"{n:,}") for pair, n in mistakes.most_common(_MISTAKES_SHOWN)]
     note = f"{len(rows):,} of the {len(mistakes):,} kinds of mistake; --json has the whole table."
     return Table("Confusion: the commonest mistakes", ("Gold", "Picked", "Queries"), rows, [note])
@@ -224,14 +204,12 @@ def _answered_table(found: Json) -> Table:
 
 
 def accuracy_rows(summaries: Sequence[Json]) -> Iterator[Sequence[object]]:
-    """A header, then a row for each method of each run."""
+    """Yield a CSV header, and then a row for each method of each run."""
     keys = ("run", "task", "model", "shots", "gen_length", "queries", "scored")
     yield (*keys, "failed", "method", "accuracy", "low", "high", "p_against_vanilla")
     for summary in summaries:
-        run, test = (
-            [*(summary[key] for key in keys), len(summary["failed"])],
-            summary["against_vanilla"],
-        )
+        run = [*(summary[key] for key in keys), len(summary["failed"])]
+        test = summary["against_vanilla"]
         for method, value in summary["accuracy"].items():
             p_value = test["p_value"] if test and test["method"] == method else None
             yield (*run, method, value, *summary["interval"][method], p_value)

@@ -1,4 +1,4 @@
-"""What a run stores, declared once. msgspec checks a file against it, and mypy the code.
+"""Declares what a run stores. msgspec checks the files against these types, and mypy the code.
 
 The types are dicts because `Run` hands them to users as dicts. Older versions are upgraded here, as
 they are read, so that no other module knows of them.
@@ -23,29 +23,33 @@ FORMAT, VERSION = "dllm-fast run", 5
 Json = dict[str, Any]
 Seconds = Annotated[float, msgspec.Meta(gt=0)]
 
-# What a run did before a setting existed. One that isn't here was at today's default.
+# What runs did before each setting existed. A setting that isn't here was at today's default.
 _BEFORE: Json = {"fast": False, "vote": None, "choices": None, "own_examples": None}
 _SAMPLER_BEFORE: Json = dict(cache=None, refresh_every=None, stop_early=False, share_examples=False)
 
 
 class Data(TypedDict):
+    """The identity of the rows from which a run's queries were drawn."""
+
     source: str
     rows: int
     digest: str
 
 
 class Manifest(TypedDict):
+    """The content of a run's manifest.json."""
+
     format: str
     version: int
-    settings: Json  # those of `route`, as `Settings` declares them, and `_Essentials`
+    settings: Json  # the settings of `route`, and the others in `_RequiredSettings`
     queries: int
-    examples: list[list[str]]  # of the rows that bring none
+    examples: list[list[str]]  # the examples of each query that brings none
     data: Data
     versions: dict[str, str | None]
     hardware: Json
-    run: NotRequired[str]  # each record repeats it; version 1 has none
-    grader: NotRequired[int]  # the version of the task's
-    # Since version 3. Neither is part of what a run is, so they follow a resuming command.
+    run: NotRequired[str]  # the run's name, which each record repeats; version 1 has none
+    grader: NotRequired[int]  # the version of the task's grader
+    # These exist since version 3. They don't identify a run, so a resuming command updates them.
     loading: NotRequired[dict[str, str]]  # the arguments of `load`
     columns: NotRequired[dict[str, str]]  # input_key and output_key
 
@@ -54,7 +58,7 @@ class _NamedSearch(TypedDict):
     name: str
 
 
-class _Essentials(TypedDict):
+class _RequiredSettings(TypedDict):
     """The settings that reading a run relies on."""
 
     task: str
@@ -71,13 +75,14 @@ class _Essentials(TypedDict):
     seed: int
     example_seed: int
     attention: int
-    own_examples: NotRequired[str | None]  # a digest of those that the rows bring
+    own_examples: NotRequired[str | None]  # a digest of the examples that the rows bring
 
 
-class Graded(TypedDict):
-    """A placement. A key that is also an attribute of `Placement` is copied from it, and back.
+class StoredPlacement(TypedDict):
+    """A placement as a run stores it.
 
-    One that isn't required reads as None where a run lacks it. So a new one is a line here.
+    A key that is also an attribute of `Placement` is copied from and to that attribute. A key that
+    isn't required reads as None where a run lacks it, so a new key needs only a line here.
     """
 
     position: int
@@ -97,13 +102,13 @@ class Graded(TypedDict):
 
 
 class Trace(TypedDict):
-    """Of a placement. An unfinished one has only an empty `unmask_step`."""
+    """The course of one placement's decode. If unfinished, it has only an empty `unmask_step`."""
 
     unmask_step: list[int]
     step_confidence: NotRequired[list[float]]
     token_confidence: NotRequired[list[float]]
     masked_confidence: NotRequired[list[float] | None]
-    # With `traces`:
+    # Only a run with `traces` has the rest.
     input_ids: NotRequired[list[int]]
     tokens: NotRequired[list[int]]
     forward_passes: NotRequired[int]
@@ -111,14 +116,14 @@ class Trace(TypedDict):
 
 
 class StoredFlow(TypedDict):
-    """By position, with None for a placement that did not finish."""
+    """A query's attention flow by position, with None for a placement that did not finish."""
 
     by_layer: list[list[list[float]] | None]
     rollout: list[list[float] | None]
 
 
 class Location(NamedTuple):
-    """Where a record stands. Its traces are most of it, and stay there until they are needed."""
+    """The line that holds a record. The record's large traces stay there until they are needed."""
 
     path: Path
     number: int
@@ -133,44 +138,50 @@ class Location(NamedTuple):
             return msgspec.json.decode(file.readline(), type=_Traces)["traces"]
 
     def damaged(self, cause: object) -> ValueError:
+        """Return the error for a line that can't be read."""
         return ValueError(
             f"{self} is damaged ({cause}); delete that line, and the same eval command will redo "
             "its query"
         )
 
     def foreign(self, sign: str) -> ValueError:
+        """Return the error for a line of another run. `sign` says what gave the line away."""
         return ValueError(
             f"{self}: {sign}, so the folder holds another run's records; move them out of it"
         )
 
 
-class Asked(TypedDict):
+class BaseRecord(TypedDict):
+    """The fields that every query's record has."""
+
     run: NotRequired[str]
     id: int
     input: str
     gold: str
-    examples: NotRequired[list[list[str]]]  # the row's own
+    examples: NotRequired[list[list[str]]]  # the row's own examples
 
 
-class Failed(Asked):
+class FailedRecord(BaseRecord):
     error: str
 
 
-class _Answered(Asked):
+class _ScoredFields(BaseRecord):
+    """The fields of a query that was decoded and graded, apart from its traces."""
+
     seconds: Seconds
     shared: NotRequired[bool]
     static_seconds: NotRequired[Seconds]
     attention: NotRequired[StoredFlow]
     position: int
     forward_passes: int
-    placements: list[Graded]
+    placements: list[StoredPlacement]
 
 
-class Scored(_Answered):
+class ScoredRecord(_ScoredFields):
     traces: Location | list[Trace]
 
 
-class _ScoredOnDisk(_Answered):
+class _ScoredOnDisk(_ScoredFields):
     traces: list[Any]
 
 
@@ -182,16 +193,18 @@ class _Error(TypedDict):
     error: NotRequired[str]
 
 
-Entry = Scored | Failed
+QueryRecord = ScoredRecord | FailedRecord
 
 _TRACES_KEY, _TRACES_END = b',"traces":[', b"]}]}\n"
 _SCORED = msgspec.json.Decoder(_ScoredOnDisk)
-_UNKNOWN = [key for key in Graded.__annotations__ if key in Graded.__optional_keys__]
-_LATER_SCORES = [key for key in _UNKNOWN if key.endswith("_confidence")]
+_OPTIONAL = [
+    key for key in StoredPlacement.__annotations__ if key in StoredPlacement.__optional_keys__
+]
+_LATER_SCORES = [key for key in _OPTIONAL if key.endswith("_confidence")]
 _KNOWN_WHEN_FINISHED = ("correct", "average_confidence", "decoded_confidence")
 
 
-def is_scored(record: Entry) -> TypeGuard[Scored]:
+def is_scored(record: QueryRecord) -> TypeGuard[ScoredRecord]:
     return "error" not in record
 
 
@@ -199,27 +212,28 @@ def is_constrained(settings: Json) -> bool:
     return settings["schema"] is not None or settings["regex"] is not None
 
 
-def is_cut_off(placement: Graded, settings: Json) -> bool:
+def is_cut_off(placement: StoredPlacement, settings: Json) -> bool:
+    """Return whether an answer ran out of room before it matched the run's schema or pattern."""
     return is_constrained(settings) and placement.get("finish_reason") == "length"
 
 
-def contenders(record: Scored, settings: Json) -> list[Graded]:
-    """The placements that may win. One that was cut off doesn't, unless all were."""
+def contenders(record: ScoredRecord, settings: Json) -> list[StoredPlacement]:
+    """Return the placements that may win. A cut-off placement may win only if all are cut off."""
     finished = [placement for placement in record["placements"] if placement["finished"]]
     return [placement for placement in finished if not is_cut_off(placement, settings)] or finished
 
 
-def winner(record: Scored) -> Graded:
+def winner(record: ScoredRecord) -> StoredPlacement:
     return record["placements"][record["position"]]
 
 
-def confidence(placement: Graded, score: str) -> Any:
-    """A float; None if the placement is unfinished, or the run is older than the score."""
+def confidence(placement: StoredPlacement, score: str) -> Any:
+    """Return a placement's score, or None if it is unfinished or the run predates the score."""
     return placement.get(f"{score}_confidence")
 
 
 def plain(value: Any) -> Any:
-    """What JSON holds in place of a NumPy number or a function."""
+    """Return what JSON holds in place of a NumPy number or a function."""
     if isinstance(value, np.generic):
         return value.item()
     if isinstance(value, Real):
@@ -230,9 +244,10 @@ def plain(value: Any) -> Any:
 
 
 def parse_manifest(content: Json) -> Manifest:
+    """Check a manifest's content, and fill in whatever its version lacks."""
     manifest = msgspec.convert(content, Manifest)
     settings = manifest["settings"]
-    msgspec.convert(settings, _Essentials)
+    msgspec.convert(settings, _RequiredSettings)
     earlier = defaults() | _BEFORE
     settings |= {name: value for name, value in earlier.items() if name not in settings}
     settings["sampler"] = earlier["sampler"] | _SAMPLER_BEFORE | settings["sampler"]
@@ -249,40 +264,48 @@ def parse_manifest(content: Json) -> Manifest:
 
 
 def _likely_loading(settings: Json) -> dict[str, str]:
-    """For a run that doesn't say. Its model's name is a hub id, or the last part of a folder's."""
+    """Guess the arguments of `load` for a run that doesn't store them.
+
+    The stored name of a model is a hub id, or the last part of a folder's path.
+    """
     found = {"name": settings["model"], "dtype": settings["dtype"]}
-    for kind in ("int8", "fp8"):  # all that version 2 knew
+    for kind in ("int8", "fp8"):  # the only kinds that version 2 had
         if identity.part("quantization", kind) in settings["fingerprint"]:
             found["quantize"] = kind
     return {name: value for name, value in found.items() if value}
 
 
-def parse_record(text: bytes, line: Location) -> Entry:
-    """Raises msgspec's DecodeError for what is no JSON, and its ValidationError for no record."""
+def parse_record(text: bytes, line: Location) -> QueryRecord:
+    """Return the record on a line, with its location in place of its traces.
+
+    Raises msgspec's `DecodeError` for text that isn't JSON, and its `ValidationError` for JSON that
+    isn't a record.
+    """
     # Traces are most of a line. Where they stand last, as we write them, they aren't even scanned.
     if text.endswith(_TRACES_END) and b"\0" not in text and (start := text.find(_TRACES_KEY)) > 0:
         text = text[:start] + _TRACES_KEY + b"]}"
     try:
-        record = cast(Scored, _SCORED.decode(text))
+        record = cast(ScoredRecord, _SCORED.decode(text))
     except msgspec.ValidationError:
         if not msgspec.json.decode(text, type=_Error):
             raise
-        return msgspec.json.decode(text, type=Failed)
+        return msgspec.json.decode(text, type=FailedRecord)
     record["traces"] = line
     record.setdefault("shared", False)
     for placement in record["placements"]:
-        for key in _UNKNOWN:
+        for key in _OPTIONAL:
             cast(Json, placement).setdefault(key, None)
     return record
 
 
-def encode_record(record: Entry) -> bytes:
+def encode_record(record: QueryRecord) -> bytes:
+    """Return a record as a line of JSON, with its traces last so that a reader can skip them."""
     traces_last = dict(sorted(record.items(), key=lambda item: item[0] == "traces"))
     return msgspec.json.encode(traces_last, enc_hook=plain) + b"\n"
 
 
-def check_placements(record: Scored, settings: Json) -> None:
-    """What the types can't say."""
+def check_placements(record: ScoredRecord, settings: Json) -> None:
+    """Raise if a record's placements contradict the run's settings, or lack a grade or score."""
     placements = record["placements"]
     if [placement["position"] for placement in placements] != list(range(settings["shots"] + 1)):
         raise ValueError(f"its placements are not those of a run with {settings['shots']} shots")

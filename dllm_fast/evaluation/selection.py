@@ -1,4 +1,4 @@
-"""Read and check a task's rows, and choose a run's examples and queries among them."""
+"""Reads and checks a task's rows, and draws a run's examples and queries from them."""
 
 import hashlib
 import json
@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from dllm_fast.checks import check_int, check_unicode
-from dllm_fast.evaluation.schema import Data
+from dllm_fast.evaluation.schema import Data, Json
 from dllm_fast.formats.records import EXAMPLES, example_keys, own_examples, read_records
 from dllm_fast.formats.rows import Record, as_written, listing
 from dllm_fast.tasks import Task
@@ -20,24 +20,26 @@ from dllm_fast.tasks.task import Source, column, has, permutation
 PLAIN_COLUMNS = ("input", "output")
 _SHOTS = 4
 _MOST_CLASSES = 20
-_ROWS_A_CLASS = 2  # on average, or the outputs are answers and not labels
+_ROWS_A_CLASS = 2  # outputs that recur less often on average are answers, and not labels
 
-Pairs = list[tuple[str, ...]]  # an input and an output, or a text for each blank
-_Read = tuple[Record, Pairs | None, dict[str, str]]  # a row, its own examples, its blanks' texts
+Pairs = list[tuple[str, ...]]  # each has an input, then an output or a text for each blank
+_RawRow = tuple[Record, Pairs | None, dict[str, str]]  # with its examples and blanks' texts
 Rows = str | os.PathLike[str] | Iterable[Mapping[str, Any] | Sequence[Any]]
 
 
 @dataclass(frozen=True)
 class Query:
+    """One row of a task's data, which may serve as a query or as an example."""
+
     id: int  # the row's index in its source
     input: str
     gold: str  # the output as an example would show it; grading takes `row`
     row: dict[str, Any]  # only the columns that its grader may read
-    examples: Pairs | None = None  # its own
-    blanks: Mapping[str, str | None] = field(default_factory=dict)  # None where it has no text
+    examples: Pairs | None = None  # the row's own examples
+    blanks: Mapping[str, str | None] = field(default_factory=dict)  # None for an absent text
 
-    def shown(self, source: str) -> tuple[str, ...]:
-        """As an example, for which it needs every blank."""
+    def as_example(self, source: str) -> tuple[str, ...]:
+        """Return the row as an example, or raise if it lacks the text of a blank."""
         if absent := [name for name, text in self.blanks.items() if text is None]:
             raise ValueError(f"{source}, row {self.id} is an example, and lacks {absent[0]!r}")
         return self.input, *(map(str, self.blanks.values()) if self.blanks else [self.gold])
@@ -45,6 +47,8 @@ class Query:
 
 @dataclass
 class Dataset:
+    """The checked rows of one source, with the names of all the source's columns."""
+
     name: str
     rows: list[Query] = field(default_factory=list)
     columns: set[str] = field(default_factory=set)
@@ -52,11 +56,13 @@ class Dataset:
 
 @dataclass(frozen=True)
 class Reader:
+    """Reads a file, a list or one of a task's own splits into a `Dataset`."""
+
     task: Task
-    keys: tuple[str, str]  # of the input and the output, for a task with plain columns
-    whole_rows: bool
-    with_examples: bool = False  # whether a row's own are read
-    blanks: Mapping[str, str] = field(default_factory=dict)  # each one's column
+    keys: tuple[str, str]  # the input's and the output's column, for a task with plain columns
+    whole_rows: bool  # whether to keep every column, for a user's grader
+    with_examples: bool = False  # whether a row's own examples are read
+    blanks: Mapping[str, str] = field(default_factory=dict)  # the column of each blank
     graded: str | None = None  # the blank that the task's output stands for
 
     @property
@@ -67,14 +73,15 @@ class Reader:
     def _names(self) -> tuple[str, str]:
         return self.keys if self.task.columns == PLAIN_COLUMNS else self.task.columns
 
-    def given(self, rows: Rows, name: str) -> Dataset:
+    def read(self, rows: Rows, name: str) -> Dataset:
+        """Read a user's file or list. `name` is what errors call a list."""
         if isinstance(rows, str | os.PathLike):
             return self._validated(Path(rows).name, self._of_file(rows), graded=True)
         if isinstance(rows, Mapping) or not isinstance(rows, Iterable):
             raise ValueError(f"{name} must be a file or a list of rows, got {type(rows).__name__}")
         return self._validated(name, self._of_list(rows, name), graded=True)
 
-    def own(self, source: Source, *, graded: bool) -> Dataset:
+    def read_split(self, source: Source, *, graded: bool) -> Dataset:
         place = f"{source.name}, {source.split} row"
         rows = (
             (Record(row, f"{place} {i}"), None, self._texts(row))
@@ -82,7 +89,7 @@ class Reader:
         )
         return self._validated(source.name, rows, graded=graded)
 
-    def _of_file(self, path: str | os.PathLike[str]) -> Iterator[_Read]:
+    def _of_file(self, path: str | os.PathLike[str]) -> Iterator[_RawRow]:
         plain, keys = self.task.columns == PLAIN_COLUMNS, self.keys
         for record in read_records(path, keys if plain else self._used):
             if plain:
@@ -93,8 +100,9 @@ class Reader:
             texts = {n: record.text(key) for n, key in self.blanks.items() if record.has(key)}
             yield Record(fields | values, record.where), self._examples(record), texts
 
-    def _of_list(self, rows: Iterable[Any], name: str) -> Iterator[_Read]:
+    def _of_list(self, rows: Iterable[Any], name: str) -> Iterator[_RawRow]:
         plain, keys = self.task.columns == PLAIN_COLUMNS, self._names
+        renamed = {"input": keys[0], "output": keys[1]} if plain else {}
         for index, row in enumerate(rows):
             where = f"{name}, row {index}"
             if isinstance(row, Sequence) and not isinstance(row, str) and len(row) == 2:
@@ -102,9 +110,7 @@ class Reader:
             if not isinstance(row, Mapping):
                 raise ValueError(f"{where} is no (input, output) pair or mapping: {row!r:.80}")
             try:
-                pair = (
-                    {"input": column(row, keys[0]), "output": column(row, keys[1])} if plain else {}
-                )
+                pair = {ours: column(row, key) for ours, key in renamed.items()}
             except ValueError as error:
                 raise ValueError(f"{where}: {error}") from None
             own = row[EXAMPLES] if self.with_examples and has(row, EXAMPLES) else None
@@ -120,8 +126,12 @@ class Reader:
         keys = (self._names[0], *self.blanks.values()) if self.blanks else self._names
         return own_examples(record, *keys) if wanted else None
 
-    def _validated(self, name: str, records: Iterable[_Read], *, graded: bool) -> Dataset:
-        """Rows that are only shown skip the check of their gold: a user can't mend the hub's."""
+    def _validated(self, name: str, records: Iterable[_RawRow], *, graded: bool) -> Dataset:
+        """Check each row, and return the rows as a `Dataset`.
+
+        Golds are checked only if the rows will be `graded`. A task's train split is only shown, and
+        a user couldn't mend its rows on the hub.
+        """
         table = Dataset(name)
         for index, (record, examples, texts) in enumerate(records):
             row = record.fields
@@ -133,16 +143,14 @@ class Reader:
             except ValueError as error:
                 raise ValueError(f"{record.where}: {error}") from None
             used = row if self.whole_rows else {key: row[key] for key in self._used if key in row}
-            blanks = {
-                name: gold if name == self.graded else texts.get(name) for name in self.blanks
-            }
+            blanks = {n: gold if n == self.graded else texts.get(n) for n in self.blanks}
             table.rows.append(Query(index, text, gold, used, examples, blanks))
             table.columns.update(row)
         return table
 
 
 def _jsonable(value: Any) -> Any:
-    """pandas holds a cell's list as an array."""
+    """Convert a value that `json` can't write, such as the array in which pandas holds a list."""
     if isinstance(value, Mapping):
         return dict(value)
     return value.tolist() if hasattr(value, "tolist") else str(value)
@@ -150,14 +158,17 @@ def _jsonable(value: Any) -> Any:
 
 @dataclass(frozen=True)
 class Selection:
-    examples: Pairs  # of the queries that bring none
+    """The examples and queries of a run, and where they came from."""
+
+    examples: Pairs  # the examples of each query that brings none
     shots: int
     queries: list[Query]  # in the source's order
-    identity: Data  # of the queries' source
-    columns: frozenset[str] = frozenset()  # of the examples' source, used or not
-    pool: Sequence[tuple[str, ...]] = ()  # what the examples stand for
-    own_digest: str | None = None  # of the examples that the rows bring, if any are used
-    keys: tuple[str, str] = PLAIN_COLUMNS
+    draw: Json  # the limit and the two seeds, for the manifest
+    identity: Data  # identifies the queries' source
+    columns: frozenset[str]  # every column of the examples' source, used or not
+    pool: Pairs  # the rows whose classes the examples should cover
+    own_digest: str | None  # a digest of the examples that the rows bring, if any are used
+    keys: tuple[str, str]
 
 
 def select(
@@ -180,78 +191,88 @@ def select(
 
     Queries come from `data`, else the task's test split. Examples come from `pool`, else `data`,
     else the task's train split. Given `examples`, none are drawn. No query has an example's input.
-    A row of `data` that brings its own examples uses those, or the first `shots` of them.
-    `whole_rows` is for a grader that is not the task's: it may read any column, and take any gold.
-    An example has a column for each of `blanks`, and a query needs only the `graded` one's.
+    A row of `data` that brings its own examples uses them, or the first `shots` of them.
+
+    `whole_rows` is for a user's grader, which may read any column and accept any gold. An example
+    needs a column for each of `blanks`, and a query needs only the column of the `graded` blank.
 
     >>> from dllm_fast.tasks import get_task
     >>> selection = select(get_task("countdown"), shots=2, limit=5)
     >>> len(selection.examples), len(selection.queries)
     (2, 5)
     """
-    task, keys = task.seeded(seed), (input_key, output_key)
+    task = task.seeded(seed)
+    keys = input_key, output_key
     if examples is not None:
         drawing = {"pool": pool, "shots": shots, "example_seed": example_seed}
         if clash := [name for name, value in drawing.items() if value is not None]:
             raise ValueError(f"examples are taken as they are, so {clash[0]} can't apply; drop one")
-    _check_arguments(task, shots, limit, keys)
+    if shots is not None:
+        check_int("shots", shots, 0)
+    if limit is not None:
+        check_int("limit", limit, 1)
+    if task.columns != PLAIN_COLUMNS and keys not in (PLAIN_COLUMNS, task.columns):
+        raise ValueError(
+            f"input_key and output_key don't apply to {task.name}, whose columns are "
+            f"{task.columns[0]!r} and {task.columns[1]!r}; rename the file's columns"
+        )
     columns = dict(zip(blanks, example_keys(*keys, blanks)[1:], strict=False))
     gold_key = output_key if graded is None else columns[graded]
-    read = Reader(task, (input_key, gold_key), whole_rows, blanks=columns, graded=graded)
+    reader = Reader(task, (input_key, gold_key), whole_rows, blanks=columns, graded=graded)
     if data is not None:
-        table = replace(read, with_examples=shots != 0).given(data, "data")
+        table = replace(reader, with_examples=shots != 0).read(data, "data")
     elif task.test is not None:
-        table = read.own(task.test, graded=True)
+        table = reader.read_split(task.test, graded=True)
     else:
         raise ValueError(f"the {task.name} task has no data of its own; give it a data file")
 
     own = [row.examples for row in table.rows]
     shown = table
     if examples is not None:
-        shown = read.given(examples, "examples")
+        shown = reader.read(examples, "examples")
     elif pool is not None:
-        shown = read.given(pool, "pool")
+        shown = reader.read(pool, "pool")
     elif data is None and task.train is not None and shots != 0:
-        shown = read.own(task.train, graded=False)
-    shared = (
-        [row.shown(shown.name) for row in shown.rows]
-        if examples is not None and None in own
-        else None
-    )
+        shown = reader.read_split(task.train, graded=False)
+    shared = None
+    if examples is not None and None in own:
+        shared = [row.as_example(shown.name) for row in shown.rows]
     shots = _count_shots(table, shots, shared)
     if None not in own and (shown is not table or example_seed is not None):
         warnings.warn(
             f"every row of {table.name} brings its own examples, so no others are used",
             stacklevel=1,
         )
+    example_seed = seed if example_seed is None else example_seed
     if shared is None:
-        drawn_by = seed if example_seed is None else example_seed
-        shared = _draw_examples(shown, shots if None in own else 0, drawn_by)
+        shared = _draw_examples(shown, shots if None in own else 0, example_seed)
 
-    queries = _draw_queries(_cut_to(table.rows, shots), shared, limit, seed)
+    rows = [replace(r, examples=r.examples[:shots]) if r.examples else r for r in table.rows]
+    queries = _draw_queries(rows, shared, limit, seed)
     if not queries:
         raise ValueError(
             f"the {shots} examples leave no row of {table.name} to score; "
             "use fewer shots or a separate pool"
         )
+    digest = _digest([row.row for row in rows])
     return Selection(
         examples=shared,
         shots=shots,
         queries=queries,
-        identity={
-            "source": table.name,
-            "rows": len(table.rows),
-            "digest": _digest([row.row for row in table.rows]),
-        },
+        draw={"limit": limit, "seed": seed, "example_seed": example_seed},
+        identity={"source": table.name, "rows": len(rows), "digest": digest},
         columns=frozenset(shown.columns),
-        pool=_pairs(shown if examples is None else table),
+        pool=[(row.input, row.gold) for row in (shown if examples is None else table).rows],
         own_digest=_digest(own)[:16] if any(own) else None,
         keys=keys,
     )
 
 
 def _count_shots(table: Dataset, asked: int | None, given: Pairs | None) -> int:
-    """A run compares placements across its queries, so all must have as many examples."""
+    """Return the number of examples of each query, or raise if the rows disagree on it.
+
+    A run compares placements across its queries, so every query needs the same number.
+    """
     counts = {len(row.examples): row.id for row in reversed(table.rows) if row.examples is not None}
     unasked = max(counts, default=_SHOTS) if given is None else len(given)
     shots = unasked if asked is None else asked
@@ -264,30 +285,8 @@ def _count_shots(table: Dataset, asked: int | None, given: Pairs | None) -> int:
     return shots
 
 
-def _cut_to(rows: list[Query], shots: int) -> list[Query]:
-    return [r if r.examples is None else replace(r, examples=r.examples[:shots]) for r in rows]
-
-
-def _pairs(table: Dataset) -> Pairs:
-    return [(row.input, row.gold) for row in table.rows]
-
-
-def _check_arguments(
-    task: Task, shots: int | None, limit: int | None, keys: tuple[str, str]
-) -> None:
-    if shots is not None:
-        check_int("shots", shots, 0)
-    if limit is not None:
-        check_int("limit", limit, 1)
-    if task.columns != PLAIN_COLUMNS and keys not in (PLAIN_COLUMNS, task.columns):
-        raise ValueError(
-            f"input_key and output_key don't apply to {task.name}, whose columns are "
-            f"{task.columns[0]!r} and {task.columns[1]!r}; rename the file's columns"
-        )
-
-
 def _draw_examples(table: Dataset, shots: int, seed: int) -> Pairs:
-    """The start of one shuffle, so that more shots only add examples."""
+    """Return the first rows of a shuffle as examples, so that more shots only add examples."""
     examples: dict[str, Query] = {}
     for index in permutation(len(table.rows), f"examples/{seed}"):
         if len(examples) == shots:
@@ -298,11 +297,14 @@ def _draw_examples(table: Dataset, shots: int, seed: int) -> Pairs:
             f"shots is {shots}, but {table.name} has only {len(examples)} distinct inputs; "
             "use fewer shots or a larger pool"
         )
-    return [row.shown(table.name) for row in examples.values()]
+    return [row.as_example(table.name) for row in examples.values()]
 
 
 def _draw_queries(rows: list[Query], shared: Pairs, limit: int | None, seed: int) -> list[Query]:
-    """Shuffle first and drop the examples after, so that other examples move the sample least."""
+    """Return a sample of the rows, leaving out each row whose input is among its examples.
+
+    The shuffle comes before those rows are dropped, so that other examples move the sample least.
+    """
     given_away = {row.id for row in rows if any(x == row.input for x, *_ in row.examples or ())}
     if given_away:
         warnings.warn(
@@ -326,7 +328,11 @@ def warn_of_missing_classes(
     pool: Iterable[tuple[str, ...]],
     choices: Sequence[str] | None = None,
 ) -> None:
-    """The classes are the `choices` or else, if they are few and recur, the outputs of `pool`."""
+    """Warn if the `drawn` examples show no row of some class.
+
+    The classes are the `choices`. With no choices they are the outputs of `pool`, provided that
+    those are few and recur.
+    """
     counts = Counter(output for *_, output in pool)
     labels = len(counts) <= _MOST_CLASSES and counts.total() >= _ROWS_A_CLASS * len(counts)
     classes = list(choices or (counts if labels else ()))

@@ -1,7 +1,7 @@
-"""Intervals and tests for accuracies, and the verdict among methods.
+"""Computes intervals and tests for accuracies, and the verdict among methods.
 
 The best of ten equal methods looks better than it is. So its gain is cross-validated, and it
-replaces Vanilla only if it passes a test that allows for how many were tried.
+replaces Vanilla only if it passes a test that allows for how many methods were tried.
 """
 
 import dataclasses
@@ -19,15 +19,16 @@ _Z = NormalDist().inv_cdf(0.975)
 
 
 def wilson(mean: float, n: int) -> tuple[float, float]:
-    """Wilson's 95% interval. For a mean of values between 0 and 1 it errs on the wide side."""
+    """Return Wilson's 95% interval, which errs on the wide side for a mean of fractions."""
     centre = (mean + _Z**2 / (2 * n)) / (1 + _Z**2 / n)
     half = _Z * math.sqrt(mean * (1 - mean) / n + _Z**2 / (4 * n * n)) / (1 + _Z**2 / n)
     return max(0.0, min(mean, centre - half)), min(1.0, max(mean, centre + half))
 
 
 def mcnemar(wins: int, losses: int) -> float:
-    """The exact two-sided p-value that a fair coin splits the disagreements so unevenly."""
-    n, tail, ways = wins + losses, 0, 1
+    """Return the exact two-sided p-value that a fair coin splits disagreements so unevenly."""
+    n = wins + losses
+    tail, ways = 0, 1  # `ways` is n choose i
     for i in range(min(wins, losses) + 1):
         tail += ways
         ways = ways * (n - i) // (i + 1)
@@ -35,7 +36,10 @@ def mcnemar(wins: int, losses: int) -> float:
 
 
 def paired(ours: Sequence[float], theirs: Sequence[float]) -> dict[str, Any]:
-    """Two methods on the same queries. The interval is Agresti and Min's, for the difference."""
+    """Compare two methods' grades on the same queries.
+
+    The interval is Agresti and Min's, for the difference in accuracy.
+    """
     wins = sum(a > b for a, b in zip(ours, theirs, strict=True))
     losses = sum(a < b for a, b in zip(ours, theirs, strict=True))
     n = len(ours) + 2  # half an observation is added to each of the four outcomes
@@ -52,10 +56,12 @@ def paired(ours: Sequence[float], theirs: Sequence[float]) -> dict[str, Any]:
 
 @dataclasses.dataclass(frozen=True)
 class Verdict:
-    method: str  # the one to use
-    best: str  # the one with the most right answers
-    gain: float | None = None  # over Vanilla, of choosing the best on other queries
-    p_value: float | None = None  # both are None where there is nothing to compare
+    """Which method a run recommends. With nothing to compare, `gain` and `p_value` are None."""
+
+    method: str  # the method to use
+    best: str  # the method with the most right answers
+    gain: float | None = None  # over Vanilla, of choosing the best method on other queries
+    p_value: float | None = None
 
     @property
     def beats_vanilla(self) -> bool | None:
@@ -63,12 +69,15 @@ class Verdict:
 
 
 def judge(columns: Mapping[str, Sequence[float]]) -> Verdict:
-    """`columns` say whether each method got each query right. On a tie, the earlier one wins.
+    """Return the verdict, given whether each method got each query right.
+
+    On a tie, the earlier method wins.
 
     >>> judge({"Vanilla": [1, 0] * 10, "Prefix": [1, 1] * 10})
     Verdict(method='Prefix', best='Prefix', gain=0.5, p_value=0.0009765625)
     """
-    names, right = list(columns), np.array(list(columns.values()), np.int64)  # [methods, queries]
+    names = list(columns)
+    right = np.array(list(columns.values()), np.int64)  # [methods, queries]
     best = names[right.sum(1).argmax()]
     if VANILLA not in names or len(names) == 1:
         return Verdict(best, best)
@@ -79,7 +88,8 @@ def judge(columns: Mapping[str, Sequence[float]]) -> Verdict:
     gain = float(folds[range(FOLDS), chosen].sum() / right.shape[1])
 
     # Bonferroni's bound on the one-sided exact test, over the methods that really differ.
-    own, rivals = leads[names.index(best)], {row.tobytes() for row in leads if row.any()}
+    own = leads[names.index(best)]
+    rivals = {row.tobytes() for row in leads if row.any()}
     wins, losses = int((own > 0).sum()), int((own < 0).sum())
     p_value = min(1.0, len(rivals) * mcnemar(wins, losses) / 2) if wins > losses else 1.0
     return Verdict(best if gain > 0 and p_value <= LEVEL else VANILLA, best, gain, p_value)
@@ -88,14 +98,16 @@ def judge(columns: Mapping[str, Sequence[float]]) -> Verdict:
 def by_class(
     classes: Sequence[str], truths: Sequence[str | None], picks: Sequence[str]
 ) -> dict[str, Any]:
-    """A confusion table, and each class's counts. A truth of None is none of the `classes`.
+    """Return each class's counts, and a confusion table.
 
-    The table has a row for each truth, that one last, and a column for each pick.
+    The table has a column for each pick and a row for each true class. Its last row is for a truth
+    of None, which means none of the `classes`.
 
     >>> by_class("ab", "aab", "abb")["classes"]["a"]
     {'queries': 2, 'picked': 1, 'right': 1, 'precision': 1.0, 'recall': 0.5}
     """
-    counts, due, picked = Counter(zip(truths, picks, strict=True)), Counter(truths), Counter(picks)
+    counts = Counter(zip(truths, picks, strict=True))
+    due, picked = Counter(truths), Counter(picks)
 
     def counted(name: str) -> dict[str, Any]:
         right = counts[name, name]
@@ -114,7 +126,7 @@ def by_class(
 
 
 def by_share_answered(sure: Sequence[float], right: Sequence[float]) -> list[dict[str, Any]]:
-    """The accuracy on the surest tenth of the queries, on two tenths, and so on up to all.
+    """Return the accuracy on all queries, on the surest nine tenths, and so on down to a tenth.
 
     Each point is a threshold that a user could apply, so equally sure queries stay together.
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import msgspec
 
 from dllm_fast.evaluation import schema
-from dllm_fast.evaluation.schema import Entry, Location, Manifest, is_scored
+from dllm_fast.evaluation.schema import Location, Manifest, QueryRecord, is_scored
 from dllm_fast.formats import journal
 from dllm_fast.formats.files import write_whole
 
@@ -20,6 +20,7 @@ MANIFEST = "manifest.json"
 
 
 def read_manifest(folder: Path) -> Manifest:
+    """Return a run's manifest in today's format, or raise if it is absent, damaged or newer."""
     path = folder / MANIFEST
     if not path.is_file():
         raise ValueError(f"{folder} has no {MANIFEST}, so it is not a run; make one with eval")
@@ -48,9 +49,9 @@ def record_files(folder: Path) -> list[Path]:
     return sorted(folder.glob("records-*.jsonl"))
 
 
-def read_entries(
+def read_query_records(
     folder: Path, manifest: Manifest, ids: Container[int] | None = None
-) -> Iterator[Entry]:
+) -> Iterator[QueryRecord]:
     """Yield each query's record once, and raise at a record that belongs to another run.
 
     `ids` are the ids of the run's queries, which the manifest only counts. Without them, any row of
@@ -68,7 +69,7 @@ def read_entries(
             except ValueError as error:
                 raise line.damaged(error) from None
             answers = [placement["text"] for placement in record["placements"]]
-        # Records of version 1 don't name their run, so they can only contradict it.
+        # Records of version 1 don't name their run, so a foreign one shows only by contradiction.
         content = hash((record["input"], *answers))
         first_content, first = seen.setdefault(record["id"], (content, line))
         if content != first_content:
@@ -79,7 +80,8 @@ def read_entries(
             yield record
 
 
-def _parsed_lines(path: Path) -> Iterator[tuple[Location, Entry]]:
+def _parsed_lines(path: Path) -> Iterator[tuple[Location, QueryRecord]]:
+    """Yield each record of a journal after its location. A torn last line is skipped."""
     with path.open("rb") as file:
         offset = 0
         for number, text in enumerate(file, 1):
@@ -103,14 +105,14 @@ def sole_writer(folder: Path) -> Iterator[None]:
 
 
 @contextmanager
-def appender(folder: Path, rank: int) -> Iterator[Callable[[Entry], None]]:
+def appender(folder: Path, rank: int) -> Iterator[Callable[[QueryRecord], None]]:
     """Yield a function that adds a record to this rank's journal and waits for the disk."""
     if not (folder / MANIFEST).exists():
         raise ValueError(f"rank {rank} can't see {folder}; every node needs the same file system")
     with journal.locked(folder / f"records-{rank}.jsonl", folder) as file:
         journal.mend_end(file)
 
-        def append(record: Entry) -> None:
+        def append(record: QueryRecord) -> None:
             journal.append(file, schema.encode_record(record))
             journal.sync(file)
 

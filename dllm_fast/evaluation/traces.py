@@ -1,4 +1,4 @@
-"""A placement and its history as a run stores them, and back again."""
+"""Converts a placement and its history to the form in which a run stores them, and back."""
 
 import base64
 import dataclasses
@@ -13,10 +13,10 @@ from dllm_fast.decoding.history import History
 from dllm_fast.decoding.sampler import steps_within
 from dllm_fast.decoding.scores import SCORES
 from dllm_fast.evaluation.schema import (
-    Graded,
     Json,
     Location,
-    Scored,
+    ScoredRecord,
+    StoredPlacement,
     Trace,
     confidence,
     is_constrained,
@@ -27,12 +27,14 @@ from dllm_fast.routing.results import Placement
 T = TypeVar("T")
 
 ONLY_WITH_TRACES = ("input_ids", "tokens", "forward_passes", "trace")
-_COPIED = [f.name for f in dataclasses.fields(Placement) if f.name in Graded.__annotations__]
+_COPIED = [
+    f.name for f in dataclasses.fields(Placement) if f.name in StoredPlacement.__annotations__
+]
 _FLOAT32 = "<f4"
 
 
-class _Untraced(Placement):
-    """Of a run made without `traces`. What it didn't keep is absent, so that reading it raises."""
+class _PlacementWithoutTrace(Placement):
+    """A placement from a run made without `traces`. Reading what the run didn't keep raises."""
 
     def __repr__(self) -> str:
         shown = (f.name for f in dataclasses.fields(self) if f.repr and f.name in vars(self))
@@ -45,16 +47,19 @@ class _Untraced(Placement):
         return all(getattr(other, name, None) == vars(self)[name] for name in names)
 
 
-def graded(placement: Placement, answer: str | None, correct: bool | None) -> Graded:
+def stored_placement(placement: Placement) -> StoredPlacement:
+    """Return a placement as a run stores it, with its answer and grade still to be set."""
     stored = {name: getattr(placement, name) for name in _COPIED}
     stored |= {f"{name}_confidence": placement.scores.get(name) for name in SCORES}
-    return cast(
-        Graded, stored | {"fields": placement.fields or None, "answer": answer, "correct": correct}
-    )
+    stored |= {"fields": placement.fields or None, "answer": None, "correct": None}
+    return cast(StoredPlacement, stored)
 
 
-def trace_record(history: History | None, whole: Placement | None = None) -> Trace:
-    """An unfinished placement has no history, and keeps nothing. `whole` is for `traces`."""
+def stored_trace(history: History | None, whole: Placement | None = None) -> Trace:
+    """Return a placement's history as a run stores it. An unfinished placement has no history.
+
+    A run with `traces` passes the placement as `whole`, which adds its tokens and whole trace.
+    """
     if history is None:
         return {"unmask_step": []}
     masked = history.masked_confidence
@@ -75,12 +80,17 @@ def trace_record(history: History | None, whole: Placement | None = None) -> Tra
     }
 
 
-def from_traces(record: Scored, build: Callable[[Graded, Trace], T]) -> dict[int, T]:
-    """`build` of each finished placement and its trace, which may still be on the disk."""
+def from_traces(
+    record: ScoredRecord, build: Callable[[StoredPlacement, Trace, Json], T], settings: Json
+) -> dict[int, T]:
+    """Return `build(placement, trace, settings)` for each finished placement, by position.
+
+    Traces that are still on the disk are read now, and an error names their file and line.
+    """
 
     def built(traces: list[Trace]) -> dict[int, T]:
         pairs = zip(record["placements"], traces, strict=True)
-        return {p["position"]: build(p, trace) for p, trace in pairs if p["finished"]}
+        return {p["position"]: build(p, trace, settings) for p, trace in pairs if p["finished"]}
 
     line = record["traces"]
     if not isinstance(line, Location):
@@ -93,19 +103,20 @@ def from_traces(record: Scored, build: Callable[[Graded, Trace], T]) -> dict[int
         raise line.damaged(f"{error!s:.100}") from None
 
 
-def history(placement: Graded, trace: Trace, settings: Json) -> History:
+def history(placement: StoredPlacement, trace: Trace, settings: Json) -> History:
+    """Rebuild a finished placement's `History`, or raise if its trace doesn't fit the run."""
     by_step = np.array(trace["step_confidence"], float)
     by_token = np.array(trace["token_confidence"], float)
     unmask_step = np.array(trace["unmask_step"], np.int64)
     stored_masked = trace.get("masked_confidence")
     masked = None if stored_masked is None else np.array(stored_masked, float)
     # How many tokens a choice has may depend on the query before it.
-    length = by_token.size if settings.get("choices") else settings["gen_length"]
+    length = by_token.size if settings["choices"] else settings["gen_length"]
     steps = settings["steps"]
     if settings["gen_length"] == "auto":
         length = by_token.size
         steps = steps_within(steps, length, settings["sampler"]["block_length"])
-    if constrained := is_constrained(settings):
+    if is_constrained(settings):
         steps = length
     if (
         not unmask_step.shape == by_token.shape == (length,)
@@ -118,7 +129,7 @@ def history(placement: Graded, trace: Trace, settings: Json) -> History:
         unmask_step,
         by_token,
         total=steps + 1,
-        by_tokens=constrained or settings["sampler"]["threshold"] is not None,
+        by_tokens=is_constrained(settings) or settings["sampler"]["threshold"] is not None,
         masked_confidence=masked,
         answer_confidence=placement.get("answer_confidence"),
         stopped=bool(unmask_step.min() < 0),
@@ -126,14 +137,14 @@ def history(placement: Graded, trace: Trace, settings: Json) -> History:
     )
 
 
-def restore(stored: Graded, trace: Trace, settings: Json) -> Placement:
-    """Of a finished placement."""
+def restore(stored: StoredPlacement, trace: Trace, settings: Json) -> Placement:
+    """Rebuild a finished `Placement`, for a user's score function to read."""
     values: Json = {name: stored.get(name) for name in _COPIED}
     values["fields"] = values["fields"] or {}
     values["scores"] = {n: x for n in SCORES if (x := confidence(stored, n)) is not None}
     if settings["schema"] is not None and not is_cut_off(stored, settings):
         values["_parse"] = json.loads
-    # The steps of a choice are stored at the length of the longest.
+    # A choice's steps are stored padded to the length of the longest choice.
     length = stored["answer_length"] if values["probabilities"] else None
     values["unmask_step"] = trace["unmask_step"][:length]
     if "trace" in trace:
@@ -141,6 +152,6 @@ def restore(stored: Graded, trace: Trace, settings: Json) -> Placement:
         values |= {name: cast(Json, trace)[name] for name in ONLY_WITH_TRACES}
         values["trace"] = numbers.astype(np.float32).reshape(-1, len(trace["tokens"]))
         return Placement(**values)
-    placement = object.__new__(_Untraced)
+    placement = object.__new__(_PlacementWithoutTrace)
     vars(placement).update(values, _leads={})
     return placement

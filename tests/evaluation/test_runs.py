@@ -171,14 +171,6 @@ def test_a_run_grows_with_its_limit_and_redoes_nothing(cli, command, whole, tmp_
     assert read_run(path.parent).settings["limit"] is None
 
 
-def test_a_job_may_be_a_part_of_its_run_or_extend_it(tmp_path):
-    job = plan_experiment("custom", tmp_path, {"gen_length": 2}, data=ROWS, shots=1)
-    for asked, stored in ((3, 3), (6, 6), (2, 6)):
-        part = dataclasses.replace(job.selection, queries=job.selection.queries[:asked])
-        runner.evaluate(dataclasses.replace(job, selection=part), tiny)
-        assert len(read_run(tmp_path).records) == stored
-
-
 @pytest.mark.parametrize(("budget", "rows"), [(None, 5 * 3), (1, 3)])
 def test_queries_share_passes_but_for_those_that_are_timed(tmp_path, budget, rows):
     model, passes = watched(tiny())

@@ -9,7 +9,7 @@ import pytest
 import dllm_fast
 from dllm_fast.decoding.scores import SCORES
 from dllm_fast.evaluation import evaluate, read_run
-from dllm_fast.evaluation.schema import Graded
+from dllm_fast.evaluation.schema import StoredPlacement
 from dllm_fast.routing.settings import defaults
 from tests.support import ROOT
 
@@ -56,7 +56,7 @@ def test_version_4_routes_under_the_choices_that_fast_made():
 def test_every_version_is_read_as_one_shape_of_plain_dicts():
     runs = [read_run(folder) for folder in sorted(ROOT.glob("tests/stored/run-*"))]
     keys = {frozenset(p) for run in runs for record in run.records for p in record["placements"]}
-    assert keys == {frozenset(Graded.__annotations__)}
+    assert keys == {frozenset(StoredPlacement.__annotations__)}
     assert len({frozenset(run.settings["sampler"]) for run in runs}) == 1
     oldest = runs[0].records[0]
     assert (oldest["shared"], oldest["placements"][0]["least_confidence"]) == (False, None)

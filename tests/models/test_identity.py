@@ -109,6 +109,19 @@ def test_version_1_fingerprints_fit_the_models_that_made_them(tmp_path):
     assert differing_part("llada", "", model.name, model.fingerprint) is None  # from `adapt`
 
 
+def test_a_version_1_run_opens_with_the_values_that_newer_settings_had_then():
+    folder = ROOT / "tests/stored/run-v1"
+    stored = json.loads((folder / "manifest.json").read_text())["settings"]
+    run = read_run(folder)
+    assert len(run.scored) == 12
+    lacking = dict(fast=False, vote=None, choices=None, blanks=None, schema=None, regex=None)
+    sampler_lacking = dict(cache=None, refresh_every=None, stop_early=False, share_examples=False)
+    assert not lacking.keys() & stored
+    assert not sampler_lacking.keys() & stored["sampler"]
+    assert lacking.items() <= run.settings.items()
+    assert (stored["sampler"] | sampler_lacking).items() <= run.settings["sampler"].items()
+
+
 def test_the_stored_run_knows_the_real_model_that_made_it(modernbert):
     then = read_run(ROOT / "tests/stored/run-v1").settings
     assert then["model"] == MODERNBERT
