@@ -118,7 +118,7 @@ def _manifest(experiment: Experiment, model: Model, ranks: int) -> Manifest:
     plan = experiment.plan(model, None)  # this checks every setting before any is stored
     options, selection = experiment.options, experiment.selection
     check_forward(model, plan.sampler)
-    longest = plan.automatic.cap if plan.automatic else options.gen_length
+    longest = plan.automatic.cap if plan.automatic else plan.gen_length
     functions = {"score": options.score, "vote": options.vote, "grader": experiment.grader}
     manifest = {
         "format": schema.FORMAT,
