@@ -18,7 +18,7 @@ from dllm_fast import Model, Race, Sampler
 from dllm_fast.evaluation import Run, evaluate
 from dllm_fast.evaluation.statistics import paired, wilson
 from dllm_fast.search import Search
-from dllm_fast.search.calibration import SHORTCUTS, fit
+from dllm_fast.search.calibration import COMPARED_SEARCHES, fit
 from dllm_fast.search.replay import Replay
 from dllm_fast.tasks import get_task
 

@@ -25,11 +25,11 @@ class SettingError(ValueError):
     """
 
     def __init__(self, setting: str, message: str) -> None:
-        super().__init__(setting, message)
+        super().__init__(message)
         self.setting = setting
 
-    def __str__(self) -> str:
-        return self.args[1]
+    def __reduce__(self) -> tuple[type, tuple[str, str]]:
+        return type(self), (self.setting, str(self))
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from typing import Annotated, Any, NamedTuple
 from typer import Option
 
 from dllm_fast.cli.options import SearchOptions, given, listed
+from dllm_fast.decoding.sampler import SHORTCUTS
 from dllm_fast.decoding.shapes import read_schema
 from dllm_fast.extras import FUNCTION, load_if_function
 from dllm_fast.prompts.wording import unescape
@@ -67,10 +68,6 @@ _SPELLINGS = {
     "gen_length": _Spelling(str, _length, "A task has its own."),
 }
 _DEFAULTS = {"seed": 0}  # by default, the same command gives the same answer
-_SET_BY_FAST = (
-    "share_examples",
-    "stop_early",
-)  # `fast` may set these, so each has a --no- flag
 
 
 def flag_of(setting: str) -> str | None:
@@ -84,7 +81,7 @@ def _flag(field: dataclasses.Field) -> tuple[str, Any, Any]:
     """Return the name, the annotation and the default of a setting's flag."""
     name, kind, help = field.name, field.type, field.metadata["help"]
     flag = str(flag_of(name))
-    if name in _SET_BY_FAST:
+    if kind is bool and name in SHORTCUTS:  # `fast` may switch it on, so it has a --no- flag
         return name, Annotated[bool | None, Option(f"{flag}/--no-{flag[2:]}", help=help)], None
     if kind is bool:
         return name, Annotated[bool, Option(flag, help=help)], False

@@ -92,9 +92,12 @@ class QueryFile:
         """Return everything that decides a row's answer, under the names that a refusal uses."""
         from dllm_fast.routing.resolve import resolve
 
-        # The plan shows what `fast` picks. Rows may bring examples, so positions stay as given.
-        plan = resolve(model, "", self.examples, dataclasses.replace(self.options, positions=None))
-        stored = plan.stored() | {"positions": self.options.positions}
+        # The plan shows what `fast` picks. Without examples here, positions are among a row's own.
+        positions = self.options.positions
+        options = (
+            self.options if self.examples else dataclasses.replace(self.options, positions=None)
+        )
+        stored = resolve(model, "", self.examples, options).stored() | {"positions": positions}
         if self.options.fast:
             stored["gen_length"] = self.options.gen_length
         return {

@@ -52,11 +52,11 @@ class TokenProposer(NamedTuple):
 
     def launch(self, pool: TokenPool, logits: Tensor, packed: Tensor) -> Tensor:
         unmasking = self.unmasking
-        predicted = unmasking.rows(logits, pool.mask_id)
+        predicted = unmasking.split_logits(logits, pool.mask_id)
         rows, width = len(predicted.logits), unmasking.width
         draw, seed, offset, state = packed.split_with_sizes([*[rows] * 3, 2 * rows * width])
         tokens, unmask_step = state.clone().view(2, rows, width)
-        trace = unmasking.fused(predicted, draw, seed, offset)(tokens, unmask_step, width)
+        trace = unmasking.bound_op(predicted, draw, seed, offset)(tokens, unmask_step, width)
         results = [trace, tokens.float()]  # which is exact below 2^24
         if unmasking.threshold is not None:
             results.append(self._probability(predicted, tokens, trace))
@@ -84,13 +84,13 @@ class TokenProposer(NamedTuple):
         rule = self.unmasking._replace(width=1)
         refused = torch.from_numpy(~allowed).to(logits.device)
         if rule.temperature and (rule.top_p or rule.top_k):  # they filtered the first draw
-            (ranking,) = rule.rankings(rule.rows(logits, mask_id))
+            (ranking,) = rule.rankings(rule.split_logits(logits, mask_id))
             if not (dropped := refused | ranking[0].isneginf()).all():
                 rule, refused = rule._replace(top_p=None, top_k=None), dropped
-        predicted = rule.rows(logits.masked_fill(refused, -math.inf), mask_id)
+        predicted = rule.split_logits(logits.masked_fill(refused, -math.inf), mask_id)
         token, unmask_step = torch.tensor([[[0]], [[-1]]], device=logits.device)
         column = step.offset + step.columns.start
-        rule.fused(predicted, step.draw, (step.seed + 1) & MAX_SEED, column)(token, unmask_step)
+        rule.bound_op(predicted, step.draw, (step.seed + 1) & MAX_SEED, column)(token, unmask_step)
         chosen = int(token)
         return chosen if allowed[chosen] else int(allowed.argmax())  # if all logits were -inf
 
@@ -112,8 +112,8 @@ class ConstrainedSequence(DecodeSequence):
 
     def _write(self, tokens: list[int], step: int) -> None:
         self._cells[0, : len(tokens)] = tokens
-        self._cells[1, self._length - self.masks : len(tokens)] = step
-        self.masks = self._length - len(tokens)
+        self._cells[1, self._length - self.masks_left : len(tokens)] = step
+        self.masks_left = self._length - len(tokens)
         for ids in self._ids:
             ids[self._answer] = self._cells[0]
 
@@ -128,14 +128,14 @@ class ConstrainedSequence(DecodeSequence):
     def _with_consumer(
         self, batch_rows: tuple[BatchRow, ...], unmasking: Unmasking, offset: int
     ) -> ScheduledRow:
-        now, first = self._plan.schedule[self.passes], self._length - self.masks
+        now, first = self._plan.schedule[self.passes], self._length - self.masks_left
         stop = min((self._block + 1) * self._block_length, self._length)
         if unmasking.threshold is None:
             stop = min(stop, first + now.commits)
         columns = slice(first - offset, stop - offset)
         step = ProposalStep(now.step, now.draw or 0, self._seed, offset, columns)
         proposer = TokenProposer(unmasking)
-        on_logits = partial(self._follow, proposer, step) if self.masks else None
+        on_logits = partial(self._follow, proposer, step) if self.masks_left else None
         return ScheduledRow(batch_rows, proposer, step, on_logits)
 
     def _follow(
@@ -176,7 +176,7 @@ class ConstrainedSequence(DecodeSequence):
 
     def _count_commits(self, launched: ScheduledRow) -> None:
         launched.on_logits = None  # it refers to this sequence, which would make a cycle
-        if not self.masks:  # the final pass only scores
+        if not self.masks_left:  # the final pass only scores
             self.progress += 1
             return
         tokens, ending = self._matcher.tokens, self._plan.ending
@@ -185,9 +185,9 @@ class ConstrainedSequence(DecodeSequence):
         end = ending.end_ids[:1] if self._reason else ()
         self._write([*tokens, *end][: self._length], launched.operands.step)
         self.parses = bool(self._reason) and not self._is_free()
-        self.stopped = bool(self._reason and self.masks)
-        self.progress = self._plan.total if self.stopped else self._length - self.masks
-        self._recorder.cut_off = not (self._reason or self.masks)
+        self.stopped = bool(self._reason and self.masks_left)
+        self.progress = self._plan.total if self.stopped else self._length - self.masks_left
+        self._recorder.cut_off = not (self._reason or self.masks_left)
 
     def _is_free(self) -> bool:
         """Return whether the answer is plain text, given in place of an optional object."""

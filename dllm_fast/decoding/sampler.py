@@ -2,8 +2,8 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import InitVar, dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
 from dllm_fast.checks import SettingError, check_choice, check_int, check_real
@@ -33,15 +33,18 @@ def steps_within(most: int | None, length: int, block_length: int | None) -> int
 
 
 def _noting_given(kind: Any) -> Any:
-    """Make the constructor fill in `given`. `dataclasses.replace` passes on the original's."""
+    """Make the constructor note which shortcuts it was given, even at their defaults.
+
+    `dataclasses.replace` passes every field, and with them the original's `_given`.
+    """
     init = kind.__init__
 
     @functools.wraps(init)
-    def noting(self: Any, *, given: Sequence[str] | None = None, **keywords: Any) -> None:
-        named = set(keywords if given is None else given)
-        named |= {name for name in SHORTCUTS if keywords.get(name) is not getattr(kind, name)}
-        given = tuple(name for name in SHORTCUTS if name in named and name in keywords)
-        init(self, given=given, **keywords)
+    def noting(self: Any, *, _given: Sequence[str] | None = None, **keywords: Any) -> None:
+        init(self, **keywords)
+        named = keywords if _given is None else _given
+        changed = [name for name in SHORTCUTS if getattr(self, name) != getattr(kind, name)]
+        vars(self)["_given"] = tuple(name for name in SHORTCUTS if name in (*named, *changed))
 
     kind.__init__ = noting
     return kind
@@ -49,17 +52,14 @@ def _noting_given(kind: Any) -> Any:
 
 @documented
 @_noting_given
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Sampler:
     """How each pass picks tokens and positions. The default is greedy, exact and KV-free.
 
     Routing scores always come from the model's own softmax, whatever is set here.
 
-    `given` is filled in for you. It names the shortcuts that were passed, even as None or False,
-    and `fast` leaves those alone. So `Sampler(threshold=None)` does not equal `Sampler()`.
-
-    >>> Sampler(threshold=None, cache="examples").given
-    ('threshold', 'cache')
+    >>> Sampler(block_length=32, threshold=0.9, cache="examples").order
+    'confidence'
     """
 
     order: str | Order = setting(
@@ -108,9 +108,9 @@ class Sampler:
     stop_early: bool = setting(
         False, "End a placement once its text, up to the first EOS or stop string, is committed."
     )
-    given: tuple[str, ...] = ()
+    _given: InitVar[tuple[str, ...]] = ()  # not a field, yet `dataclasses.replace` passes it on
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, _given: tuple[str, ...]) -> None:
         if not (callable(self.order) or is_function(self.order)):
             check_choice("order", self.order, ("confidence", "margin", "entropy", "random", "left"))
         check_real("temperature", self.temperature, 0)
@@ -134,6 +134,29 @@ class Sampler:
         elif self.refresh_every is not None and not self.share_examples:
             message = "refresh_every needs a cache; with none, every pass is whole"
             raise SettingError("refresh_every", message)
+
+    @property
+    def given(self) -> tuple[str, ...]:
+        """The shortcuts that were passed, even as None or False. `fast` leaves those alone.
+
+        Samplers are equal only if this is too. `dataclasses.replace` keeps it, and adds the
+        shortcuts that it switches on.
+
+        >>> Sampler(threshold=None).given, Sampler(threshold=None) == Sampler()
+        (('threshold',), False)
+        """
+        return vars(self)["_given"]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Sampler) and vars(self) == vars(other)
+
+    def __hash__(self) -> int:
+        return hash(tuple(vars(self).values()))
+
+
+def complete_sampler(values: Mapping[str, Any]) -> Sampler:
+    """Return a sampler that is given every setting, so that nothing is left for `fast` to pick."""
+    return Sampler(**values_of(Sampler(), Sampler) | dict(values))
 
 
 def given_values(sampler: Sampler) -> dict[str, Any]:

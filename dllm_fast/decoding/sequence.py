@@ -20,7 +20,7 @@ from dllm_fast.models.forward.packed_batch import BatchRow, Ints
 from dllm_fast.prompts.prompt import Row
 from dllm_fast.prompts.sharing import SharedLayout
 
-# The first slot in the KV cache of each of some rows. An exact row has None.
+# The first slot in the KV cache of each of some rows. A row that uses no cache has None.
 FirstSlots = Sequence[int | None]
 
 
@@ -52,12 +52,13 @@ class DecodeSequence:
         self.shared = plan.shared_layout(position, row) if plan.shared_layout else None
         self._answer = np.array(row.answer)
         self._seed = row_seed(plan.sampler, row.ids)
-        self._length = self.masks = len(row.answer)
+        self._length = self.masks_left = len(row.answer)
         self._block_length = plan.sampler.block_length or self._length
-        placeholders = ~np.arange(cell, cell + self._length)
+        placeholders = ~np.arange(cell, cell + self._length)  # ~c stands for cell c's token
         self._ids = self._ids_with(placeholders)
 
-        self.passes = self.forward_passes = 0
+        self.passes = 0  # of the schedule
+        self.forward_passes = 0  # rows sent through the model, guided and recomputed ones too
         self.progress = 0  # in the weights that `History` describes
         self.stopped = False  # it ended before all of its masks were filled
         self.parses = False  # it has ended, and matches its grammar
@@ -82,7 +83,7 @@ class DecodeSequence:
 
     @property
     def _block(self) -> int:
-        return (self._length - self.masks) // self._block_length
+        return (self._length - self.masks_left) // self._block_length
 
     @property
     def _query_and_answer(self) -> range:
@@ -99,7 +100,7 @@ class DecodeSequence:
             return None, answer
         if refresh_every and self.passes - self._last_whole_pass >= refresh_every:
             return None, answer
-        if cache == "examples" or not self.masks or self._block != self._block_at_wide_pass:
+        if cache == "examples" or not self.masks_left or self._block != self._block_at_wide_pass:
             return (None if cache == "block" else self._query_and_answer), answer
         block = answer[self._block * self._block_length :][: self._block_length]
         return range(self.row.answer[block[0]], self.row.answer[block[-1]] + 1), block
@@ -149,7 +150,9 @@ class DecodeSequence:
         first_slots: FirstSlots,
     ) -> tuple[BatchRow, ...]:
         """Return the rows of the pass with this number."""
-        count = len(ids) if self.masks else 1  # the final pass only scores, so it has no guidance
+        count = (
+            len(ids) if self.masks_left else 1
+        )  # the final pass only scores, so it has no guidance
         if number == 0 and self.shared:  # the shared prompt stands in for the first whole pass
             window, prompts = self.shared
             return tuple(
@@ -175,13 +178,13 @@ class DecodeSequence:
     def _count_commits(self, launched: ScheduledRow) -> None:
         sampler = self._plan.sampler
         if sampler.threshold is None:
-            self.masks -= launched.operands.commits
+            self.masks_left -= launched.operands.commits
             self.progress = launched.operands.step + 1
         else:  # only the device knows how many tokens passed the threshold
             masks = int(np.count_nonzero(self.cells()[1] < 0))
-            self.progress += max(1, self.masks - masks)
-            self.masks = masks
-        if sampler.stop_early and self.masks:
+            self.progress += max(1, self.masks_left - masks)
+            self.masks_left = masks
+        if sampler.stop_early and self.masks_left:
             self._stop_if_ended()
 
     def _stop_if_ended(self) -> None:

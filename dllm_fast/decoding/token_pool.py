@@ -27,7 +27,7 @@ class LogitsConsumer(Protocol):
         """Return the rows' operands as one array, which goes to the device with the batch."""
 
     def launch(self, pool: "TokenPool", logits: Tensor, packed: Tensor) -> Tensor:
-        """Turn logits, [tokens, V] or [rows, n, V], into as many float32 values for each token.
+        """Turn logits, [tokens, V] or [rows, n, V], into float32 values, equally many a token.
 
         A launch that raises must have changed nothing, since the engine may try it again.
         """

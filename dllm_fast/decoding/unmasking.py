@@ -83,14 +83,14 @@ class Unmasking(NamedTuple):
         cells = cell[:, None] + np.arange(self.width)
         return np.concatenate((commits, step, seed, offset, cells), axis=None)
 
-    def rows(self, logits: Tensor, mask_id: int) -> Predictions:
+    def split_logits(self, logits: Tensor, mask_id: int) -> Predictions:
         vocab = logits.shape[-1]
         own, unconditional = logits.reshape(-1, self.width, vocab), None
         if self.guidance:
             own, unconditional = own[::2], own[1::2]
         return Predictions(own, unconditional, mask_id if mask_id < vocab else None)
 
-    def fused(
+    def bound_op(
         self, predicted: Predictions, step: int | Tensor, seed: int | Tensor, offset: int | Tensor
     ) -> Callable[..., Tensor]:
         """Return `ops.unmask_step`, bound to all but the rows' state and the rule for commits."""
@@ -113,15 +113,15 @@ class Unmasking(NamedTuple):
         )
 
     def launch(self, pool: TokenPool, logits: Tensor, packed: Tensor) -> Tensor:
-        predicted = self.rows(logits, pool.mask_id)
+        predicted = self.split_logits(logits, pool.mask_id)
         rows = len(predicted.logits)
         commits, step, seed, offset, cells = packed.split_with_sizes(
             [*[rows] * 4, rows * self.width]
         )
         state = pool.cells.index_select(1, cells)
         tokens, unmask_step = state.view(2, rows, self.width)
-        fused = self.fused(predicted, step, seed, offset)
-        commit = functools.partial(fused, block_length=self.block_length, threshold=self.threshold)
+        op = self.bound_op(predicted, step, seed, offset)
+        commit = functools.partial(op, block_length=self.block_length, threshold=self.threshold)
         if self.order in ORDERS:
             trace = commit(tokens, unmask_step, commits, order=self.order)
         else:
@@ -134,7 +134,7 @@ class Unmasking(NamedTuple):
                 # A draw depends only on the seed, the step and the position, so the tokens that are
                 # proposed here are the ones that the op commits below.
                 proposed = tokens.clone()
-                trace = fused(proposed, unmask_step.clone(), self.width)
+                trace = op(proposed, unmask_step.clone(), self.width)
                 confidence = self.probability(predicted, proposed)
                 view = View(confidence.where(masked, trace).nan_to_num(), proposed, masked)
                 priority = -masked.cumsum(1).float()

@@ -20,7 +20,7 @@ from dllm_fast.search import Beam, BestFirst, Search
 
 EXACT, STATIC = "exact route", "exact static decode"
 _SWITCHED_OFF = ("cache", "share_examples", "refresh_every", "threshold", "stop_early")
-_SHORTCUTS: list[dict[str, Any]] = [
+_VARIANTS: list[dict[str, Any]] = [
     dict(stop_early=True),
     dict(threshold=0.9),
     dict(cache="examples"),
@@ -56,13 +56,15 @@ def _variants(
     own = {name: x for name, x in given_values(asked.sampler).items() if name not in _SWITCHED_OFF}
 
     def changed(**changes: Any) -> Options:
-        steps = None if "threshold" in changes else asked.steps
+        steps = (
+            None if "threshold" in changes or asked.sampler.threshold is not None else asked.steps
+        )
         return replace(asked, fast=False, sampler=Sampler(**own, **changes), steps=steps)
 
     exact = changed()
     yield EXACT, exact
     yield STATIC, exact.static()
-    for changes in _SHORTCUTS:
+    for changes in _VARIANTS:
         needs_cache = changes.keys() & {"cache", "share_examples"}
         if not needs_cache or isinstance(model.forward, CachingForward):
             each = (f"--{name.replace('_', '-')} {value}" for name, value in changes.items())

@@ -32,7 +32,7 @@ Owners = dict[ScheduledRow, Job]
 
 MOST_QUERIES = 256  # that `stream` holds at once, with those that wait for an earlier one
 _LOOK_AHEAD = 64  # waiting jobs that one step tries to admit, so that a long queue costs little
-_CPU_CREDIT, _GPU_CREDIT = 32, 256  # tokens; a pass of fewer is hardly quicker
+_CPU_CREDIT, _GPU_CREDIT = 32, 256  # `FairQueue`'s least; a smaller pass is hardly quicker
 _UNBOUNDED = 2**62
 
 
@@ -80,7 +80,7 @@ class EngineCore:
         self, program: Program[T], watch: Watch | None, group: RequestGroup | None
     ) -> Job[T]:
         """Add a job that begins in a later step. With no `group`, it is a request of its own."""
-        job = Job(program, watch, group or RequestGroup(only=not self._budgeted))
+        job = Job(program, watch, group or RequestGroup(is_sole=not self._budgeted))
         self.unfinished += 1
         job.group.backlog.append(job)
         self._backlogged[job.group] = None
@@ -215,7 +215,7 @@ class EngineCore:
             rows = self._scheduler.rows_for(job, self._runner.shared_prompt_tokens)
             if not rows:
                 return
-            capacity = self.budget.kv_cache if self._budgeted and not job.rows_alone else 0
+            capacity = self.budget.kv_cache if self._budgeted and not job.rows_after_oom else 0
             try:
                 return self._start_with(job, rows, capacity)
             except (RuntimeError, MemoryError) as error:
@@ -230,7 +230,7 @@ class EngineCore:
     def _start_with(self, job: Job, rows: int, capacity: int) -> None:
         """Give the job so many rows. It keeps waiting if the KV cache has no gaps for them."""
         work, runner = job.work, self._runner
-        if job.rows_alone:
+        if job.rows_after_oom:
             runner.free_memory()
         slots = (
             runner.allocate_slots(rows, work.row_length, capacity) if work.cached else [None] * rows
@@ -330,12 +330,12 @@ class EngineCore:
     def _preempt(self, job: Job, rows: int) -> None:
         """Take the next of steps 2 to 4, for a job that didn't fit with so many `rows`."""
         work, each = job.work, job.work.rows_per_placement
-        if job.rows_alone is None:
-            job.rows_alone = _UNBOUNDED
+        if job.rows_after_oom is None:
+            job.rows_after_oom = _UNBOUNDED
             if self._budgeted and (work.cached or self._runner.capacity):
                 self.budget.lower(tokens=max(self._scheduler.held_tokens, self._runner.capacity))
         elif work.cached and rows >= 2 * each:
-            job.rows_alone = rows // (2 * each) * each
+            job.rows_after_oom = rows // (2 * each) * each
         else:
             advice = "lower gen_length or the number of examples, or load the model quantised"
             cause = f"out of memory on a single row of {work.row_length:,} tokens; {advice}"
@@ -360,7 +360,7 @@ def stream(model: Model, programs: Iterable[Program[T]], budget: Budget) -> Iter
     """
     source: Iterator[Program[T]] | None = iter(programs)
     jobs: deque[Job[T]] = deque()
-    group, failure = RequestGroup(only=True), None
+    group, failure = RequestGroup(is_sole=True), None
     with contextlib.closing(EngineCore(model, budget)) as core:
         while jobs or source:
             core.admit()

@@ -57,7 +57,7 @@ class DecodeWork:
         max_rows: int | None,
     ) -> None:
         """`rows` has each placement's row by its position. With no `score`, no final pass runs."""
-        self.plan, self.total = plan, plan.total
+        self.decode_plan, self.total = plan, plan.total
         self.positions: Sequence[int] = list(rows)
         self.row_length = len(rows[self.positions[0]].ids)
         self.rows_per_placement = 2 if plan.sampler.guidance else 1
@@ -67,7 +67,7 @@ class DecodeWork:
         self._rows, self._search, self._max_rows = rows, search, max_rows
         self.sequences: dict[int, DecodeSequence] = {}
         self.alive: set[int] = set()  # the positions that are neither dropped nor finished
-        self.room = len(rows)
+        self.room = len(rows)  # how many placements the KV cache holds at once
 
     def rows_wanted(self, per_pass: int) -> int:
         each = self.rows_per_placement
@@ -78,16 +78,17 @@ class DecodeWork:
         self, pool: TokenPool, first_slots: FirstSlots, free_slots: Callable[[int], None]
     ) -> Passes:
         at_once = len(first_slots) // self.rows_per_placement
-        self._cache_rows = _CacheRows([first_slots[i::at_once] for i in range(at_once)], free_slots)
+        by_placement = [first_slots[i::at_once] for i in range(at_once)]  # pairs, under guidance
+        self._cache_rows = _CacheRows(by_placement, free_slots)
         self.room = at_once if self.cached else len(self.positions)
         self.alive = set(self.positions)
         self._shortfalls = {p: RunningShortfall(self._score) for p in self.positions}
-        length = self.plan.unmasking.width
-        kind = DecodeSequence if self.plan.grammar is None else ConstrainedSequence
+        length = self.decode_plan.unmasking.width
+        kind = DecodeSequence if self.decode_plan.grammar is None else ConstrainedSequence
         first_cell = pool.allocate(len(self.positions) * length)
         try:
             self.sequences = {
-                position: kind(position, row, self.plan, pool, first_cell + i * length)
+                position: kind(position, row, self.decode_plan, pool, first_cell + i * length)
                 for i, (position, row) in enumerate(self._rows.items())
             }
             for positions in self._search.rounds(self):
@@ -134,7 +135,7 @@ class DecodeWork:
 
     def finished(self, position: int) -> bool:
         sequence = self.sequences[position]
-        return sequence.progress == self.total or not (sequence.masks or self.scored)
+        return sequence.progress == self.total or not (sequence.masks_left or self.scored)
 
     def shortfall(self, position: int, upto: int | None = None) -> float:
         history = self.sequences[position].recorder.history

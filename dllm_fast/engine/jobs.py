@@ -48,13 +48,13 @@ class RequestGroup:
     """The jobs of one client's request, which count as one for fairness and for the budget.
 
     Attributes:
-        only: Whether this is the engine's only request. Any other may hold half of the budget, and
+        is_sole: Whether this is the engine's only request. Any other may hold half of the budget, and
             a job that would hold more gets fewer rows.
         evicts: Whether that limit applies to cached jobs too. With fewer rows, their placements
             evict each other from the KV cache and are computed again.
     """
 
-    only: bool = False
+    is_sole: bool = False
     evicts: bool = False
 
     backlog: "deque[Job]" = field(default_factory=deque, init=False)  # jobs that have not begun
@@ -79,7 +79,7 @@ class Job(Generic[T]):
     scheduled_rows: list[ScheduledRow] = field(default_factory=list)  # of its next pass
     first_slots: set[int] = field(default_factory=set)
     rows: int = 0  # how many it has been granted
-    rows_alone: int | None = None  # once it has run out of memory, it runs alone with at most these
+    rows_after_oom: int | None = None  # once out of memory, it runs alone with at most these
 
     @property
     def outcome(self) -> T | BaseException:

@@ -40,23 +40,23 @@ class Scheduler:
         work, group, budget = job.work, job.group, self._budget
         each, half = work.rows_per_placement, budget.tokens // 2
         rows = work.rows_wanted(budget.per_pass)
-        if job.rows_alone is not None:
-            rows = min(rows, job.rows_alone)
-        may_shrink = not group.only and (group.evicts or not work.cached)
+        if job.rows_after_oom is not None:
+            rows = min(rows, job.rows_after_oom)
+        may_shrink = not group.is_sole and (group.evicts or not work.cached)
         if may_shrink and self._charge(job, rows) > half:
             rows = min(rows, half // work.row_length // each * each)
         rows = max(rows, each)
 
         if not self.running:
             return rows
-        if job.rows_alone or next(iter(self.running)).rows_alone:
+        if job.rows_after_oom or next(iter(self.running)).rows_after_oom:
             return 0
-        if group.tokens and not group.only and group.tokens + rows * work.row_length > half:
+        if group.tokens and not group.is_sole and group.tokens + rows * work.row_length > half:
             return 0
         guaranteed = budget.for_shared_prompts(budget.tokens)
         taken = self.held_tokens + min(shared_prompt_tokens, guaranteed)
         charge, reserve = self._charge(job, rows), budget.tokens // _RESERVE
-        if charge > reserve and not group.only:
+        if charge > reserve and not group.is_sole:
             taken += reserve
         return rows if taken + charge <= budget.tokens else 0
 

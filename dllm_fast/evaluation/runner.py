@@ -127,7 +127,7 @@ def _manifest(experiment: Experiment, model: Model, ranks: int) -> Manifest:
             "task": experiment.task.name,
             "shots": plan.shots,
             **plan.stored(),
-            **plan.conditions.to_dict(),
+            **dataclasses.asdict(plan.conditions),
             **{name: function_name(f) for name, f in functions.items() if callable(f)},
             **selection.draw,
             "own_examples": selection.own_digest,
@@ -204,11 +204,9 @@ def _refuse_other_run(folder: Path, stored: Manifest, manifest: Manifest) -> Non
     same_task = stored["settings"]["task"] == manifest["settings"]["task"]
     other_grader = same_task and stored.get("grader") != manifest["grader"]
     if stored["version"] != schema.VERSION or other_grader:
-        release = stored["versions"].get("dllm-fast")
         raise ValueError(
-            f"{folder} was made by another release, dllm-fast {release}, whose answers or grades "
-            "may differ; report still opens it. Finish it with that release, or choose another "
-            "folder"
+            f"{folder} was made by another release of dllm-fast, whose answers or grades may "
+            "differ; report still opens it. Go on with that release, or choose another folder"
         )
     then, now = stored["settings"], manifest["settings"]
     part = differing_part(then["model"], then["fingerprint"], now["model"], now["fingerprint"])

@@ -24,10 +24,6 @@ from dllm_fast.routing.settings import defaults
 from dllm_fast.search import Conditions, read_search
 from dllm_fast.tasks import Row
 
-_OLD_PROMPT = (
-    "a run of version 1 ended no query with a space, and route() may keep one before answers like "
-    "these; run eval again to measure the prompt that you will use"
-)
 _OWN_EXAMPLES = (
     "this run's rows brought their own examples, which can't be repeated for new queries; give "
     "each {shots} of its own"
@@ -95,12 +91,6 @@ class Run(Results):
         >>> like["examples"], like["positions"]
         ([('France', 'Paris'), ('Egypt', 'Cairo')], [2])
         """
-        if (
-            self.manifest.get("version") == 1
-            and " {output}" in self.settings["template"]
-            and not all(output[:1].isalpha() for _, output in self.manifest["examples"])
-        ):
-            warnings.warn(_OLD_PROMPT, stacklevel=2)
         if self.settings["own_examples"]:
             warnings.warn(_OWN_EXAMPLES.format(**self.settings), stacklevel=2)
         functions = {"score": score, "vote": vote, "order": order}

@@ -251,6 +251,8 @@ def parse_manifest(content: Json) -> Manifest:
     earlier = defaults() | _BEFORE
     settings |= {name: value for name, value in earlier.items() if name not in settings}
     settings["sampler"] = earlier["sampler"] | _SAMPLER_BEFORE | settings["sampler"]
+    if settings["choices"] and not settings["weigh"]:  # runs before version 5 left it open
+        settings["weigh"] = "contrast"
     check_choice("search", settings["search"]["name"], SEARCHES)
     if not is_function(settings["score"]):
         check_choice("score", settings["score"], SCORES)

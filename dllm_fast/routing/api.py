@@ -1,5 +1,7 @@
 """Auto-ICL: decode the query at every placement, and keep the most confident answer.
 
+A placement is the prompt with the query after the first p of its N examples. The method is from
+"Where to Place the Query?" (arXiv 2606.19349), which comments call the paper.
 `dllm_fast/engine/__init__.py` follows a query from here to the kernel.
 """
 

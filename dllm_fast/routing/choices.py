@@ -32,7 +32,7 @@ def weighing_choices(plan: Plan, priors: Priors) -> Program[Decodes]:
     assert choices is not None
     if not choices.asked:
         raise ValueError("the query is empty, so its choice would be a guess; fill or drop it")
-    estimator = Estimator.of(plan, plan.weigh or "contrast")
+    estimator = Estimator.of(plan, str(plan.weigh))
     passes, cached_tokens = np.zeros(len(plan.positions)), []
 
     def weigh(*prompts: Prompt) -> Program[list[Floats]]:

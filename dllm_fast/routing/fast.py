@@ -86,8 +86,8 @@ def pick_shortcuts(
         if applies(case):
             picked = settings | picked
 
-    scheduled = options.steps and sampler.threshold is None and not automatic and length != "auto"
-    if scheduled and "block_length" in picked and options.steps * picked["block_length"] < length:
+    fixed_steps = options.steps and sampler.threshold is None and not automatic and length != "auto"
+    if fixed_steps and "block_length" in picked and options.steps * picked["block_length"] < length:
         del picked["block_length"]  # each block needs a step
     search = picked.pop("search", None)
     return Shortcuts(picked, search, automatic)

@@ -36,6 +36,9 @@ class Options(Settings):
             arguments["search"] = get_search(arguments["search"])
         if arguments.get("schema") is not None:
             arguments["schema"] = schema_shape(arguments["schema"])
+        for name in ("choices", "positions", "stop"):  # the caller may change a list afterwards
+            if isinstance(arguments.get(name), list):
+                arguments[name] = list(arguments[name])
         template = arguments.get("template", cls.template)
         arguments["blanks"] = checked_blanks(template, arguments.get("blanks"))
         return cls(**arguments)

@@ -1,4 +1,4 @@
-"""`Plan`: one query and the final value of every setting. Only `resolve` makes one."""
+"""`Plan`: one query and the final value of every setting. `resolve` makes it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field

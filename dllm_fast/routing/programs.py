@@ -40,15 +40,16 @@ def decoding(plan: Plan, priors: Priors | None = None) -> Program[Decodes]:
     earlier_passes = [0] * (plan.shots + 1)  # each placement's, at lengths that were too short
     if plan.automatic and plan.automatic.probes:
         limit, hint = plan.automatic.limit, plan.automatic.hint
-        length, earlier_passes[-1] = yield from probing(
+        length, probes = yield from probing(
             plan.model, plan.prompt, plan.ending.end_ids, limit, plan.backend, hint
         )
+        earlier_passes[-1] = probes  # they ran with the query last
         plan = with_length(plan, length)
     while True:
         work = decode_work(plan)
         yield work
         decodes = decodes_of(plan, work, earlier_passes)
-        if not work.plan.may_grow or choose(decodes, plan).winner.finish_reason != "length":
+        if not work.decode_plan.may_grow or choose(decodes, plan).winner.finish_reason != "length":
             return decodes
         earlier_passes = [placement.forward_passes for placement in decodes.placements]
         plan = with_length(plan, 2 * plan.gen_length)

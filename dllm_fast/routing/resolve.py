@@ -16,7 +16,7 @@ from dllm_fast.checks import SettingError, blaming, check_choice, check_int
 from dllm_fast.declare import values_of
 from dllm_fast.decoding.ending import Ending
 from dllm_fast.decoding.grammar import Grammar, compiled
-from dllm_fast.decoding.sampler import Length, Sampler, given_values, steps_within
+from dllm_fast.decoding.sampler import Length, Sampler, complete_sampler, given_values, steps_within
 from dllm_fast.decoding.schedule import make_schedule
 from dllm_fast.decoding.scores import SCORES
 from dllm_fast.decoding.shapes import AnswerShape
@@ -85,18 +85,17 @@ def resolve(
     shortcuts = Shortcuts({})
     if options.fast:
         shortcuts = pick_shortcuts(model, query, options, length, len(positions), in_full)
-    sampler = _sampler(shortcuts.sampler | given_values(options.sampler))
+    sampler = complete_sampler(shortcuts.sampler | given_values(options.sampler))
+    if sampler.share_examples and sampler.cache is None:
+        sampler = dataclasses.replace(sampler, cache="examples")
     steps = _steps(query, options, sampler, length)
 
     automatic, ending = None, Ending.of(model, prompt)
     if length == "auto" or shortcuts.automatic_length:
         _check_can_end(model, prompt, sampler)
-        cap = (cap or LONGEST) if length == "auto" else min(cap or length, length)
-        room = (model.max_length or sys.maxsize) - prompt.length
-        limit = max(1, min(cap, MAX_LENGTH, room))
-        length = min(first_length(model, [*query.outputs, *query.replies[-_RECENT:]]), limit)
-        probes = bool(ending.end_ids) and not query.outputs
-        automatic = AutomaticLength(cap, limit, steps, probes, length if query.replies else None)
+        if length != "auto":  # under `fast`, the length that was asked for is a cap too
+            cap = min(cap or length, length)
+        length, automatic = _automatic_length(model, query, ending, cap or LONGEST, steps)
 
     grammar = None
     if (shape := options.shape) is not None:
@@ -110,6 +109,7 @@ def resolve(
         "positions": positions,
         "steps": steps or length,
         "choices": options.choices and tuple(options.choices),
+        "weigh": options.weigh or (options.choices and "contrast"),
     }
     plan = Plan(
         **values_of(options, Settings) | resolved,
@@ -121,7 +121,7 @@ def resolve(
         automatic=automatic,
         schedule=(),
     )
-    plan = with_length(plan, length)
+    plan = with_length(plan, length)  # which fills in `gen_length` and `schedule`
     _check_plan(plan)
     return plan
 
@@ -158,12 +158,15 @@ def _asked_length(query: TokenizedQuery, options: Options) -> Length:
     return "auto" if options.gen_length == "auto" else int(options.gen_length)
 
 
-def _sampler(values: dict[str, Any]) -> Sampler:
-    """Return a sampler that gives every setting, so that nothing is left for `fast` to pick."""
-    values = values_of(Sampler, Sampler) | values
-    if values["share_examples"] and values["cache"] is None:
-        values["cache"] = "examples"
-    return Sampler(**values)
+def _automatic_length(
+    model: Model, query: TokenizedQuery, ending: Ending, cap: int, max_steps: int | None
+) -> tuple[int, AutomaticLength]:
+    """Return the first length to try, and how it may grow."""
+    room = (model.max_length or sys.maxsize) - query.prompt.length
+    limit = max(1, min(cap, MAX_LENGTH, room))
+    first = min(first_length(model, [*query.outputs, *query.replies[-_RECENT:]]), limit)
+    probes = bool(ending.end_ids) and not query.outputs
+    return first, AutomaticLength(cap, limit, max_steps, probes, first if query.replies else None)
 
 
 def _steps(query: TokenizedQuery, options: Options, sampler: Sampler, length: Length) -> int | None:
@@ -207,7 +210,7 @@ def _check_plan(plan: Plan) -> None:
         vocab = model.forward.shape.vocab
         if (largest := max(plan.prompt.row(0, 1, model.mask_id).ids)) >= vocab:
             raise ValueError(
-                f"the prompt has token id {largest}, and the model's end at {vocab - 1}"
+                f"the prompt has token id {largest}, and the model's ids end at {vocab - 1}"
             )
     if plan.weigh is not None and plan.choices is None:
         raise SettingError("weigh", "weigh says how choices are weighed, so it needs choices")

@@ -5,8 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Protocol, Self
 
-from dllm_fast.declare import values_of
-from dllm_fast.decoding.sampler import Decoding, Sampler
+from dllm_fast.decoding.sampler import Decoding, complete_sampler
 
 Rounds = Iterator[list[int]]
 
@@ -54,12 +53,9 @@ class Conditions(Decoding):
     def read(cls, stored: Mapping[str, Any]) -> Self:
         """Read conditions from their stored JSON. A setting that is missing takes its default."""
         known = {field.name: stored[field.name] for field in fields(cls) if field.name in stored}
-        known["sampler"] = Sampler(**values_of(Sampler, Sampler) | stored["sampler"])
+        known["sampler"] = complete_sampler(stored["sampler"])
         known["positions"] = tuple(stored["positions"])
         return cls(**known)
-
-    def to_dict(self) -> dict[str, Any]:
-        return vars(self) | {"sampler": values_of(self.sampler, Sampler)}
 
 
 class Search(ABC):

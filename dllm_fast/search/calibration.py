@@ -30,7 +30,7 @@ from dllm_fast.search.searches import CHECKPOINTS, Beam, BestFirst, Exhaustive, 
 FORMAT, VERSION = "dllm-fast calibration", 3
 _FIRST_ROUND = 0.7  # roughly the share of `fit`'s time that its first round of replays takes
 
-SHORTCUTS: dict[str, Search] = {
+COMPARED_SEARCHES: dict[str, Search] = {
     "exhaustive": Exhaustive(),
     "best_first": BestFirst(),
     **{
@@ -94,8 +94,7 @@ class Calibration(Search):
 
     def to_dict(self) -> dict[str, Any]:
         """Return the content of the calibration's file."""
-        content = dataclasses.asdict(self) | {"conditions": self.conditions.to_dict()}
-        return {"format": FORMAT, "version": VERSION, **content}
+        return {"format": FORMAT, "version": VERSION, **dataclasses.asdict(self)}
 
     def save(self, path: str | os.PathLike[str]) -> None:
         text = json.dumps(self.to_dict(), indent=1, default=lambda number: number.item())  # numpy's
@@ -123,7 +122,7 @@ class Calibration(Search):
 def _comparable(conditions: Conditions) -> dict[str, object]:
     """Return the settings that must match between a calibration and a query, by name."""
     flat: dict[str, Any] = {"shots": conditions.shots}  # first, since the positions depend on it
-    flat |= conditions.to_dict()
+    flat |= dataclasses.asdict(conditions)
     flat |= {f"sampler {name}": value for name, value in flat.pop("sampler").items()}
     del flat["model"], flat["fingerprint"]
     del flat["sampler seed"]  # queries under another seed are still exchangeable
@@ -198,7 +197,7 @@ def fit(
     check_conditions(conditions)
     rank = conformal_rank(len(queries), coverage)
     exact = SCORES[conditions.score].only_grows  # or else best_first can't route by this score
-    searches = {name: x for name, x in SHORTCUTS.items() if exact or x != BestFirst()}
+    searches = {name: x for name, x in COMPARED_SEARCHES.items() if exact or x != BestFirst()}
 
     def replays(start: float, end: float) -> Iterator[Replay]:
         for done, histories in enumerate(queries, 1):

@@ -29,9 +29,9 @@ def _settled_text(work: DecodeWork, strip: bool, pattern: bool) -> str:
     for position, sequence in work.sequences.items():
         if position in work.alive or work.finished(position):
             tokens = sequence.cells()[0].tolist()
-            if work.plan.may_grow and not _has_ended(work.plan, sequence, tokens):
+            if work.decode_plan.may_grow and not _has_ended(work.decode_plan, sequence, tokens):
                 return ""  # if this placement wins, all may be decoded again with more room
-            text = work.plan.ending.spelled(tokens, final=False)
+            text = work.decode_plan.ending.spelled(tokens, final=False)
             if pattern and text[:1].isspace():
                 return ""  # only the whole answer shows whether the pattern wants that space
             texts.append(text.strip() if strip else text)

@@ -103,6 +103,8 @@ void log_probability(const Logits& logits, const int64_t* tokens, int64_t count,
   });
 }
 
+// Marks the positions that may be committed, scans each position's logits for its token and its
+// rank, and then commits the best of each row.
 void unmask_step(const Logits& logits, const Step& step, void* workspace, int threads, Isa isa) {
   auto* const candidates = static_cast<Candidate*>(workspace);  // [batch, length]
   const auto length = static_cast<int32_t>(logits.length);

@@ -148,7 +148,7 @@ def test_a_limit_stops_the_doubling_and_a_watcher_knows_which_decode_is_the_last
     request = resolve(model, "c", EXAMPLES, Options.read(gen_length="auto", steps=1), cap=70)
 
     def watch(decode_work):
-        watched[decode_work.plan.unmasking.width] = decode_work.plan.may_grow
+        watched[decode_work.decode_plan.unmasking.width] = decode_work.decode_plan.may_grow
 
     assert complete(model, routing(request), watch).winner.finish_reason == "length"
     assert watched == {25: True, 50: True, 70: False}

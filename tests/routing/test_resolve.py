@@ -7,12 +7,13 @@ import pickle
 
 import pytest
 
-from dllm_fast import Sampler, SettingError, route
+from dllm_fast import Sampler, SettingError, route, route_many
 from dllm_fast.decoding.sampler import SHORTCUTS
 from dllm_fast.routing.options import Options
 from dllm_fast.routing.resolve import resolve, with_length
+from dllm_fast.routing.settings import SAMPLER_NAMES
 from tests.scripted import EXAMPLES
-from tests.support import MODEL, tiny
+from tests.support import MODEL, jsonl, tiny
 
 LONG = [("a", "7" * 80)] * 2
 
@@ -33,6 +34,28 @@ def test_a_shortcut_that_is_switched_off_is_visibly_another_sampler():
     assert off != Sampler()
     assert (off.threshold, off.given) == (None, ("threshold",))
     assert (Sampler().threshold, Sampler().given) == (None, ())
+
+
+def test_a_sampler_is_still_a_plain_dataclass_of_its_settings():
+    values = dataclasses.asdict(Sampler(seed=1))
+    assert values.keys() == SAMPLER_NAMES
+    assert Sampler(**values).given == SHORTCUTS
+    assert len({Sampler(seed=1), pickle.loads(pickle.dumps(Sampler(seed=1)))}) == 1
+
+
+def test_a_list_that_the_caller_changes_later_changes_no_answer():
+    choices = ["a", "b"]
+    results = route_many(tiny(), ["q"], choices=choices)
+    choices.append("c")
+    assert list(next(results).winner.probabilities) == ["a", "b"]
+
+
+def test_a_file_of_answers_takes_a_calibration_for_some_positions(cli, tmp_path):
+    rows = jsonl(tmp_path / "rows.jsonl", [{"input": x, "output": y} for x, y in EXAMPLES[:2]])
+    flags = [*MODEL, "--examples", rows, "--queries", rows, "--positions=0,-1"]
+    cli("calibrate", *flags, "--coverage=0.5", "--out", tmp_path / "race.json")
+    cli("route", *flags, "--search", tmp_path / "race.json", "--out", tmp_path / "answers.jsonl")
+    assert len((tmp_path / "answers.jsonl").read_text().splitlines()) == 2
 
 
 @pytest.mark.parametrize("gen_length", [8, "auto"])

@@ -191,7 +191,7 @@ def test_nothing_is_sent_of_a_call_that_may_be_decoded_again(wishing):
 
     def watch(decode_work):
         choice.watch(decode_work)
-        assert not (decode_work.plan.may_grow and sent)
+        assert not (decode_work.decode_plan.may_grow and sent)
 
     complete(model, choice.program(), watch)
     assert sent
