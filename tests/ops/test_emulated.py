@@ -7,22 +7,13 @@ import sys
 
 import pytest
 
-from tests.ops import cuda_shim
+from tests.ops import cuda_shim, sanitizer
 from tests.support import ROOT
 
 pytestmark = pytest.mark.slow
 SUITE = ["tests/ops", "tests/decoding/test_parity.py", "tests/decoding/test_pitfalls.py"]
 # These take no `backend`, and their imports take seconds under AddressSanitizer.
 SUITE += [f"--ignore=tests/ops/test_{name}.py" for name in ("interface", "gpu_code")]
-
-
-def conformance(emulate, environment, *selection):
-    command = [sys.executable, "-m", "pytest", "-xqs", f"--emulate={emulate}", *selection]
-    command += ["-p", "no:cacheprovider", "--disable-plugin-autoload"]
-    done = subprocess.run(
-        command, cwd=ROOT, env=environment, text=True, capture_output=True, timeout=900
-    )
-    return done.returncode, done.stdout[-6000:] + done.stderr[:6000]
 
 
 def assert_all_passed(code, output):
@@ -37,11 +28,17 @@ def extension(tmp_path_factory):
 
 
 def test_triton_conforms_in_its_interpreter():
-    assert_all_passed(*conformance("triton", os.environ | {"TRITON_INTERPRET": "1"}, *SUITE))
+    command = [sys.executable, "-m", "pytest", "-xqs", "--emulate=triton", *SUITE]
+    command += ["-p", "no:cacheprovider", "--disable-plugin-autoload"]
+    environment = os.environ | {"TRITON_INTERPRET": "1"}
+    done = subprocess.run(
+        command, cwd=ROOT, env=environment, text=True, capture_output=True, timeout=900
+    )
+    assert_all_passed(done.returncode, done.stdout[-6000:] + done.stderr[:6000])
 
 
 def test_cuda_conforms_on_the_host_under_asan(extension):
-    assert_all_passed(*conformance(extension, cuda_shim.sanitized_environment(), *SUITE))
+    assert_all_passed(*sanitizer.run_pytest(f"--emulate={extension}", *SUITE))
 
 
 @pytest.mark.parametrize(
@@ -53,7 +50,7 @@ def test_cuda_conforms_on_the_host_under_asan(extension):
     ids=["missing barrier", "overrun"],
 )
 def test_the_shim_catches_a_planted_fault(extension, fault, test, symptom):
-    environment = cuda_shim.sanitized_environment() | {"SHIM_FAULT": fault}
-    code, output = conformance(extension, environment, "tests/ops/test_confidence.py", "-k", test)
+    selection = "tests/ops/test_confidence.py", "-k", test
+    code, output = sanitizer.run_pytest(f"--emulate={extension}", *selection, SHIM_FAULT=fault)
     assert code != 0
     assert symptom in output

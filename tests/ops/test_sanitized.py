@@ -8,17 +8,18 @@ import sys
 import pybind11
 import pytest
 
-from tests.ops.cuda_shim import sanitized_environment
+from dllm_fast.ops import backends, native
+from tests.ops import sanitizer
 from tests.support import ROOT
 
 pytestmark = pytest.mark.slow
 SUITE = [f"tests/ops/test_{name}.py" for name in ("attention_kernel", "rope_kernel", "rounding")]
 # The tables say that the keys are all there, so only the sanitizer can see the read past their end.
 OVERRUN = """
-import sys, torch
+import os, sys, torch
 from dllm_fast.ops.cpu_layers import AttentionRow, AttentionTables, Segment, attend
 from tests.ops.cuda_shim import extension_at
-sys.modules["dllm_fast._cpu"] = extension_at(sys.argv[1])
+sys.modules["dllm_fast._cpu"] = extension_at(os.environ["EXTENSION"])
 tables = AttentionTables([AttentionRow(1, 0, [Segment(0, 0, range(9))])])
 tables.tokens_read.clear()
 attend(torch.ones(1, 1, 16), [torch.ones(8, 2, 1, 16)], tables)
@@ -30,7 +31,9 @@ def extension(tmp_path_factory):
     build = tmp_path_factory.mktemp("sanitized")
     settings = {
         "CMAKE_CXX_COMPILER": "g++",
-        "CMAKE_CXX_FLAGS_RELEASE": "-O1 -g1 -fsanitize=address",
+        "CMAKE_CXX_FLAGS_RELEASE": " ".join(sanitizer.FLAGS),
+        "CMAKE_PROJECT_INCLUDE": ROOT / "tests/ops/sanitized.cmake",
+        "UNUSABLE_ISAS": ";".join(native.ISAS[backends.cpu_kernels().extension.best_isa() + 1 :]),
         "DLLM_FAST_CUDA": "OFF",
         "DLLM_FAST_PYTHON": "ON",
         "Python_EXECUTABLE": sys.executable,
@@ -43,20 +46,13 @@ def extension(tmp_path_factory):
     return next(build.glob("_cpu.*so"))
 
 
-def sanitized(*arguments):
-    options = dict(cwd=ROOT, env=sanitized_environment(), text=True, capture_output=True)
-    done = subprocess.run([sys.executable, *arguments], timeout=900, **options)
-    return done.returncode, done.stdout[-6000:] + done.stderr[:6000]
-
-
 def test_no_kernel_reads_or_writes_out_of_bounds(extension):
-    options = "-xqs", "-p", "no:cacheprovider", "--disable-plugin-autoload"
-    code, output = sanitized("-m", "pytest", *options, f"--cpu-extension={extension}", *SUITE)
+    code, output = sanitizer.run_pytest(f"--cpu-extension={extension}", *SUITE)
     assert code == 0, output
     assert re.search(r"\d\d passed", output)
 
 
 def test_the_sanitizer_catches_a_planted_overrun(extension):
-    code, output = sanitized("-c", OVERRUN, extension)
+    code, output = sanitizer.run(OVERRUN, EXTENSION=str(extension))
     assert code != 0
     assert "AddressSanitizer: heap-buffer-overflow" in output

@@ -2,12 +2,12 @@
 
 import functools
 import importlib.util
-import os
 import subprocess
 import sysconfig
 from pathlib import Path
 
 from dllm_fast.ops import backends, native
+from tests.ops import sanitizer
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[2]
@@ -21,20 +21,10 @@ def build(folder):
     binding, extension = folder / "binding.o", folder / "_cuda.so"
     includes = [f"-I{pybind11.get_include()}", f"-I{sysconfig.get_path('include')}"]
     subprocess.run([*GXX, *includes, "-c", ROOT / "csrc/cuda.cpp", "-o", binding], check=True)
-    flags = ["-O1", "-g1", "-fsanitize=address", "-shared", f"-I{HERE}", f"-I{ROOT}/kernels"]
+    flags = [*sanitizer.FLAGS, "-shared", f"-I{HERE}", f"-I{ROOT}/kernels"]
     sources = [binding, "-xc++", ROOT / "kernels/cuda/ops.cu"]
     subprocess.run([*GXX, *flags, *sources, "-o", extension], check=True)
     return extension
-
-
-def sanitized_environment():
-    """With ASan preloaded, torch's own allocations get red zones."""
-    libraries = [
-        subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
-        for name in ("libasan.so", "libstdc++.so")
-    ]
-    options = "detect_leaks=0:malloc_context_size=0:detect_stack_use_after_return=0"
-    return os.environ | {"LD_PRELOAD": " ".join(libraries), "ASAN_OPTIONS": options}
 
 
 @functools.cache
