@@ -30,7 +30,11 @@ demo: .venv/routing
 	@sh examples/demo.sh $(BIN)/dllm-fast
 
 # With no bytecode, every process that a test starts would compile the package and the tests again.
-PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n 2 --dist worksteal
+# Inductor would start a pool of compilers, and try each of the CPU's instruction sets in a new
+# process that imports torch.
+PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= \
+	TORCHINDUCTOR_COMPILE_THREADS=1 TORCHINDUCTOR_VEC_ISA_OK=1 \
+	$(BIN)/python -m pytest -n 2 --dist worksteal
 
 quick: install
 	$(PYTEST) -q -r fE -m "not slow and not gpu"

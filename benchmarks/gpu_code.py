@@ -1,6 +1,7 @@
 """Both GPU backends as far as a machine with no GPU can take them: compiled and disassembled."""
 
 import contextlib
+import functools
 import re
 import subprocess
 import tempfile
@@ -60,6 +61,7 @@ def dry_triton(
         yield launched
 
 
+@functools.cache
 def dump(binary: bytes | str | Path, *flags: str) -> str:
     """What cuobjdump says of a cubin, or of a file that holds some."""
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:

@@ -1,5 +1,10 @@
-"""Models, and the `backend` fixture: a test that takes it is part of the conformance suite."""
+"""Models, and the `backend` fixture: a test that takes it is part of the conformance suite.
 
+Whatever needs torch is imported inside a function. xdist's controller loads this file too, and
+starts no worker until it has.
+"""
+
+import atexit
 import gc
 import sys
 import warnings
@@ -8,17 +13,13 @@ from typing import NamedTuple
 import pytest
 
 import dllm_fast
-from dllm_fast.cli import main
-from dllm_fast.ops import backends, native
-from tests.ops import cuda_shim
-from tests.support import LOADED, MODERNBERT, needs_cuda, needs_gpu
 
 FAMILIES = ("llada", "dream")
 # What each of two workers starts with, so that only short tests are left to even out the end.
-# Modules that share a build, a fork server or their figures are on one worker.
+# Modules that share compiled kernels, a fork server or their figures are on one worker.
 LONGEST = (
-    ("test_package", "test_gpu_code", "test_harness", "test_pocket", "test_sanitized"),
-    ("test_emulated", "test_reproduce", "test_docs", "test_distributed", "test_benchmarks"),
+    "package gpu_code gpu_suite pocket harness examples quantized_modernbert notices",
+    "emulated sanitized reproduce docs compiling interface benchmarks distributed loading runs",
 )
 _images = {}
 
@@ -39,12 +40,24 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    if path := config.getoption("cpu_extension"):
-        sys.modules["dllm_fast._cpu"] = cuda_shim.extension_at(path)
     gc.set_threshold(50_000)  # a full collection walks all of torch and transformers
+    if path := config.getoption("cpu_extension"):
+        from tests.ops import cuda_shim
+
+        sys.modules["dllm_fast._cpu"] = cuda_shim.extension_at(path)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # so that no `gc.collect()` walks what has been imported
+    atexit.register(gc.unfreeze)  # or Triton would report its types as leaked
 
 
 def pytest_generate_tests(metafunc):
+    from dllm_fast.ops import native
+    from tests.support import needs_cuda, needs_gpu
+
+    if "cpu_kernels" in metafunc.fixturenames:
+        metafunc.parametrize("cpu_kernels", native.ISAS, indirect=True)
     if "backend" not in metafunc.fixturenames:
         return
     targets = ["torch-cpu", *(f"cpu-{isa}" for isa in native.ISAS)]
@@ -60,13 +73,16 @@ def pytest_collection_modifyitems(config, items):
     if config.getoption("emulate"):
         items[:] = [item for item in items if "backend" in getattr(item, "fixturenames", ())]
     if hasattr(config, "workerinput"):  # xdist deals each worker one half of the list
-        first, second = ([x for n in names for x in items if x.path.stem == n] for names in LONGEST)
-        rest = [x for x in items if not any(x.path.stem in names for names in LONGEST)]
+        modules = [[f"test_{name}" for name in names.split()] for names in LONGEST]
+        first, second = ([x for n in names for x in items if x.path.stem == n] for names in modules)
+        rest = [x for x in items if not any(x.path.stem in names for names in modules)]
         cut = max(len(items) // 2 - len(first), 0)
         items[:] = first + rest[:cut] + second + rest[cut:]
 
 
 def cpu_path(isa, monkeypatch):
+    from dllm_fast.ops import backends, native
+
     cpu = backends.cpu_kernels()
     if native.ISAS.index(isa) > cpu.extension.best_isa():
         pytest.skip(f"this CPU has no {isa}")
@@ -74,7 +90,7 @@ def cpu_path(isa, monkeypatch):
     return cpu
 
 
-@pytest.fixture(params=native.ISAS)
+@pytest.fixture
 def cpu_kernels(request, monkeypatch):
     """The conformance suite of a kernel that only the CPU has."""
     return cpu_path(request.param, monkeypatch)
@@ -86,6 +102,8 @@ def backend(request, monkeypatch):
     if name == "cpu":
         cpu_path(where, monkeypatch)
     if request.param == "cuda-host":
+        from tests.ops import cuda_shim
+
         cuda_shim.install(request.config.getoption("emulate"), monkeypatch)
     if request.param == "triton-host":
         from tests.ops import interpreter
@@ -96,7 +114,9 @@ def backend(request, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def _no_shared_prompts():
-    """The tiny models outlive a test, and their prompts would count towards the next one's budget."""
+    """The tiny models outlive a test, and their prompts would count in the next test's budget."""
+    from tests.support import LOADED
+
     for model in LOADED.values():
         model.forward.shared_prompts.trim(0)
 
@@ -108,6 +128,8 @@ def family(request):
 
 @pytest.fixture(scope="session")
 def modernbert():
+    from tests.support import MODERNBERT
+
     return dllm_fast.load(MODERNBERT, "cpu")
 
 
@@ -131,6 +153,8 @@ def one_image_of_each_kind():
 @pytest.fixture
 def cli(capsys, monkeypatch):
     """Runs the command and returns what it printed. With `error`, it must fail with that line."""
+    from dllm_fast.cli import main
+
     monkeypatch.setattr(warnings, "showwarning", warnings.showwarning)  # `main` replaces it
 
     def run(*arguments, error=None):

@@ -7,7 +7,8 @@ from unittest import mock
 import torch.multiprocessing
 
 IMPORTS = ["tests.support", "dllm_fast.models.checkpoints.loading", "dllm_fast.routing.api"]
-IMPORTS += ["transformers.tokenization_utils_tokenizers"]
+IMPORTS += ["transformers.tokenization_utils_tokenizers", "tests.commands"]
+IMPORTS += ["dllm_fast.evaluation.runner", "torch._dynamo"]  # loading a model imports Dynamo
 
 
 def spawn(function, arguments, ranks):

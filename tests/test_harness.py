@@ -42,6 +42,15 @@ from lm_eval.tasks import TaskManager
 TaskManager.__init__ = functools.partialmethod(TaskManager.__init__, include_defaults=False)
 runpy.run_module("dllm_fast.harness", run_name="__main__")
 """
+# torchrun, with ranks that are forks of it, so that the other packages are imported only once.
+TORCHRUN = """
+import gc
+gc.set_threshold(50_000)
+import datasets, lm_eval.evaluator, torch._dynamo, transformers.tokenization_utils_tokenizers
+import torch.distributed.run
+gc.freeze()
+torch.distributed.run.main()
+"""
 
 
 @pytest.mark.slow
@@ -70,7 +79,8 @@ def test_the_real_harness_gets_the_routed_answers_from_two_processes(tmp_path):
     }
     (tmp_path / "sums.yaml").write_text(json.dumps(task))
     (tmp_path / "harness.py").write_text(WITHOUT_ITS_OWN_TASKS)
-    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    command = [sys.executable, "-c", TORCHRUN, "--nproc-per-node=2"]
+    command += ["--start-method=fork", "--run-path"]
     command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     command += ["--", "harness.py", "--model", "dllm_fast", "--trust_remote_code"]
     command += ["--model_args", f"pretrained={FIXTURES / 'tiny-dream'},order=margin,dtype=auto"]

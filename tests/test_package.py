@@ -34,7 +34,10 @@ def test_a_wheel_from_the_sdist_routes_outside_the_checkout(tmp_path):
         assert not (check and done.returncode), done.stdout[-3000:] + done.stderr[-3000:]
         return done
 
-    run(sys.executable, "-m", "build", "--outdir", "dist", ROOT)
+    # The wheel's build runs the same setup.py with nothing but the declared requirements.
+    run(sys.executable, "-m", "build", "--sdist", "-nx", "--outdir", "dist", ROOT)
+    (sdist,) = tmp_path.glob("dist/*.tar.gz")
+    run(sys.executable, "-m", "build", "--wheel", "--outdir", "dist", sdist)
     (wheel,) = tmp_path.glob("dist/*.whl")
     files = zipfile.ZipFile(wheel).namelist()
     assert {"dllm_fast/py.typed", "dllm_fast/analysis/page.html"} <= set(files)
@@ -42,7 +45,7 @@ def test_a_wheel_from_the_sdist_routes_outside_the_checkout(tmp_path):
 
     run(sys.executable, "-m", "venv", "--without-pip", "env")
     link_requirements("dllm-fast", *tmp_path.glob("env/lib/*/site-packages"))
-    run(sys.executable, "-m", "pip", "--python=env", "install", "--no-index", wheel)
+    run(sys.executable, "-m", "pip", "--python=env", "install", "--no-index", "--no-compile", wheel)
     case = expected("llada")["routes"][0]
     program = f"""
 import dllm_fast

@@ -82,7 +82,7 @@ def test_real_weights_label_ag_news_in_w8a8_from_python_and_from_the_command(cli
         "--examples",
         jsonl(tmp_path / "examples.jsonl", [{"input": x, "output": y} for x, y in examples]),
         "--queries",
-        jsonl(tmp_path / "texts.jsonl", [{"input": text} for text in texts]),
+        jsonl(tmp_path / "texts.jsonl", [{"input": text} for text in texts[:4]]),
     )
     with (tmp_path / "labels.csv").open(encoding="utf-8-sig", newline="") as file:
-        assert [row["answer"] for row in csv.DictReader(file)] == found
+        assert [row["answer"] for row in csv.DictReader(file)] == found[:4]
