@@ -23,7 +23,7 @@ from dllm_fast.search.replay import Replay
 from dllm_fast.tasks import get_task
 
 COVERAGE = 0.9
-SEARCHES = SHORTCUTS | {f"race, margin {Race.margin}": Race()}
+SEARCHES = COMPARED_SEARCHES | {f"race, margin {Race.margin}": Race()}
 
 Column = Sequence[float]  # whether each query was right
 Call = Callable[[str, Sequence[tuple[str, str]]], object]  # of a query and its examples

@@ -56,8 +56,8 @@ def measure(shape: Shape, case: Case, rounds: int) -> Table:
     works: dict[tuple[str, str], Work] = {
         ("the plain dual cache", "one"): partial(plain_cached_decode, *plain),
         ("block cache", "one"): partial(static, sampler=dataclasses.replace(blocks, cache="block")),
-        ("fast, primed anew", "one"): partial(anew, static),
-        ("fast, primed anew", "five"): partial(anew, routed),
+        ("fast, prefilled anew", "one"): partial(anew, static),
+        ("fast, prefilled anew", "five"): partial(anew, routed),
         ("fast", "one"): partial(static, fast=True, sampler=blocks),
         ("fast", "five"): partial(routed, fast=True, sampler=blocks),
         ("fast", "five, none dropped"): partial(

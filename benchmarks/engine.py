@@ -69,8 +69,8 @@ def _seconds(work: Callable[[], object]) -> float:
 
 
 def _fast(model: Model, queries: Queries, name: str) -> dict[str, Way]:
-    """Each query has examples of its own, which the first way primes and the second finds."""
-    return dict.fromkeys((f"{name}, primed anew", name), queries.routed(model, fast=True))
+    """Each query has examples of its own, which the first way prefills and the second finds."""
+    return dict.fromkeys((f"{name}, prefilled anew", name), queries.routed(model, fast=True))
 
 
 def _routing(
@@ -84,7 +84,7 @@ def _routing(
 
 
 def _choices(model: Model, queries: Queries) -> Iterator[Figure]:
-    """A file of five-shot questions, each a sixth of a row. Its examples are new, so it primes."""
+    """A file of five-shot questions, each a sixth of a row. Its examples are new, not cached."""
     model = dataclasses.replace(model, tokenizer=dllm_fast.load("pocket", "cpu").tokenizer)
     draw, tokens = random.Random(0), queries.case.tokens // 6
 

@@ -43,7 +43,7 @@ def routed(bed: Bed, name: str) -> list[bool]:
 
 
 def times(bed: Bed, names: list[str], queries: int) -> dict[str, float]:
-    """Of lone calls, which find the examples that an earlier one has primed."""
+    """Of lone calls, which find the examples that an earlier one has prefilled."""
     calls, call = {}, partial(bed.call, shortcut=Shortcut())
     for name in dict.fromkeys([*names, "exact"]):
         calls[f"{name}, static"] = call(dllm_fast.decode, score=None, **SETTINGS[name])

@@ -102,7 +102,7 @@ def one_pass(ours: Model, theirs: Model, tokens: int, rounds: int) -> tuple[floa
 
 
 def labelling(ours: Model, theirs: Model, data: Path, queries: int) -> tuple[float, float]:
-    """Return the seconds a text: ours at five placements, priming included, and theirs at one."""
+    """Return the seconds a text: ours at five placements, prefill included, and theirs at one."""
     pairs = random.Random(0).sample(rows := list(read_pairs(data)), len(rows))
     labels, texts = sorted({y for _, y in pairs}), [x for x, _ in pairs[::-1][:queries]]
     sides = (

@@ -27,7 +27,7 @@ def _plain_attention(q: Tensor, kv: Tensor) -> Tensor:
 def measure(device: str, model: str, task: str, beyond: int) -> Iterator[Figure]:
     """One layer's scatter and attention, on whole rows and then on windows beside an exact row.
 
-    The leases lie past element `beyond` of the arena, and the exact row at its start.
+    The rows' slots lie past element `beyond` of the KV cache, and the exact row at its start.
     """
     shape, (tokens, length) = dataclasses.replace(SHAPES[model], layers=2), TASKS[task]
     like = torch.empty(0, dtype=torch.bfloat16, device=device)
@@ -38,9 +38,9 @@ def measure(device: str, model: str, task: str, beyond: int) -> Iterator[Figure]
     kv_cache = KVCache(
         shape, max(24 * tokens, beyond // (2 * shape.kv_width) * 4 // 5 + 1), like, False
     )
-    leases = [*reversed(kv_cache.allocate(5, tokens) or []), None]  # the keys' ranges need no order
+    slots = [*reversed(kv_cache.allocate(5, tokens) or []), None]  # the keys' ranges need no order
     yield Figure(
-        "elements before the leases",
+        "elements before the slots",
         kv_cache.tensor[: kv_cache.scratch + kv_cache.capacity].numel(),
     )
     sizes = (shape.heads, shape.head_size), (2, shape.kv_heads, shape.head_size)
@@ -52,8 +52,8 @@ def measure(device: str, model: str, task: str, beyond: int) -> Iterator[Figure]
     for name, windows in (("whole rows", [None] * 5), ("windows", [*[block] * 5, None])):
         spans = [window or range(len(row[0])) for row, window in zip(rows, windows, strict=False)]
         lines = [
-            BatchRow(np.zeros(len(row[0]), np.int64), np.array(span), window, lease)
-            for row, span, window, lease in zip(rows, spans, windows, leases, strict=False)
+            BatchRow(np.zeros(len(row[0]), np.int64), np.array(span), window, slot)
+            for row, span, window, slot in zip(rows, spans, windows, slots, strict=False)
         ]
         *arrays, attention_groups = pack_rows(lines, shifted=False)
         batch, pairs = (

@@ -35,7 +35,7 @@ def measure(device: str, model: str) -> Iterator[Figure]:
         raise RuntimeError("no graph was captured")
     kv_cache.tensor.fill_(torch.nan)
     rows = [draw.integers(400, size=n) for n in (300, 170, 90)]
-    leases, kept = kv_cache.allocate(3, 300)[::-1], [Kept() for _ in rows]
+    slots, kept = kv_cache.allocate(3, 300)[::-1], [Kept() for _ in rows]
     passes = {
         "whole rows": [None] * 3,
         "windows": [range(250, 282), range(5, 37), range(58, 90)],
@@ -44,10 +44,10 @@ def measure(device: str, model: str) -> Iterator[Figure]:
     }
     for name, windows in passes.items():
         lines, wanted = [], []
-        for ids, window, lease, own in zip(rows, windows, leases, kept, strict=True):
+        for ids, window, slot, own in zip(rows, windows, slots, kept, strict=True):
             at = np.array(window or range(len(ids)))
             ids[at] = draw.integers(400, size=len(at))
-            lines.append(BatchRow(ids, at, window, lease))
+            lines.append(BatchRow(ids, at, window, slot))
             part = window and slice(window.start - net.shifted, window.stop)
             wanted.append(plain(torch.tensor(ids, device=device)[None], own, part)[0, -len(at) :])
         found = _logits(net, kv_cache, lines).float().split([len(x) for x in wanted])

@@ -1,4 +1,4 @@
-"""Shared examples against exact passes, over a file of queries and with the priming counted."""
+"""Shared examples against exact passes, over a file of queries and with the prefill counted."""
 
 import argparse
 import copy
@@ -32,7 +32,7 @@ Row = tuple[str, str, str]
 def seconds_a_query(
     model: Model, works: Mapping[str, tuple[Answering, Sequence[Any]]]
 ) -> list[float]:
-    """Each work has the model's weights, and primes for itself."""
+    """Each work has the model's weights, and prefills for itself."""
     models = {n: dataclasses.replace(model, forward=copy.copy(model.forward)) for n in works}
     watches = {name: Stopwatch(model.device) for name in works}
     for turn in range(_TURNS):

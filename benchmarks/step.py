@@ -199,11 +199,11 @@ def latency(device: str, shape: Sequence[int]) -> Iterator[Figure]:
 def against_greedy(device: str, shape: Sequence[int], spread: float = 3) -> Iterator[Figure]:
     """No row is so sure of a token that top-p could skip its search, as most real ones are."""
     bench = Bench(shape, device, spread)
-    twin = bench.logits + bench.normal(shape) / 3
+    unconditional = bench.logits + bench.normal(shape) / 3
     for backend in backends_on(device):
         works = {"greedy": bench.step(backend)}
         for name, (settings, _) in SAMPLERS.items():
-            works[name] = bench.step(backend, unconditional=twin, **settings)
+            works[name] = bench.step(backend, unconditional=unconditional, **settings)
         seconds = bench.seconds(works)
         yield Figure(f"{backend}, greedy, microseconds", 1e6 * seconds["greedy"])
         for name, (_, target) in SAMPLERS.items():

@@ -8,7 +8,7 @@ import torch.multiprocessing
 
 IMPORTS = ["tests.support", "dllm_fast.models.checkpoints.loading", "dllm_fast.routing.api"]
 IMPORTS += ["transformers.tokenization_utils_tokenizers", "tests.commands"]
-IMPORTS += ["dllm_fast.evaluation.runner", "torch._dynamo"]  # loading a model imports Dynamo
+IMPORTS += ["dllm_fast.evaluation.runner"]
 
 
 def spawn(function, arguments, ranks):

@@ -96,14 +96,12 @@ def text_of(model, ids):
 def with_cache(net, rows, length):
     """A forward that takes a `Router`'s window and cache rows too, as a user's engine would."""
     kv_cache = net.new_kv_cache(rows * length)
-    leases = kv_cache.allocate(rows, length)
+    slots = kv_cache.allocate(rows, length)
 
     def forward(ids, positions, window, cache_rows):
         spans = [None] * len(ids) if window is None else [range(w[0], w[-1] + 1) for w in window]
         each = zip(ids.tolist(), positions.tolist(), spans, cache_rows, strict=True)
-        lines = [
-            BatchRow(np.array(x), np.array(at), span, leases[row]) for x, at, span, row in each
-        ]
+        lines = [BatchRow(np.array(x), np.array(at), span, slots[row]) for x, at, span, row in each]
         *arrays, attention_groups = pack_rows(lines, net.shifted)
         batch = PackedBatch(*upload(arrays, ids.device), attention_groups)
         return net.packed(batch, kv_cache).unflatten(0, positions.shape)

@@ -168,7 +168,7 @@ def test_the_packed_stage_passes_the_packed_call_and_catches_a_wrong_one(monkeyp
     with flash_on_the_cpu():
         figures = toy_figures("packed")
         assert 0 < figures["windows, deviation from float32 SDPA"].value < 0.02
-        assert figures["elements before the leases"].value > gpu_suite.TOY["beyond"]
+        assert figures["elements before the slots"].value > gpu_suite.TOY["beyond"]
         monkeypatch.setattr(FlashAttention, "_attend", lambda self, layer, q, *_: q)
         with pytest.raises(RuntimeError, match="is off by"):
             toy_figures("packed")

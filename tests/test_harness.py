@@ -46,7 +46,7 @@ runpy.run_module("dllm_fast.harness", run_name="__main__")
 TORCHRUN = """
 import gc
 gc.set_threshold(50_000)
-import datasets, lm_eval.evaluator, torch._dynamo, transformers.tokenization_utils_tokenizers
+import datasets, lm_eval.evaluator, transformers.tokenization_utils_tokenizers
 import torch.distributed.run
 gc.freeze()
 torch.distributed.run.main()

@@ -48,8 +48,8 @@ class RequestGroup:
     """The jobs of one client's request, which count as one for fairness and for the budget.
 
     Attributes:
-        is_sole: Whether this is the engine's only request. Any other may hold half of the budget, and
-            a job that would hold more gets fewer rows.
+        is_sole: Whether this is the engine's only request. Any other may hold half of the budget,
+            and a job that would hold more gets fewer rows.
         evicts: Whether that limit applies to cached jobs too. With fewer rows, their placements
             evict each other from the KV cache and are computed again.
     """

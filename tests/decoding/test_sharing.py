@@ -55,7 +55,7 @@ def bert(layers=4):
 
 
 def model_of(kind):
-    """With no primed sets."""
+    """With no shared prompts."""
     if kind in ("llada", "dream"):
         return dataclasses.replace(tiny(kind), forward=copy.copy(tiny(kind).forward))
     return Model(mask_id=447, forward=ModernBert(bert(int(kind[-1]))))
@@ -332,7 +332,7 @@ def test_a_result_is_the_same_found_evicted_or_asked_for_by_fifty(choices, monke
     run = ModelRunner.run
     monkeypatch.setattr(ModelRunner, "run", lambda *args: (sets.trim(0), run(*args)))
     assert_same(many(model, queries, EXAMPLES[:3], token_budget=300, **options))
-    assert sets.prefilled_tokens > 2 * sets.tokens  # so it was primed anew
+    assert sets.prefilled_tokens > 2 * sets.tokens  # so it was prefilled anew
 
 
 def test_shared_prompts_stay_within_their_room_and_the_least_recent_goes_first(monkeypatch):

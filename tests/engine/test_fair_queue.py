@@ -16,7 +16,7 @@ from tests.support import tiny
 
 
 class Counted:
-    """A driver with the default budget, and the first token and length of each call's rows."""
+    """A core with the default budget, and the first token and length of each call's rows."""
 
     def __init__(self, token_budget=None):
         self.calls, self.model = [], Model(mask_id=0, forward=self.forward)

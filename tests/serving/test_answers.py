@@ -160,7 +160,7 @@ def test_ignore_eos_gives_exactly_max_tokens(client):
 
 
 def test_shared_examples_show_in_the_usage_and_the_metrics(pocket):
-    messages = turns("BADCAFED", EXAMPLES, f"{INSTRUCTION} Go.")  # which nobody else has primed
+    messages = turns("BADCAFED", EXAMPLES, f"{INSTRUCTION} Go.")  # which nobody else has prefilled
     wording = CIPHER | {"instruction": messages[0]["content"]}
     with serving("--share-examples", model=pocket) as served, served.client() as client:
         before = served.metric("primed_tokens_total")

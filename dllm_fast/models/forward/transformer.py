@@ -39,7 +39,10 @@ class Transformer(CachingForward, nn.Module):
         super().__init__(shape)
         self.compiled = compiled
         self.quantization: str | None = None
-        self.embedding: Any = nn.Embedding(shape.vocab, shape.width)
+        table = torch.empty(shape.vocab, shape.width)
+        if not table.is_meta:  # there `normal_` would import the compiler, which takes a second
+            table.normal_()
+        self.embedding: Any = nn.Embedding.from_pretrained(table)
         self.blocks: Any = nn.ModuleList(Block(shape) for _ in range(shape.layers))
         self.norm = RMSNorm(shape)
         self.head: Any = nn.Linear(shape.width, shape.vocab, bias=False)
