@@ -1,15 +1,17 @@
 """Describes where a run is made: the versions, the hardware, and the ranks of `torchrun`."""
 
+import ctypes
 import datetime
 import os
 import platform
-import warnings
 from importlib import metadata
 
 import torch
 import torch.distributed as dist
 
 import dllm_fast
+
+_NO_GPU = (34, 100)  # CUDA_ERROR_STUB_LIBRARY and CUDA_ERROR_NO_DEVICE
 
 
 def versions() -> dict[str, str | None]:
@@ -47,16 +49,17 @@ def usable_device(device: torch.device | str | None) -> torch.device:
 
 
 def _has_gpu() -> bool:
-    """Return whether torch's build finds a GPU, whether or not it can use it.
+    """Return whether there is a GPU that torch was built for, whether or not torch can use it.
 
-    With a driver that is too old, CUDA is unavailable and yet the GPUs are counted. With a broken
-    driver none is counted, but torch warns. A machine with no GPU gets neither.
+    With a driver that is too old, CUDA is unavailable and yet torch counts the GPUs. With a broken
+    driver it counts none, so the driver itself is asked whether it has simply found no device.
     """
-    with warnings.catch_warnings(record=True) as complaints:
-        warnings.filterwarnings("always", "CUDA initialization")
-        available = torch.cuda.is_available()
-    broken = any(str(each.message).startswith("CUDA initialization") for each in complaints)
-    return available or broken or torch.cuda.device_count() > 0
+    if torch.cuda.is_available() or torch.cuda.device_count():
+        return True
+    try:
+        return bool(torch.version.cuda) and ctypes.CDLL("libcuda.so.1").cuInit(0) not in _NO_GPU
+    except OSError:  # no driver is installed
+        return False
 
 
 def device_name(device: torch.device | str) -> str:

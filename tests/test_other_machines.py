@@ -3,7 +3,6 @@
 import os
 import shutil
 import subprocess
-import warnings
 from unittest.mock import Mock
 
 import pytest
@@ -11,6 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 import dllm_fast
+from dllm_fast import environment
 from dllm_fast.cli.options import ModelOptions
 from dllm_fast.models.forward import onednn, w8a8
 from tests.support import FIXTURES, ROOT
@@ -40,26 +40,33 @@ def test_an_nvcc_from_before_hopper_is_left_out_unless_cuda_was_asked_for(tmp_pa
     assert configure("ON").returncode != 0
 
 
-def stand_in_for_cuda(monkeypatch, *, available=False, counted=0, warns=False):
-    """Make torch behave as a CUDA build does when its GPU, if it has one, can't run anything."""
+def stand_in_for_cuda(monkeypatch, *, available=False, counted=0, driver_status=100):
+    """Make torch behave as a CUDA build does when its GPU, if it has one, can't run anything.
+
+    `driver_status` is what the driver's cuInit returns: 100 for no device, or None for no driver.
+    """
     zeros = torch.zeros
 
-    def is_available():
-        if warns:
-            warnings.warn(f"CUDA initialization: {OLD_DRIVER}", stacklevel=1)
-        return available
+    def load_driver(name):
+        if driver_status is None:
+            raise OSError(f"{name}: cannot open shared object file")
+        return Mock(cuInit=lambda flags: driver_status)
 
     def on_a_device(*sizes, device=None, **options):
         if str(device).startswith("cuda"):
             raise RuntimeError(OLD_DRIVER)
         return zeros(*sizes, device=device, **options)
 
-    monkeypatch.setattr(torch.cuda, "is_available", is_available)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: available)
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(environment, "ctypes", Mock(CDLL=load_driver))
     monkeypatch.setattr(torch.cuda, "device_count", lambda: counted)
     monkeypatch.setattr(torch, "zeros", on_a_device)
 
 
-@pytest.mark.parametrize("signs", [{"counted": 1}, {"warns": True}, {"available": True}], ids=str)
+@pytest.mark.parametrize(
+    "signs", [{"counted": 1}, {"driver_status": 803}, {"available": True}], ids=str
+)
 def test_a_gpu_that_torch_cannot_use_is_not_passed_over_in_silence(signs, monkeypatch, cli):
     stand_in_for_cuda(monkeypatch, **signs)
     ModelOptions.load.cache_clear()  # another test's command may have loaded this model
@@ -70,8 +77,9 @@ def test_a_gpu_that_torch_cannot_use_is_not_passed_over_in_silence(signs, monkey
     assert dllm_fast.load(LLADA, "cpu").device.type == "cpu"
 
 
-def test_a_machine_with_no_gpu_loads_on_the_cpu(monkeypatch):
-    stand_in_for_cuda(monkeypatch)
+@pytest.mark.parametrize("driver_status", [None, 100])
+def test_a_machine_with_no_gpu_loads_on_the_cpu(driver_status, monkeypatch):
+    stand_in_for_cuda(monkeypatch, driver_status=driver_status)
     assert dllm_fast.load(LLADA).device.type == "cpu"
 
 

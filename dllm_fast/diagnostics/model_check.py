@@ -108,6 +108,8 @@ def _engine_logits(model: Model, rows: list[Row], cached: bool) -> Tensor:
 def check_up(model: Model) -> Iterator[Finding]:
     prompt = Prompt.from_text(model, "What is 7 plus 8?", _EXAMPLES)
     tolerance = 1e-3 if model.dtype == "float32" else 0.1  # half precision drifts with depth
+    if getattr(model.forward, "quantization", None) in ("w8a8", "fp8"):
+        tolerance = 0.2  # a last bit can tip the rounding of an activation
     rows = [prompt.row(p, length, model.mask_id) for p, length in ((1, _LENGTH), (2, _BLOCK))]
     plain, first = _plain_logits(model, rows), None
     for mode, variant, cache in _modes(model):

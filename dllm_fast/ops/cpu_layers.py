@@ -83,6 +83,15 @@ def _operand(x: Tensor | None, size: int, dtype: torch.dtype) -> Tensor | None:
     return x.to(dtype).contiguous().view(size)
 
 
+def _element_type(x: Tensor) -> int:
+    """Return the kernels' code for the type of `x`, and refuse a tensor that they can't read."""
+    if not x.is_cpu or x.dtype not in DTYPES:
+        raise ValueError(
+            f"a model that was loaded on a CPU can't run in {x.dtype} on {x.device}; load it there"
+        )
+    return DTYPES.index(x.dtype)
+
+
 def _address(x: Tensor | None) -> int:
     return 0 if x is None else x.data_ptr()
 
@@ -116,7 +125,7 @@ def round_rotated(
     scale = x.new_empty(rows, 1, dtype=torch.float32)
     workspace = scale.new_empty(threads, padded)
     cpu.extension.round_rotated(
-        *(x.data_ptr(), DTYPES.index(x.dtype), rows, width, x.stride(0)),
+        *(x.data_ptr(), _element_type(x), rows, width, x.stride(0)),
         *(_address(gain), epsilon, centered, _address(gate_scale), gelu),
         *(values.data_ptr(), scale.data_ptr(), top, zero),
         *(workspace.data_ptr(), threads, cpu.isa),
@@ -144,7 +153,7 @@ def apply_rope(
     scale = _operand(scale, tokens, torch.float32)
     gains = [_operand(norm.weight, size, qkv.dtype) for norm in norms] if norms else [None, None]
     cpu.extension.apply_rope(
-        *(qkv.data_ptr(), DTYPES.index(qkv.dtype), tokens, qkv.stride(0)),
+        *(qkv.data_ptr(), _element_type(qkv), tokens, qkv.stride(0)),
         *(all_heads - 2 * kv_heads, kv_heads, size),
         *map(_address, (angles, scale, *gains)),
         *(norms[0].epsilon if norms else 0.0, torch.get_num_threads(), cpu.isa),
@@ -194,7 +203,7 @@ def attend(
     scratch_bytes = cpu.extension.attention_workspace_bytes(size, threads)  # whole cache lines
     workspace = q.new_empty(scratch_bytes // 8, dtype=torch.int64)
     cpu.extension.attend(
-        *(DTYPES.index(q.dtype), heads, kv_heads, size, (q.data_ptr(), *q.stride()[:2])),
+        *(_element_type(q), heads, kv_heads, size, (q.data_ptr(), *q.stride()[:2])),
         [_keys_and_values(kv) for kv in sources],
         *(tables.segments.ctypes.data, tables.rows.ctypes.data, len(tables.rows)),
         *(_address(rotations), -1 if reach is None else reach, has_bfloat16_products()),

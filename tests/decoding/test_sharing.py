@@ -228,7 +228,7 @@ def test_a_cpu_copies_no_shared_prompt_and_a_decode_holds_on_to_its_own(
     with monkeypatch.context() as patch:
         patch.setattr(transformer, "has_kernel", lambda *_: False)
         copied = route(model_of(family), PROMPT, gen_length=4, sampler=sampler)
-    monkeypatch.setattr(model.forward, "place", None, raising=False)
+    monkeypatch.setattr(model.forward, "copy_around", None)
     monkeypatch.setattr(
         ModelRunner, "run", lambda *args: (run(*args), model.forward.shared_prompts.trim(0))
     )

@@ -17,6 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import dllm_fast
 from benchmarks.floors import weight_bytes
 from benchmarks.shapes import SHAPES, TOY, random_model
+from dllm_fast.diagnostics.model_check import check_up
 from dllm_fast.models.checkpoints import loading, tensors
 from dllm_fast.models.forward import onednn
 from dllm_fast.models.forward.block import Block
@@ -256,6 +257,32 @@ def test_a_quantised_model_pickles_and_takes_a_cache(kind):
     cached = with_cache(pickle.loads(pickle.dumps(net)), *IDS.shape)
     for window in (None, ROWS):
         torch.testing.assert_close(cached(IDS, ROWS, window, range(2)), net(IDS, ROWS))
+
+
+@pytest.mark.parametrize("kind", ["w8a8", "fp8"])
+def test_the_doctor_passes_a_model_whose_activations_are_rounded(kind):
+    eager = next(check_up(dllm_fast.load("pocket", "cpu", quantize=kind)))
+    assert (eager.mode, eager.fault) == ("eager", None)
+
+
+def test_a_compiled_model_keeps_its_head_and_is_another_model():
+    packed, compiled = (
+        dllm_fast.load(FIXTURES / "tiny-llada", "cpu", quantize="w8a8", compile=compile)
+        for compile in (False, True)
+    )
+    assert compiled.forward.head.weight.equal(tiny().forward.head.weight)
+    assert packed.fingerprint != compiled.fingerprint
+
+
+def test_a_moved_model_never_hands_a_cpu_kernel_what_it_cannot_read():
+    def loaded(**options):
+        return dllm_fast.load(FIXTURES / "tiny-qwen3", "cpu", "float16", **options).forward
+
+    on_meta = IDS.to("meta"), ROWS.to("meta")
+    assert loaded().to("meta")(*on_meta).is_meta
+    assert distance(loaded().double()(IDS, ROWS), tiny("qwen3").forward(IDS, ROWS)) < 0.01
+    with pytest.raises(ValueError, match=r"loaded on a CPU can't run in torch\.float16 on meta"):
+        loaded(quantize="w8a8").to("meta")(*on_meta)
 
 
 def test_a_run_knows_its_quantisation(cli, tmp_path):

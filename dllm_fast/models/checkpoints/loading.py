@@ -98,7 +98,7 @@ def _read(
         fingerprint += identity.part("quantization", quantize)
     if quantize == "w8a8":
         rounding = {"rotated": ROTATED, "top": activation_top(device)}
-        head = {"head": True} if device.type == "cpu" else {}  # a GPU's head is not rounded
+        head = {"head": True} if device.type == "cpu" and not compile else {}
         fingerprint += identity.part("rounding", rounding | head)
     return dataclasses.replace(model, name=origin.named.label, fingerprint=fingerprint)
 

@@ -6,12 +6,15 @@ from torch import Tensor, nn
 
 from dllm_fast.models.forward.block import Block, RMSNorm
 from dllm_fast.ops.cpu_layers import Gate, Norm, apply_rope
+from dllm_fast.ops.step import DTYPES
 
 
 class CpuBlock(Block):
     """A block whose heads are normalised and rotated by one kernel, in float32."""
 
     def _rotated_heads(self, x: Tensor, rope: Tensor) -> Tensor:
+        if not x.is_cpu or x.dtype not in DTYPES or x.requires_grad:
+            return super()._rotated_heads(x, rope)  # the model was moved, or is being trained
         qkv, scale = self._unscaled_qkv(x)
         qkv, norms = qkv.unflatten(-1, (-1, self.head_size)), None
         if self.q_norm is not None and self.k_norm is not None:

@@ -19,10 +19,10 @@ def prepare(net: Transformer, compile: bool | None) -> None:
     net.compiled = net.like.is_cuda and net.compilable if compile is None else compile
     if not experts.capturable(net.shape, net.like):
         net.graphs = None
-    if net.like.is_cpu and net.quantization == "w8a8":
-        _round_head(net)
     has_memory = type(net.like) is nn.Parameter  # a fake tensor has none for a kernel to read
     if net.like.is_cpu and has_memory and not net.compiled:
+        if net.quantization == "w8a8":
+            _round_head(net)
         pack_for_cpu(net)
 
 
