@@ -42,6 +42,7 @@ class History:
     answer_confidence: float | None = None  # known once the answer's end is
     stopped: bool = False
     cut_off: bool = False  # it ran out of masks before its grammar let it end
+    empty: bool = False  # it has finished, and its answer has no text
 
     @functools.cached_property
     def steps(self) -> Steps:
@@ -145,4 +146,4 @@ class TraceRecorder:
             means = self.trace.take(columns, 1).mean(1, dtype=np.float64)
             means = np.append(means, means[-1]) if self.stopped else means
             confidence = float(np.average(means, weights=history.steps.weight))
-        return dataclasses.replace(history, answer_confidence=confidence)
+        return dataclasses.replace(history, answer_confidence=confidence, empty=not columns)

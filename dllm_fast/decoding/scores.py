@@ -17,9 +17,6 @@ from typing import TYPE_CHECKING, NamedTuple
 if TYPE_CHECKING:
     from dllm_fast.decoding.history import Floats, History, Steps
 
-# Added to the shortfall of an answer that doesn't parse, to put it behind all answers that do.
-CUT_OFF = 2.0
-
 
 class Curve(NamedTuple):
     """A decode's progress and shortfall at the start, and after each step."""
@@ -103,6 +100,21 @@ class RunningShortfall:
         self.steps += len(fresh.weight)
         self.progress += int(fresh.weight.sum())
         return self.lost
+
+
+def penalty(empty: bool, cut_off: bool) -> float:
+    """Return what is added to a finished placement's shortfall when placements are compared.
+
+    A shortfall is at most 1. So an empty answer loses to any other, except to an answer that ran
+    out of masks before its grammar let it end.
+    """
+    return 4.0 if cut_off else 2.0 if empty else 0.0
+
+
+def least_penalised(penalties: Mapping[int, float]) -> list[int]:
+    """Return the positions that may win, whatever the score or the vote."""
+    least = min(penalties.values())
+    return [position for position, own in penalties.items() if own == least]
 
 
 def best(shortfalls: Mapping[int, float]) -> int:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from dllm_fast.decoding.constrained import ConstrainedSequence
-from dllm_fast.decoding.scores import CUT_OFF, SCORES, RunningShortfall
+from dllm_fast.decoding.scores import SCORES, RunningShortfall, penalty
 from dllm_fast.decoding.sequence import DecodePlan, DecodeSequence, FirstSlots
 from dllm_fast.decoding.token_pool import ScheduledRow, TokenPool
 from dllm_fast.engine.jobs import Passes
@@ -37,9 +37,12 @@ class _CacheRows:
         return assigned
 
     def keep(self, positions: set[int]) -> None:
-        """Take back the other placements' rows, and free those that no placement can need."""
+        """Take back the other placements' rows, and free those that no placement can need.
+
+        One row is never freed, since a search may go back to a placement that it has dropped.
+        """
         self._unused += [self._held.pop(p) for p in list(self._held) if p not in positions]
-        while self._unused and len(self._unused) + len(self._held) > len(positions):
+        while self._unused and len(self._unused) + len(self._held) > max(len(positions), 1):
             for first_slot in self._unused.pop():
                 if first_slot is not None:
                     self._free_slots(first_slot)
@@ -141,12 +144,18 @@ class DecodeWork:
         history = self.sequences[position].recorder.history
         if upto is not None:
             return self._score.curve(history).at(upto)
-        penalty = CUT_OFF if history.cut_off and self.finished(position) else 0
-        return self._shortfalls[position].update(history) + penalty
+        lost = self._shortfalls[position].update(history)
+        if self.finished(position):
+            return lost + penalty(self.is_empty(position), history.cut_off)
+        return lost
+
+    def is_empty(self, position: int) -> bool:
+        answer = self.sequences[position].answer
+        return not answer.columns or (self.decode_plan.ending.decode is not None and answer.empty)
 
     def leap(self, positions: Sequence[int], progress: int) -> None:
         """Do nothing, since a live decode has to run every pass."""
 
     def keep(self, positions: Sequence[int]) -> None:
-        self.alive &= set(positions)
+        self.alive = {position for position in positions if not self.finished(position)}
         self._cache_rows.keep(self.alive)

@@ -13,7 +13,7 @@ import numpy as np
 
 from dllm_fast.checks import check_choice
 from dllm_fast.declare import function_name, is_function
-from dllm_fast.decoding.scores import SCORES
+from dllm_fast.decoding.scores import SCORES, least_penalised, penalty
 from dllm_fast.models import identity
 from dllm_fast.routing.settings import defaults
 from dllm_fast.search import SEARCHES, Conditions
@@ -88,6 +88,7 @@ class StoredPlacement(TypedDict):
     position: int
     finished: bool
     text: str
+    empty: NotRequired[bool | None]  # before version 5, an empty answer could win like any other
     answer_length: int
     finish_reason: NotRequired[str | None]
     probabilities: NotRequired[dict[str, float] | None]
@@ -218,9 +219,14 @@ def is_cut_off(placement: StoredPlacement, settings: Json) -> bool:
 
 
 def contenders(record: ScoredRecord, settings: Json) -> list[StoredPlacement]:
-    """Return the placements that may win. A cut-off placement may win only if all are cut off."""
-    finished = [placement for placement in record["placements"] if placement["finished"]]
-    return [placement for placement in finished if not is_cut_off(placement, settings)] or finished
+    """Return the placements that may win, which are those that `route` chooses among."""
+    placements = record["placements"]
+    penalties = {
+        p["position"]: penalty(bool(p.get("empty")), is_cut_off(p, settings))
+        for p in placements
+        if p["finished"]
+    }
+    return [placements[position] for position in least_penalised(penalties)]
 
 
 def winner(record: ScoredRecord) -> StoredPlacement:

@@ -52,6 +52,7 @@ def stored_placement(placement: Placement) -> StoredPlacement:
     stored = {name: getattr(placement, name) for name in _COPIED}
     stored |= {f"{name}_confidence": placement.scores.get(name) for name in SCORES}
     stored |= {"fields": placement.fields or None, "answer": None, "correct": None}
+    stored["empty"] = not any(placement.fields.values() or [placement.text])
     return cast(StoredPlacement, stored)
 
 
@@ -134,6 +135,7 @@ def history(placement: StoredPlacement, trace: Trace, settings: Json) -> History
         answer_confidence=placement.get("answer_confidence"),
         stopped=bool(unmask_step.min() < 0),
         cut_off=is_cut_off(placement, settings),
+        empty=bool(placement.get("empty")),
     )
 
 

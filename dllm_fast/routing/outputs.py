@@ -74,7 +74,7 @@ def _placement(plan: Plan, work: DecodeWork, position: int) -> tuple[Placement, 
         return dataclasses.replace(placement, **so_far), None
 
     answer = sequence.answer
-    history = recorder.closed(() if ending.decode is not None and answer.empty else answer.columns)
+    history = recorder.closed(() if work.is_empty(position) else answer.columns)
     scores = {
         name: 1 - score.shortfall(history)
         for name, score in SCORES.items()

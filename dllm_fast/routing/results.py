@@ -7,7 +7,7 @@ from numbers import Real
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from dllm_fast.decoding.history import History
-from dllm_fast.decoding.scores import SCORES, best, elect
+from dllm_fast.decoding.scores import SCORES, best, elect, least_penalised, penalty
 from dllm_fast.formats.notebook import render
 from dllm_fast.routing.placement import Placement
 from dllm_fast.routing.settings import as_json, extractor
@@ -91,8 +91,8 @@ class Decodes(NamedTuple):
 def choose(decodes: Decodes, plan: "Plan") -> RouteResult:
     """Pick the winner among the finished placements, by the plan's score and its vote."""
     placements, histories = decodes
-    whole = {position: history for position, history in histories.items() if not history.cut_off}
-    histories = whole or histories
+    penalties = {p: penalty(h.empty, h.cut_off) for p, h in histories.items()}
+    histories = {position: histories[position] for position in least_penalised(penalties)}
     if callable(score := plan.score):
         values = {position: own_score(score, placements[position]) for position in histories}
         if plan.vote is None:

@@ -24,15 +24,17 @@ class Scoreboard(Protocol):
     def shortfall(self, position: int, upto: int | None = None) -> float:
         """Return the score lost by progress `upto`, or else so far. This waits for the device.
 
-        A finished placement's shortfall is 1 - score, plus `CUT_OFF` if its answer ran out of masks
-        before its grammar let it end.
+        A finished placement's shortfall is 1 - score, plus its `penalty`.
         """
+
+    def is_empty(self, position: int) -> bool:
+        """Return whether a finished placement's answer is empty."""
 
     def leap(self, positions: Sequence[int], progress: int) -> None:
         """Skip to `progress` if the passes up to it are already known, as in a replay."""
 
     def keep(self, positions: Sequence[int]) -> None:
-        """Declare that only these placements get more passes, so the others' slots can be freed."""
+        """Declare that only these placements get the next passes, so other slots can be freed."""
 
 
 @dataclass(frozen=True, kw_only=True)

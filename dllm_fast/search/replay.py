@@ -4,7 +4,7 @@ import bisect
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from dllm_fast.decoding.scores import CUT_OFF, SCORES, best
+from dllm_fast.decoding.scores import SCORES, best, penalty
 from dllm_fast.search.base import Search
 
 if TYPE_CHECKING:
@@ -22,9 +22,9 @@ class Replay:
     """A `Scoreboard` of one query's finished decodes. Any number of searches can `run` on it."""
 
     def __init__(self, histories: Histories, score: str) -> None:
-        rule = SCORES[score]
+        rule, self._histories = SCORES[score], histories
         self.curves = {p: rule.curve(history) for p, history in histories.items()}
-        self._penalty = {p: CUT_OFF * history.cut_off for p, history in histories.items()}
+        self._penalty = {p: penalty(h.empty, h.cut_off) for p, h in histories.items()}
         self.finals = {p: rule.shortfall(h) + self._penalty[p] for p, h in histories.items()}
         self.room = len(histories)
         self.positions: Sequence[int] = sorted(histories)
@@ -41,8 +41,11 @@ class Replay:
     def shortfall(self, position: int, upto: int | None = None) -> float:
         if upto is not None:
             return self.curves[position].at(upto)
-        penalty = self._penalty[position] if self.finished(position) else 0
-        return self.curves[position].at(self.progress(position)) + penalty
+        added = self._penalty[position] if self.finished(position) else 0
+        return self.curves[position].at(self.progress(position)) + added
+
+    def is_empty(self, position: int) -> bool:
+        return self._histories[position].empty
 
     def leap(self, positions: Sequence[int], progress: int) -> None:
         for p in positions:

@@ -25,6 +25,20 @@ def advance_to(board: Scoreboard, positions: Sequence[int], progress: int) -> Ro
         yield behind[: board.room]
 
 
+def finish(board: Scoreboard, kept: Sequence[int], dropped: Sequence[int]) -> Rounds:
+    """Finish the `kept` placements. While every answer is empty, finish the `dropped` in turn.
+
+    A model is very sure of the padding after an empty answer, so a search tends to keep just those.
+    """
+    board.keep(kept)
+    yield from advance_to(board, kept, board.total)
+    for position in dropped:
+        if not all(board.is_empty(p) for p in board.positions if board.finished(p)):
+            return
+        board.keep([position])
+        yield from advance_to(board, [position], board.total)
+
+
 @dataclass(frozen=True)
 class Exhaustive(Search):
     """Decode every placement, as Auto-ICL does. It reads no score, so never waits for the GPU."""
@@ -88,8 +102,7 @@ class Beam(Search):
         cut = checkpoint(self.after, board.total)
         yield from advance_to(board, board.positions, cut)
         ranked = sorted(board.positions, key=lambda p: (board.shortfall(p, cut), -p))
-        board.keep(ranked[: self.keep])
-        yield from advance_to(board, ranked[: self.keep], board.total)
+        yield from finish(board, ranked[: self.keep], ranked[self.keep :])
 
 
 def deficits(shortfalls: Mapping[int, float]) -> dict[int, float]:
@@ -128,10 +141,12 @@ class Race(Search):
         return sorted({checkpoint(fraction, total) for fraction in self.checkpoints})
 
     def rounds(self, board: Scoreboard) -> Rounds:
-        alive = list(board.positions)
+        alive, dropped = list(board.positions), list[int]()
         for cut in self.cuts(board.total):
             yield from advance_to(board, alive, cut)
             behind = deficits({p: board.shortfall(p, cut) for p in alive})
+            ranked = sorted(alive, key=lambda p: (behind[p], -p))
+            dropped = [p for p in ranked if behind[p] > self.margin] + dropped
             alive = [p for p in alive if behind[p] <= self.margin]
             board.keep(alive)
-        yield from advance_to(board, alive, board.total)
+        yield from finish(board, alive, dropped)

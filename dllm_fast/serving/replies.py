@@ -34,7 +34,8 @@ def _settled_text(work: DecodeWork, strip: bool, pattern: bool) -> str:
             text = work.decode_plan.ending.spelled(tokens, final=False)
             if pattern and text[:1].isspace():
                 return ""  # only the whole answer shows whether the pattern wants that space
-            texts.append(text.strip() if strip else text)
+            # Mere whitespace may turn out to be an empty answer, which a dropped placement beats.
+            texts.append(text.strip() if strip or text.isspace() else text)
             if not texts[-1]:
                 break
     return os.path.commonprefix(texts)  # noqa: RUF071 (these are not paths)

@@ -36,14 +36,15 @@ def test_each_score_is_its_definition_and_selects(family, score):
     assert result.position == max(result.placements, key=lambda p: p.scores[score]).position
 
 
-def test_a_confident_empty_answer_does_not_win_by_the_answer_score():
+def test_a_confident_empty_answer_has_a_high_average_and_an_answer_score_of_0():
     def forward(ids, positions):  # the first placement is sure of EOS, the second fairly of a word
         sure, word = torch.tensor([[0, 0.99, 0.01], [0, 0.3, 0.7]]).log()
         return torch.where(positions[:, :1, None] == 1, sure, word).expand(-1, 3, -1)
 
     model, prompt = Model(mask_id=0, forward=forward, eos_ids=(1,)), Prompt([2], [[2]])
-    winners = [route(model, prompt, [], 3, score=s).position for s in ("average", "answer")]
-    assert winners == [0, 1]
+    empty, word = route(model, prompt, [], 3).placements
+    assert (empty.scores["average"], empty.scores["answer"]) == pytest.approx((0.99, 0))
+    assert (word.scores["average"], word.scores["answer"]) == pytest.approx((0.7, 0.7))
 
 
 def test_best_first_refuses_a_score_that_can_recover():
@@ -107,7 +108,10 @@ def test_an_early_stop_keeps_the_text_and_best_first_exact(family, others):
         result = route(model, "3 + 4", EXAMPLES, **options)
         assert (result.position, result.forward_passes) == Replay(histories, score).run(search)
         if search == BestFirst():
-            assert result.position == max(stopped, key=lambda p: p.scores[score]).position
+            assert (
+                result.position
+                == max(stopped, key=lambda p: (bool(p.text), p.scores[score])).position
+            )
 
 
 @pytest.mark.parametrize(
