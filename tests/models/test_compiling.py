@@ -73,6 +73,7 @@ def test_head_norms_experts_and_eight_bits_compile_whole(device, name, quantize,
         for flag in (True, False)
     )
     unpack(eager)  # the layers that are compiled; test_quantizing.py has the packed ones
+    eager.head = compiled.head  # which is never compiled, and which only packing rounds
     for length in (16, 23):
         ids = torch.arange(2 * length, device=device).view(2, length)
         found, wanted = (net(ids, ids[:, :4] % length).float() for net in (compiled, eager))
