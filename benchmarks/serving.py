@@ -50,7 +50,7 @@ class Client:
         data = b"" if body is None else json.dumps(body).encode()
         line = f"{'POST' if data else 'GET'} {path} HTTP/1.1"
         self.writer.write(
-            f"{line}\r\nHost: x\r\nContent-Length: {len(data)}\r\n\r\n".encode() + data
+            f"{line}\r\nHost: localhost\r\nContent-Length: {len(data)}\r\n\r\n".encode() + data
         )
         head = await self.reader.readuntil(b"\r\n\r\n")
         if not head.startswith(b"HTTP/1.1 200"):

@@ -5,7 +5,6 @@ import gc
 import ipaddress
 import re
 import socket
-import warnings
 from typing import Annotated, Any
 
 from typer import Context, Option
@@ -34,8 +33,14 @@ def command(
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 takes any free one.")] = 8000,
     api_key: Annotated[
-        str | None, Option(envvar=_KEY, help="Requests to /v1 must bring this key.")
+        str | None, Option(envvar=_KEY, help="Requests to /v1 and /metrics need this key.")
     ] = None,
+    allow_keyless: Annotated[
+        bool,
+        Option(
+            "--allow-keyless", help="Serve other machines with no key, so that anyone may call."
+        ),
+    ] = False,
     max_queue: Annotated[
         int, Option(min=1, help="Past this many requests, waiting or running, the reply is 429.")
     ] = 256,
@@ -45,6 +50,14 @@ def command(
             metavar="ORIGIN",
             help="Let pages of this origin, such as http://localhost:3000, call the server from a "
             "browser (CORS). Repeatable; * allows every page.",
+        ),
+    ] = None,
+    allow_host: Annotated[
+        list[str] | None,
+        Option(
+            metavar="NAME",
+            help="On a loopback address, answer to this name too, such as host.docker.internal. "
+            "Repeatable.",
         ),
     ] = None,
     token_budget: TokenBudget = None,
@@ -62,6 +75,7 @@ def command(
     if api_key is not None and (not api_key or api_key != api_key.strip()):
         raise ValueError("the API key is empty or has whitespace at an end, so it can't be sent")
     origins = [*map(_origin, allow_origin or ())]
+    hosts = [host.lower(), *map(_host, allow_host or ())]
     if like is None and "seed" not in typed_options(context):
         decoding = dataclasses.replace(decoding, seed=None)
     arguments, _, pairs, load_model = route_setup(like, context, model, examples, decoding, search)
@@ -69,24 +83,25 @@ def command(
         raise ValueError(f"{like} fills blanks, and a reply is one text; to infill, send a suffix")
 
     serving = require("dllm_fast.serving.server", "serve")
-    from dllm_fast.decoding.shapes import Mismatch
     from dllm_fast.engine.budget import Budget
     from dllm_fast.engine.thread import EngineThread
+    from dllm_fast.serving.access import Access
     from dllm_fast.serving.served_model import ServedModel
     from dllm_fast.serving.warm_up import warm_up
 
     with _bound(host, port) as listener:  # a port in use shows before the weights are read
         address, port = listener.getsockname()[:2]
-        warn_if_open(address, api_key)
+        if not allow_keyless:
+            refuse_if_open(address, api_key)
+        access = Access(api_key, ipaddress.ip_address(address).is_loopback, origins, hosts)
         loaded = load_model()
         if pairs:
             check_examples_fit(loaded, pairs, {"gen_length": "auto"} | arguments)
-        warnings.simplefilter("ignore", Mismatch)  # this warning would log a client's turns
         served = ServedModel(loaded, model.model or loaded.loading["name"], arguments, pairs)
         engine = EngineThread(loaded, Budget.of(loaded, token_budget))
         try:
             warm_up(served, engine)
-            server = serving.Server(served, engine, api_key, max_queue, origins)
+            server = serving.Server(served, engine, access, max_queue)
             gc.freeze()  # otherwise each full collection walks torch's objects, and stalls clients
             listener.listen()
             url = f"http://{f'[{address}]' if ':' in address else address}:{port}/v1"
@@ -109,12 +124,18 @@ def _origin(text: str) -> str:
     return re.sub(r"^(http://.+):80$|^(https://.+):443$", r"\1\2", origin)
 
 
-def warn_if_open(address: str, key: str | None) -> None:
-    """Warn if other machines can reach the server without an API key."""
+def _host(text: str) -> str:
+    if not re.fullmatch(r"[\w.-]+|\[[\da-fA-F:.]+\]", text):
+        raise ValueError(f"--allow-host takes a name with no scheme or port, got {text!r:.80}")
+    return text.lower()
+
+
+def refuse_if_open(address: str, key: str | None) -> None:
+    """Raise if other machines could reach the server without an API key."""
     if key is None and not ipaddress.ip_address(address).is_loopback:
-        warnings.warn(
-            f"anyone who can reach {address} can use this model; set --api-key or {_KEY}",
-            stacklevel=1,
+        raise ValueError(
+            f"anyone who can reach {address} could use this model and read its metrics; set "
+            f"--api-key or {_KEY}, or give --allow-keyless if the network is yours alone"
         )
 
 

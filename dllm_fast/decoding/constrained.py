@@ -5,7 +5,7 @@ the matcher along them, so a pass whose proposals are allowed never computes a m
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -106,7 +106,13 @@ class ConstrainedSequence(DecodeSequence):
         self._grammar, self._matcher = plan.grammar, Matcher(plan.grammar)
         self._cells = np.full((2, self._length), [[pool.mask_id], [-1]])
         self._reason: str | None = None  # why it has ended
-        self._matcher.force(self._length - 1, to_the_end=False)  # a pass must have a token to take
+        self._opening = 0  # tokens that are forced before the first pass
+        self._proposals: list[int] = []  # of a pass that has not been read yet
+        self._sure: list[bool] = []  # whether each of those passes the threshold
+
+    def begin(self) -> Iterator[None]:
+        # A pass must have a token to take.
+        yield from self._matcher.force(self._length - 1, to_the_end=False)
         self._opening = len(self._matcher.tokens)
         self._write(self._matcher.tokens, step=0)
 
@@ -135,44 +141,51 @@ class ConstrainedSequence(DecodeSequence):
         columns = slice(first - offset, stop - offset)
         step = ProposalStep(now.step, now.draw or 0, self._seed, offset, columns)
         proposer = TokenProposer(unmasking)
-        on_logits = partial(self._follow, proposer, step) if self.masks_left else None
+        on_logits = partial(self._take_first, proposer, step) if self.masks_left else None
         return ScheduledRow(batch_rows, proposer, step, on_logits)
 
-    def _follow(
+    def _take_first(
         self,
         proposer: TokenProposer,
         step: ProposalStep,
         results: NDArray[np.float32],
         logits: Tensor,
     ) -> None:
-        """Take proposals for as long as the answer is the one that the model foresaw.
+        """Take one token while the logits still exist, and keep the proposals for `read_pass`.
 
         If memory runs out, nothing has been taken yet, so the pass can be run again.
         """
         trace, proposed, *judged = results.reshape(-1, logits.shape[1])[:, step.columns]
         check_softmax(trace)
-        proposals, taken = proposed.astype(int).tolist(), self._matcher.tokens
-        first, threshold = len(taken), proposer.unmasking.threshold
+        proposals, threshold = proposed.astype(int).tolist(), proposer.unmasking.threshold
         if not self._take(proposals[0]):
             allowed = self._matcher.allowed(logits.shape[-1])
             own = logits[:, step.columns.start]
             moved = self._take(proposer.among(allowed, own, step, self._pool.mask_id))
             assert moved
-        while not self._reason and (i := len(taken) - first) < len(proposals):
-            sure = threshold is None or judged[0][i] >= threshold
-            if not (sure and taken[first:] == proposals[:i] and self._take(proposals[i])):
-                break
+        self._proposals = proposals
+        self._sure = [threshold is None or judged[0][i] >= threshold for i in range(len(proposals))]
+
+    def read_pass(self) -> Iterator[None]:
+        """Take forced tokens, and proposals while the answer is the one that the model foresaw."""
+        matcher, taken, first = self._matcher, self._matcher.tokens, self._length - self.masks_left
+        proposals, self._proposals = self._proposals, []
+        while proposals and not self._reason:
+            yield from matcher.force(self._length - len(taken))
+            if matcher.complete:
+                self._reason = "eos"
+            if self._reason or (i := len(taken) - first) >= len(proposals):
+                return
+            if not (self._sure[i] and taken[first:] == proposals[:i] and self._take(proposals[i])):
+                return
 
     def _take(self, token: int) -> bool:
-        """Take `token` and the tokens that it forces. Return False if the grammar refuses it."""
-        matcher = self._matcher
-        if not matcher.take(token):
-            if matcher.ends_at(token):
-                self._reason = "eos" if token in self._plan.ending.end_ids else "stop"
-            return self._reason is not None
-        matcher.force(self._length - len(matcher.tokens))
-        self._reason = "eos" if matcher.complete else None
-        return True
+        """Take `token`, or end the answer at it. Return False if the grammar refuses it."""
+        if self._matcher.take(token):
+            return True
+        if self._matcher.ends_at(token):
+            self._reason = "eos" if token in self._plan.ending.end_ids else "stop"
+        return self._reason is not None
 
     def _count_commits(self, launched: ScheduledRow) -> None:
         launched.on_logits = None  # it refers to this sequence, which would make a cycle

@@ -10,8 +10,7 @@ import functools
 import json
 import re
 import warnings
-from collections.abc import Sequence
-from itertools import takewhile
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,8 +23,10 @@ from dllm_fast.extras import require
 from dllm_fast.models.tokens import decode
 
 MOST_FORCED = 1024  # bytes after one token
+_SPARE_TOKENS = 8  # spelled beyond those that fit, since later bytes can change earlier tokens
 # Limits on one step. By llguidance's estimate they allow 15 ms in the lexer and 3 ms in the parser.
-_LIMITS = {"step_lexer_fuel": 200_000, "step_max_items": 50_000, "verbose_errors": False}
+LIMITS = {"step_lexer_fuel": 200_000, "step_max_items": 50_000, "verbose_errors": False}
+HEADER = '%llguidance {"no_forcing": true}\n'
 _SOLE_BYTE = {1 << byte: byte for byte in range(256)}  # each byte, by the mask that allows only it
 _NOISE = re.compile(
     r"^at \d+\(\d+\): (failed to compile JSON schema: )?|\n +\d+ \|.*|<non-verbose/>", re.DOTALL
@@ -52,9 +53,8 @@ def _byte_vocabulary() -> Any:
 
 def _matcher(vocabulary: Any, lark: str) -> Any:
     llguidance = require("llguidance", "schema")
-    lark = '%llguidance {"no_forcing": true}\n' + lark
-    limits = llguidance.LLParserLimits(**_LIMITS)
-    return llguidance.LLMatcher(vocabulary, lark, log_level=0, limits=limits)
+    limits = llguidance.LLParserLimits(**LIMITS)
+    return llguidance.LLMatcher(vocabulary, HEADER + lark, log_level=0, limits=limits)
 
 
 def _allowed(matcher: Any, vocab: int | None = None) -> NDArray[np.bool_]:
@@ -164,9 +164,9 @@ class Matcher:
     def ends_at(self, token: int) -> bool:
         return token in self._grammar.enders and self._by_token.is_accepting()
 
-    def take(self, *tokens: int) -> bool:
-        """Append as many of `tokens` as the grammar allows, and return whether it allowed any."""
-        wanted = list(takewhile(self._grammar.spells, tokens))
+    def take(self, token: int) -> bool:
+        """Append `token` if the grammar allows it, and return whether it did."""
+        wanted = [token] if self._grammar.spells(token) else []
         taken = wanted[: self._by_token.try_consume_tokens(wanted)]
         self._grammar.check(self._by_token)
         spelled = self._vocabulary.decode_bytes(taken)
@@ -176,13 +176,17 @@ class Matcher:
         self.tokens += taken
         return bool(taken)
 
-    def force(self, most: int, to_the_end: bool = True) -> None:
+    def force(self, most: int, to_the_end: bool = True) -> Iterator[None]:
         """Append up to `most` forced tokens, but not the last if the next text may merge with it.
 
-        Without `to_the_end`, a token that would complete the answer is left out too.
+        Without `to_the_end`, a token that would complete the answer is left out too. Each byte and
+        token costs a step of the grammar, so this yields before each, and the caller may pause.
         """
+        if not most:
+            return
         matcher = self._by_byte
-        while len(self._ahead) < MOST_FORCED and not matcher.is_stopped():
+        while len(self._ahead) < MOST_FORCED and not matcher.is_stopped() and not self._fills(most):
+            yield
             byte = _SOLE_BYTE.get(int.from_bytes(matcher.compute_bitmask(), "little"))
             if byte is None:
                 break
@@ -194,7 +198,17 @@ class Matcher:
             tokens = self._vocabulary.tokenize_bytes(self._ahead)[: None if to_the_end else -1]
         else:
             tokens = self._vocabulary.tokenize_partial(self._ahead, self.tokens[-1:])[0]
-        self.take(*tokens[:most])
+        for token in tokens[:most]:
+            yield
+            if not self.take(token):
+                return
+
+    def _fills(self, room: int) -> bool:
+        """Return whether the forced bytes are known to spell more tokens than there is room for."""
+        enough, size = room + _SPARE_TOKENS, len(self._ahead)
+        if size < enough or size % 8:  # it would be slow to tokenize after every byte
+            return False
+        return len(self._vocabulary.tokenize_bytes(self._ahead)) >= enough
 
     def allowed(self, vocab: int) -> NDArray[np.bool_]:
         """Return a mask [vocab] of the tokens that `take` or `ends_at` would accept."""

@@ -160,6 +160,14 @@ class DecodeSequence:
             )
         return tuple(BatchRow(ids[i], wanted, window, first_slots[i]) for i in range(count))
 
+    def begin(self) -> Iterator[None]:
+        """Do the host's work before the first pass. Each yield is a point at which it may pause."""
+        return iter(())
+
+    def read_pass(self) -> Iterator[None]:
+        """Do the host's work between a pass and `advance`, with pauses as in `begin`."""
+        return iter(())
+
     def advance(self, launched: ScheduledRow) -> None:
         """Update the sequence after the pass with this row has been launched."""
         self.forward_passes += len(launched.batch_rows)

@@ -97,7 +97,7 @@ def _engine_logits(model: Model, rows: list[Row], cached: bool) -> Tensor:
                 for row, slot in zip_longest(rows, slots)
             )
             scheduled = [ScheduledRow((row,), consumer) for row in batch_rows]
-            for batch in runner.split(scheduled, len(rows) * longest):
+            for batch in runner.split(runner.sizes(scheduled), len(rows) * longest):
                 runner.run(batch)
         return torch.from_numpy(np.concatenate([runner.pool.read(row) for row in scheduled]))
     finally:

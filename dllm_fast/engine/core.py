@@ -11,7 +11,7 @@ When memory runs out, the core goes down these steps until the work fits:
 import contextlib
 import functools
 import time
-from collections import deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
@@ -33,6 +33,8 @@ Owners = dict[ScheduledRow, Job]
 MOST_QUERIES = 256  # that `stream` holds at once, with those that wait for an earlier one
 _LOOK_AHEAD = 64  # waiting jobs that one step tries to admit, so that a long queue costs little
 _CPU_CREDIT, _GPU_CREDIT = 32, 256  # `FairQueue`'s least; a smaller pass is hardly quicker
+_CPU_STARTS, _GPU_STARTS = 16, 64  # jobs that a request among others may start in one step
+_LEAST_TURN = 0.005  # seconds that a request may work on the host in one step, before it pauses
 _UNBOUNDED = 2**62
 
 
@@ -62,7 +64,10 @@ class EngineCore:
         self._limits_passes = self._budgeted or isinstance(model.forward, PackedForward)
         self._runner = ModelRunner(model)
         self._scheduler = Scheduler(self.budget)
-        self._queue = FairQueue(_CPU_CREDIT if on_cpu else _GPU_CREDIT)
+        self._queue = FairQueue(_CPU_CREDIT if on_cpu else _GPU_CREDIT, self._runner.prefills)
+        self._most_starts = _CPU_STARTS if on_cpu else _GPU_STARTS
+        self._pass_seconds = 0.0  # what the latest pass took, for each request that was in it
+        self._host_seconds: defaultdict[RequestGroup, float] = defaultdict(float)  # in this step
         self.waiting, self.running = self._scheduler.waiting, self._scheduler.running
         self._backlogged: dict[RequestGroup, None] = {}  # an ordered set
         self._ended: list[Job] = []
@@ -124,13 +129,16 @@ class EngineCore:
         """
         for group in list(self._backlogged):
             self._begin(group)
-        queue, refused = deque(self.waiting), 0
+        queue, refused, starts = deque(self.waiting), 0, Counter[RequestGroup]()
         while queue and refused < _LOOK_AHEAD:
             job = queue.popleft()
             with self._guarding(job):
                 self._start(job)
             if job not in self.waiting:
-                queue += self._begin(job.group)
+                starts[job.group] += 1
+                begun = self._begin(job.group)
+                if job.group.is_sole or starts[job.group] < self._most_starts:
+                    queue += begun
             elif not job.group.tokens:  # none of its request's jobs is running
                 if not refused and not self._scheduler.may_be_overtaken(job):
                     return
@@ -140,32 +148,42 @@ class EngineCore:
         """Run one pass's worth of rows, so that a new request waits for no more than that."""
         began = time.perf_counter()
         with torch.no_grad():
+            for job in [job for job in self.running if not job.scheduled_rows]:
+                if job.group not in self._host_seconds or self._has_time(job.group):
+                    with self._guarding(job):
+                        self._advance(job)
             self.admit()
             if self._budgeted:
                 room = self.budget.for_shared_prompts(self._scheduler.held_tokens)
                 self._runner.shared_prompt_room = room
             due = self._queue.next(self.budget.per_pass)
-            batches = self._batches(list(due))
+            # A lone request's batches don't depend on which shared prompts the model has kept.
+            sizes = self._runner.sizes(due) if self._budgeted else {x: tokens_of(x) for x in due}
+            batches = self._batches(sizes)
             owners = {row: due[row] for batch in batches for row in batch}
+            launched = time.perf_counter()
             for batch in batches:
                 self._launch(batch, owners)
+            if groups := {job.group for job in owners.values()}:
+                self._pass_seconds = (time.perf_counter() - launched) / len(groups)
             for row, job in owners.items():
                 self._queue.remove(job, row)
             for job in dict.fromkeys(owners.values()):
                 if job in self.running and all(row.output for row in job.scheduled_rows):
+                    job.has_run = True
                     with self._guarding(job):
                         self._advance(job)
         self.budget.note_pass()
-        self._account(owners, time.perf_counter() - began)
+        self._host_seconds.clear()
+        self._account(owners, sizes, time.perf_counter() - began)
 
-    def _account(self, owners: Owners, seconds: float) -> None:
+    def _account(self, owners: Owners, sizes: dict[ScheduledRow, int], seconds: float) -> None:
         """Count a step's rows, and divide its time among their jobs by tokens."""
         self.passes_run += bool(owners)
         self.rows_run += sum(len(row.batch_rows) for row in owners)
-        sizes = list(map(tokens_of, owners))
-        per_token = seconds / max(1, sum(sizes))
-        for job, size in zip(owners.values(), sizes, strict=True):
-            job.seconds += per_token * size
+        per_token = seconds / max(1, sum(sizes[row] for row in owners))
+        for row, job in owners.items():
+            job.seconds += per_token * sizes[row]
 
     @contextlib.contextmanager
     def _guarding(self, job: Job) -> Iterator[None]:
@@ -239,7 +257,7 @@ class EngineCore:
             self._scheduler.admit(job, rows)
             job.first_slots = {slot for slot in slots if slot is not None}
             job.passes = work.passes(runner.pool, slots, functools.partial(self._free_slots, job))
-            job.scheduled_rows = next(job.passes)
+            job.scheduled_rows, job.has_run = self._next_rows(job) or [], False
             self._queue.add(job)
 
     def _free_slots(self, job: Job, first_slot: int) -> None:
@@ -260,10 +278,12 @@ class EngineCore:
             job.passes, job.scheduled_rows = None, []
 
     def _advance(self, job: Job) -> None:
-        """Queue the job's next pass, or move on to its next work."""
-        assert job.passes is not None
-        job.scheduled_rows = next(job.passes, [])
-        if job.watch is not None:
+        """Queue the job's next pass, or move on to its next work, unless it has to pause."""
+        rows = self._next_rows(job)
+        job.scheduled_rows = rows or []
+        if rows == []:
+            return
+        if job.watch is not None and job.has_run:
             job.watch(job.work)
         if job.scheduled_rows:
             self._queue.add(job)
@@ -271,14 +291,31 @@ class EngineCore:
             self._stop(job)
             self._next_work(job, first=True)
 
-    def _batches(self, rows: list[ScheduledRow]) -> list[list[ScheduledRow]]:
-        """Split `rows` into calls of the forward, and return as many as this step may run."""
+    def _next_rows(self, job: Job) -> list[ScheduledRow] | None:
+        """Return the rows of the job's next pass, no rows if it must pause, or None at its end."""
+        assert job.passes is not None
+        while True:
+            began = time.perf_counter()
+            rows = next(job.passes, None)
+            self._host_seconds[job.group] += time.perf_counter() - began
+            if rows != [] or not self._has_time(job.group):
+                return rows
+
+    def _has_time(self, group: RequestGroup) -> bool:
+        """Return whether a request's work on the host has taken less than its share of a pass.
+
+        This work is charged by the clock, since a grammar's cost for a byte varies a thousandfold.
+        """
+        return group.is_sole or self._host_seconds[group] < max(_LEAST_TURN, self._pass_seconds)
+
+    def _batches(self, sizes: dict[ScheduledRow, int]) -> list[list[ScheduledRow]]:
+        """Split rows into calls of the forward, and return as many as this step may run."""
         limited = self._limits_passes or self.budget.lowered
         per_pass = self.budget.per_pass if limited else _UNBOUNDED
         batches: list[list[ScheduledRow]] = []
         tokens = 0
-        for batch in self._runner.split(rows, per_pass):
-            tokens += sum(map(tokens_of, batch))
+        for batch in self._runner.split(sizes, per_pass):
+            tokens += sum(sizes[row] for row in batch)
             if batches and self._budgeted and tokens > per_pass:
                 break
             batches.append(batch)

@@ -91,6 +91,8 @@ class DecodeWork:
                 position: kind(position, row, self.decode_plan, pool, first_cell + i * length)
                 for i, (position, row) in enumerate(self._rows.items())
             }
+            for sequence in self.sequences.values():
+                yield from ([] for _ in sequence.begin())
             for positions in self._search.rounds(self):
                 positions = sorted(positions)
                 for start in range(0, len(positions), at_once):
@@ -114,6 +116,7 @@ class DecodeWork:
     def _run(self, rows: dict[int, ScheduledRow]) -> Iterator[list[ScheduledRow]]:
         yield list(rows.values())
         for position, row in rows.items():
+            yield from ([] for _ in self.sequences[position].read_pass())
             self.sequences[position].advance(row)
 
     @property

@@ -36,6 +36,8 @@ class Work(Protocol):
 
         The work may use as many rows at once as `first_slots` has entries. It calls `free_slots`
         with any that it no longer needs. After running out of memory, the engine calls this again.
+
+        An empty list is a pause in long work on the host, at which other requests may take a turn.
         """
 
 
@@ -76,7 +78,8 @@ class Job(Generic[T]):
 
     work: Work = field(init=False)
     passes: Passes | None = None
-    scheduled_rows: list[ScheduledRow] = field(default_factory=list)  # of its next pass
+    scheduled_rows: list[ScheduledRow] = field(default_factory=list)  # none while it is paused
+    has_run: bool = False  # whether its current work has had a pass
     first_slots: set[int] = field(default_factory=set)
     rows: int = 0  # how many it has been granted
     rows_after_oom: int | None = None  # once out of memory, it runs alone with at most these

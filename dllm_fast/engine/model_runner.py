@@ -4,7 +4,7 @@ import bisect
 import contextlib
 import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate
 
 import numpy as np
@@ -124,14 +124,35 @@ class ModelRunner:
             self.shared_prompt_room = Budget.of(self._model, None).for_shared_prompts(0)
         return self.shared_prompt_room
 
-    def split(self, rows: list[ScheduledRow], per_pass: int) -> Iterator[list[ScheduledRow]]:
-        """Split `rows` into as few batches as possible, of about equal sizes up to `per_pass`."""
+    def prefills(self, row: ScheduledRow) -> dict[CacheKey, int]:
+        """Return the tokens of each shared prompt that must be prefilled before `row` can run."""
+        if self._caching is None:
+            return {}
+        held = self._caching.shared_prompts
+        prompts = (batch_row.shared_prompt for batch_row in row.batch_rows)
+        return {prompt.key: len(prompt.ids) for prompt in prompts if prompt and prompt not in held}
+
+    def sizes(self, rows: Iterable[ScheduledRow]) -> dict[ScheduledRow, int]:
+        """Return each row's tokens. A prefill counts for the first row that needs it."""
+        sizes: dict[ScheduledRow, int] = {}
+        counted: set[CacheKey] = set()
+        for row in rows:
+            new = {key: size for key, size in self.prefills(row).items() if key not in counted}
+            sizes[row] = tokens_of(row) + sum(new.values())
+            counted.update(new)
+        return sizes
+
+    def split(
+        self, sizes: Mapping[ScheduledRow, int], per_pass: int
+    ) -> Iterator[list[ScheduledRow]]:
+        """Split rows into as few batches as possible, of about equal sizes up to `per_pass`."""
+        rows = list(sizes)
         mixed = len({row.batch_rows[0].first_slot is None for row in rows}) == 2
         if self._kv_cache and mixed:  # beside cached rows, exact rows use the scratch slots
             per_pass = min(per_pass, self._kv_cache.scratch)
         packs = isinstance(self._forward, PackedForward)
         for group in self._by_shared_prompts(rows) if packs else grouped(rows, shape_of):
-            ends = list(accumulate(map(tokens_of, group), initial=0))
+            ends = list(accumulate((sizes[row] for row in group), initial=0))
             first = 0
             while first < len(group):
                 tokens_left = ends[-1] - ends[first]
@@ -168,7 +189,8 @@ class ModelRunner:
             if lacks_graphs and _capture_size(net, _batch_rows(rows)):
                 self._acquire_kv_cache(0)  # the graphs come with a KV cache
             if needed := _shared_prompts(rows):
-                self._caching.shared_prompts.trim(self._room(), needed)
+                being_read = (keys.kv for keys in self._shared_keys.values())
+                self._caching.shared_prompts.trim(self._room(), needed, being_read)
         self._run_packed(net, rows)
 
     def _run_packed(self, net: PackedForward, rows: Sequence[ScheduledRow]) -> None:

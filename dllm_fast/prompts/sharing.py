@@ -10,9 +10,11 @@ from typing import NamedTuple
 import numpy as np
 
 from dllm_fast.models.forward.packed_batch import Ints
-from dllm_fast.models.forward.shared_prompts import SharedPrompt
+from dllm_fast.models.forward.shared_prompts import Requester, SharedPrompt
 from dllm_fast.models.model import Model
 from dllm_fast.prompts.prompt import Prompt, Row
+
+_ANYONE = Requester()
 
 
 class SharedLayout(NamedTuple):
@@ -28,11 +30,13 @@ class SharedLayout(NamedTuple):
 
     @property
     def cached_tokens(self) -> int:
-        """The number of this row's tokens that had been prefilled for another row."""
-        return 0 if self.prefills else self.prompts[0].tokens
+        """The number of this row's tokens that had been prefilled for another request."""
+        return self.prompts[0].tokens if self.prompts[0].reused and not self.prefills else 0
 
 
-def shared_layout(model: Model, prompt: Prompt, position: int, row: Row) -> SharedLayout:
+def shared_layout(
+    model: Model, prompt: Prompt, position: int, row: Row, requester: Requester = _ANYONE
+) -> SharedLayout:
     """Split `row`. Its shared prompts depend on neither the query nor the answer's length."""
     shots = len(prompt.examples)
     joint = prompt.joint if shots else ()
@@ -43,6 +47,8 @@ def shared_layout(model: Model, prompt: Prompt, position: int, row: Row) -> Shar
     )
     shared = np.delete(np.array(row.ids), slice(window.start, window.stop))
     stand_in = _stand_in(model, prompt)
+    lengths = map(len, (prompt.opening, prompt.closing, joint, stand_in))
+    family = np.array([*lengths, *joint, *stand_in]).tobytes() + shared.tobytes()
     if position == 0 and shots:  # with the stand-in last, real weights lose 9 points here
         at, stand_in = len(prompt.opening), (*stand_in, *joint)
     else:
@@ -51,7 +57,7 @@ def shared_layout(model: Model, prompt: Prompt, position: int, row: Row) -> Shar
         stand_in = stand_in[len(shared) - model.max_length :]
     ids: Ints = np.concatenate((shared[:at], stand_in, shared[at:]))
     of_ids = partial(
-        SharedPrompt, stand_in=range(at, at + len(stand_in)), examples=shared.tobytes()
+        SharedPrompt, stand_in=range(at, at + len(stand_in)), family=family, requester=requester
     )
     return SharedLayout(window, (of_ids(ids), of_ids(np.full_like(ids, model.mask_id))))
 

@@ -9,7 +9,7 @@ import functools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain, combinations, groupby
 from typing import NamedTuple, Self
 
@@ -20,9 +20,11 @@ from dllm_fast.engine.jobs import Program
 from dllm_fast.engine.scoring_work import LogProbabilities, ScoringRow, ScoringWork
 from dllm_fast.models.forward.caching import CachingForward
 from dllm_fast.models.forward.packed_batch import BatchRow, Ints
+from dllm_fast.models.forward.shared_prompts import Requester
 from dllm_fast.models.model import Model
 from dllm_fast.prompts.prompt import Prompt
 from dllm_fast.prompts.sharing import shared_layout
+from dllm_fast.routing.plan import Plan
 from dllm_fast.routing.settings import Settings
 
 SAMPLES = 128
@@ -41,14 +43,15 @@ class Estimator:
     share_examples: bool = False
     max_rows: int | None = None
     backend: str | None = None
+    requester: Requester = field(default_factory=Requester, repr=False, compare=False)
 
     @classmethod
     def of(cls, plan: Settings, method: str, samples: int = SAMPLES, greedy: bool = False) -> Self:
         sampler = plan.sampler
         draws = int(sampler.seed or 0), sampler.guidance
-        return cls(
-            method, samples, greedy, *draws, sampler.share_examples, plan.max_rows, plan.backend
-        )
+        shares, max_rows, backend = sampler.share_examples, plan.max_rows, plan.backend
+        requester = plan.requester if isinstance(plan, Plan) else Requester()
+        return cls(method, samples, greedy, *draws, shares, max_rows, backend, requester)
 
     @property
     def rows_per_placement(self) -> int:
@@ -102,7 +105,7 @@ class Likelihoods(NamedTuple):
     values: Floats
     greedy: list[bool]  # all False unless the estimator asks
     passes: list[float]  # its share of the rows that went through the model
-    cached_tokens: list[int]  # of its row, which had been prefilled for another row
+    cached_tokens: list[int]  # of its row, which had been prefilled for another request
 
 
 def likelihoods(
@@ -152,9 +155,9 @@ class _CandidateGroup:
         answers: Sequence[Sequence[int]],
         estimator: Estimator,
     ) -> None:
-        mask_id, shares = model.mask_id, estimator.share_examples
+        mask_id, shares, requester = model.mask_id, estimator.share_examples, estimator.requester
         row = prompt.row(position, len(answers[0]), mask_id)
-        self.shared = shared_layout(model, prompt, position, row) if shares else None
+        self.shared = shared_layout(model, prompt, position, row, requester) if shares else None
         self.row, self._places = np.array(row.ids), np.array(row.answer)
         self._answers, self._estimator, self._mask_id = np.array(answers), estimator, mask_id
         self.totals, self.passes = np.zeros(len(answers)), 0

@@ -58,12 +58,14 @@ def pick_shortcuts(
     query: TokenizedQuery,
     options: Options,
     length: Length,
+    cap: int | None,
     placements: int,
     in_full: bool,
 ) -> Shortcuts:
     """Apply the rule to a query whose answer has at most `length` positions.
 
-    With `in_full`, the length stays fixed and every placement finishes.
+    An automatic length stays within `cap` too. With `in_full`, the length stays fixed and every
+    placement finishes.
     """
     prompt, sampler = query.prompt, options.sampler
     decodes = query.choices is None
@@ -71,7 +73,8 @@ def pick_shortcuts(
     free_text = decodes and not (prompt.blanks or masked_lm)
     in_full = in_full or isinstance(options.search, Calibration)
     automatic = free_text and not (in_full or sampler.ban_eos) and can_end(model, prompt)
-    sizes = length, expected_length(model, prompt, query.outputs)
+    cap = cap if automatic or length == "auto" else None
+    sizes = length, cap, expected_length(model, prompt, query.outputs)
     cache_can_share = given_values(sampler).get("cache", "examples") in ("examples", "nested")
     case = Case(
         caches=isinstance(model.forward, CachingForward),

@@ -56,7 +56,7 @@ class Placement:
     # For the notebook's view: each token's text, and the fixed text between blanks.
     _pieces: Iterable[str] = field(default=(), repr=False, compare=False)
     _leads: dict[int, str] = field(default_factory=dict, repr=False, compare=False)
-    _cached_tokens: int = field(default=0, repr=False, compare=False)  # prefilled for another row
+    _cached_tokens: int = field(default=0, repr=False, compare=False)  # prefilled by another call
     _parse: Callable[[str], Any] | None = field(default=None, repr=False, compare=False)
     _settings: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
 

@@ -9,6 +9,7 @@ from dllm_fast.decoding.ending import Ending
 from dllm_fast.decoding.grammar import Grammar
 from dllm_fast.decoding.sampler import Decoding, Sampler, stored_values
 from dllm_fast.decoding.schedule import ScheduledStep
+from dllm_fast.models.forward.shared_prompts import Requester
 from dllm_fast.models.model import Model
 from dllm_fast.prompts.choices import Choices
 from dllm_fast.prompts.prompt import Prompt
@@ -41,6 +42,7 @@ class Plan(Settings):
     grammar: Grammar | None = field(repr=False)
     automatic: AutomaticLength | None
     schedule: Sequence[ScheduledStep] = field(repr=False)
+    requester: Requester = field(default_factory=Requester, repr=False, compare=False)
 
     # These settings have narrower types once they are resolved.
     gen_length: int

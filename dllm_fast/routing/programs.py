@@ -59,13 +59,14 @@ def decode_work(plan: Plan) -> DecodeWork:
     """Lay out each placement's row, and return the work of decoding them."""
     model, prompt, sampler, length = plan.model, plan.prompt, plan.sampler, plan.gen_length
     rows = {position: prompt.row(position, length, model.mask_id) for position in plan.positions}
+    layout = partial(shared_layout, model, prompt, requester=plan.requester)
     decode_plan = DecodePlan(
         schedule=constrained_schedule(plan.schedule, length) if plan.grammar else plan.schedule,
         sampler=sampler,
         unmasking=Unmasking.of(sampler, model.family, length, plan.ending.end_ids, plan.backend),
         ending=plan.ending,
         may_grow=plan.automatic is not None and length < plan.automatic.limit,
-        shared_layout=partial(shared_layout, model, prompt) if sampler.share_examples else None,
+        shared_layout=layout if sampler.share_examples else None,
         grammar=plan.grammar,
     )
     score = "average" if callable(plan.score) else plan.score  # a function gets the whole trace

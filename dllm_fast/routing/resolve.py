@@ -63,6 +63,7 @@ def resolve(
     *,
     cap: int | None = None,
     in_full: bool = False,
+    check_examples: bool = True,
 ) -> Plan:
     """Return the plan for one query, or raise if it can't be run.
 
@@ -74,6 +75,7 @@ def resolve(
         cap: The most that an automatic length may grow to.
         in_full: Keeps `fast` from making the length automatic and from dropping placements. Ranks
             and calibrations need that, since they compare whole decodes of one length.
+        check_examples: Whether to warn of examples that don't match the schema or the pattern.
     """
     check_model(model)
     if not isinstance(query, TokenizedQuery):
@@ -84,7 +86,7 @@ def resolve(
 
     shortcuts = Shortcuts({})
     if options.fast:
-        shortcuts = pick_shortcuts(model, query, options, length, len(positions), in_full)
+        shortcuts = pick_shortcuts(model, query, options, length, cap, len(positions), in_full)
     sampler = complete_sampler(shortcuts.sampler | given_values(options.sampler))
     if sampler.share_examples and sampler.cache is None:
         sampler = dataclasses.replace(sampler, cache="examples")
@@ -100,6 +102,8 @@ def resolve(
     grammar = None
     if (shape := options.shape) is not None:
         grammar = _grammar(model, query, shape, ending)
+        if check_examples:
+            grammar.warn_of_mismatches(query.outputs)
         if not shape.or_text:  # the grammar knows where a stop string may end the answer
             ending = dataclasses.replace(ending, stop=())
 
@@ -188,9 +192,7 @@ def _grammar(model: Model, query: TokenizedQuery, shape: AnswerShape, ending: En
             raise ValueError(
                 f"{shape.setting} is for an answer in one piece, so blanks can't apply"
             )
-        grammar = compiled(shape, model.tokenizer, ending, query.prompt.query)
-    grammar.warn_of_mismatches(query.outputs)
-    return grammar
+        return compiled(shape, model.tokenizer, ending, query.prompt.query)
 
 
 def _check_can_end(model: Model, prompt: Prompt, sampler: Sampler) -> None:

@@ -82,7 +82,7 @@ class Router:
 
     def _fetch_next_pass(self) -> None:
         if not self._batches:
-            groups = grouped(next(self._passes, []), shape_of)
+            groups = grouped(next(filter(None, self._passes), []), shape_of)
             self._batches.extend(DenseBatch(self._pool, group) for group in groups)
 
     @property

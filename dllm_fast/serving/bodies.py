@@ -1,10 +1,12 @@
 """Reads a request's JSON into a `Body`, which has one form for all three routes."""
 
+import hashlib
 from dataclasses import dataclass
 from typing import Any
 
+from dllm_fast.models.forward.shared_prompts import Requester
 from dllm_fast.serving.errors import ApiError
-from dllm_fast.serving.fields import SETTINGS, Api, StreamOptions, read_fields
+from dllm_fast.serving.fields import SALTS, SETTINGS, Api, StreamOptions, read_fields
 from dllm_fast.serving.messages import Conversation, Message
 from dllm_fast.serving.structure import Structure
 
@@ -33,6 +35,7 @@ class Body:
     stream: bool = False
     diffusing: bool = False
     include_usage: bool
+    requester: Requester
     fields: dict[str, Any]  # as they were sent, for a reply that repeats them
 
     @property
@@ -48,7 +51,8 @@ class Body:
         return setting if setting in self.settings else None
 
 
-def read_body(data: bytes, api: Api) -> Body:
+def read_body(data: bytes, api: Api, address: str = "") -> Body:
+    """Read a request that came from the client at `address`."""
     fields = read_fields(data, api)
     for name in ("model", _QUERY_FIELD[api]):
         if name not in fields:
@@ -71,9 +75,16 @@ def read_body(data: bytes, api: Api) -> Body:
         structure=_structure(fields, queries[0]),
         max_tokens=next(filter(None, caps), None),
         include_usage=bool(fields.get("stream_options", StreamOptions()).include_usage),
+        requester=_requester(fields, address),
         fields=fields,
         **{name: fields[name] for name in _COPIED & fields.keys()},
     )
+
+
+def _requester(fields: dict[str, Any], address: str) -> Requester:
+    """Tell clients apart by all the names that they give, or else by their addresses."""
+    names = {name: fields[name] for name in SALTS if fields.get(name, "") != ""}
+    return Requester(hashlib.sha256(repr(names or address).encode()).digest())
 
 
 def _settings(fields: dict[str, Any]) -> dict[str, Any]:

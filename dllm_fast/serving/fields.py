@@ -55,8 +55,10 @@ SETTINGS: dict[str, Any] = {
     **dict.fromkeys(("instruction", "regex"), str),
     **dict.fromkeys(("template", "separator", "score", "weigh", "order", "cache"), _Short),
 }
+SALTS = ("cache_salt", "prompt_cache_key", "user")  # each keeps a client's shared examples apart
 _SHARED: dict[str, Any] = {
     **SETTINGS,
+    **dict.fromkeys(SALTS, str | int),
     "model": str,
     "stream_options": StreamOptions,
     **dict.fromkeys(("stream", "ignore_eos"), bool),
@@ -103,8 +105,8 @@ _NEUTRAL: dict[str, list[Any]] = {
 }
 _NO_LIMIT = {"max_tokens", "max_completion_tokens", "max_output_tokens"}  # where -1 means no limit
 _IGNORED = {  # hints and labels, which a reply need not heed
-    *("user", "metadata", "safety_identifier", "service_tier", "verbosity", "prediction"),
-    *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
+    *("metadata", "safety_identifier", "service_tier", "verbosity", "prediction"),
+    *("prompt_cache_retention", "prompt_cache_options"),
     *("parallel_tool_calls", "max_tool_calls"),
 }
 _STORED = {"store", "background", "previous_response_id", "conversation", "prompt"}

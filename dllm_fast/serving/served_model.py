@@ -1,23 +1,28 @@
 """`ServedModel` combines a request's body with the server's default settings into a `Plan`."""
 
+import contextlib
 import dataclasses
+import functools
+import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from dllm_fast.checks import SettingError
 from dllm_fast.decoding.sampler import Length, Sampler, given_values
-from dllm_fast.decoding.shapes import SchemaLike
+from dllm_fast.decoding.shapes import AnswerShape, SchemaLike
 from dllm_fast.models.model import Model
 from dllm_fast.ops.step import MAX_LENGTH
 from dllm_fast.prompts.markup import knows_tools
-from dllm_fast.prompts.prompt import Example, PromptTooLong
+from dllm_fast.prompts.prompt import Example, Prompt, PromptTooLong
+from dllm_fast.prompts.sharing import shared_layout
 from dllm_fast.routing.options import SCORING_SETTINGS, Options
 from dllm_fast.routing.plan import Plan
 from dllm_fast.routing.resolve import NoRoomForAnswer, check_forward, resolve
 from dllm_fast.routing.settings import NAMES, SAMPLER_NAMES
-from dllm_fast.serving.bodies import Body, Query
+from dllm_fast.serving.bodies import Body, Query, read_body
 from dllm_fast.serving.errors import ApiError
+from dllm_fast.serving.fields import Api
 from dllm_fast.serving.messages import Conversation
 from dllm_fast.serving.prompting import AS_SENT, NO_WORDING, ChatBuilder, PromptBuilder, RawBuilder
 from dllm_fast.serving.structure import ANY_OBJECT, Structure
@@ -66,20 +71,42 @@ class ServedModel:
             return bool(chat.prefill)
         return not self.is_routed(body.model)
 
+    def shape(self, body: Body) -> AnswerShape | None:
+        """Return the schema or the pattern that the reply must match. Nothing is compiled."""
+        with _blaming_the_client(body):
+            return self._options(body).shape
+
     def plan(self, body: Body, query: Query) -> Plan:
         """Return the plan for one of the body's queries, or raise the client's `ApiError`."""
-        try:
+        with _blaming_the_client(body):
             options = self._options(body)
             check_forward(self.model, options.sampler)
-            return self._plan(body, self._builder(body, query, options))
-        except PromptTooLong as error:
-            name = "gen_length" if "gen_length" in body.settings else "max_tokens"
-            message = error.describe(name) if isinstance(error, NoRoomForAnswer) else str(error)
-            raise ApiError(message, body.query_field, code="context_length_exceeded") from None
-        except SettingError as error:
-            raise ApiError(str(error), body.field_of(error.setting)) from None
-        except ValueError as error:
-            raise ApiError(str(error)) from None
+            plan = self._plan(body, self._builder(body, query, options))
+        requester = body.requester
+        if plan.sampler.share_examples and self._family(plan.prompt) in self._common_families:
+            requester = dataclasses.replace(requester, salt=b"")
+        return dataclasses.replace(plan, requester=requester)
+
+    def _family(self, prompt: Prompt) -> bytes:
+        """Return every token that goes into the prompt's shared examples."""
+        row = prompt.row(0, 1, self.model.mask_id)
+        return shared_layout(self.model, prompt, 0, row).prompts[0].family
+
+    @functools.cached_property
+    def _common_families(self) -> set[bytes]:
+        """The shared examples of requests that bring only a query. They hold no client's text."""
+        bare: list[tuple[Api, dict[str, str]]] = [
+            ("responses", {"model": self.name, "input": "?"}),
+            ("responses", {"model": self.routed_name, "input": "?"}),
+            ("completions", {"model": self.routed_name, "prompt": "?"}),
+        ]
+        families = set()
+        for api, fields in bare:
+            body = read_body(json.dumps(fields).encode(), api)
+            with contextlib.suppress(ApiError, ValueError):  # this server takes no such request
+                query = self._builder(body, body.queries[0], self._options(body)).build()
+                families.add(self._family(query.prompt))
+        return families
 
     def _options(self, body: Body) -> Options:
         """Combine the request's settings with the defaults. The request's settings win."""
@@ -201,7 +228,11 @@ class ServedModel:
             sampler = dataclasses.replace(options.sampler, ban_eos=False, defer_eos=False)
             options = dataclasses.replace(options, sampler=sampler)
 
-        plan = resolve(model, query, (), options, cap=body.max_tokens, in_full=in_full)
+        # Checking a client's turns against its grammar could take minutes, and would log them.
+        capped = functools.partial(
+            resolve, model, query, (), options, in_full=in_full, check_examples=False
+        )
+        plan = capped(cap=body.max_tokens)
         if plan.choices is not None:
             _check_choices(plan, own=bool(body.settings.keys() & {"choices", "weigh"}))
         if not plan.automatic:
@@ -209,9 +240,22 @@ class ServedModel:
             return plan
         # An automatic length takes at most a step for each position, so its trace is a square.
         longest = math.isqrt(MOST_TRACED // len(plan.positions))
-        if longest < plan.automatic.limit:
-            return resolve(model, query, (), options, cap=longest, in_full=in_full)
-        return plan
+        return capped(cap=longest) if longest < plan.automatic.limit else plan
+
+
+@contextlib.contextmanager
+def _blaming_the_client(body: Body) -> Iterator[None]:
+    """Turn a `ValueError` into an `ApiError` that names the request's field."""
+    try:
+        yield
+    except PromptTooLong as error:
+        name = "gen_length" if "gen_length" in body.settings else "max_tokens"
+        message = error.describe(name) if isinstance(error, NoRoomForAnswer) else str(error)
+        raise ApiError(message, body.query_field, code="context_length_exceeded") from None
+    except SettingError as error:
+        raise ApiError(str(error), body.field_of(error.setting)) from None
+    except ValueError as error:
+        raise ApiError(str(error)) from None
 
 
 def _check_placements(options: Options, shots: int, body: Body) -> None:

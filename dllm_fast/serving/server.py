@@ -7,7 +7,7 @@ import hmac
 import logging
 import signal
 import time
-from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from types import FrameType
 
@@ -17,14 +17,17 @@ import prometheus_client
 import uvicorn
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import Response, StreamingResponse
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from dllm_fast.checks import SettingError
 from dllm_fast.engine.budget import RowTooLarge
 from dllm_fast.engine.thread import EngineThread
+from dllm_fast.routing.plan import Plan
+from dllm_fast.serving.access import Access
 from dllm_fast.serving.bodies import MOST_BYTES, Body, read_body
 from dllm_fast.serving.completions import CompletionsWriter
 from dllm_fast.serving.errors import ApiError
@@ -33,6 +36,7 @@ from dllm_fast.serving.metrics import Metrics
 from dllm_fast.serving.replies import Json, Reply
 from dllm_fast.serving.responses import ResponsesWriter
 from dllm_fast.serving.served_model import ServedModel
+from dllm_fast.serving.trial import GrammarTrials
 
 # A client that stalls must hold neither the queue nor the exit.
 BODY_SECONDS = 30.0  # to send its request
@@ -48,23 +52,20 @@ _Writer = CompletionsWriter | ResponsesWriter
 class Server(uvicorn.Server):
     """Serves a model behind the OpenAI API.
 
-    `max_queue` bounds the requests that wait or run, and browsers may call the server from pages of
-    `origins`. `run` returns once the server has been stopped, or the device has failed.
+    `max_queue` bounds the requests that wait or run. `run` returns once the server has been
+    stopped, or the device has failed.
     """
 
     def __init__(
-        self,
-        served_model: ServedModel,
-        engine: EngineThread,
-        key: str | None,
-        max_queue: int,
-        origins: Sequence[str] = (),
+        self, served_model: ServedModel, engine: EngineThread, access: Access, max_queue: int
     ) -> None:
         self.served_model, self.engine = served_model, engine
         self.metrics = Metrics(engine.core, served_model.model)
         # Two threads, so that one slow request stalls nobody. More would starve the engine's.
-        self.preparing = ThreadPoolExecutor(2, "dllm-fast tokenizer")
-        self._key, self._max_queue, self._held = key, max_queue, 0
+        self._preparing = ThreadPoolExecutor(2, "dllm-fast tokenizer")
+        self._compiling = ThreadPoolExecutor(2, "dllm-fast grammar")  # for requests that bring one
+        self._trials = GrammarTrials()
+        self._key, self._max_queue, self._held = access.key, max_queue, 0
         self._began = int(time.time())
 
         app = fastapi.FastAPI(openapi_url=None, exception_handlers={HTTPException: self._no_route})
@@ -80,14 +81,15 @@ class Server(uvicorn.Server):
         for route, handler in self._routes.items():
             method, path = route.replace("NAME", "{name:path}").split()
             app.add_route(path, handler, [method])  # type: ignore[arg-type]
-        if origins:
+        if access.origins:
             app.add_middleware(
                 CORSMiddleware,
-                allow_origins=origins,
+                allow_origins=list(access.origins),
                 allow_methods=["GET", "POST"],
                 allow_headers=["*"],
                 expose_headers=["Retry-After"],
             )
+        app.add_middleware(_Guard, access)  # which comes first, since it is added last
         config = uvicorn.Config(
             app, http=_Http, log_level="warning", access_log=False, timeout_keep_alive=_KEEP_ALIVE
         )
@@ -118,6 +120,18 @@ class Server(uvicorn.Server):
         finally:
             self._held -= 1
 
+    async def plans(self, body: Body) -> list[Plan]:
+        """Return a plan for each query. They are made one by one, so that requests take turns."""
+        run, threads = asyncio.get_running_loop().run_in_executor, self._preparing
+        if body.structure or body.settings.keys() & {"schema", "regex"}:
+            threads = self._compiling
+            if shape := await run(threads, self.served_model.shape, body):
+                try:
+                    await self._trials.check(shape)
+                except SettingError as error:
+                    raise ApiError(str(error), body.field_of(error.setting)) from None
+        return [await run(threads, self.served_model.plan, body, query) for query in body.queries]
+
     async def _reply(self, api: Api, http: fastapi.Request) -> Response:
         return _ReplyHandler(self, api, http)
 
@@ -138,13 +152,28 @@ class Server(uvicorn.Server):
             return _refused(ApiError("the device has failed, and the server is ending", status=503))
         return _json({"status": "ok"})
 
-    async def _metrics(self, _: fastapi.Request) -> Response:
+    async def _metrics(self, http: fastapi.Request) -> Response:
+        try:
+            self.check_key(http)
+        except ApiError as error:
+            return _refused(error)
         text = prometheus_client.generate_latest(self.metrics.registry)
         return Response(text, media_type=prometheus_client.CONTENT_TYPE_LATEST)
 
     async def _no_route(self, _: fastapi.Request, error: HTTPException) -> Response:
         message = f"{error.detail}; the routes are {', '.join(self._routes)}"
         return _refused(ApiError(message, status=error.status_code), error.headers)
+
+
+class _Guard:
+    """Middleware that refuses a request for its `Host` or its `Origin`, on every route."""
+
+    def __init__(self, app: ASGIApp, access: Access) -> None:
+        self._app, self._access = app, access
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        error = self._access.refusal(Headers(scope=scope)) if scope["type"] == "http" else None
+        await (self._app if error is None else _refused(error))(scope, receive, send)
 
 
 class _Http(H11Protocol):
@@ -175,7 +204,8 @@ class _ReplyHandler(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             self._server.check_key(self._http)
-            body = read_body(await _receive_body(self._http), self._api)
+            address = self._http.client.host if self._http.client else ""
+            body = read_body(await _receive_body(self._http), self._api, address)
             answering = asyncio.create_task(self._answer(body, send))
             leaving = asyncio.create_task(_wait_for_disconnect(receive))
             leaving.add_done_callback(lambda _: answering.cancel())
@@ -191,14 +221,11 @@ class _ReplyHandler(Response):
             self._server.metrics.requests.labels(self._status).inc()
 
     async def _answer(self, body: Body, send: Send) -> None:
-        server, loop = self._server, asyncio.get_running_loop()
+        server = self._server
         server.served_model.is_routed(body.model)  # refuses an unknown name before it is queued
         writer = ResponsesWriter(body) if body.api == "responses" else CompletionsWriter(body)
         with server.queue_place():
-            plans = [  # one by one, so that requests take turns here too
-                await loop.run_in_executor(server.preparing, server.served_model.plan, body, query)
-                for query in body.queries
-            ]
+            plans = await server.plans(body)
             reply = Reply(server.engine, body, plans, server.served_model.continues(body))
             try:
                 if body.stream:

@@ -366,8 +366,10 @@ def test_a_pass_forces_a_bounded_number_of_bytes():
     answer = decode(tiny(), "q", gen_length=8, schema=schema, **BARE)
     assert (answer.finish_reason, answer.text[:6]) == ("length", '["abab')
     request = resolve(tiny(), "q", (), Options.read(schema=schema, gen_length=8, **BARE))
-    (matcher := grammar.Matcher(request.grammar)).force(most=4096)
+    list((matcher := grammar.Matcher(request.grammar)).force(most=4096))
     assert 1000 < len(matcher.text) <= grammar.MOST_FORCED
+    steps = [len([*grammar.Matcher(request.grammar).force(most)]) for most in (0, 2)]
+    assert steps[0] == 0 < steps[1] <= 32  # little more is walked than the masks have room for
 
 
 class Pet(pydantic.BaseModel):

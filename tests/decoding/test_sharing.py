@@ -14,11 +14,16 @@ import torch.nn.functional as F
 
 from dllm_fast import Engine, Model, Prompt, Race, Router, Sampler, decode, log_likelihood, route
 from dllm_fast import route_many as many
+from dllm_fast.engine.budget import Budget
+from dllm_fast.engine.core import EngineCore
 from dllm_fast.engine.model_runner import ModelRunner
 from dllm_fast.integrations.lm_eval.contexts import ContextParser
-from dllm_fast.models.forward import transformer
+from dllm_fast.models.forward import shared_prompts, transformer
 from dllm_fast.models.forward.modernbert import ModernBert
 from dllm_fast.prompts.sharing import shared_layout
+from dllm_fast.routing.options import Options
+from dllm_fast.routing.programs import routing
+from dllm_fast.routing.resolve import resolve
 from tests.engine.device import graphed_twins
 from tests.scripted import EXAMPLES, watched
 from tests.support import chatting, small, text_of, tiny, with_cache
@@ -339,7 +344,14 @@ def test_shared_prompts_stay_within_their_room_and_the_least_recent_goes_first(m
     model, held = model_of("llada"), []
     sets, run = model.forward.shared_prompts, ModelRunner.run
     monkeypatch.setattr(ModelRunner, "_room", lambda runner: 25)
-    monkeypatch.setattr(ModelRunner, "run", lambda *args: (run(*args), held.append(sets.tokens)))
+
+    def noted(runner, rows):
+        run(runner, rows)
+        read = {id(keys.kv): keys.kv.shape[1] for keys in runner._shared_keys.values()}
+        if sets.tokens != sum(read.values()):  # else no eviction could free any memory
+            held.append(sets.tokens)
+
+    monkeypatch.setattr(ModelRunner, "run", noted)
     prompts = [Prompt([1], [[k] * 10]) for k in (2, 3, 2, 4, 2, 3)]
     rows = [
         decode(model, prompt, gen_length=1, sampler=SHARING).forward_passes for prompt in prompts
@@ -347,6 +359,42 @@ def test_shared_prompts_stay_within_their_room_and_the_least_recent_goes_first(m
     assert rows == [3, 3, 2, 3, 2, 3]
     assert not any(isinstance(r, Exception) for r in many(model, prompts, [], 1, sampler=SHARING))
     assert max(held) == 20
+
+
+@pytest.mark.parametrize("instruction", ["", "Replace each letter."])
+def test_shared_prompts_stay_bounded_when_each_query_has_its_template(monkeypatch, instruction):
+    monkeypatch.setattr(shared_prompts, "MOST_PROMPTS", 12)
+    model = model_of("llada")
+    held = model.forward.shared_prompts
+    rows = [{"input": "", "settings": {"template": f"{i}: {{output}}{{input}}"}} for i in range(30)]
+    for result in many(
+        model, rows, [], 1, instruction=instruction, sampler=SHARING, token_budget=100
+    ):
+        assert result.winner.finished
+        assert held.tokens <= 100
+        assert 0 < len(held._held) <= 12
+
+
+def test_a_shared_prompt_that_a_running_row_reads_stays_counted(monkeypatch):
+    monkeypatch.setattr(ModelRunner, "_room", lambda runner: 80)
+
+    def add(name, gen_length):
+        options = Options.read(gen_length=gen_length, sampler=SHARING, positions=[-1])
+        return core.add(routing(resolve(model, Prompt([1], [[name] * 40]), (), options)))
+
+    model = model_of("llada")
+    core, held = EngineCore(model, Budget(400, 400)), model.forward.shared_prompts
+    long = add(2, 30)
+    core.step()
+    for name in (3, 4, 5):
+        short = add(name, 1)
+        while not short.done:
+            core.step()
+    assert (long.done, held.tokens) == (False, 80)  # the long job's prompt, and the latest
+    again = add(2, 1)
+    while not again.done:
+        core.step()
+    assert held.prefilled_tokens == 4 * 40
 
 
 def test_the_smallest_budget_keeps_the_shared_prompts_of_the_examples_in_use():

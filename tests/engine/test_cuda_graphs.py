@@ -36,7 +36,7 @@ SAMPLERS = [Sampler(block_length=4, cache=cache) for cache in (None, *CACHES)]
 
 @pytest.fixture
 def plain_and_graphed(family, monkeypatch, request):
-    if "whole_ladder" not in request.fixturenames:  # capturing it is most of a short test's time
+    if "whole_graph_runner" not in request.fixturenames:  # capturing takes most of a short test
         monkeypatch.setattr(cuda_graphs, "CAPTURE_SIZES", (32, 128, 320))
     with graphed_twins(family, monkeypatch) as found:
         yield found

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from dllm_fast import Model, Prompt, Sampler, route
+from dllm_fast.engine import core as core_module
 from dllm_fast.engine.budget import Budget
 from dllm_fast.engine.core import EngineCore
 from dllm_fast.engine.jobs import RequestGroup
@@ -136,6 +137,65 @@ def test_shared_prompts_keep_a_quarter_of_the_budget_and_shut_nobody_out(monkeyp
             sizes.append(model.forward.shared_prompts.tokens)
     assert not large.done
     assert max(sizes) == 60  # what the rows leave, in whole sets
+
+
+@pytest.mark.parametrize("one_request", [False, True])
+def test_prefills_count_in_the_turns_and_in_the_size_of_a_pass(monkeypatch, one_request):
+    model, tokens, group = tiny(), [], RequestGroup()
+    core, packed = EngineCore(model, Budget(4000, 250)), type(model.forward).packed
+
+    def counted(net, batch, *rest):
+        tokens[-1] += batch.tokens.shape[1]
+        return packed(net, batch, *rest)
+
+    def add(prompt, sampler, group=None):
+        settings = Options.read(gen_length=2, sampler=sampler, positions=[-1])
+        return core.add(routing(resolve(model, prompt, (), settings)), group=group)
+
+    def step():
+        tokens.append(0)
+        core.step()
+
+    monkeypatch.setattr(type(model.forward), "packed", counted)
+    for name in range(10, 22):  # each prefill has 100 tokens, with its stand-in
+        add(
+            Prompt([1], [[name] * 50]), Sampler(share_examples=True), group if one_request else None
+        )
+    short = add(Prompt([1] * 4), Sampler())
+    while not short.done:
+        step()
+    assert sum(tokens) <= 3 * 6 + 103 * one_request
+    while core.unfinished:
+        step()
+    assert max(tokens) <= 250 < 12 * 100 < sum(tokens)
+
+
+def test_a_request_starts_a_few_of_its_jobs_in_one_step():
+    engine = Counted()
+    engine.add(2, 3, 2, jobs=1024)
+    engine.core.step()
+    assert len(engine.core.running) == 16
+
+
+@pytest.mark.parametrize("pattern", ["a{40}[bc]", "[bc]a{40}"])
+def test_walking_forced_bytes_takes_turns_and_stops_with_its_job(monkeypatch, pattern):
+    def add(**settings):
+        plan = resolve(tiny(), "q", (), Options.read(**settings))
+        return core.add(routing(plan), watched.append)
+
+    monkeypatch.setattr(core_module.EngineCore, "_has_time", lambda *_: False)
+    core, watched = EngineCore(tiny(), Budget(400, 400)), []
+    forced = dict(gen_length=44, regex=pattern)
+    walking, leaving, short = add(**forced), add(**forced), add(gen_length=2)
+    while not short.done:
+        core.step()
+    assert [job.scheduled_rows for job in core.running] == [[], []]  # both are still walking
+    core.abort(leaving)
+    while core.unfinished:
+        core.step()
+    wanted = route(tiny(), "q", **forced)
+    assert walking.result().winner.tokens == wanted.winner.tokens
+    assert watched.count(walking.work) == wanted.forward_passes  # a pause is no pass
 
 
 def test_whoever_comes_and_goes_each_result_is_the_lone_routes():

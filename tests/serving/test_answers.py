@@ -12,6 +12,8 @@ import torch
 from benchmarks import serving as benchmark
 from dllm_fast import Sampler, decode, route
 from dllm_fast.evaluation import read_run
+from dllm_fast.routing.options import Options
+from dllm_fast.routing.resolve import resolve
 from dllm_fast.serving.bodies import read_body
 from dllm_fast.serving.served_model import ServedModel
 from tests.scripted import watched
@@ -138,6 +140,16 @@ def test_fast_is_a_flag_and_a_field_and_what_a_request_fixes_wins(client, pocket
         (False, "examples"),
         (False, None),
     ]
+
+
+@pytest.mark.parametrize("cap", [24, 64, 65])
+def test_fast_sees_max_tokens_as_route_sees_gen_length(pocket, cap):
+    fields = dict(model="m", messages=turns("AB"), fast=True, max_tokens=cap)
+    body = read_body(json.dumps(fields).encode(), "chat")
+    served = ServedModel(pocket, "m", {}).plan(body, body.queries[0])
+    routed = resolve(pocket, "AB", (), Options.read(gen_length=cap, fast=True, chat=True))
+    assert served.sampler == routed.sampler
+    assert served.sampler.threshold == (0.99 if cap <= 64 else 0.9)
 
 
 def test_a_short_reply_does_not_squeeze_the_next_one(pocket):

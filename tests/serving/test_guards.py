@@ -3,6 +3,7 @@
 import contextlib
 import json
 import random
+import re
 import socket
 import warnings
 from http.client import HTTPConnection
@@ -10,8 +11,9 @@ from http.client import HTTPConnection
 import openai
 import pytest
 
-from dllm_fast.cli.serve import warn_if_open
+from dllm_fast.cli.serve import refuse_if_open
 from dllm_fast.serving import server
+from dllm_fast.serving.access import Access
 from tests.serving.running import CHAT, TEXT, serving, turns
 from tests.support import ROOT
 
@@ -155,10 +157,46 @@ def test_a_browser_may_call_from_the_origins_that_are_allowed_and_no_other(serve
             return status, link.getresponse().headers["Access-Control-Allow-Origin"]
 
     page = "http://localhost:3000"
-    assert allowed(served, page) == (405, None)
+    assert allowed(served, page) == (403, None)
     with serving("--allow-origin=HTTP://localhost:3000/", "--api-key=k", model=pocket) as other:
         assert allowed(other, page) == (200, page)  # a preflight brings no key
-        assert allowed(other, "http://localhost:3001") == (400, None)
+        assert allowed(other, "http://localhost:3001") == (403, None)
+
+
+def test_no_page_and_no_other_name_gets_any_work_done(served):
+    passes = served.server.engine.core.passes_run
+    for headers, code in (
+        ({"Origin": "https://page.example", "Content-Type": "text/plain"}, "origin_not_allowed"),
+        ({"Origin": "null"}, "origin_not_allowed"),
+        ({"Host": "page.example:8000"}, "host_not_allowed"),
+        ({"Host": "localhost.page.example"}, "host_not_allowed"),
+        ({"Host": "127.0.0.1.page.example"}, "host_not_allowed"),
+    ):
+        for path, body in ((CHAT, HELLO), ("/v1/models", None), ("/metrics", None)):
+            status, reply = served.ask(path, body, **headers)
+            assert (status, reply["error"]["code"]) == (403, code)
+    assert served.server.engine.core.passes_run == passes
+    for host in ("localhost", "LocalHost:80", "app.localhost", "127.0.0.2:1", "[::1]", "[::1]:80"):
+        assert served.ask("/health", Host=host)[0] == 200
+
+
+def test_a_name_and_every_page_can_be_allowed(pocket):
+    with serving("--allow-host=Box.example", "--allow-origin=*", model=pocket) as served:
+        assert served.ask(CHAT, HELLO, Host="box.example:80", Origin="http://a.example")[0] == 200
+        assert served.ask(CHAT, HELLO, Host="other.example")[0] == 403
+
+
+def test_a_public_server_takes_any_name_and_without_a_key_no_page():
+    named, page = {"host": "box.example"}, {"origin": "http://a.example"}
+    assert Access("key", loopback=False).refusal(named | page) is None
+    assert Access(loopback=False).refusal(named) is None
+    assert Access(loopback=False).refusal(named | page).code == "origin_not_allowed"
+
+
+def test_the_example_proxy_passes_on_its_clients_host_and_address():
+    text = (ROOT / "examples/nginx.conf").read_text()
+    headers = dict(re.findall(r"proxy_set_header (\S+) (\S+);", text))
+    assert (headers["Host"], headers["X-Forwarded-For"]) == ("$host", "$remote_addr")
 
 
 @pytest.mark.slow
@@ -243,11 +281,18 @@ def test_any_body_gets_a_reply_or_an_api_error(served):
     assert served.ask(CHAT, HELLO)[1]["choices"] == before
 
 
-def test_a_key_guards_v1_and_no_prompt_or_key_is_logged(pocket, monkeypatch, capfd, caplog):
+def test_a_key_guards_v1_and_the_metrics_and_no_prompt_or_key_is_logged(
+    pocket, monkeypatch, capfd, caplog
+):
     monkeypatch.setenv("DLLM_FAST_API_KEY", "sesame")
     secret = HELLO | {"messages": turns("my secret <|mdm_mask|>")}
     with warnings.catch_warnings(record=True) as warned, serving(model=pocket) as served:
-        for path, body in ((CHAT, secret), (TEXT, secret), ("/v1/models", None)):
+        for path, body in (
+            (CHAT, secret),
+            (TEXT, secret),
+            ("/v1/models", None),
+            ("/metrics", None),
+        ):
             assert served.ask(path, body)[0] == 401
             for wrong in ("Bearer sesam", "Bearer sésame", "Basic sesame", "sesame"):
                 assert served.ask(path, body, Authorization=wrong)[0] == 401
@@ -256,19 +301,19 @@ def test_a_key_guards_v1_and_no_prompt_or_key_is_logged(pocket, monkeypatch, cap
             with pytest.raises(openai.BadRequestError):
                 client.chat.completions.create(**secret, extra_body={"steps": 0})
         assert served.ask("/health") == (200, {"status": "ok"})
-        shown = served.ask("/metrics")[1]
+        shown = served.ask("/metrics", Authorization="Bearer sesame")[1]
+        assert "dllm_fast_requests_total" in shown
     shown += "".join([*capfd.readouterr(), caplog.text, *(str(w.message) for w in warned)])
     assert "Serving m and m:routed at http://127.0.0.1:" in shown
     assert "secret" not in shown
     assert "sesame" not in shown
 
 
-def test_only_an_open_address_with_no_key_draws_a_warning():
-    with pytest.warns(UserWarning, match="--api-key"):
-        warn_if_open("0.0.0.0", None)
-    with warnings.catch_warnings(action="error"):
-        for address, key in (("0.0.0.0", "key"), ("127.0.0.1", None), ("::1", None)):
-            warn_if_open(address, key)
+def test_only_an_open_address_with_no_key_is_refused():
+    with pytest.raises(ValueError, match=r"--api-key.*--allow-keyless"):
+        refuse_if_open("0.0.0.0", None)
+    for address, key in (("0.0.0.0", "key"), ("127.0.0.1", None), ("::1", None)):
+        refuse_if_open(address, key)
 
 
 def test_the_command_fails_in_a_line_before_it_loads_a_model(cli):
@@ -277,4 +322,5 @@ def test_the_command_fails_in_a_line_before_it_loads_a_model(cli):
         cli(*serve, error="can't listen on 127.0.0.1, port")
         cli(*serve, "--api-key=", error="the API key is empty")
         cli(*serve, "--allow-origin=localhost:3000", error="takes a scheme and a host")
+        cli(*serve, "--allow-host=box:80", error="no scheme or port")
         cli(*serve, "--temperature=-1", error="temperature must be")

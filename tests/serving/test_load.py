@@ -103,7 +103,7 @@ def test_a_client_that_stops_reading_holds_neither_the_queue_nor_the_exit(
         link.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
         link.connect(("127.0.0.1", served.port))
         data = json.dumps(fields)
-        head = f"POST {TEXT} HTTP/1.1\r\nHost: x\r\nContent-Length: {len(data)}\r\n\r\n"
+        head = f"POST {TEXT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(data)}\r\n\r\n"
         link.sendall((head + data).encode())
         until(lambda: served.server.engine.core.passes_run)
         until(lambda: not served.server.server_state.connections)
