@@ -15,6 +15,7 @@ import dllm_fast
 from dllm_fast import Prompt, log_likelihood
 from dllm_fast.harness import RoutedLM
 from dllm_fast.integrations.lm_eval.contexts import split_context
+from tests.evaluation.test_own import wordpiece
 from tests.models.checkpoints import write_adapter
 from tests.scripted import saying, watched
 from tests.support import FIXTURES, chatting, jsonl, text_of, tiny
@@ -140,9 +141,11 @@ def test_every_name_for_the_length_sets_it(name):
     assert [row.count("_") - tiny().tokenizer.bos_token.count("_") for row in rows] == [7] * 3
 
 
-def test_a_generation_setting_that_does_nothing_is_named():
-    with pytest.warns(UserWarning, match="ignores the task's repetition_penalty"):
+def test_a_generation_setting_that_cannot_be_followed_is_refused():
+    with pytest.raises(ValueError, match=r"repetition_penalty=1\.2.*kwargs repetition_penalty=1$"):
         first_rows(tiny(), TWO_SHOT, {"repetition_penalty": 1.2})
+    neutral = {"repetition_penalty": 1.0, "num_beams": 1, "typical_p": None}
+    assert first_rows(tiny(), TWO_SHOT, neutral) == first_rows(tiny(), TWO_SHOT)
 
 
 @pytest.mark.parametrize(("positions", "before"), [("-1", [2]), ("0;-1", [0, 2]), ("1", [1])])
@@ -155,7 +158,7 @@ def test_positions_come_through_the_harnesss_argument_string(positions, before):
 
 
 def test_a_zero_shot_task_runs_without_the_marker():
-    with pytest.warns(UserWarning, match="so it runs zero-shot"):
+    with warnings.catch_warnings(action="error"):
         (row,) = first_rows(tiny(), "Be brief.\n\nProblem: a\nSo:")
     assert row.endswith("Be brief.\n\nProblem: a\nSo:__\n\n")
 
@@ -182,20 +185,18 @@ def test_a_run_repeats_under_a_seed_while_a_requests_repeats_differ():
     assert len({*answers(1)}) == len({*answers(1, seed=7)}) == 3
 
 
-@pytest.mark.filterwarnings("ignore:some contexts leave no room")
-def test_a_context_that_is_too_long_loses_its_start():
+def test_a_context_that_is_too_long_loses_its_start_only_under_max_length():
     model, passes = watched(tiny())
     RoutedLM(model, gen_length=2, steps=1).generate_until([request(TWO_SHOT)])
     whole = len(passes[0][0])
 
     def row(limit):
-        return first_rows(dataclasses.replace(tiny(), max_length=limit), TWO_SHOT, positions=2)[0]
+        return first_rows(tiny(), TWO_SHOT, positions=2, max_length=limit)[0]
 
     assert row(whole).endswith(f"{TWO_SHOT}__\n\n")
-    with pytest.warns(UserWarning, match="lose their earliest examples"):
-        assert row(whole - 1).endswith(
-            "Sums.\nQuestion: b\nAnswer: y\n\nQuestion: c\nAnswer:__\n\n"
-        )
+    with pytest.raises(ValueError, match=f"give max_length={whole - 1} to cut"):
+        first_rows(dataclasses.replace(tiny(), max_length=whole - 1), TWO_SHOT)
+    assert row(whole - 1).endswith("Sums.\nQuestion: b\nAnswer: y\n\nQuestion: c\nAnswer:__\n\n")
     assert row(7).endswith(":__\n\n")
     assert "Question" not in row(7)
     with pytest.raises(ValueError, match="leaves no room for a query"):
@@ -291,10 +292,11 @@ def test_questions_share_passes_within_the_budget_and_keep_their_numbers():
     assert [value for value, _ in found] == pytest.approx(wanted, abs=1e-4)
 
 
-def test_a_lone_continuation_stays_last_and_says_so():
-    with pytest.warns(UserWarning, match="it is not routed"):
-        found = RoutedLM(tiny()).loglikelihood(pairs(TWO_SHOT, " a"))
-    assert found == RoutedLM(tiny(), positions=-1).loglikelihood(pairs(TWO_SHOT, " a"))
+def test_a_lone_continuation_is_scored_only_with_the_query_last():
+    with pytest.raises(ValueError, match="can't be routed; give positions=-1"):
+        RoutedLM(tiny()).loglikelihood(pairs(TWO_SHOT, " a"))
+    last = RoutedLM(tiny(), positions=-1).loglikelihood(pairs(TWO_SHOT, " a"))
+    assert RoutedLM(tiny()).loglikelihood(pairs(TWO_SHOT, " a", " a")) == last * 2
     with pytest.raises(ValueError, match="the continuation '' is empty"):
         RoutedLM(tiny()).loglikelihood(pairs(TWO_SHOT, " a", ""))
 
@@ -366,15 +368,39 @@ ONE_LINE_APART = "Colours.\n\nQ: sky?\nA: blue\nQ: snow?\nA: white\nQ: coal?\nA:
         ONE_LINE_APART,
         "Text: a\nQ: b\nA: c\n\nText: d\nQ: e\nA:",
         "Problem: a\nA: b\n\nQ: c\nA:",
+        "He ran off.\n\nShe sat down.\n\nThey",
         turns("a\nAnswer: b\n\nc\nAnswer:"),
+        turns("He ran off.\n\nThey"),
     ],
 )
-def test_examples_that_were_not_found_draw_a_warning(context):
-    with pytest.warns(UserWarning, match="is not routed"):
-        assert len(first_rows(chatting("dream"), context, marker="Q:")) == 1
+def test_examples_that_were_not_found_are_refused(context):
+    with pytest.raises(ValueError, match=r"can't be routed.*positions=-1"):
+        first_rows(chatting("dream"), context, marker="Q:")
     with warnings.catch_warnings(action="error"):
         first_rows(chatting("dream"), context, marker="Q:", positions=-1)
         first_rows(tiny(), "Colours.\n\nQ: sky?\nA:", marker="Q:")
+
+
+def test_a_task_whose_examples_are_not_found_is_refused_before_any_pass():
+    model, passes = watched(tiny())
+    contexts = [TWO_SHOT, "cat=chat\nbird=", "cat=chat\ndog="]
+    with pytest.raises(ValueError, match="can't be routed"):
+        RoutedLM(model).generate_until([request(text, max_gen_toks=2) for text in contexts])
+    with pytest.raises(ValueError, match="can't be routed"):
+        RoutedLM(model).loglikelihood([r for text in contexts for r in pairs(text, "a", "b")])
+    assert not passes
+
+
+def test_the_paragraphs_of_a_zero_shot_document_are_not_taken_for_examples():
+    code = 'def f():\n  """\n  One.\n  """\n\ndef g():\n  """\n'
+    asked = SimpleNamespace(args=(code, {"max_gen_toks": 2}), doc={"prompt": code, "id": 0})
+    last = RoutedLM(tiny(), positions=-1).generate_until([asked])
+    assert RoutedLM(tiny()).generate_until([asked]) == last
+
+
+def test_a_continuation_that_the_tokenizer_cannot_spell_is_refused():
+    with pytest.raises(ValueError, match="'Łódź' has a character that this tokenizer doesn't"):
+        RoutedLM(wordpiece("oslo")).loglikelihood(pairs("so ", "oslo", "Łódź"))
 
 
 def test_a_newline_can_be_typed_in_the_separator():

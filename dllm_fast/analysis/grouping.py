@@ -11,6 +11,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dllm_fast.evaluation.metrics import known_positions
 from dllm_fast.evaluation.runs import Run
 from dllm_fast.evaluation.schema import Json, ScoredRecord
+from dllm_fast.models.identity import differing_part
 
 Varied = Sequence[str]  # the keys of `conditions` in which the runs of one group may differ
 EXAMPLES: Varied = ("examples", "own_examples")
@@ -49,11 +50,16 @@ def families(
 
     `held` returns anything else that a group's runs must share. The order of the runs is kept.
     """
+    scored = [run for run in runs if run.scored]
+    # An earlier release's fingerprint has fewer parts, so it goes by the fullest that matches it.
+    known = sorted((run.settings["fingerprint"] for run in scored), key=len, reverse=True)
     groups = defaultdict(list)
-    for run in runs:
-        if run.scored:
-            rest = {key: value for key, value in conditions(run).items() if key not in varied}
-            groups[json.dumps(rest, sort_keys=True), held(run)].append(run)
+    for run in scored:
+        rest = {key: value for key, value in conditions(run).items() if key not in varied}
+        if own := run.settings["fingerprint"]:
+            same = next(other for other in known if not differing_part("", own, "", other))
+            rest |= {"model": same, "fingerprint": same}
+        groups[json.dumps(rest, sort_keys=True), held(run)].append(run)
     return list(groups.values())
 
 

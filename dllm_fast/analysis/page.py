@@ -11,18 +11,29 @@ from pathlib import Path
 import jinja2
 
 from dllm_fast.analysis.figures import across_runs, one_run
-from dllm_fast.analysis.figures.style import Chart, house_style
+from dllm_fast.analysis.figures.style import SIGNATURE, Chart, house_style
 from dllm_fast.analysis.grouping import EXAMPLES, LENGTH, SHOTS, describe, disagreements, families
 from dllm_fast.analysis.sweeps import sensitivity_tables, sweep_tables
 from dllm_fast.checks import check_choice
 from dllm_fast.evaluation.reporting import run_tables
 from dllm_fast.evaluation.runs import Run
 from dllm_fast.evaluation.schema import Json
-from dllm_fast.formats.files import write_whole
+from dllm_fast.formats.files import check_replaceable, write_whole
 from dllm_fast.formats.tables import Table, printable
 from dllm_fast.prompts.wording import split_template
 
 MOST_DISAGREEMENTS = 20  # that are shown for each run
+_PAGE_SIGNATURE = rb"\s*<!DOCTYPE html>.{0,300}<title>dllm-fast report</title>"
+
+
+def check_destinations(html: Path | None, figures_dir: Path | None) -> None:
+    """Refuse a place for the page or the figures that something else has taken."""
+    if html is not None:
+        if html.is_dir():
+            raise ValueError(f"{html} is a folder; name a file for the page, such as report.html")
+        check_replaceable(html, _PAGE_SIGNATURE, "page")
+    if figures_dir is not None and figures_dir.is_file():
+        raise ValueError(f"{figures_dir} is a file; name a folder for the figures")
 
 
 def publish(
@@ -32,18 +43,14 @@ def publish(
     fmt: str = "png",
     lead: Sequence[Table] = (),
 ) -> None:
-    """Write the page to `html` and each figure into `figures_dir`. `lead` opens the page."""
-    check_choice("figure format", fmt, ("png", "pdf"))
-    if html is not None:
-        if html.is_dir():
-            raise ValueError(f"{html} is a folder; name a file for the page, such as report.html")
-        html.parent.mkdir(parents=True, exist_ok=True)
-    if figures_dir is not None:
-        if figures_dir.is_file():
-            raise ValueError(f"{figures_dir} is a file; name a folder for the figures")
-        figures_dir.mkdir(parents=True, exist_ok=True)
+    """Write the page to `html` and each figure into `figures_dir`. `lead` opens the page.
 
+    Only earlier pages and figures are replaced. If another file is in the way, nothing is written.
+    """
+    check_choice("figure format", fmt, ("png", "pdf"))
+    check_destinations(html, figures_dir)
     pictures = []
+    files: dict[Path, str | bytes] = {}
     with house_style():
         for name, run, chart in _named_charts(runs):
             render = functools.cache(chart.render)
@@ -52,9 +59,16 @@ def publish(
                 title = chart.figure.get_label()
                 pictures.append({"run": run, "title": title, "caption": chart.caption, "png": png})
             if figures_dir is not None:
-                write_whole(figures_dir / f"{name}.{fmt}", render(fmt))
+                path = figures_dir / f"{name}.{fmt}"
+                check_replaceable(path, SIGNATURE, "figure")
+                files[path] = render(fmt)
     if html is not None:
-        write_whole(html, _render(runs, pictures, lead))
+        files[html] = _render(runs, pictures, lead)
+    if figures_dir is not None:
+        figures_dir.mkdir(parents=True, exist_ok=True)
+    for path, content in files.items():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_whole(path, content)
 
 
 def _named_charts(runs: Sequence[Run]) -> Iterator[tuple[str, Run | None, Chart]]:

@@ -23,7 +23,7 @@ from dllm_fast.formats.records import read_queries
 from dllm_fast.formats.tables import Table, show
 from dllm_fast.routing.options import Options
 from dllm_fast.search import Race
-from dllm_fast.search.calibration import FORMAT, Calibration, conformal_rank, fit
+from dllm_fast.search.calibration import Calibration, check_destination, conformal_rank, fit
 
 if TYPE_CHECKING:
     from dllm_fast.diagnostics.speedups import Speedup
@@ -108,8 +108,7 @@ def _check_out(out: Path) -> None:
     """Refuse an `--out` that can't be written, or that would overwrite another kind of file."""
     if out.is_dir() or not os.access(out.parent, os.W_OK):
         raise ValueError(f"--out {out} must be a file in a folder that exists and can be written")
-    if out.exists() and out.stat().st_size and FORMAT.encode() not in out.read_bytes():
-        raise ValueError(f"--out {out} exists and is no calibration; choose another name")
+    check_destination(out)
 
 
 def _from_run(folder: Path, race: dict[str, Any]) -> Calibration:

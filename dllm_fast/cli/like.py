@@ -34,10 +34,12 @@ def route_setup(
     decoding: DecodeOptions,
     search: SearchOptions,
     queries: Path | None = None,
+    lone_query: bool = False,
 ) -> RouteSetup:
     """Return what the flags say or, with `like`, what that run was made with.
 
     With `like`, flags may still change the model, the machine's settings and the column names.
+    A `lone_query` is typed on the command line, so it can't bring examples of its own.
     """
     if like is None:
         arguments = route_arguments(decoding, search)
@@ -54,6 +56,15 @@ def route_setup(
     has_examples = (examples.examples, examples.shots) != (None, None)
     if has_settings or (has_examples and not run.settings["own_examples"]):
         raise ValueError("--like brings its own examples and settings; drop those options")
+    if (
+        lone_query
+        and run.settings["own_examples"]
+        and not (has_examples or run.manifest["examples"])
+    ):
+        raise ValueError(
+            f"each query of {like} brought its own examples, so the run has none to repeat; give "
+            f"this query {run.settings['shots']} with --examples"
+        )
     arguments = run.like(order=order) | given(**machine)
     if queries is None or ".txt" not in Path(queries.name.lower()).suffixes:  # text has no columns
         typed = typed_options(context)
@@ -85,9 +96,10 @@ def same_model(run: "dllm_fast.evaluation.Run", flags: ModelOptions) -> "dllm_fa
     then = run.settings
     part = differing_part(then["model"], then["fingerprint"], model.name, model.fingerprint)
     if part or then["dtype"] not in ("", model.dtype):
-        warnings.warn(
-            f"the run measured {then['model']}, and this model differs in its {part or 'dtype'}; "
-            "its verdict may not hold",
-            stacklevel=1,
+        change = (
+            f"the run measured {then['model']}, and this model differs in its {part or 'dtype'}"
         )
+        if not any(getattr(flags, name) for name in ("model", *kept)):  # nobody asked for another
+            raise ValueError(f"{change}; run eval again, or name it with --model to use it anyway")
+        warnings.warn(f"{change}; its verdict may not hold", stacklevel=1)
     return model

@@ -8,7 +8,7 @@ from typer import Option
 from dllm_fast.cli.evaluate import run_experiments
 from dllm_fast.cli.flags import MachineOptions, route_arguments
 from dllm_fast.cli.options import AllowCode, ModelOptions, TokenBudget
-from dllm_fast.formats.tables import show
+from dllm_fast.formats.tables import Table, show
 
 
 def command(
@@ -45,18 +45,31 @@ def command(
         show(paper.estimate(cells, model.name, model.revision))
         return
 
-    from dllm_fast.analysis.page import publish  # a missing extra must fail before the runs
+    # A missing extra, or a file in the page's place, must fail before the runs.
+    from dllm_fast.analysis.page import check_destinations, publish
     from dllm_fast.evaluation.runs import read_run
     from dllm_fast.evaluation.store import MANIFEST
 
+    page, figures = out / "report.html", out / "figures"
+    check_destinations(page, figures)
     how = {"allow_code_execution": allow_code_execution, "token_budget": token_budget}
     experiments = [cell.experiment(out, route_arguments(machine), seed, **how) for cell in cells]
     if run_experiments(experiments, model):
-        cells = [cell for cell in cells if (out / cell.name / MANIFEST).exists()]
+        unfit = [cell.name for cell in cells if not (out / cell.name / MANIFEST).exists()]
+        cells = [cell for cell in cells if cell.name not in unfit]
         if not cells:
             raise ValueError("no run of the grid fits the model's context")
         runs = [read_run(out / cell.name) for cell in cells]
         main = [run for run, cell in zip(runs, cells, strict=True) if cell.part == paper.MAIN]
         beside = [paper.accuracy_beside_paper(main), paper.ratio_beside_paper(runs)]
-        publish(runs, out / "report.html", out / "figures", "pdf", beside)
-        print(f"Wrote {out / 'report.html'}")
+        cause = "the examples and the answer's masks exceed the model's context"
+        if unfit:
+            rows = [(name,) for name in unfit]
+            beside.append(Table(f"Runs that failed, since {cause}", ("Run",), rows))
+        publish(runs, page, figures, "pdf", beside)
+        print(f"Wrote {page}")
+        if unfit:
+            raise ValueError(
+                f"the page lacks {', '.join(unfit)}, in which {cause}; those runs need a model "
+                "with a longer context, or shorter rows from --data"
+            )

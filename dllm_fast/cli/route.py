@@ -57,7 +57,9 @@ def command(
     if out is not None and as_json:
         raise ValueError("choose --out for plain answers, or --json for whole results")
     file = None if out is None else AnswerFile(out)
-    setup = route_setup(like, context, model, examples, decoding, search, queries)
+    setup = route_setup(
+        like, context, model, examples, decoding, search, queries, query is not None
+    )
     arguments, keys, pairs, load_model = setup
     score = str(arguments.get("score") or Settings.score)
 
@@ -84,7 +86,12 @@ def command(
         else:
             fields = "\n".join(f"{name}: {text}" for name, text in result.fields.items())
             print(printable(fields or result.text, keep="\n\t"), end="\n\n")
-            show(_placements(result, score, arguments.get("gen_length") == "auto"))
+            automatic = arguments.get("gen_length") == "auto"
+            show(_placements(result, score, automatic))
+            if result.winner.finish_reason == "length":
+                cure = "; lengthen the --blank" if result.fields else "; raise --gen-length"
+                cure = "" if automatic or like else cure  # the flag would not help, or is refused
+                print(f"The answer ran out of masks, so it may be cut short{cure}.")
 
 
 def _placements(result: "dllm_fast.RouteResult", score: str, automatic: bool) -> Table:
@@ -97,6 +104,8 @@ def _placements(result: "dllm_fast.RouteResult", score: str, automatic: bool) ->
             value = placement.scores[score]
             bar = (full * round(value * _BAR_WIDTH)).ljust(_BAR_WIDTH, empty)
             text = placement.text if len(placement.text) <= 80 else placement.text[:77] + "..."
+            if placement.finish_reason == "length":
+                text += " [out of masks]"
             rows.append((label, f"{value:.4f} {bar}", text))
         else:
             rows.append((label, "unfinished", ""))

@@ -3,6 +3,7 @@
 import functools
 import os
 import re
+import sys
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from dllm_fast.evaluation.selection import Pairs, Query, Selection, select, warn
 from dllm_fast.formats.rows import listing
 from dllm_fast.models.model import Model
 from dllm_fast.models.tokens import decode, encode
+from dllm_fast.ops.step import MAX_LENGTH
 from dllm_fast.prompts.prompt import answer_lead
 from dllm_fast.prompts.wording import SEPARATOR, split_template, warn_of_unfilled
 from dllm_fast.routing.length import LONGEST
@@ -29,6 +31,7 @@ from dllm_fast.tasks import Row, Task, get_task
 from dllm_fast.tasks.sudoku import with_clues
 
 _SPACED_SYMBOL = re.compile(r" ?([^\w\s]) ?")
+_ENDING = 4  # positions after the longest gold answer, for its end token or stop string
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,7 @@ class Experiment:
     traces: bool  # whether whole traces are stored
     token_budget: int | None
     field: str | None  # the blank that is graded
+    length_given: bool  # whether the user set the length, as a number or by blanks or choices
 
     def examples_of(self, query: Query) -> Pairs:
         return self.selection.examples if query.examples is None else query.examples
@@ -151,11 +155,8 @@ def plan_experiment(
         if task != "sudoku" or source.get("data") is not None:
             raise ValueError("--clues is for generated Sudokus: task sudoku, with no --data")
         benchmark = with_clues(clues)
-    if benchmark.runs_code and grader is None and not allow_code_execution:
-        raise ValueError(
-            f"{task} grades by running the model's code on this machine; "
-            "pass --allow-code-execution to agree"
-        )
+    if grader is None:
+        benchmark.check_consent(allow_code_execution)
     if grader is not None and not callable(grader):
         raise ValueError(f"grader must be a function of a text and a row, got {grader!r:.80}")
     check_int("attention", attention, 0)
@@ -178,8 +179,42 @@ def plan_experiment(
     if options.choices and grader is None and task == "custom":
         _warn_of_unlisted_golds(selection.queries, options.choices)
     return Experiment(
-        benchmark, selection, Path(out), options, attention, grader, traces, token_budget, field
+        task=benchmark,
+        selection=selection,
+        folder=Path(out),
+        options=options,
+        attention=attention,
+        grader=grader,
+        traces=traces,
+        token_budget=token_budget,
+        field=field,
+        length_given=bool("gen_length" in settings or blanks or options.choices),
     )
+
+
+def fitting_length(experiment: Experiment, model: Model) -> int:
+    """Return the default length: the task's own, or more if a gold answer needs more.
+
+    Every row of the data counts, so that a run keeps its length when its sample grows.
+    """
+    plan, first = experiment.plan(model, None), experiment.selection.queries[0]
+    tokenizer, examples = model.tokenizer, experiment.examples_of(first)
+    space = "" if plan.chat else answer_lead(tokenizer, plan.template, examples, first.input)
+    longest = usual = experiment.task.gen_length
+    for gold in experiment.selection.golds:
+        # A token holds at least a byte, apart from a leading space, so short golds are skipped.
+        if len(gold.encode()) + len(space) >= longest:
+            longest = max(longest, len(encode(tokenizer, space + gold)))
+    if longest == usual:
+        return usual
+    room = min(MAX_LENGTH, (model.max_length or sys.maxsize) - plan.prompt.length)
+    if longest + _ENDING > room:
+        raise ValueError(
+            f"the longest gold answer has {longest:,} tokens, and there is room for "
+            f"{room - _ENDING:,} after the examples; drop that row, use fewer --shots, or choose "
+            "a --gen-length that cuts such answers"
+        )
+    return longest + _ENDING
 
 
 def _warn_of_unlisted_golds(queries: list[Query], choices: Sequence[str]) -> None:

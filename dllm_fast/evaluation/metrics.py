@@ -260,6 +260,7 @@ def summarize(run: Results) -> Json:
         "data": run.manifest["data"]["source"],
         "queries": run.manifest["queries"],
         "scored": len(records),
+        "out_of_masks": sum(winner(r).get("finish_reason") == "length" for r in records),
         "failed": [{"id": r["id"], "error": r.get("error")} for r in run.records if "error" in r],
         "accuracy": accuracy,
         "interval": {method: wilson(value, len(records)) for method, value in accuracy.items()},

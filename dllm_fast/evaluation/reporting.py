@@ -101,6 +101,11 @@ def _notes(summary: Json) -> Iterator[str]:
     yield "; ".join(counts) + "."
     for failure in failed[:_FAILURES_SHOWN]:
         yield "Query {id} failed: {error}".format(**failure)
+    if cut := summary["out_of_masks"]:
+        yield (
+            f"{cut:,} of the chosen answers ran out of masks, so they may be cut short; they are "
+            "graded as they stand."
+        )
 
     yield _settings_note(summary)
     if summary["shots"] and scored:

@@ -15,7 +15,7 @@ from dllm_fast import environment
 from dllm_fast.declare import function_name
 from dllm_fast.decoding.sampler import SHORTCUTS, given_values
 from dllm_fast.evaluation import schema, store
-from dllm_fast.evaluation.experiment import Experiment, warn_of_unreachable_golds
+from dllm_fast.evaluation.experiment import Experiment, fitting_length, warn_of_unreachable_golds
 from dllm_fast.evaluation.recording import records
 from dllm_fast.evaluation.schema import Json, Manifest, QueryRecord, is_scored, winner
 from dllm_fast.models.identity import differing_part
@@ -71,6 +71,9 @@ def evaluate(
 
     with ExitStack() as stack:
         on_rank_0(lambda: stack.enter_context(store.sole_writer(experiment.folder)))
+        if not experiment.length_given:
+            length = on_rank_0(lambda: fitting_length(experiment, load()))
+            experiment = _with_options(experiment, gen_length=length)
         if experiment.options.fast:
             shortcuts = on_rank_0(lambda: _shortcuts_of_run(experiment, load))
             experiment = _with_shortcuts(experiment, shortcuts)
@@ -102,6 +105,10 @@ def _shortcuts_of_run(experiment: Experiment, load: Callable[[], Model]) -> Json
 def _with_shortcuts(experiment: Experiment, shortcuts: Json) -> Experiment:
     """Return the experiment with its shortcuts given, so that `fast` can't vary them by query."""
     given = from_flat(given_values(experiment.options.sampler) | shortcuts)
+    return _with_options(experiment, **given)
+
+
+def _with_options(experiment: Experiment, **given: Any) -> Experiment:
     return dataclasses.replace(experiment, options=dataclasses.replace(experiment.options, **given))
 
 
@@ -224,9 +231,13 @@ def _refuse_other_run(folder: Path, stored: Manifest, manifest: Manifest) -> Non
 def _identity(manifest: Manifest) -> Json:
     """Return what a resumed run must share with the stored run, apart from its model.
 
-    The data is identified by its content, and not by its name.
+    The data is identified by its content, and not by its name. A schema and blanks become text,
+    since the order of their keys shapes the answers.
     """
     settings = {k: v for k, v in manifest["settings"].items() if k not in ("model", "fingerprint")}
+    settings |= {
+        name: json.dumps(settings[name]) for name in ("schema", "blanks") if settings[name]
+    }
     return settings | {"data": manifest["data"]["digest"], "examples": manifest["examples"]}
 
 

@@ -265,7 +265,8 @@ def evaluate(
         attention: Record attention flow for this many of the queries.
         traces: Store each placement's whole trace and tokens, for the `scores` of `read_run`.
         token_budget: Queries share a pass up to this many tokens, as in `route_many`.
-        settings: The settings of `route`. The wording and the length default to the task's.
+        settings: The settings of `route`. The wording defaults to the task's. So does the
+            length, unless a gold answer needs more.
 
     >>> import tempfile, dllm_fast
     >>> model = dllm_fast.load("tests/fixtures/tiny-llada", "cpu")

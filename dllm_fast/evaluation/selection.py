@@ -169,6 +169,7 @@ class Selection:
     pool: Pairs  # the rows whose classes the examples should cover
     own_digest: str | None  # a digest of the examples that the rows bring, if any are used
     keys: tuple[str, str]
+    golds: frozenset[str]  # of every row, in the sample or not
 
 
 def select(
@@ -265,6 +266,7 @@ def select(
         pool=[(row.input, row.gold) for row in (shown if examples is None else table).rows],
         own_digest=_digest(own)[:16] if any(own) else None,
         keys=keys,
+        golds=frozenset(row.gold for row in rows),
     )
 
 

@@ -128,7 +128,8 @@ class AnswerFile:
         has_answers = len(lines) > 1
         self._keep_journal = has_answers
         self._written = False
-        differing = [key for key in stored | command if stored.get(key) != command.get(key)]
+        # Values are compared as text, since the order of a schema's keys shapes the answers.
+        differing = [k for k in stored | command if _line(stored.get(k)) != _line(command.get(k))]
         if has_answers and not differing:
             if self._suffix in _AT_ONCE and _has_content(self.path):
                 self._written = _written_line(self.path.read_bytes()) in lines

@@ -1,8 +1,23 @@
-"""Writes a file whole or not at all."""
+"""Writes a file whole or not at all, and keeps a command from replacing a user's own file."""
 
 import os
+import re
 import shutil
 from pathlib import Path
+
+_LARGEST_HEAD = 2**24  # bytes that are read to recognise a file
+
+
+def check_replaceable(path: str | os.PathLike[str], signature: bytes, kind: str) -> None:
+    """Refuse a file that has content, unless it starts with a match of the pattern `signature`."""
+    if os.path.isfile(path):
+        with open(path, "rb") as file:
+            head = file.read(_LARGEST_HEAD)
+        if head and not re.match(signature, head, re.DOTALL):
+            raise ValueError(
+                f"{os.fspath(path)} exists and is no {kind} that dllm-fast wrote; move it away, or "
+                "choose another name"
+            )
 
 
 def write_whole(path: str | os.PathLike[str], content: str | bytes, writer: str = "") -> None:

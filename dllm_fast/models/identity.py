@@ -7,18 +7,26 @@ the model's answers. Runs and calibrations of format version 1 hold the first di
 import hashlib
 import json
 import re
+import zipfile
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 from dllm_fast.models.tokens import encode
 
 _SAMPLES = 256
+_PIECES, _PIECE = 32, 1024  # the samples of one tensor in a file, and the bytes of each
 _PART = re.compile(r"\+(\w+):(\w+)")
 _UNKNOWN_TO_VERSION_1 = ("config", "tokenizer", "files")
+# Earlier releases didn't record these, so each is compared only if both fingerprints have it.
+_LATER = ("tensors", "adapter_tensors", "ends")
 # What a message calls a part, where that is not the part's own name.
 _PART_NAMES = {
     "files": "weights",
+    "tensors": "weights",
+    "adapter_tensors": "adapter",
+    "ends": "end tokens",
     "rounding": "w8a8 rounding, which depends on the release and on whether the CPU has VNNI",
 }
 # Saving a model again rewrites these, and none changes an answer. The dtype has its own check.
@@ -47,6 +55,42 @@ def of_files(paths: Iterable[Path]) -> str:
                 yield file.read(4096)
 
     return _digest(chunk for path in sorted(paths) for chunk in samples(path))
+
+
+def of_tensors(paths: Iterable[Path]) -> str:
+    """Return a digest of 32 KiB from each tensor in the files, which is all of a small tensor.
+
+    `of_files` can miss a tensor that lies between two of its samples.
+    """
+
+    def samples(path: Path) -> Iterator[bytes]:
+        with path.open("rb", buffering=0) as file:
+            for start, stop in pairwise(_boundaries(path)):
+                count = min(_PIECES, -((start - stop) // _PIECE))
+                size = min(_PIECE, stop - start)
+                for piece in range(count):  # the first and the last piece touch the tensor's ends
+                    file.seek(start + piece * (stop - start - size) // max(1, count - 1))
+                    yield file.read(size)
+
+    return _digest(chunk for path in sorted(paths) for chunk in samples(path))
+
+
+def _boundaries(path: Path) -> list[int]:
+    """Return the offset at which each tensor of a weight file starts, and then the file's size."""
+    size = path.stat().st_size
+    starts: Iterable[int]
+    if path.suffix == ".safetensors":
+        with path.open("rb") as file:
+            length = int.from_bytes(file.read(8), "little")
+            header = json.loads(file.read(length))
+        header.pop("__metadata__", None)
+        starts = (8 + length + entry["data_offsets"][0] for entry in header.values())
+    elif zipfile.is_zipfile(path):  # torch.save gives each tensor a member of its own
+        with zipfile.ZipFile(path) as archive:
+            starts = [member.header_offset for member in archive.infolist()]
+    else:  # the format of torch before 1.6 has no index, so no part of it can be skipped
+        starts = range(0, size, _PIECES * _PIECE)
+    return sorted({*starts, size})
 
 
 def of_folder(folder: Path, read: Iterable[Path]) -> str:
@@ -118,5 +162,6 @@ def differing_part(stored_name: str, stored: str, name: str, given: str) -> str 
         if then["weights"] == of_files([]) and stored_name != name:  # version 1 saw no file
             return "name"
         now = {key: value for key, value in now.items() if key not in _UNKNOWN_TO_VERSION_1}
-    first = next((key for key in then | now if then.get(key) != now.get(key)), None)
+    compared = [key for key in then | now if key not in _LATER or (key in then and key in now)]
+    first = next((key for key in compared if then.get(key) != now.get(key)), None)
     return first and _PART_NAMES.get(first, first)

@@ -21,7 +21,7 @@ from typing import Any, Protocol, Self
 
 from dllm_fast.checks import check_choice, check_real
 from dllm_fast.decoding.scores import SCORES, best
-from dllm_fast.formats.files import write_whole
+from dllm_fast.formats.files import check_replaceable, write_whole
 from dllm_fast.models.identity import differing_part
 from dllm_fast.search.base import Conditions, Rounds, Scoreboard, Search
 from dllm_fast.search.replay import Histories, Replay
@@ -97,6 +97,8 @@ class Calibration(Search):
         return {"format": FORMAT, "version": VERSION, **dataclasses.asdict(self)}
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the calibration to `path`. The only file that it replaces is a calibration."""
+        check_destination(path)
         text = json.dumps(self.to_dict(), indent=1, default=lambda number: number.item())  # numpy's
         write_whole(path, text + "\n")
 
@@ -117,6 +119,11 @@ class Calibration(Search):
         except (KeyError, TypeError, ValueError) as error:
             cause = f"it has no {error}" if isinstance(error, KeyError) else error
             raise ValueError(f"{os.fspath(path)} is no usable calibration: {cause}") from error
+
+
+def check_destination(path: str | os.PathLike[str]) -> None:
+    """Refuse to save a calibration over any other kind of file."""
+    check_replaceable(path, rb'\{\s*"format": "%b"' % FORMAT.encode(), "calibration")
 
 
 def _comparable(conditions: Conditions) -> dict[str, object]:

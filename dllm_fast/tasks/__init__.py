@@ -24,15 +24,18 @@ def get_task(name: str) -> Task:
     return TASKS[name]
 
 
-def grade(task: str, text: str, row: Row) -> bool:
+def grade(task: str, text: str, row: Row, *, allow_code_execution: bool = False) -> bool:
     """Return whether `text` is a right answer to `row`, which has the data set's own columns.
 
     No `text` makes this raise or hang; a row without a usable gold is a ValueError.
-    For "mbpp" it runs `text` as a program, under limits that are no security boundary.
+    "mbpp" runs `text` as a program, under limits that are no security boundary, so it needs
+    `allow_code_execution=True`.
 
     >>> grade("gsm8k", "She makes $1,200.", {"answer": "12 * 100 = 1200 #### 1200"})
     True
     >>> grade("countdown", "44-15=29,79-29=50", {"input": "15,44,79,50"})
     True
     """
-    return get_task(task).grade(text, row)
+    benchmark = get_task(task)
+    benchmark.check_consent(allow_code_execution)
+    return benchmark.grade(text, row)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from itertools import count
 from typing import Any, Self, TypeVar
 
+from dllm_fast.checks import check_bool
 from dllm_fast.extras import require
 from dllm_fast.formats.rows import missing
 
@@ -91,6 +92,15 @@ class Task(ABC):
         _, output_key = self.columns
         if not self.grade(output, row):
             raise ValueError(f"the row's own {output_key!r} is not a right answer to it")
+
+    def check_consent(self, allow_code_execution: bool) -> None:
+        """Raise ValueError if grading would run a model's code, and the user has not agreed."""
+        check_bool("allow_code_execution", allow_code_execution)
+        if self.runs_code and not allow_code_execution:
+            raise ValueError(
+                f"{self.name} grades by running the model's code on this machine; to agree, "
+                "pass --allow-code-execution (allow_code_execution=True in Python)"
+            )
 
     @abstractmethod
     def grade(self, text: str, row: Row) -> bool:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import matplotlib
 import pytest
+from matplotlib.figure import Figure
 from typer.testing import CliRunner
 
 from dllm_fast.analysis.page import MOST_DISAGREEMENTS, publish
@@ -124,6 +125,20 @@ def test_the_users_matplotlib_settings_are_neither_used_nor_changed(tmp_path):
         assert matplotlib.rcParams.copy() == before
     publish([small_run()], tmp_path / "plain.html")
     assert (tmp_path / "theirs.html").read_bytes() == (tmp_path / "plain.html").read_bytes()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fmt", ["png", "pdf"])
+def test_only_our_own_figures_are_replaced(tmp_path, fmt):
+    for _ in range(2):
+        publish([small_run()], None, tmp_path, fmt)
+    first, second = sorted(tmp_path.iterdir())
+    first.unlink()
+    Figure().savefig(second)
+    mine = second.read_bytes()
+    with pytest.raises(ValueError, match="exists and is no figure that dllm-fast wrote"):
+        publish([small_run()], tmp_path / "page.html", tmp_path, fmt)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == {second: mine}
 
 
 def test_unusable_destinations_are_refused(tmp_path):

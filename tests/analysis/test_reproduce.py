@@ -110,6 +110,18 @@ def test_a_second_call_does_only_what_is_missing(whole, files, tmp_path):
     assert all(path.read_bytes() == content for path, content in untouched.items())
 
 
+@pytest.mark.slow
+def test_a_run_that_does_not_fit_is_named_on_the_page_and_fails_the_command(
+    files, tmp_path, monkeypatch
+):
+    cells = [paper.Cell(paper.MAIN, "countdown", files["countdown"], 1, n) for n in (1, 4000)]
+    monkeypatch.setattr(paper, "plan", lambda *_: cells)
+    monkeypatch.setattr("dllm_fast.analysis.page.charts", lambda runs: [])
+    with pytest.raises(ValueError, match=f"the page lacks {cells[1].name}, in which"):
+        run_command(*quick(files, tmp_path, ["countdown"]))
+    assert f"<td>{cells[1].name}</td>" in (tmp_path / "report.html").read_text(encoding="utf-8")
+
+
 def drawing_nothing():
     Chart.render = lambda chart, fmt: b""  # `whole` draws them
 

@@ -84,3 +84,12 @@ def test_a_model_that_was_built_in_python_is_asked_for(cli, tmp_path):
     evaluate(dataclasses.replace(tiny(), name="", loading={}), out=tmp_path, **SMALL)
     assert "name" not in read_run(tmp_path).manifest["loading"]
     cli("route", "x", "--like", tmp_path, error="was built in Python; name one with --model")
+
+
+def test_a_model_that_changed_in_its_place_is_used_only_if_it_is_named():
+    run = make_run([[True]], fingerprint="f0")
+    run.manifest["loading"] = {"name": str(FIXTURES / "tiny-llada")}
+    with pytest.raises(ValueError, match=r"differs in its weights.*--model to use it anyway"):
+        same_model(run, ModelOptions(device="cpu"))
+    with pytest.warns(UserWarning, match="its verdict may not hold"):
+        same_model(run, ModelOptions(model=str(FIXTURES / "tiny-llada"), device="cpu"))

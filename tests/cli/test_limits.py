@@ -3,8 +3,10 @@
 import io
 import json
 import resource
+import shutil
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -118,7 +120,8 @@ def test_traces_that_cannot_fit_are_refused_before_they_are_allocated(monkeypatc
 )
 def test_a_full_disk_keeps_the_old_file(cli, monkeypatch, tmp_path, name, command):
     monkeypatch.setattr("dllm_fast.analysis.page.charts", lambda runs: [])
-    (path := tmp_path / name).write_text("dllm-fast calibration")
+    cli(*command, path := tmp_path / name)
+    path.write_text(old := path.read_text() + "\n")
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (500, limits[1]))
     try:
@@ -126,7 +129,45 @@ def test_a_full_disk_keeps_the_old_file(cli, monkeypatch, tmp_path, name, comman
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert list(tmp_path.iterdir()) == [path]
-    assert path.read_text() == "dllm-fast calibration"
+    assert path.read_text() == old
+
+
+@pytest.mark.parametrize(
+    ("name", "command", "out"),
+    [
+        ("a.json", ["calibrate", "--run", STORED, "--out"], "a.json"),
+        ("a.html", ["report", STORED, "--html"], "a.html"),
+        ("report.html", ["reproduce", "--model=absent", "--tasks=sudoku", "--out"], ""),
+        ("manifest.json", ["eval", "cipher", "--limit=1", *MODEL, "--out"], ""),
+        ("records-0.jsonl", ["eval", "cipher", "--limit=1", *MODEL, "--out"], ""),
+    ],
+)
+def test_no_command_replaces_a_file_of_the_users(cli, tmp_path, name, command, out):
+    notes = '{"notes": "on my dllm-fast calibration and my dllm-fast report"}'
+    (tmp_path / name).write_text(notes)
+    cli(*command, tmp_path / out, error=str(tmp_path))
+    assert (tmp_path / name).read_text() == notes
+
+
+def test_a_calibration_is_saved_over_a_calibration_and_nothing_else(tmp_path):
+    old = shutil.copy(STORED.with_name("calibration-v1.json"), tmp_path / "old.json")
+    calibration = dllm_fast.Calibration.load(STORED.with_name("calibration-v3.json"))
+    calibration.save(old)
+    assert dllm_fast.Calibration.load(old) == calibration
+    (mine := tmp_path / "mine.json").write_text("{}")
+    with pytest.raises(ValueError, match="exists and is no calibration"):
+        calibration.save(mine)
+    assert mine.read_text() == "{}"
+
+
+def test_route_marks_an_answer_that_ran_out_of_masks(cli, monkeypatch):
+    ids = tiny().tokenizer.encode("777", add_special_tokens=False)
+    for name, tokens in (("cut", ids), ("whole", [*ids, tiny().eos_ids[0]])):
+        monkeypatch.setattr(dllm_fast, "load", Mock(return_value=saying(tiny(), tokens)))
+        shown = cli("route", "q", "--model", f"saying {name}", "--gen-length", len(tokens))
+        assert shown.startswith("777\n")
+        marks = "777 [out of masks]", "may be cut short; raise --gen-length"
+        assert [mark in shown for mark in marks] == [name == "cut"] * 2
 
 
 def test_a_file_that_is_written_again_keeps_its_link_and_its_mode(tmp_path):

@@ -10,6 +10,7 @@ from dllm_fast import route
 from dllm_fast.decoding.scores import SCORES
 from dllm_fast.evaluation import read_run
 from dllm_fast.evaluation.metrics import routed
+from dllm_fast.formats.answers import AnswerFile
 from tests.support import MODEL, jsonl, tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore::dllm_fast.decoding.shapes.Mismatch")
@@ -73,3 +74,18 @@ def test_a_run_scores_and_picks_as_route_does(cli, tmp_path):
     assert picks == [record["position"] for record in run.records]
     like = run.like() | {"positions": None, "score": "average", "vote": None}
     assert route(tiny(), run.records[0]["input"], **like).position == picks[0]
+
+
+@pytest.mark.parametrize("command", ["eval", "route"])
+def test_a_schema_with_its_keys_in_another_order_is_not_resumed(
+    cli, tmp_path, monkeypatch, command
+):
+    data = jsonl(tmp_path / "d.jsonl", [{"input": x, "output": "{}"} for x in "ab"])
+    flags = ["custom", "--data", data, "--shots=0", "--out", tmp_path / "run"]
+    if command == "route":  # the journal stays, as if the command had been killed
+        flags = ["--queries", data, "--out", tmp_path / "out.csv"]
+        monkeypatch.setattr(AnswerFile, "_remove_spent_journal", lambda self: None)
+    for keys, error in (("ab", None), ("ab", None), ("ba", "schema")):
+        schema = {"type": "object", "properties": dict.fromkeys(keys, SCHEMA), "required": ["a"]}
+        path = jsonl(tmp_path / "s.json", [schema])
+        cli(command, *flags, *MODEL, "--schema", path, error=error)

@@ -1,5 +1,6 @@
 """A user's own examples, grader, scores, vote and choices, from Python and from the command."""
 
+import dataclasses
 import json
 import warnings
 
@@ -213,3 +214,29 @@ def test_a_run_with_no_examples_is_a_baseline_everywhere(cli, tmp_path):
     assert route(tiny(), "0 + 0", **run.like()).text == run.records[0]["placements"][0]["text"]
     calibration = json.loads(cli("calibrate", "--run", tmp_path, "--coverage=0.5", "--json"))
     assert {tradeoff["agreement"] for tradeoff in calibration["tradeoffs"]} == {1}
+
+
+@pytest.mark.filterwarnings("ignore:.*gold answers don't fit")
+def test_the_default_length_fits_every_gold_and_a_given_length_wins(tmp_path):
+    seven, end = tiny().tokenizer.convert_tokens_to_ids("7"), tiny().eos_ids[0]
+
+    def forward(ids, positions):  # forty sevens, and then the end
+        said = torch.where(positions - positions[:, :1] < 40, seven, end)
+        return 20.0 * torch.nn.functional.one_hot(said, 448)
+
+    model = dataclasses.replace(tiny(), forward=forward)
+    data = [(str(n), "7" * n) for n in (1, 2, 3, 40)]
+
+    def run(name, **changes):
+        how = dict(data=data, shots=0, steps=2, template="{input}={output}") | changes
+        return evaluate(model, out=tmp_path / name, **how)
+
+    assert run("short", data=data[:3]).settings["gen_length"] == 32
+    assert run("fit", limit=1).settings["gen_length"] == 44
+    grown = run("fit").summary()
+    assert (grown["accuracy"]["Vanilla"], grown["out_of_masks"]) == (1 / 4, 0)
+    cut = run("cut", gen_length=32).summary()
+    assert (cut["gen_length"], cut["accuracy"]["Vanilla"], cut["out_of_masks"]) == (32, 0, 4)
+    assert "4 of the chosen answers ran out of masks" in " ".join(accuracy_table(cut).notes)
+    with pytest.raises(ValueError, match="the longest gold answer has 9,000 tokens"):
+        run("endless", data=[("1", "7" * 9000)])

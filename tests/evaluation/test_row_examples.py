@@ -77,6 +77,7 @@ def test_like_says_that_it_has_no_examples_and_uses_each_new_rows(cli, tmp_path)
     with pytest.warns(UserWarning, match="give each 2 of its own"):
         like = read_run(tmp_path / "run").like()
     assert (like["examples"], like["positions"]) == ([], [-1])
+    cli("route", "q", "--like", tmp_path / "run", error="give this query 2 with --examples")
     lines = cli("route", "--like", tmp_path / "run", "--queries", data).splitlines()
     stored = [record["placements"][2]["text"] for record in read_run(tmp_path / "run").records]
     assert [json.loads(line)["text"] for line in lines] == stored

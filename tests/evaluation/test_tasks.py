@@ -3,6 +3,7 @@ import random
 import re
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import permutations, product
 
 import pytest
@@ -11,6 +12,8 @@ from dllm_fast.evaluation import grade
 from dllm_fast.tasks import TASKS, get_task
 from dllm_fast.tasks.math_judge import Judge
 from tests.support import DATA, needs_data
+
+grade_code = partial(grade, "mbpp", allow_code_execution=True)
 
 GRID = "1234\n3412\n2143\n4321"
 ROWS = {
@@ -69,7 +72,7 @@ def test_garbage_is_wrong_and_never_raises_in_any_thread(name):
 
     def judge(text):
         assert isinstance(TASKS[name].extract(text), str | None)
-        return grade(name, text, ROWS[name])
+        return grade(name, text, ROWS[name], allow_code_execution=True)
 
     if name == "math":  # each text that overruns costs seconds; the judge's own test has one
         texts = [text[:60] for text in texts]
@@ -182,8 +185,8 @@ def test_the_math_judge_gives_up_on_a_tower_and_recovers():
     ],
 )
 def test_mbpp_runs_the_tests_from_a_list_or_a_csv_cell(text, right):
-    assert grade("mbpp", text, ROWS["mbpp"]) is right
-    assert grade("mbpp", text, {"test_list": '["assert f(1) == 2"]'}) is right
+    assert grade_code(text, ROWS["mbpp"]) is right
+    assert grade_code(text, {"test_list": '["assert f(1) == 2"]'}) is right
 
 
 @pytest.mark.parametrize(
@@ -220,8 +223,8 @@ def test_sanitized_mbpp_has_a_prompt_and_imports():
     row = {"prompt": "Halve.", "code": "def f(n): return n / 2", "test_imports": ["import math"]}
     row["test_list"] = ["assert math.isclose(f(3), 1.5)"]
     assert TASKS["mbpp"].pair(row)[0].startswith("Halve.\nTests:")
-    assert grade("mbpp", row["code"], row)
-    assert not grade("mbpp", row["code"], row | {"test_imports": []})
+    assert grade_code(row["code"], row)
+    assert not grade_code(row["code"], row | {"test_imports": []})
 
 
 def test_countdown_never_takes_an_operand_for_a_target_that_is_in_the_output():
@@ -232,7 +235,7 @@ def test_countdown_never_takes_an_operand_for_a_target_that_is_in_the_output():
 
 def test_mbpp_sets_up_after_the_solution():
     row = {"test_setup_code": "root = Node()", "test_list": ["assert root.size == 1"]}
-    assert grade("mbpp", "class Node: size = 1", row)
+    assert grade_code("class Node: size = 1", row)
 
 
 def test_mbpp_shows_the_tests_and_plain_line_ends():
@@ -356,5 +359,15 @@ def test_real_mbpp_solutions_are_right_and_damaged_ones_wrong():
     need_setup, define_check = [367, 927], [56, 349, 899, 967]
     for task_id in random.Random(0).sample(sorted(rows), 20) + need_setup + define_check:
         row = rows[task_id]
-        assert grade("mbpp", row["code"], row), task_id
-        assert not grade("mbpp", re.sub(r"\breturn\b", "raise", row["code"]), row), task_id
+        assert grade_code(row["code"], row), task_id
+        assert not grade_code(re.sub(r"\breturn\b", "raise", row["code"]), row), task_id
+
+
+def test_a_models_code_runs_only_with_consent(tmp_path):
+    code = f"open({str(tmp_path / 'ran')!r}, 'w')\ndef f(x): return x + 1"
+    for consent in ({}, {"allow_code_execution": "no"}):
+        with pytest.raises(ValueError, match="allow_code_execution"):
+            grade("mbpp", code, ROWS["mbpp"], **consent)
+    assert not (tmp_path / "ran").exists()
+    assert grade_code(code, ROWS["mbpp"])
+    assert (tmp_path / "ran").exists()

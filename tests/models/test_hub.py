@@ -77,14 +77,21 @@ def test_a_hub_id_is_the_model_of_its_folder(hub, family):
     assert hub.asked == ["config.json"]  # for the branch's commit; the cache knows the rest
 
 
-def test_a_file_that_the_hub_fails_on_is_not_taken_for_absent_in_silence(hub, recwarn):
+def test_a_file_that_the_hub_fails_on_is_not_taken_for_absent(hub, recwarn):
     hub.push("some/model", FIXTURES / "tiny-llada")
     hub.failing = {"merges.txt": 404, "vocab.json": 403}  # as a plain web server has it
     dllm_fast.load("some/model", "cpu")
     assert not recwarn
     hub.failing = {"merges.txt": 507}
-    with pytest.warns(UserWarning, match="no answer for merges.txt of some/model"):
+    with pytest.raises(ValueError, match=r"no answer for its merges\.txt.*HF_HUB_OFFLINE=1"):
         dllm_fast.load("some/model", "cpu")
+
+
+def test_a_cached_adapter_loads_while_the_hub_fails(hub, tmp_path):
+    hub.push("some/adapter", write_adapter(tmp_path / "adapter"))
+    logits = logits_of("some/adapter")
+    hub.failing = dict.fromkeys(hub.asked, 507)
+    assert logits_of("some/adapter").equal(logits)
 
 
 def test_a_repository_with_no_config_is_refused(hub, tmp_path):

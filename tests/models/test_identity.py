@@ -3,15 +3,21 @@
 import copy
 import json
 import shutil
+from functools import partial
 
 import peft
 import pytest
+import torch
+from safetensors.torch import save_file
 
 import dllm_fast
 from dllm_fast import Calibration, Router, calibrate
+from dllm_fast.analysis.grouping import families
+from dllm_fast.cli.like import same_model
 from dllm_fast.cli.options import ModelOptions
-from dllm_fast.evaluation import read_run
-from dllm_fast.models.identity import differing_part, of_files
+from dllm_fast.evaluation import evaluate, read_run
+from dllm_fast.models.identity import differing_part, of_files, of_tensors
+from tests.analysis.runs import make_run
 from tests.scripted import EXAMPLES
 from tests.support import FIXTURES, MODERNBERT, ROOT, small, tiny
 
@@ -44,6 +50,7 @@ def resharded(family, tmp_path):
         ("config.json", dict(rope_theta=1e4), "config"),
         ("tokenizer_config.json", dict(chat_template="{{ messages }}"), "tokenizer"),
         ("tokenizer.json", dict(normalizer={"type": "Lowercase"}), "tokenizer"),
+        ("generation_config.json", dict(eos_token_id=[7]), "end tokens"),
         ("config.json", dict(transformers_version="9.0"), None),
     ],
 )
@@ -75,6 +82,60 @@ def test_shards_of_any_name_count(tmp_path):
         file.write(bytes(8))
     with pytest.raises(ValueError, match="differs in its weights"):
         use(calibration, dllm_fast.load(folder, "cpu"))
+
+
+@pytest.mark.parametrize(
+    ("name", "save"),
+    [
+        ("model.safetensors", save_file),
+        ("pytorch_model.bin", torch.save),
+        ("pytorch_model.bin", partial(torch.save, _use_new_zipfile_serialization=False)),
+    ],
+)
+def test_a_change_to_any_tensor_is_seen(tmp_path, name, save):
+    tensors = {"a": torch.ones(2**20), "b": torch.ones(3), "c": torch.ones(8000)}
+    tensors |= {"d": torch.ones(2**20), "empty": torch.ones(0)}
+
+    def digest():
+        save(tensors, tmp_path / name)
+        return of_tensors([tmp_path / name])
+
+    seen = [digest()]
+    assert digest() == seen[0]
+    for tensor, where in (("a", slice(None)), ("b", 1), ("c", 5432), ("d", slice(None))):
+        tensors[tensor][where] = 2
+        seen.append(digest())
+    assert len(set(seen)) == 5
+
+
+def test_a_tensor_between_the_samples_of_its_file_stops_a_resume(tmp_path):
+    folder = shutil.copytree(ROOT / "dllm_fast/models/pocket", tmp_path / "model")
+    how = dict(limit=1, shots=1, steps=1, out=tmp_path / "run")
+    evaluate(dllm_fast.load(folder, "cpu"), "cipher", **how)
+    path = folder / "model.safetensors"
+    sampled, content = of_files([path]), bytearray(path.read_bytes())
+    start = 8 + int.from_bytes(content[:8], "little")
+    header = json.loads(content[8:start])
+    for name in (name for name in header if "norm" in name):
+        changed = content.copy()
+        changed[start + header[name]["data_offsets"][0]] ^= 1
+        path.write_bytes(changed)
+        if of_files([path]) == sampled:
+            break
+    else:
+        pytest.fail("every norm lies in a sample of the file")
+    with pytest.raises(ValueError, match="differs in its weights"):
+        evaluate(dllm_fast.load(folder, "cpu"), "cipher", **how)
+
+
+@pytest.mark.filterwarnings("error:the run measured")
+def test_an_earlier_releases_run_is_of_the_same_model_as_a_new_one():
+    old = read_run(ROOT / "tests/stored/run-v4")
+    new = same_model(old, ModelOptions(device="cpu")).fingerprint
+    other = new.replace("+tensors:", "+tensors:0")
+    runs = [make_run([[True]], fingerprint=x) for x in (old.settings["fingerprint"], new, new)]
+    assert [len(family) for family in families(runs, ())] == [3]
+    assert len(families([*runs, make_run([[True]], fingerprint=other)], ())) == 2
 
 
 def test_an_adapted_model_differs_from_its_lora_and_not_from_itself():

@@ -16,6 +16,8 @@ from dllm_fast.formats.tables import printable
 
 PLACEMENT = "Placement p (examples before the query)"
 HEAT = "cividis"  # lightness rises with the value, with any colour vision and in grey
+# Matches a PNG or a PDF whose metadata say that `Chart.render` made it.
+SIGNATURE = rb"\x89PNG.*?Software\x00dllm-fast|%PDF.*?/Creator \(dllm-fast\)"
 
 # Okabe and Ito's colours. The three lengths are coprime, so 105 series in a row all differ.
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#000000", "#CC79A7", "#E69F00", "#56B4E9")
@@ -46,7 +48,8 @@ class Chart:
 
     def render(self, fmt: str) -> bytes:
         out = io.BytesIO()
-        self.figure.savefig(out, format=fmt)
+        field = "Creator" if fmt == "pdf" else "Software"
+        self.figure.savefig(out, format=fmt, metadata={field: "dllm-fast"})
         self.figure.set_layout_engine("none")  # laid out once, for every format
         return out.getvalue()
 

@@ -4,8 +4,10 @@ import dataclasses
 import json
 import re
 import warnings
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from dllm_fast.models.model import FAMILIES, Model
 from dllm_fast.models.tokens import Ids, unspelled
@@ -59,6 +61,14 @@ def _cue(text: str) -> str | None:
     return newline + line if earlier else None
 
 
+def _without_own_lines(text: str, doc: object) -> str:
+    """Join the lines of each field of the query's document, since they are no sign of examples."""
+    for value in doc.values() if isinstance(doc, Mapping) else ():
+        if isinstance(value, str) and "\n" in (value := value.strip()):
+            text = text.replace(value, " ".join(value.split()))
+    return text.strip()
+
+
 class ScoredContext(NamedTuple):
     """A tokenized context, and the ids of the continuations that are scored after it."""
 
@@ -76,6 +86,25 @@ class ContextParser:
     marker: str
     separator: str
     last_only: bool  # the query stays last, so examples that aren't found do no harm
+    may_cut: bool = False  # the user gave `max_length`, so a long context may lose its start
+
+    def check_found(self, requests: Iterable[Any]) -> None:
+        """Raise if a request's context may hold examples that can't be found, and so not routed.
+
+        The harness doesn't say how many examples it gave. A context in which none is found passes
+        only if its text shows that it has none.
+        """
+        unsplit = defaultdict[tuple[str, bool], list[str]](list)  # by task, and by being a chat
+        for request in () if self.last_only else requests:
+            context, doc = request.args[0], getattr(request, "doc", None)
+            if text := self._if_unsplit(context):
+                task = getattr(request, "task_name", ""), context.startswith(_CHAT)
+                unsplit[task].append(_without_own_lines(text, doc))
+        for (_, is_chat), texts in unsplit.items():
+            same_ending = len(set(map(_cue, texts))) == 1
+            for text in texts:
+                if not self._is_zero_shot(text, same_ending):
+                    raise self._unroutable(text, is_chat)
 
     def prompt(self, context: str, stop: list[str], gen_length: int) -> tuple[Prompt, list[str]]:
         """Return a prompt that leaves room for the answer, and the output of each example."""
@@ -100,8 +129,6 @@ class ContextParser:
         """Return the prompt, its opening without the description, and the examples' outputs."""
         model = self.model
         description, examples, query = split_context(context, self.marker, self.separator)
-        if context and not (examples or self.last_only):
-            self._check_zero_shot(context)
         # Each example's answer follows the word that ends the query, such as "Answer: ".
         cue = query[len(query.rstrip()) - len("".join(query.split()[-1:])) :]
         pairs = [("", example.partition(cue)[2]) for example in examples if cue]
@@ -130,50 +157,44 @@ class ContextParser:
             lambda x, y: ids.another(x + y + tail), (head, output), self.model.mask_id
         )
 
-    def _signs_of_examples(self, text: str) -> tuple[int, bool]:
-        """Return how many lines the marker opens, and whether the last line opens an earlier line.
+    def _if_unsplit(self, context: str) -> str:
+        """Return a context in which no example is found, or a chat's only question, or else ""."""
+        if not context.startswith(_CHAT):
+            return "" if split_context(context, self.marker, self.separator)[1] else context
+        (messages,) = json.loads(context).values()
+        asked = [message["content"] for message in messages if message["role"] == "user"]
+        return asked[0] if len(asked) == 1 else ""
 
-        The harness doesn't say how many examples it gave, but examples start and end as the query
-        does.
+    def _is_zero_shot(self, text: str, same_ending: bool) -> bool:
+        """Return whether `text` is one line, or shows a part of the task's template just once.
+
+        Each example would repeat that part: the marker, or a last line such as "Answer:". A last
+        line is the template's if all the task's contexts have the `same_ending`, and if it is not
+        the whole of the last paragraph.
         """
         marks = self.marker and re.findall(f"^{re.escape(self.marker)}", text, re.MULTILINE)
-        cue = _cue(text)
-        return len(marks), cue is not None and text.count(cue) > 1
+        if (cue := _cue(text)) is None:
+            return True
+        if len(marks) > 1 or f"\n{text}".count(cue) > 1:
+            return False
+        return bool(marks) or (same_ending and "\n" in text.rpartition(self.separator)[2])
 
-    def _check_zero_shot(self, context: str) -> None:
-        marks, repeats = self._signs_of_examples(context)
-        absent = f"no line of the context starts with the marker {self.marker!r}"
-        cure = "set marker= to the text that starts each example, or to nothing if they share none"
-        if self.marker and not marks and repeats and self.separator in context.rstrip():
-            raise ValueError(
-                f"{absent}, yet it seems to hold examples; {cure}, or positions=-1 to keep the "
-                f"query last. The context ends with {context[-80:]!r}"
+    def _unroutable(self, text: str, is_chat: bool) -> ValueError:
+        cause = (
+            f"a context may hold examples, but the marker {self.marker!r} and the separator "
+            f"{self.separator!r} find none, so its query can't be routed; set marker= to the "
+            "text that starts each example, or to nothing if they share none, and separator= "
+            "to the task's fewshot_delimiter, with \\n for a newline"
+        )
+        if is_chat:
+            cause = (
+                "examples may share the query's turn of the chat, so it can't be routed; pass "
+                "--fewshot_as_multiturn true"
             )
-        if marks > 1 or repeats:
-            warnings.warn(
-                f"some contexts seem to hold examples, but none was found by the marker "
-                f"{self.marker!r} and the separator {self.separator!r}, so their query stays last "
-                "and is not routed; set separator= to the task's fewshot_delimiter, with \\n for a "
-                f"newline, and {cure}",
-                stacklevel=1,
-            )
-        elif self.marker and not marks:
-            warnings.warn(
-                f"{absent}, so it runs zero-shot; if it has examples, {cure}", stacklevel=1
-            )
-
-    def _check_one_turn(self, query: str) -> None:
-        cure = "pass --fewshot_as_multiturn true, or positions=-1 to keep the query last"
-        if self.marker and split_context(query, self.marker, self.separator)[1]:
-            raise ValueError(
-                f"the examples share the query's turn of the chat, so it can't be routed; {cure}"
-            )
-        marks, repeats = self._signs_of_examples(query)
-        if marks > 1 or repeats:
-            warnings.warn(
-                f"examples seem to share the query's turn of the chat, so it is not routed; {cure}",
-                stacklevel=1,
-            )
+        return ValueError(
+            f"{cause}. For a zero-shot task, or to keep the query last, give positions=-1. The "
+            f"context ends with {text[-80:]!r}"
+        )
 
     def _chat(self, context: str) -> tuple[Prompt, tuple[int, ...], list[str]]:
         """Return what `_plain` does, for a context that `pack_chat` made."""
@@ -185,8 +206,6 @@ class ContextParser:
         instruction = texts.pop(0) if roles.startswith("system") else ""
         begun = texts.pop() if roles.endswith("assistant ") else ""  # the task's gen_prefix
         query, pairs = texts.pop(), list(zip(texts[::2], texts[1::2], strict=True))
-        if not (pairs or self.last_only):
-            self._check_one_turn(query)
         prompt = Prompt(**chat_fields(self.model, query, pairs, instruction))
         bare = Prompt(**chat_fields(self.model, query, [], "")) if instruction else prompt
         bare_opening = min(tuple(bare.opening), tuple(prompt.opening), key=len)
@@ -207,23 +226,25 @@ class ContextParser:
                 f"an answer of {gen_length:,} tokens leaves no room for a query in the model's "
                 f"{limit:,}; lower gen_length or the task's max_gen_toks"
             )
-        warnings.warn(
-            f"some contexts leave no room for the answer in the model's {limit:,} tokens, so they "
-            "lose their earliest examples and, if that is not enough, the start of their text",
-            stacklevel=1,
-        )
+        if not self.may_cut:
+            raise PromptTooLong(
+                f"a context of {prompt.length:,} tokens and an answer of {gen_length:,} exceed the "
+                f"model's {limit:,}; lower --num_fewshot or gen_length, or give max_length={limit} "
+                "to cut the start of such contexts"
+            )
         query = prompt.query[max(0, excess) :]
         return dataclasses.replace(prompt, query=query, examples=examples, opening=opening)
 
 
 def _check_continuations(model: Model, texts: list[str], ids: list[tuple[int, ...]]) -> None:
-    """Refuse an empty continuation. Others only warn, so one odd document can't end a benchmark."""
+    """Refuse a continuation that has no likelihood, since the tokenizer can't spell it."""
     if () in ids:
         raise ValueError(f"the continuation {texts[ids.index(())]!r} is empty: it has no token")
-    if any(model.tokenizer.unk_token_id in own for own in ids):
-        warnings.warn(
-            "some continuations hold the unknown token, which is scored in place of their text",
-            stacklevel=1,
-        )
+    for text, own in zip(texts, ids, strict=True):
+        if model.tokenizer.unk_token_id in own:
+            raise ValueError(
+                f"the continuation {text!r:.80} has a character that this tokenizer doesn't know, "
+                "so it can't be scored; use a model whose tokenizer can spell the task"
+            )
     if len(set(ids)) < len(set(texts)):
         warnings.warn("some questions have choices with the same tokens, which tie", stacklevel=1)

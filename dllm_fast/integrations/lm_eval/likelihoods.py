@@ -1,6 +1,5 @@
 """The likelihoods that lm-evaluation-harness asks for: a question's choices, or a whole text."""
 
-import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -38,12 +37,12 @@ def multiple_choice(
     plan = resolve(parser.model, fullest, (), options, in_full=True)
     positions = plan.positions
     estimator = Estimator.of(plan, estimator.method, estimator.samples, estimator.greedy)
-    if len(asked) == 1 and len(positions) > 1:
-        warnings.warn(
-            "a lone continuation has no rival to be sure against, so it is not routed: the "
-            "query stands after the examples",
-            stacklevel=1,
+    if len(pairs) == 1 and len(positions) > 1:
+        raise ValueError(
+            "a lone continuation has no rival to be sure against, so this task can't be routed; "
+            "give positions=-1 to keep the query last"
         )
+    if len(asked) == 1:  # the choices are all the same, so they tie at every placement
         positions = positions[-1:]
 
     def candidates(position: int) -> Iterator[Candidate]:

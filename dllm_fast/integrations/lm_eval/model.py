@@ -4,7 +4,6 @@ import atexit
 import dataclasses
 import inspect
 import json
-import warnings
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
 from typing import Any
@@ -50,6 +49,12 @@ from lm_eval.models.utils import normalize_gen_kwargs  # noqa: E402
 from tqdm import tqdm  # noqa: E402
 
 _GENERATION = {"until", "max_gen_toks", "do_sample", "temperature", "top_p", "top_k"}
+# We follow no other generation setting, so each must be None or have a value that changes nothing.
+_NEUTRAL = {
+    **dict.fromkeys(("num_beams", "num_return_sequences", "repetition_penalty"), 1),
+    **dict.fromkeys(("min_p", "min_new_tokens", "presence_penalty", "frequency_penalty"), 0),
+    **dict.fromkeys(("use_cache", "skip_special_tokens"), True),
+}
 _WINDOW = 2048  # tokens of a perplexity's row, for a model that states no length
 _REPEAT = 2**64  # between the seeds of a request's repeats, so that they meet no other run's
 
@@ -82,7 +87,8 @@ class RoutedLM(LM):
         method: How a likelihood is found, as for `log_likelihood`.
         samples: As for `log_likelihood`.
         is_check_greedy: False calls no continuation greedy, which saves a sampled bound some rows.
-        max_length: Lowers the model's limit on a row, and sets the windows of a perplexity.
+        max_length: Lowers the model's limit on a row, and sets the windows of a perplexity. Given
+            this, a context that is too long loses its start. Otherwise that context is an error.
         trust_remote_code: Accepted, as the harness passes it on. No model's code is ever run.
         options: Fields of `Sampler`, and the settings of `route` but those that word a prompt.
             Without a `seed`, draws follow the harness's seed for torch. An `order` may also be a
@@ -166,8 +172,13 @@ class RoutedLM(LM):
             self._window = min(max_length, pretrained.max_length or max_length)
             pretrained = dataclasses.replace(pretrained, max_length=self._window)
         self.model, self._device = pretrained, torch.device(pretrained.device)
-        last_only = self.positions == [-1]
-        self._parser = ContextParser(self.model, unescape(marker), unescape(separator), last_only)
+        self._parser = ContextParser(
+            self.model,
+            unescape(marker),
+            unescape(separator),
+            last_only=self.positions == [-1],
+            may_cut=max_length is not None,
+        )
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
         seed, repeats = self._seed, Counter[str]()
@@ -180,8 +191,10 @@ class RoutedLM(LM):
             with naming_as_given(self._given):
                 return self._plan(context, generation, own_seed)
 
+        self._parser.check_found(requests)
+        plans = [*map(ask, requests)]  # a request that can't be run fails now, and not hours in
         answers = []
-        jobs = decode_each(self.model, map(ask, requests), self.token_budget)
+        jobs = decode_each(self.model, plans, self.token_budget)
         shown = tqdm(requests, "Routing", disable=disable_tqdm or self.rank > 0)
         for request, job in zip(shown, jobs, strict=True):
             answers.append(self._answer(job))
@@ -195,6 +208,7 @@ class RoutedLM(LM):
 
         The placement that is surest among a question's continuations answers for all of them.
         """
+        self._parser.check_found(requests)
         answers = {}
         options, estimator = self._scoring(self.is_check_greedy)
         questions = defaultdict[object, list[int]](list)
@@ -275,8 +289,12 @@ class RoutedLM(LM):
 
     def _plan(self, context: str, generation: dict[str, Any], seed: int) -> Plan:
         asked = normalize_gen_kwargs(generation)
-        if ignored := sorted(asked.keys() - _GENERATION):
-            warnings.warn(f"dllm_fast ignores the task's {', '.join(ignored)}", stacklevel=1)
+        for name in sorted(asked.keys() - _GENERATION):
+            if asked[name] not in (None, neutral := _NEUTRAL.get(name)):
+                raise ValueError(
+                    f"dllm_fast can't follow the task's {name}={asked[name]!r}; to run without it, "
+                    f"pass --gen_kwargs {name}={neutral}"
+                )
         changes: dict[str, Any] = {"seed": seed}
         if asked["do_sample"]:
             changes |= {n: asked[n] for n in ("top_p", "top_k") if (asked.get(n) or 0) > 0}

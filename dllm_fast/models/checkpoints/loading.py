@@ -92,6 +92,8 @@ def _read(
     else:
         model = load_masked_lm(origin, device, precision, quantize)
     fingerprint = model.fingerprint
+    fingerprint += identity.part("tensors", identity.of_tensors(origin.weight_files()))
+    fingerprint += identity.part("ends", model.eos_ids)  # generation_config.json has a say in them
     if origin.adapter:
         fingerprint += origin.adapter.fingerprint()
     if quantize:

@@ -86,7 +86,8 @@ class Adapter:
 
     def fingerprint(self) -> str:
         scaling = [self.config.get(key) or None for key in _SCALING]
-        return identity.part("adapter", [identity.of_files(self.files), scaling])
+        files = identity.part("adapter", [identity.of_files(self.files), scaling])
+        return files + identity.part("adapter_tensors", identity.of_tensors(self.files))
 
     def check_targets(self, names: Collection[str]) -> None:
         if stray := sorted(self.targets.difference(names)):

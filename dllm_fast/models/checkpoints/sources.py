@@ -2,10 +2,8 @@
 
 import os
 import pickle
-import warnings
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -73,8 +71,7 @@ class Source:
         """Download the files if needed, and return their paths, which may not exist."""
         if not self.local:
             # A commit never changes, so the cache's word is final, even that a file is absent.
-            known = partial(huggingface_hub.try_to_load_from_cache, revision=self.revision)
-            unknown = [file for file in files if not known(self.name, file)]
+            unknown = [file for file in files if not self._cache_knows(file)]
             with ThreadPoolExecutor(_DOWNLOADS) as threads:
                 list(threads.map(self._download, unknown))
         return [self.folder / file for file in files]
@@ -97,16 +94,20 @@ class Source:
         self.revision = self.folder.name  # the commit, so that a push can't mix two versions
         self.fetch(*_DESCRIPTIONS)
 
+    def _cache_knows(self, file: str) -> bool:
+        """Return whether the cache holds the file, or the hub's earlier word that it is absent."""
+        return bool(huggingface_hub.try_to_load_from_cache(self.name, file, revision=self.revision))
+
     def _download(self, file: str) -> Path | None:
         """Return a file's path in the cache, or None if neither the hub nor the cache has it."""
         try:
             return Path(huggingface_hub.hf_hub_download(self.name, file, revision=self.revision))
         except EntryNotFoundError as error:
-            if _hub_failed(error):
-                warnings.warn(
-                    f"the hub gave no answer for {file} of {self.name}, so it is taken as absent",
-                    stacklevel=1,
-                )
+            if _hub_failed(error) and not self._cache_knows(file):
+                raise ValueError(
+                    f"model {self.name!r} is no folder, and the hub gave no answer for its {file}; "
+                    "try again or, if the cache holds the whole model, set HF_HUB_OFFLINE=1"
+                ) from error
             return None
         except (OSError, ValueError) as error:
             cause = " ".join(str(error).split())
