@@ -19,8 +19,9 @@ from dllm_fast.evaluation.reporting import run_tables
 from dllm_fast.evaluation.runs import Run
 from dllm_fast.evaluation.schema import Json
 from dllm_fast.formats.files import write_whole
+from dllm_fast.formats.rows import Input
 from dllm_fast.formats.tables import Table, printable
-from dllm_fast.prompts.wording import split_template
+from dllm_fast.prompts.wording import fill, split_template
 
 MOST_DISAGREEMENTS = 20  # that are shown for each run
 
@@ -82,9 +83,9 @@ def _prompt(run: Run, position: int | None) -> list[tuple[bool, str]]:
     fixed = split_template(template, settings["blanks"])
     masks = [f"[{name}]" for name in settings["blanks"] or ["answer"]]
 
-    def piece(x: str, *outputs: str) -> str:
+    def piece(x: Input, *outputs: str) -> str:
         each = zip(fixed, [*outputs, separator], strict=True)
-        return "".join(text.replace("{input}", x) + y for text, y in each)
+        return "".join(fill(text, x) + y for text, y in each)
 
     examples = run.manifest["examples"] or next((r.get("examples", []) for r in run.records), [])
     pieces = [(False, piece(*example)) for example in examples]

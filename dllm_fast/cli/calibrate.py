@@ -19,7 +19,9 @@ from dllm_fast.cli.options import (
     listed,
 )
 from dllm_fast.cli.progress import progress_bar
-from dllm_fast.formats.records import read_queries
+from dllm_fast.cli.queries import as_query, template_columns
+from dllm_fast.formats.records import read_query_rows
+from dllm_fast.formats.rows import EXAMPLES
 from dllm_fast.formats.tables import Table, show
 from dllm_fast.routing.options import Options
 from dllm_fast.search import Race
@@ -71,21 +73,25 @@ def command(
         calibration = _from_run(run, race)
     elif queries is not None and run is None:
         arguments = route_arguments(decoding)
-        texts = list(read_queries(queries, examples.input_key))
-        pairs = examples.draw(decoding.seed, arguments)
-        conformal_rank(len(texts), coverage)  # too few queries are refused before the model loads
+        records = list(read_query_rows(queries, examples.input_key))
+        pairs, arguments = examples.draw(decoding.seed, arguments)
+        options = Options.read(**arguments)
+        columns = template_columns(records, options)
+        asked = [as_query(record, examples, options, columns) for record in records]
+        conformal_rank(len(asked), coverage)  # too few queries are refused before the model loads
         loaded = model.load()
-        check_examples_fit(loaded, pairs, arguments)
+        if not all(EXAMPLES in query for query in asked):
+            check_examples_fit(loaded, pairs, arguments, for_rows=True)
         with progress_bar("Routing") as progress:
             calibration = dllm_fast.calibrate(
-                loaded, texts, pairs, progress=progress, **arguments | race
+                loaded, asked, pairs, progress=progress, **arguments | race
             )
         if speedups:
             from dllm_fast.diagnostics.speedups import compare_speedups
 
-            options, found = Options.read(**arguments), _race_by_flags(calibration)
+            found = _race_by_flags(calibration)
             with progress_bar("Timing") as progress:
-                timed = compare_speedups(loaded, texts[:speedups], pairs, options, found, progress)
+                timed = compare_speedups(loaded, asked[:speedups], pairs, options, found, progress)
     else:
         raise ValueError("give either --queries FILE or --run RUN")
 

@@ -43,7 +43,7 @@ def command(
         raise ValueError("standard input holds the messages, so --examples must be a file")
     decoding = dataclasses.replace(decoding, gen_length=decoding.gen_length or "auto")
     arguments = route_arguments(decoding, search)
-    pairs = examples.draw(decoding.seed, arguments)
+    pairs, arguments = examples.draw(decoding.seed, arguments)
     loaded = model.load()
     if loaded.tokenizer.chat_template and not arguments.keys() & {"template", "separator"}:
         arguments["chat"] = True

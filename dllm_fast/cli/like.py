@@ -41,7 +41,7 @@ def route_setup(
     """
     if like is None:
         arguments = route_arguments(decoding, search)
-        pairs = examples.draw(decoding.seed or 0, arguments)
+        pairs, arguments = examples.draw(decoding.seed or 0, arguments)
         return RouteSetup(arguments, examples, pairs, model.load)
 
     run = dllm_fast.evaluation.read_run(like)
@@ -60,8 +60,10 @@ def route_setup(
         keys: dict[str, Any] = {n: x for n, x in run.manifest["columns"].items() if n not in typed}
         examples = dataclasses.replace(examples, **keys)
     stored = arguments.pop("examples")
-    pairs = examples.draw(run.settings["seed"], arguments) or stored
-    return RouteSetup(arguments, examples, pairs, functools.partial(same_model, run, model))
+    pairs, arguments = examples.draw(run.settings["seed"], arguments)
+    return RouteSetup(
+        arguments, examples, pairs or stored, functools.partial(same_model, run, model)
+    )
 
 
 def same_model(run: "dllm_fast.evaluation.Run", flags: ModelOptions) -> "dllm_fast.Model":

@@ -13,8 +13,21 @@ from typer import Context, Option
 
 import dllm_fast
 from dllm_fast.checks import check_int
-from dllm_fast.formats.records import example_keys, pairs_of, read_records
-from dllm_fast.prompts.wording import TEMPLATE, checked_blanks, warn_of_unfilled
+from dllm_fast.formats.records import (
+    common_system,
+    example_keys,
+    example_of,
+    read_records,
+    system_of,
+)
+from dllm_fast.formats.rows import Pairs
+from dllm_fast.prompts.wording import (
+    TEMPLATE,
+    check_columns,
+    checked_blanks,
+    other_names,
+    with_system,
+)
 from dllm_fast.search import SEARCHES, get_search
 
 T = TypeVar("T")
@@ -144,25 +157,35 @@ class ExampleOptions(KeyOptions):
         int | None, Option(help="Draw this many of the examples, by --seed. [default: all]")
     ] = None
 
-    def draw(self, seed: int, arguments: Mapping[str, Any]) -> list[tuple[str, ...]]:
-        """Read the examples in the shape that `route`'s `arguments` need, and draw `--shots`."""
+    def draw(self, seed: int, arguments: Mapping[str, Any]) -> tuple[Pairs, dict[str, Any]]:
+        """Read the examples in the shape that `route`'s `arguments` need, and draw `--shots`.
+
+        The arguments are returned too, with the examples' system message in the instruction.
+        """
         from dllm_fast.evaluation.selection import warn_of_missing_classes
         from dllm_fast.tasks.task import permutation
 
         template = arguments.get("template", TEMPLATE)
         blanks = checked_blanks(template, arguments.get("blanks"))
-        keys = example_keys(self.input_key, self.output_key, blanks)
-        asks = "{input}" in template  # a template of blanks alone needs no column of inputs
-        keys = keys if asks else keys[1:]
-        records = [] if self.examples is None else list(read_records(self.examples, keys))
-        pairs = [pair if asks else ("", *pair) for pair in pairs_of(records, *keys)]
-        warn_of_unfilled(template, {key for record in records for key in record.fields}, blanks)
-        if self.shots is None:
-            return pairs
-        check_int(f"with {len(pairs)} examples to draw from, --shots", self.shots, 0, len(pairs))
-        drawn = [pairs[i] for i in permutation(len(pairs), f"examples/{seed}")[: self.shots]]
-        warn_of_missing_classes(drawn, pairs, arguments.get("choices"))
-        return drawn
+        names = other_names(template, blanks)
+        _, *outputs = keys = example_keys(self.input_key, self.output_key, blanks)
+        key = self.input_key if "{input}" in template else None  # blanks alone need no inputs
+        records = (
+            list(read_records(self.examples, keys if key else outputs)) if self.examples else []
+        )
+        pairs = [example_of(record, key, outputs, names) for record in records]
+        check_columns({record.where: pair[0] for record, pair in zip(records, pairs, strict=True)})
+        order = list(range(len(pairs)))
+        if self.shots is not None:
+            check_int(
+                f"with {len(pairs)} examples to draw from, --shots", self.shots, 0, len(pairs)
+            )
+            order = permutation(len(pairs), f"examples/{seed}")[: self.shots]
+            warn_of_missing_classes([pairs[i] for i in order], pairs, arguments.get("choices"))
+        arguments = dict(arguments)
+        if system := common_system(self.examples, (system_of(records[i], names) for i in order)):
+            arguments["instruction"] = with_system(arguments.get("instruction", ""), system)
+        return [pairs[i] for i in order], arguments
 
 
 @dataclass(frozen=True)

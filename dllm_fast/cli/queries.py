@@ -4,7 +4,7 @@ import dataclasses
 import json
 import sys
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
@@ -13,11 +13,22 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import dllm_fast
+from dllm_fast.cli.examples import check_examples_fit
 from dllm_fast.cli.options import KeyOptions
+from dllm_fast.declare import values_of
 from dllm_fast.formats.answers import AnswerFile, own_columns
-from dllm_fast.formats.records import example_keys, own_examples, query_of, read_query_rows
-from dllm_fast.formats.rows import EXAMPLES, Record, as_json, fold_key
+from dllm_fast.formats.records import (
+    example_keys,
+    input_of,
+    own_examples,
+    own_settings,
+    read_query_rows,
+    system_of,
+)
+from dllm_fast.formats.rows import EXAMPLES, Record, as_json, columns_among, fold_key, texts_of
+from dllm_fast.prompts.wording import other_names, with_system
 from dllm_fast.routing.options import Options
+from dllm_fast.routing.settings import Settings, stored_settings
 
 if TYPE_CHECKING:
     from dllm_fast import Model, RouteResult
@@ -25,6 +36,7 @@ if TYPE_CHECKING:
     Outcome = RouteResult | Exception
 
 _OUR_KEYS = ("query", "error", "text", "position", "forward_passes", "placements")
+_OWN_COLUMNS = (EXAMPLES, "choices", "settings")  # in which a row replaces what the command gives
 
 
 @dataclass(frozen=True)
@@ -34,7 +46,7 @@ class QueryFile:
     path: Path
     keys: KeyOptions
     load: Callable[[], "Model"]  # called only after the file's first row has been read
-    examples: Sequence[tuple[str, ...]]
+    examples: Sequence[tuple[Any, ...]]
     arguments: Mapping[str, Any]  # the keyword arguments of `route`
     token_budget: int | None
 
@@ -44,12 +56,12 @@ class QueryFile:
 
     def print_lines(self, whole: bool) -> int:
         """Print a JSON line for each row, with traces if `whole`. Return how many rows failed."""
-        _, records = self._read()
+        first, records = self._read()
         options = self.options
         optional = {"fields": bool(options.blanks), "gen_length": _finds_lengths(options)}
         optional |= {"settings": options.fast, "parsed": options.schema is not None}
         failures = 0
-        for record, outcome in self._routed(self.load(), records):
+        for record, outcome in self._routed(self._checked_model(first), records):
             failures += isinstance(outcome, Exception)
             print(_line(record, outcome, self.keys.input_key, whole, optional), flush=True)
         return failures
@@ -66,7 +78,7 @@ class QueryFile:
             records = iter(held)
         else:
             file.survey([first])
-        model = self.load()
+        model = self._checked_model(first)
         columns = _answer_columns(self.options)
         with file.open(list(columns), self._identity(model), records) as earlier:
             failed = ["error" in answer for answer in earlier]
@@ -88,6 +100,21 @@ class QueryFile:
             first.value(self.keys.input_key)  # raises, so a wrong key is one error for the file
         return first, chain([first], records)
 
+    def _foreseen(self, known: Iterable[Record]) -> Iterable[Record]:
+        """Return all the rows once more, or only the `known` rows of a pipe."""
+        return read_query_rows(self.path, self.keys.input_key) if self.path.is_file() else known
+
+    def _checked_model(self, first: Record) -> "Model":
+        """Load the model, and raise if the common examples and settings would fail every row."""
+        model = self.load()
+        try:
+            check_examples_fit(model, self.examples, self.arguments, for_rows=True)
+        except ValueError:
+            own = (row.fields.get(k) for row in self._foreseen([first]) for k in _OWN_COLUMNS)
+            if all(cell in (None, "") for cell in own):
+                raise
+        return model
+
     def _identity(self, model: "Model") -> dict[str, Any]:
         """Return everything that decides a row's answer, under the names that a refusal uses."""
         from dllm_fast.routing.resolve import resolve
@@ -97,7 +124,11 @@ class QueryFile:
         options = (
             self.options if self.examples else dataclasses.replace(self.options, positions=None)
         )
-        stored = resolve(model, "", self.examples, options).stored() | {"positions": positions}
+        try:
+            stored = resolve(model, "", self.examples, options).stored()
+        except ValueError:  # only rows with their own examples or settings will get an answer
+            stored = stored_settings(values_of(options, Settings))
+        stored["positions"] = positions
         if self.options.fast:
             stored["gen_length"] = self.options.gen_length
         return {
@@ -113,14 +144,14 @@ class QueryFile:
     ) -> Iterator[tuple[Record, "Outcome"]]:
         """Yield each row with its result, or with the error that it caused."""
         under_way: deque[tuple[Record, ValueError | None]] = deque()
-        names = example_keys(self.keys.input_key, self.keys.output_key, self.options.blanks)
+        columns = template_columns(self._foreseen([]), self.options)
 
         def queries() -> Iterator[Any]:
             for record in records:
                 query, fault = None, None  # `route_many` fails a None, which keeps rows in step
+                columns.update(template_columns([record], self.options))  # a pipe's come late
                 try:
-                    text = query_of(record, names[0])
-                    query = {"input": text, EXAMPLES: own_examples(record, *names)}
+                    query = as_query(record, self.keys, self.options, columns)
                 except ValueError as error:
                     fault = error
                 under_way.append((record, fault))
@@ -136,6 +167,33 @@ class QueryFile:
             yield record, fault or outcome
 
 
+def template_columns(records: Iterable[Record], options: Options) -> set[str]:
+    """Return the names in the template's braces that are columns of any of these rows."""
+    names = other_names(options.template, options.blanks)
+    return {n for record in (records if names else ()) for n in columns_among(names, record.fields)}
+
+
+def as_query(
+    record: Record, keys: KeyOptions, options: Options, columns: Collection[str]
+) -> dict[str, Any]:
+    """Return a row as a query of `route_many`. The row must have the template's `columns`."""
+    used = example_keys(keys.input_key, keys.output_key, options.blanks)
+    names = other_names(options.template, options.blanks)
+    settings = own_settings(record, [*used, *names])
+    if "blanks" in settings:
+        raise ValueError(f"{record.where}: the blanks are the same for all rows; use --blank")
+    if "template" in settings:
+        names, columns = other_names(str(settings["template"]), options.blanks), ()
+    for name in sorted(columns):
+        record.value(name)  # raises, so that the braces don't reach the model in place of the text
+    if system := system_of(record, names):
+        instruction = str(settings.get("instruction", options.instruction))
+        settings["instruction"] = with_system(instruction, system)
+    query = {**texts_of(input_of(record, keys.input_key, names)), "settings": settings}
+    examples = own_examples(record, used, names)
+    return query if examples is None else query | {EXAMPLES: examples}
+
+
 def _finds_lengths(options: Options) -> bool:
     """Return whether each query gets a length of its own."""
     return options.gen_length == "auto" or (options.fast and options.choices is None)
@@ -145,8 +203,8 @@ def _answer_columns(options: Options) -> dict[str, Callable[["RouteResult"], Any
     """Return the columns that `--out` adds, each with the function that reads it from a result."""
     score = str(options.score or Options.score)
 
-    def share(choice: str) -> Callable[["RouteResult"], float]:
-        return lambda result: (result.winner.probabilities or {})[choice]
+    def share(choice: str) -> Callable[["RouteResult"], float | None]:
+        return lambda result: (result.winner.probabilities or {}).get(choice)
 
     def field(name: str) -> Callable[["RouteResult"], str]:
         return lambda result: result.fields[name]

@@ -61,20 +61,14 @@ def command(
     arguments, keys, pairs, load_model = setup
     score = str(arguments.get("score") or Settings.score)
 
-    def load() -> "dllm_fast.Model":
-        loaded = load_model()
-        # A run with no examples of its own has positions that count each row's examples.
-        unplaced = {"positions": None} if like is not None and not pairs else {}
-        check_examples_fit(loaded, pairs, arguments | unplaced)
-        return loaded
-
     if queries is not None:
-        rows = QueryFile(queries, keys, load, pairs, arguments, token_budget)
+        rows = QueryFile(queries, keys, load_model, pairs, arguments, token_budget)
         failures = rows.print_lines(as_json) if file is None else rows.write_rows(file)
         if failures:
             raise ValueError(f"{failures} of the queries failed; their lines hold an error")
     elif query is not None:
-        loaded = load()
+        loaded = load_model()
+        check_examples_fit(loaded, pairs, arguments)
         with live_answer("Decoding") as (progress, on_pass):
             result = dllm_fast.route(
                 loaded, query, pairs, progress=progress, on_pass=on_pass, **arguments

@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 
 from dllm_fast.decoding.sampler import Sampler, given_values
 from dllm_fast.decoding.scores import SCORES
+from dllm_fast.formats.rows import Input
 from dllm_fast.models.forward.caching import CachingForward
 from dllm_fast.models.model import Model
 from dllm_fast.prompts.prompt import Example
 from dllm_fast.routing.options import Options
 from dllm_fast.routing.programs import Progress, decode_one
-from dllm_fast.routing.query import TokenizedQuery, tokenize
+from dllm_fast.routing.query import TokenizedQuery, tokenize, with_own
 from dllm_fast.routing.resolve import resolve
 from dllm_fast.routing.results import choose
 from dllm_fast.search import Beam, BestFirst, Search
@@ -78,7 +79,7 @@ def _variants(
 
 def compare_speedups(
     model: Model,
-    queries: Sequence[str],
+    queries: Sequence[Input],
     examples: Sequence[Example],
     options: Options,
     searches: Mapping[str, Search],
@@ -93,7 +94,7 @@ def compare_speedups(
         plan = resolve(model, query, (), variant)
         return choose(decode_one(plan), plan).text
 
-    tokenized = [tokenize(model, query, examples, options) for query in queries]
+    tokenized = [tokenize(model, query, *with_own(query, examples, options)) for query in queries]
     variants = dict(_variants(model, options, searches))
     for variant in variants.values():  # so that no timing includes a compiler or a prefill
         answer(tokenized[0], variant)

@@ -5,7 +5,7 @@ import os
 import re
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +13,12 @@ import numpy as np
 
 from dllm_fast.checks import check_choice, check_int
 from dllm_fast.evaluation.schema import Json, StoredPlacement
-from dllm_fast.evaluation.selection import Pairs, Query, Selection, select, warn_of_missing_classes
-from dllm_fast.formats.rows import listing
+from dllm_fast.evaluation.selection import Query, Selection, select, warn_of_missing_classes
+from dllm_fast.formats.rows import Input, Pairs, listing, texts_of
 from dllm_fast.models.model import Model
 from dllm_fast.models.tokens import decode, encode
 from dllm_fast.prompts.prompt import answer_lead
-from dllm_fast.prompts.wording import SEPARATOR, split_template, warn_of_unfilled
+from dllm_fast.prompts.wording import SEPARATOR, emptied, other_names, split_template, with_system
 from dllm_fast.routing.length import LONGEST
 from dllm_fast.routing.options import Options
 from dllm_fast.routing.plan import Plan
@@ -54,13 +54,18 @@ class Experiment:
         With no query, return the shortest plan that this run could make. That plan serves to check
         the settings and to warm up.
         """
+        options = options or self.options
+        given: Input
         if query is None:
-            empty = ("", *("" for _ in self.options.blanks or ["output"]))
-            text = "x" if self.options.choices else ""  # an empty query gets no choice
+            given = emptied(self.selection.queries[0].shown)
+            empty = (given, *("" for _ in self.options.blanks or ["output"]))
             examples = self.selection.examples or [empty] * self.selection.shots
+            if self.options.choices:  # an empty query gets no choice
+                given = {**texts_of(given), "input": "x"}
         else:
-            text, examples = query.input, self.examples_of(query)
-        return resolve(model, text, examples, options or self.options)
+            given, examples = query.shown, self.examples_of(query)
+            options = _with_system(options, query.system)
+        return resolve(model, given, examples, options)
 
     def graded(
         self, model: Model, query: Query, placements: list[StoredPlacement]
@@ -99,6 +104,11 @@ class Experiment:
                 f"the grader must return True or False, got {right!r:.60} on query {query.id}"
             )
         return bool(right)
+
+
+def _with_system(options: Options, system: str) -> Options:
+    instruction = with_system(options.instruction, system)
+    return replace(options, instruction=instruction) if system else options
 
 
 def _spellings(model: Model, text: str, gold: str) -> list[str]:
@@ -170,9 +180,15 @@ def plan_experiment(
     elif field is not None:
         raise ValueError(f"field names the blank to grade, and {field!r:.40} is none; add blanks")
     selection = select(
-        benchmark, whole_rows=grader is not None, blanks=blanks, graded=field, **source
+        benchmark,
+        whole_rows=grader is not None,
+        blanks=blanks,
+        graded=field,
+        names=other_names(options.template, blanks),
+        settings=vars(options.sampler) | vars(options),
+        **source,
     )
-    warn_of_unfilled(options.template, selection.columns, blanks)
+    options = _with_system(options, selection.system)
     shown = [(x, ys[blanks.index(field)] if field else ys[0]) for x, *ys in selection.examples]
     warn_of_missing_classes(shown, selection.pool, options.choices)
     if options.choices and grader is None and task == "custom":

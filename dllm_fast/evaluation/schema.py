@@ -43,7 +43,7 @@ class Manifest(TypedDict):
     version: int
     settings: Json  # the settings of `route`, and the others in `_RequiredSettings`
     queries: int
-    examples: list[list[str]]  # the examples of each query that brings none
+    examples: list[list[Any]]  # those of each query that brings none, in the form of `Pairs`
     data: Data
     versions: dict[str, str | None]
     hardware: Json
@@ -158,7 +158,7 @@ class BaseRecord(TypedDict):
     id: int
     input: str
     gold: str
-    examples: NotRequired[list[list[str]]]  # the row's own examples
+    examples: NotRequired[list[list[Any]]]  # the row's own examples
 
 
 class FailedRecord(BaseRecord):

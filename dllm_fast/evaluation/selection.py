@@ -5,15 +5,36 @@ import json
 import os
 import warnings
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from dllm_fast.checks import check_int, check_unicode
 from dllm_fast.evaluation.schema import Data, Json
-from dllm_fast.formats.records import EXAMPLES, example_keys, own_examples, read_records
-from dllm_fast.formats.rows import Record, as_written, listing
+from dllm_fast.formats.records import (
+    EXAMPLES,
+    columns_of,
+    common_system,
+    example_keys,
+    own_examples,
+    own_settings,
+    read_records,
+    system_of,
+)
+from dllm_fast.formats.rows import (
+    Input,
+    Number,
+    Pairs,
+    Record,
+    as_written,
+    columns_among,
+    folded,
+    listing,
+    texts_of,
+    with_columns,
+)
+from dllm_fast.prompts.wording import check_columns
 from dllm_fast.tasks import Task
 from dllm_fast.tasks.task import Source, column, has, permutation
 
@@ -22,8 +43,8 @@ _SHOTS = 4
 _MOST_CLASSES = 20
 _ROWS_A_CLASS = 2  # outputs that recur less often on average are answers, and not labels
 
-Pairs = list[tuple[str, ...]]  # each has an input, then an output or a text for each blank
-_RawRow = tuple[Record, Pairs | None, dict[str, str]]  # with its examples and blanks' texts
+# A row as its task reads it, the same row as a file would have it, and the texts of its blanks.
+_RawRow = tuple[Record, Record, dict[str, str]]
 Rows = str | os.PathLike[str] | Iterable[Mapping[str, Any] | Sequence[Any]]
 
 
@@ -37,21 +58,27 @@ class Query:
     row: dict[str, Any]  # only the columns that its grader may read
     examples: Pairs | None = None  # the row's own examples
     blanks: Mapping[str, str | None] = field(default_factory=dict)  # None for an absent text
+    columns: Mapping[str, str] = field(default_factory=dict)  # the others that the template names
+    system: str = ""  # the row's system message
 
-    def as_example(self, source: str) -> tuple[str, ...]:
+    @property
+    def shown(self) -> Input:
+        """The input with the template's other columns, which is what a prompt shows of a query."""
+        return with_columns(self.input, self.columns)
+
+    def as_example(self, source: str) -> tuple[Any, ...]:
         """Return the row as an example, or raise if it lacks the text of a blank."""
         if absent := [name for name, text in self.blanks.items() if text is None]:
             raise ValueError(f"{source}, row {self.id} is an example, and lacks {absent[0]!r}")
-        return self.input, *(map(str, self.blanks.values()) if self.blanks else [self.gold])
+        return self.shown, *(map(str, self.blanks.values()) if self.blanks else [self.gold])
 
 
 @dataclass
 class Dataset:
-    """The checked rows of one source, with the names of all the source's columns."""
+    """The checked rows of one source."""
 
     name: str
     rows: list[Query] = field(default_factory=list)
-    columns: set[str] = field(default_factory=set)
 
 
 @dataclass(frozen=True)
@@ -64,6 +91,8 @@ class Reader:
     with_examples: bool = False  # whether a row's own examples are read
     blanks: Mapping[str, str] = field(default_factory=dict)  # the column of each blank
     graded: str | None = None  # the blank that the task's output stands for
+    names: Collection[str] = ()  # what else the template has in braces
+    settings: Mapping[str, Any] | None = None  # the run's, if a row's own are to be checked
 
     @property
     def _used(self) -> tuple[str, ...]:
@@ -84,7 +113,7 @@ class Reader:
     def read_split(self, source: Source, *, graded: bool) -> Dataset:
         place = f"{source.name}, {source.split} row"
         rows = (
-            (Record(row, f"{place} {i}"), None, self._texts(row))
+            (Record(row, f"{place} {i}"), self._as_in_file(row, f"{place} {i}"), self._texts(row))
             for i, row in enumerate(source.load())
         )
         return self._validated(source.name, rows, graded=graded)
@@ -98,7 +127,7 @@ class Reader:
                 values = {key: record.value(key) for key in self._used if record.has(key)}
             fields = as_written(record.fields) if self.whole_rows else record.fields
             texts = {n: record.text(key) for n, key in self.blanks.items() if record.has(key)}
-            yield Record(fields | values, record.where), self._examples(record), texts
+            yield Record(fields | values, record.where), record, texts
 
     def _of_list(self, rows: Iterable[Any], name: str) -> Iterator[_RawRow]:
         plain, keys = self.task.columns == PLAIN_COLUMNS, self._names
@@ -113,10 +142,15 @@ class Reader:
                 pair = {ours: column(row, key) for ours, key in renamed.items()}
             except ValueError as error:
                 raise ValueError(f"{where}: {error}") from None
-            own = row[EXAMPLES] if self.with_examples and has(row, EXAMPLES) else None
-            cell = own if isinstance(own, str) else json.dumps(own, default=_jsonable)
             record = Record({str(key): value for key, value in row.items()} | pair, where)
-            yield record, self._examples(Record({EXAMPLES: cell}, where)), self._texts(row)
+            yield record, self._as_in_file(row, where), self._texts(row)
+
+    def _as_in_file(self, row: Mapping[str, Any], where: str) -> Record:
+        """Return a row's own examples and settings, and the template's columns, as in JSON."""
+        own = [key for key in (EXAMPLES, "choices", "settings") if has(row, key)]
+        keys = [*own, *(key for key in row if columns_among(self.names, [key]))]
+        text = json.dumps({str(key): row[key] for key in keys}, default=_jsonable)
+        return Record(folded(json.loads(text, parse_int=Number, parse_float=Number).items()), where)
 
     def _texts(self, row: Mapping[str, Any]) -> dict[str, str]:
         return {name: column(row, key) for name, key in self.blanks.items() if has(row, key)}
@@ -124,7 +158,19 @@ class Reader:
     def _examples(self, record: Record) -> Pairs | None:
         wanted = self.with_examples and EXAMPLES not in map(str.casefold, self._names)
         keys = (self._names[0], *self.blanks.values()) if self.blanks else self._names
-        return own_examples(record, *keys) if wanted else None
+        return own_examples(record, keys, self.names) if wanted else None
+
+    def _check_settings(self, record: Record) -> None:
+        """Raise if a row asks for other settings than the run's, since a run stores one set."""
+        if self.settings is None or self.whole_rows:  # a user's grader may read such columns
+            return
+        used = [*self._names, *self.blanks.values(), *self.names]
+        for name, value in own_settings(record, used).items():
+            if value != self.settings.get(name):
+                raise ValueError(
+                    f"{record.where}: the row brings its own {name:.40}, and a run has the same "
+                    "for all its rows; use route --queries, or rename the column to leave it out"
+                )
 
     def _validated(self, name: str, records: Iterable[_RawRow], *, graded: bool) -> Dataset:
         """Check each row, and return the rows as a `Dataset`.
@@ -133,7 +179,7 @@ class Reader:
         a user couldn't mend its rows on the hub.
         """
         table = Dataset(name)
-        for index, (record, examples, texts) in enumerate(records):
+        for index, (record, source, texts) in enumerate(records):
             row = record.fields
             try:
                 text, gold = self.task.pair(row)
@@ -144,8 +190,10 @@ class Reader:
                 raise ValueError(f"{record.where}: {error}") from None
             used = row if self.whole_rows else {key: row[key] for key in self._used if key in row}
             blanks = {n: gold if n == self.graded else texts.get(n) for n in self.blanks}
-            table.rows.append(Query(index, text, gold, used, examples, blanks))
-            table.columns.update(row)
+            self._check_settings(source)
+            examples, columns = self._examples(source), columns_of(source, self.names)
+            system = system_of(source, self.names)
+            table.rows.append(Query(index, text, gold, used, examples, blanks, columns, system))
         return table
 
 
@@ -165,7 +213,7 @@ class Selection:
     queries: list[Query]  # in the source's order
     draw: Json  # the limit and the two seeds, for the manifest
     identity: Data  # identifies the queries' source
-    columns: frozenset[str]  # every column of the examples' source, used or not
+    system: str  # the system message of those examples
     pool: Pairs  # the rows whose classes the examples should cover
     own_digest: str | None  # a digest of the examples that the rows bring, if any are used
     keys: tuple[str, str]
@@ -186,6 +234,8 @@ def select(
     whole_rows: bool = False,
     blanks: Collection[str] = (),
     graded: str | None = None,
+    names: Collection[str] = (),
+    settings: Mapping[str, Any] | None = None,
 ) -> Selection:
     """Draw `shots` ordered examples by `example_seed`, and at most `limit` queries by `seed`.
 
@@ -195,6 +245,8 @@ def select(
 
     `whole_rows` is for a user's grader, which may read any column and accept any gold. An example
     needs a column for each of `blanks`, and a query needs only the column of the `graded` blank.
+    `names` are what else the template has in braces. Given the run's `settings`, a row of `data`
+    that asks for other settings is refused.
 
     >>> from dllm_fast.tasks import get_task
     >>> selection = select(get_task("countdown"), shots=2, limit=5)
@@ -218,9 +270,11 @@ def select(
         )
     columns = dict(zip(blanks, example_keys(*keys, blanks)[1:], strict=False))
     gold_key = output_key if graded is None else columns[graded]
-    reader = Reader(task, (input_key, gold_key), whole_rows, blanks=columns, graded=graded)
+    reader = Reader(
+        task, (input_key, gold_key), whole_rows, blanks=columns, graded=graded, names=names
+    )
     if data is not None:
-        table = replace(reader, with_examples=shots != 0).read(data, "data")
+        table = replace(reader, with_examples=shots != 0, settings=settings).read(data, "data")
     elif task.test is not None:
         table = reader.read_split(task.test, graded=True)
     else:
@@ -234,41 +288,44 @@ def select(
         shown = reader.read(pool, "pool")
     elif data is None and task.train is not None and shots != 0:
         shown = reader.read_split(task.train, graded=False)
-    shared = None
-    if examples is not None and None in own:
-        shared = [row.as_example(shown.name) for row in shown.rows]
-    shots = _count_shots(table, shots, shared)
+    given = shown.rows if examples is not None and None in own else None
+    shots = _count_shots(table, shots, given)
     if None not in own and (shown is not table or example_seed is not None):
         warnings.warn(
             f"every row of {table.name} brings its own examples, so no others are used",
             stacklevel=1,
         )
     example_seed = seed if example_seed is None else example_seed
-    if shared is None:
-        shared = _draw_examples(shown, shots if None in own else 0, example_seed)
+    drawn = (
+        _draw_examples(shown, shots if None in own else 0, example_seed) if given is None else given
+    )
+    shared = [row.as_example(shown.name) for row in drawn]
 
     rows = [replace(r, examples=r.examples[:shots]) if r.examples else r for r in table.rows]
+    _check_rows(table.name, rows, {f"{shown.name}, row {row.id}": row.shown for row in drawn})
     queries = _draw_queries(rows, shared, limit, seed)
     if not queries:
         raise ValueError(
             f"the {shots} examples leave no row of {table.name} to score; "
             "use fewer shots or a separate pool"
         )
-    digest = _digest([row.row for row in rows])
+    digest = _digest(
+        [[r.row, r.columns, r.system] if r.columns or r.system else r.row for r in rows]
+    )
     return Selection(
         examples=shared,
         shots=shots,
         queries=queries,
         draw={"limit": limit, "seed": seed, "example_seed": example_seed},
         identity={"source": table.name, "rows": len(rows), "digest": digest},
-        columns=frozenset(shown.columns),
+        system=common_system(shown.name, (row.system for row in drawn)),
         pool=[(row.input, row.gold) for row in (shown if examples is None else table).rows],
         own_digest=_digest(own)[:16] if any(own) else None,
         keys=keys,
     )
 
 
-def _count_shots(table: Dataset, asked: int | None, given: Pairs | None) -> int:
+def _count_shots(table: Dataset, asked: int | None, given: list[Query] | None) -> int:
     """Return the number of examples of each query, or raise if the rows disagree on it.
 
     A run compares placements across its queries, so every query needs the same number.
@@ -285,35 +342,46 @@ def _count_shots(table: Dataset, asked: int | None, given: Pairs | None) -> int:
     return shots
 
 
-def _draw_examples(table: Dataset, shots: int, seed: int) -> Pairs:
+def _draw_examples(table: Dataset, shots: int, seed: int) -> list[Query]:
     """Return the first rows of a shuffle as examples, so that more shots only add examples."""
-    examples: dict[str, Query] = {}
+    examples: dict[Hashable, Query] = {}
     for index in permutation(len(table.rows), f"examples/{seed}"):
         if len(examples) == shots:
             break
-        examples.setdefault(table.rows[index].input, table.rows[index])
+        examples.setdefault(_key(table.rows[index].shown), table.rows[index])
     if len(examples) < shots:
         raise ValueError(
             f"shots is {shots}, but {table.name} has only {len(examples)} distinct inputs; "
             "use fewer shots or a larger pool"
         )
-    return [row.as_example(table.name) for row in examples.values()]
+    return list(examples.values())
+
+
+def _key(given: Input) -> Hashable:
+    return frozenset(texts_of(given).items())
+
+
+def _check_rows(name: str, rows: list[Query], common: dict[str, Input]) -> None:
+    """Raise if a row is among its own examples, or if anything lacks a column of the template."""
+    inputs = common | {f"{name}, row {row.id}": row.shown for row in rows}
+    for row in rows:
+        for i, (given, *_) in enumerate(row.examples or ()):
+            if given == row.shown:
+                raise ValueError(
+                    f"{name}, row {row.id} is its own example {i}, which gives its answer away; "
+                    "replace that example, or remove the row"
+                )
+            inputs[f"{name}, row {row.id}, example {i}"] = given
+    check_columns(inputs)
 
 
 def _draw_queries(rows: list[Query], shared: Pairs, limit: int | None, seed: int) -> list[Query]:
-    """Return a sample of the rows, leaving out each row whose input is among its examples.
+    """Return a sample of the rows, without those whose input is among the `shared` examples.
 
     The shuffle comes before those rows are dropped, so that other examples move the sample least.
     """
-    given_away = {row.id for row in rows if any(x == row.input for x, *_ in row.examples or ())}
-    if given_away:
-        warnings.warn(
-            f"{len(given_away):,} of {len(rows):,} rows are among their own examples, as row "
-            f"{min(given_away)} is, and are not scored",
-            stacklevel=1,
-        )
-    inputs = {x for x, *_ in shared}
-    given_away |= {row.id for row in rows if row.examples is None and row.input in inputs}
+    inputs = {_key(x) for x, *_ in shared}
+    given_away = {row.id for row in rows if row.examples is None and _key(row.shown) in inputs}
     order = permutation(len(rows), f"queries/{seed}")
     sample = [index for index in order if index not in given_away][:limit]
     return [rows[index] for index in sorted(sample)]

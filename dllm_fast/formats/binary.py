@@ -28,8 +28,10 @@ from dllm_fast.formats.rows import (
     as_text,
     brief,
     filled,
+    fold_key,
     folded,
     is_header,
+    listing,
     map_items,
 )
 
@@ -43,7 +45,8 @@ _DIGITS = 15
 _NOT_XML = re.compile(r"[\x00-\x08\x0b-\x1f\ud800-\udfff\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
 
 # Each cell's text and stored value, by row number and then by column number.
-_Sheet = dict[int, dict[int, tuple[str | Unusable, Any]]]
+_SheetRow = dict[int, tuple[str | Unusable, Any]]
+_Sheet = dict[int, _SheetRow]
 
 
 @contextmanager
@@ -180,9 +183,10 @@ def _array(cells: Sequence[Any]) -> Any:
 
 
 def read_workbook(file: IO[bytes], name: str, keys: Sequence[str]) -> Iterator[Record]:
-    """Yield the rows of the first visible sheet that names the wanted columns.
+    """Yield the rows of every visible sheet that names the wanted columns.
 
-    If no sheet names them, the error describes the first visible sheet that has anything in it.
+    Another sheet, such as a cover, is passed over like an unused column, unless it looks like more
+    of the same table. If no sheet names the columns, the error describes the first sheet.
     """
     require("openpyxl", "files")
     with _reading(name, "xlsx"), warnings.catch_warnings():
@@ -190,29 +194,54 @@ def read_workbook(file: IO[bytes], name: str, keys: Sequence[str]) -> Iterator[R
         sheets = _visible_sheets(file.read(), name)
     if not sheets:
         return
-    headers = (
-        (title, number)
-        for title, rows in sheets.items()
-        for number, row in islice(rows.items(), HEADER_WITHIN)
-        if is_header((text for text, _ in row.values() if isinstance(text, str)), keys)
-    )
-    first_rows = ((title, min(rows)) for title, rows in sheets.items())
-    title, top = next(headers, None) or next(first_rows)
-    if len(sheets) > 1:
-        warnings.warn(
-            f"{name} has {len(sheets)} sheets, and only {brief(title)} is read", stacklevel=1
-        )
-    rows = {number: row for number, row in sheets[title].items() if number >= top}
+    tops = {title: _header_number(rows, keys) for title, rows in sheets.items()}
+    tables = {title: top for title, top in tops.items() if top is not None}
+    if not tables:
+        first = next(iter(sheets))
+        tables[first] = min(sheets[first])
+    elif others := [title for title in sheets if title not in tables]:
+        headers = [sheets[title][top] for title, top in tables.items()]
+        for title in others:
+            if any(_resembles(sheets[title], header) for header in headers):
+                raise ValueError(
+                    f"{name}: the sheet {brief(title)} may hold more rows, but has no header with "
+                    f"{listing(keys)}; give it that header, or hide the sheet"
+                )
+    for title, top in tables.items():
+        place = f"{name}, sheet {brief(title)}" if len(sheets) > 1 else name
+        yield from _sheet_records(sheets[title], top, place, keys)
+
+
+def _words(row: _SheetRow) -> list[str]:
+    return [fold_key(text) for text, _ in row.values() if isinstance(text, str) and filled(text)]
+
+
+def _header_number(sheet: _Sheet, keys: Sequence[str]) -> int | None:
+    """Return the number of the row that names the wanted columns, if the sheet has such a row."""
+    top_rows = islice(sheet.items(), HEADER_WITHIN)
+    return next((number for number, row in top_rows if is_header(_words(row), keys)), None)
+
+
+def _resembles(sheet: _Sheet, header: _SheetRow) -> bool:
+    """Return whether a sheet is as wide as `header`, or has one of the header's names on top."""
+    top_rows = list(islice(sheet.values(), HEADER_WITHIN))
+    widest = max(top_rows, key=len)
+    return len(widest) == len(header) or not set(_words(header)).isdisjoint(_words(widest))
+
+
+def _sheet_records(sheet: _Sheet, top: int, place: str, keys: Sequence[str]) -> Iterator[Record]:
+    """Return the records below the header, which is the row with the number `top`."""
+    rows = {number: row for number, row in sheet.items() if number >= top}
     columns = sorted({column for row in rows.values() for column in row})
 
     def padded(number: int) -> tuple[str, Sequence[Any], Sequence[Any]]:
         texts, cells = zip(*(rows[number].get(c, ("", None)) for c in columns), strict=True)
-        return f"{name}, row {number}", texts, cells
+        return f"{place}, row {number}", texts, cells
 
     where, _, names = padded(top)
-    above = (len(row) for number, row in sheets[title].items() if number < top)
+    above = (len(row) for number, row in sheet.items() if number < top)
     header = Header(where, list(map(as_text, names)), keys, above)
-    yield from header.records(padded(number) for number in rows if number > top)
+    return header.records(padded(number) for number in rows if number > top)
 
 
 def _visible_sheets(content: bytes, name: str) -> dict[str, _Sheet]:

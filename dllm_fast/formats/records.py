@@ -5,7 +5,6 @@ import io
 import json
 import os
 import sys
-import warnings
 import zlib
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -15,18 +14,28 @@ from dllm_fast.formats.binary import read_parquet, read_workbook
 from dllm_fast.formats.rows import (
     EXAMPLES,
     ROW_LIMIT,
+    Input,
+    Number,
+    Pairs,
     Record,
     Unusable,
+    as_json,
+    columns_among,
+    composed,
     fold_key,
     folded,
     kind,
     listing,
+    texts_of,
+    with_columns,
 )
 from dllm_fast.formats.text import Lines, Numbered, read_text
 
 File = str | os.PathLike[str]
 
 _ROLES = {"input": "user", "output": "assistant"}
+_SYSTEM_ROLES = ("system", "developer")
+_NO_TEXT = "comes with a system message that is no text"
 _STDIN = "-"
 _BINARY = {".parquet": read_parquet, ".xlsx": read_workbook}
 
@@ -73,56 +82,59 @@ def example_keys(
     return input_key, *outputs
 
 
-def pairs_of(records: Iterable[Record], *keys: str) -> list[tuple[str, ...]]:
-    """Return each row's texts under `keys`, with a single warning for all the empty cells."""
-    pairs = []
-    empty: list[tuple[Record, str]] = []
-    for record in records:
-        pairs.append(tuple(map(record.text, keys)))
-        empty += [(record, key) for key, text in zip(keys, pairs[-1], strict=True) if not text]
-    if empty:
-        _warn_empty(*empty[0], others=len(empty) - 1)
-    return pairs
+def columns_of(record: Record, names: Collection[str]) -> dict[str, str]:
+    """Return the row's text for each of a template's `names` that is one of the row's columns."""
+    return {name: record.text(name) for name in columns_among(names, record.fields)}
 
 
-def read_pairs(
-    path: File, input_key: str = "input", output_key: str = "output"
-) -> list[tuple[str, ...]]:
-    return pairs_of(read_records(path, (input_key, output_key)), input_key, output_key)
+def input_of(record: Record, key: str, names: Collection[str] = ()) -> Input:
+    """Return a row's input with the columns among a template's `names`, or raise if it is empty."""
+    given = with_columns(record.text(key), columns_of(record, names))
+    if not any(texts_of(given).values()):
+        raise _empty(record, key)
+    return given
+
+
+def example_of(
+    record: Record, input_key: str | None, output_keys: Sequence[str], names: Collection[str] = ()
+) -> tuple[Any, ...]:
+    """Return a row as an example, or raise if its input or one of its outputs is empty.
+
+    `input_key` is None for a template that has no {input}.
+    """
+    if input_key is None:
+        given = with_columns("", columns_of(record, names))
+    else:
+        given = input_of(record, input_key, names)
+    outputs = list(map(record.text, output_keys))
+    if "" in outputs:
+        raise _empty(record, output_keys[outputs.index("")])
+    return given, *outputs
+
+
+def read_pairs(path: File, input_key: str = "input", output_key: str = "output") -> Pairs:
+    records = read_records(path, (input_key, output_key))
+    return [example_of(record, input_key, [output_key]) for record in records]
 
 
 def read_query_rows(path: File, key: str = "input") -> Iterator[Record]:
     return read_records(path, (key,), queries=True)
 
 
-def query_of(record: Record, key: str) -> str:
-    """Return a row's input, with a warning if it is empty."""
-    text = record.text(key)
-    if not text:
-        _warn_empty(record, key)
-    return text
-
-
-def read_queries(path: File, key: str = "input") -> Iterator[str]:
+def read_queries(path: File, key: str = "input") -> Iterator[Input]:
     """Yield each row's input, reading the file only as far as asked."""
-    return (query_of(record, key) for record in read_query_rows(path, key))
+    return (input_of(record, key) for record in read_query_rows(path, key))
 
 
-def own_examples(record: Record, *keys: str) -> list[tuple[str, ...]] | None:
+def own_examples(record: Record, keys: Sequence[str], names: Collection[str] = ()) -> Pairs | None:
     """Return the examples in a row's `examples` column, or None if the row has none.
 
-    The column holds a list of pairs or of objects, or such a list as JSON text.
+    The column holds a list of pairs or of objects, or such a list as JSON text. An object has the
+    `keys`, and may have columns among a template's `names`.
     """
-    examples = record.value(EXAMPLES) if record.has(EXAMPLES) else None
-    if isinstance(examples, str):
-        try:
-            examples = json.loads(examples.strip() or "null", parse_int=str, parse_float=str)
-        except (ValueError, RecursionError):
-            raise ValueError(f"{record.where}: {EXAMPLES!r} is text, and no list in JSON") from None
+    examples = _structured(record, EXAMPLES, list)
     if examples is None:
         return None
-    if not isinstance(examples, list):
-        raise ValueError(f"{record.where}: {EXAMPLES!r} is {kind(examples)}, and no list")
     pairs = []
     for i, example in enumerate(examples):
         where = f"{record.where}, example {i}"
@@ -131,16 +143,60 @@ def own_examples(record: Record, *keys: str) -> list[tuple[str, ...]] | None:
         if not isinstance(example, dict):
             raise ValueError(f"{where}: it must be an [input, output] pair or an object")
         own = Record(folded(example.items()), where)
-        pairs.append(tuple(map(own.text, keys)))
+        text, *outputs = map(own.text, keys)
+        pairs.append((with_columns(text, columns_of(own, names)), *outputs))
     return pairs
 
 
-def _warn_empty(record: Record, key: str, others: int = 0) -> None:
-    more = f", as are {others:,} more cell(s)" if others else ""
-    warnings.warn(
-        f"{record.where}: {key!r} is empty{more}; the keys here are {listing(record.fields)}",
-        stacklevel=1,
-    )
+def own_settings(record: Record, used: Collection[str]) -> dict[str, Any]:
+    """Return the arguments of `route` in a row's `settings` and `choices` columns.
+
+    A column that is `used` as text, by the template or as the input, holds no settings.
+    """
+    settings = {}
+    if not columns_among(used, ["settings"]):
+        settings = json.loads(as_json(_structured(record, "settings", dict) or {}))
+    if not columns_among(used, ["choices"]) and (choices := _structured(record, "choices", list)):
+        if "choices" in settings:
+            raise ValueError(f"{record.where}: 'settings' has choices too; keep one of the two")
+        cell = Record({"choices": choices}, record.where)
+        settings["choices"] = [cell.text(f"choices.{i}") for i in range(len(choices))]
+    return settings
+
+
+def system_of(record: Record, names: Collection[str]) -> str:
+    """Return a row's system message, unless a template with these `names` shows it as {system}."""
+    return "" if columns_among(names, ["system"]) else record.system
+
+
+def common_system(source: object, messages: Iterable[str]) -> str:
+    """Return the system message that some examples have, or raise if they have different ones."""
+    distinct = dict.fromkeys(filter(None, messages))
+    if len(distinct) > 1:
+        raise ValueError(
+            f"the examples of {source} have different system messages ({listing(distinct)}), and "
+            "a prompt has one; make them alike, or show each with {system} in the template"
+        )
+    return "".join(distinct)
+
+
+def _structured(record: Record, key: str, wanted: type) -> Any:
+    """Return the list or the object in a column, which may be JSON text, or None if it is empty."""
+    value = record.value(key) if record.has(key) else None
+    name = "list" if wanted is list else "object"
+    advice = f"a row's own {key} are a JSON {name}, so rename a column that holds anything else"
+    if isinstance(value, str):
+        try:
+            value = json.loads(value.strip() or "null", parse_int=Number, parse_float=Number)
+        except (ValueError, RecursionError):
+            raise ValueError(f"{record.where}: {key!r} is text, and no JSON; {advice}") from None
+    if value is not None and not isinstance(value, wanted):
+        raise ValueError(f"{record.where}: {key!r} is {kind(value)}; {advice}")
+    return value
+
+
+def _empty(record: Record, key: str) -> ValueError:
+    return ValueError(f"{record.where}: {key!r} is empty; fill it in, or remove the row")
 
 
 def _open(path: File, zipped: bool) -> Any:
@@ -172,30 +228,40 @@ def _decoded(file: IO[bytes], name: str) -> Lines:
 def _with_turns(records: Iterable[Record], keys: Sequence[str]) -> Iterator[Record]:
     """Yield `records`, taking a wanted input or output that a row lacks from its `messages`."""
     wanted = [key for key in map(fold_key, keys) if key in _ROLES]
-    warned = False
     for record in records:
         messages = record.fields.get("messages")
         lacking = [key for key in wanted if key not in record.fields]
         if lacking and isinstance(messages, list) and all(isinstance(m, dict) for m in messages):
-            if not warned and any(m.get("role") not in _ROLES.values() for m in messages):
-                warned = True
-                warnings.warn(
-                    f"{record.where}: only the user's and the assistant's messages are read; "
-                    "give a system message as the instruction",
-                    stacklevel=1,
-                )
+            # Some chat formats keep the system message beside the others.
+            beside = _content(record.fields.get("system"))
+            inside = (_content(m.get("content")) for m in messages if _role(m) in _SYSTEM_ROLES)
+            parts = [part for part in (beside, *inside) if part is not None]
             turns = {key: _turn(messages, _ROLES[key]) for key in lacking}
+            if not all(isinstance(part, str) for part in parts):
+                turns, parts = dict.fromkeys(lacking, Unusable(_NO_TEXT)), []
+            system = "\n\n".join(dict.fromkeys(filter(None, map(str.strip, parts))))
             texts = [(key, turn) for key, turn in turns.items() if isinstance(turn, str)]
-            record = Record(record.fields | turns, record.where, [*record.cells, *texts])
+            fields = record.fields | turns | ({"system": system} if system else {})
+            record = Record(fields, record.where, [*record.cells, *texts], composed(system))
         yield record
+
+
+def _role(message: dict[str, Any]) -> str:
+    return fold_key(str(message.get("role")))
 
 
 def _turn(messages: list[dict[str, Any]], role: str) -> Any:
     """Return the content of the only message with this role, or `Unusable` if there isn't one."""
-    contents = [message.get("content") for message in messages if message.get("role") == role]
+    contents = [message.get("content") for message in messages if _role(message) == role]
     if len(contents) != 1:
         return Unusable(f"needs one {role} turn in 'messages', and there are {len(contents)}")
-    (content,) = contents
+    if others := {*map(_role, messages)}.difference(_ROLES.values(), _SYSTEM_ROLES):
+        return Unusable(f"can't show the {listing(sorted(others))} turn in 'messages'; remove it")
+    return _content(contents[0])
+
+
+def _content(content: Any) -> Any:
+    """Return a message's content, as one text if it is a list of parts that are all text."""
     if isinstance(content, list) and all(
         isinstance(part, dict) and isinstance(part.get("text"), str) for part in content
     ):

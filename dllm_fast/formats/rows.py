@@ -18,11 +18,15 @@ EXAMPLES = "examples"  # the column in which a query brings its own examples
 ROW_LIMIT = 2**24  # characters
 HEADER_WITHIN = 50  # a header is looked for in this many rows from the top
 
-_ABSENT = object()
+ABSENT = object()
 _KEYS_SHOWN = 6
 _CHARACTERS_SHOWN = 24
 
 Cells = Sequence[tuple[str, Any]]  # each column's name and value
+# The input of a query or an example is its text. If the template names other columns too, it is a
+# mapping of "input" and those columns' names to their texts.
+Input = str | Mapping[str, Any]
+Pairs = list[tuple[Any, ...]]  # each has an `Input`, then an output or a text for each blank
 
 
 class RowTooLong(ValueError):
@@ -75,9 +79,10 @@ class Record:
     fields: dict[str, Any]  # for look-up: keys are stripped and case-folded, and numbers are text
     where: str  # "shots.csv, line 7"
     cells: Cells = ()  # for copying out: as in the file, where a name may be empty or repeated
+    system: str = ""  # the system message, if the row is a chat
 
     def has(self, key: str) -> bool:
-        return self._find(key) is not _ABSENT
+        return look_up(self.fields, key) is not ABSENT
 
     def value(self, key: str) -> Any:
         """Return the value under `key`, in any letter case. A dot reaches into an object or a list.
@@ -85,8 +90,8 @@ class Record:
         >>> Record({"answers": {"Text": ["Paris"]}}, "a.json, line 2").value("answers.text.0")
         'Paris'
         """
-        value = self._find(key)
-        if value is _ABSENT:
+        value = look_up(self.fields, key)
+        if value is ABSENT:
             raise ValueError(f"{self.where}: {missing(key, self.fields)}")
         if isinstance(value, Unusable):
             raise ValueError(f"{self.where}: {key!r} {value.cause}")
@@ -103,18 +108,40 @@ class Record:
         check_unicode(f"{self.where}: {key!r}", value)
         return value.strip()
 
-    def _find(self, key: str) -> Any:
-        if fold_key(key) in self.fields:
-            return self.fields[fold_key(key)]
-        value: Any = self.fields
-        for part in map(fold_key, key.split(".")):
-            if isinstance(value, dict):
-                value = folded(value.items()).get(part, _ABSENT)
-            elif isinstance(value, list) and part.isdecimal() and int(part) < len(value):
-                value = value[int(part)]
-            elif not isinstance(value, Unusable):
-                return _ABSENT
-        return value
+
+def look_up(fields: Mapping[str, Any], key: str) -> Any:
+    """Return the value under `key` in the `folded` fields of a row, or else `ABSENT`."""
+    if fold_key(key) in fields:
+        return fields[fold_key(key)]
+    value: Any = fields
+    for part in map(fold_key, key.split(".")):
+        if isinstance(value, Mapping):
+            value = folded(value.items()).get(part, ABSENT)
+        elif isinstance(value, list) and part.isdecimal() and int(part) < len(value):
+            value = value[int(part)]
+        elif not isinstance(value, Unusable):
+            return ABSENT
+    return value
+
+
+def columns_among(names: Collection[str], keys: Iterable[object]) -> list[str]:
+    """Return the `names` that are one of a row's `keys`, or that reach into one with a dot.
+
+    >>> columns_among(["Context", "answers.0", "x"], ["context", "answers"])
+    ['Context', 'answers.0']
+    """
+    known = {fold_key(str(key)) for key in keys} if names else set()
+    return [name for name in names if known & {fold_key(name), fold_key(name.split(".")[0])}]
+
+
+def with_columns(text: str, columns: Mapping[str, str]) -> Input:
+    """Return the `Input` that has this text, and these texts of the template's other columns."""
+    return {"input": text, **columns} if columns else text
+
+
+def texts_of(given: Input) -> Mapping[str, str]:
+    """Return the texts of an `Input` by their names in the template."""
+    return given if isinstance(given, Mapping) else {"input": given}
 
 
 def as_written(value: Any) -> Any:
@@ -209,7 +236,7 @@ def members(fields: Mapping[str, Any]) -> Cells:
 
 def folded(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     """Return the pairs as `Record.fields` holds them."""
-    return unique((fold_key(key), value) for key, value in pairs)
+    return unique((fold_key(str(key)), value) for key, value in pairs)
 
 
 def is_header(cells: Iterable[str], keys: Sequence[str]) -> bool:
@@ -242,15 +269,16 @@ class Header:
         for key in keys:
             if self._folded.count(fold_key(key)) > 1:
                 raise ValueError(f"{where}: the key {key!r} {_REPEATED}")
-        full = sum(count >= sum(map(filled, names)) for count in above)
-        if full:
-            warnings.warn(
-                f"{where}: this is the header, so {full} full row(s) above it are left out",
-                stacklevel=1,
+        named_columns = sum(map(filled, names))
+        if full := sum(count >= named_columns for count in above):
+            raise ValueError(
+                f"{where}: this looks like the header, but {full} row(s) above it are as full, and "
+                "may be data; remove what stands above the header"
             )
-        # This row may be data that happens to spell a key, or a title that does. Then a later row
-        # that also names the keys makes the file ambiguous.
-        self._in_doubt = bool(full) or (len(names) > 1 and sum(map(filled, names)) == 1)
+        self._one_column = named_columns == 1
+        # This row may be a title that happens to spell a key. Then a later row that also names the
+        # keys makes the file ambiguous.
+        self._in_doubt = self._one_column and len(names) > 1
 
     def records(self, rows: Iterable[tuple[str, Sequence[Any], Sequence[Any]]]) -> Iterator[Record]:
         """Yield a record for each row, and skip rows that repeat the header.
@@ -260,7 +288,11 @@ class Header:
         """
         for where, texts, cells in rows:
             names = [fold_key(text) if isinstance(text, str) else "" for text in texts]
-            if names == self._folded:
+            if names == self._folded and self._one_column:  # the same word may well be data
+                doubt = Unusable("repeats the header; remove the row, or rename the column")
+                fields = dict.fromkeys(filter(None, names), doubt)
+                yield Record(fields, where, list(zip(self.names, cells, strict=True)))
+            elif names == self._folded:
                 warnings.warn(f"{where}: skipped, since it repeats the header", stacklevel=1)
             elif self._in_doubt and is_header(names, self._keys):
                 raise ValueError(

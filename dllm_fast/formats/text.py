@@ -18,6 +18,7 @@ from dllm_fast.formats.rows import (
     Number,
     Record,
     RowTooLong,
+    Unusable,
     brief,
     filled,
     fold_key,
@@ -95,7 +96,7 @@ def _within_limit(lines: Lines, name: str) -> Lines:
 
 
 def _opens_table(line: str, delimiters: str, where: str) -> bool:
-    """Return whether `line` is a header with an input column, and warn if it only resembles one."""
+    """Return whether `line` is a header with an input column, or raise if it may be one."""
     line = line[:ROW_LIMIT]
     if _NAMED_DELIMITER.fullmatch(line.strip("\n ")):
         return True
@@ -103,17 +104,15 @@ def _opens_table(line: str, delimiters: str, where: str) -> bool:
         return True
     cells = [fold_key(cell) for cell in re.split(f"[{_DELIMITERS}]", line, maxsplit=100)]
     if "input" in cells:
-        warnings.warn(
-            f"{where}: each line is a query, this one too; name the file .csv if it is a table",
-            stacklevel=1,
-        )
+        advice = "name the file .csv if it is a table"
     elif len(cells) > 1 and ", " not in line and all(cell.isidentifier() for cell in cells):
-        warnings.warn(
-            f"{where}: no 'input' among {listing(cells)}, so this is no header, and each line is "
-            "a query",
-            stacklevel=1,
-        )
-    return False
+        advice = f"if it is a table, give --input-key one of {listing(cells)}"
+    else:
+        return False
+    raise ValueError(
+        f"{where}: this could be a header or a query; {advice}, and otherwise save the queries as "
+        "JSON Lines"
+    )
 
 
 def _read_lines(lines: Lines, name: str) -> Iterator[Record]:
@@ -136,7 +135,7 @@ _LEAVES_CELL_OPEN = re.compile(r'(^|\t) *"([^"]|"")*+$')
 
 class _Row(NamedTuple):
     where: str
-    texts: list[str]  # the cells without the spaces that follow a delimiter
+    texts: list[Any]  # the cells without the spaces that follow a delimiter
     cells: list[str]  # the cells with those spaces
 
 
@@ -160,7 +159,7 @@ def _read_table(
     if top.cells != top.texts:  # "id, input": the spaces are the file's layout
         rows = (row._replace(cells=row.texts) for row in rows)
     if delimiter != "\t" and not filled(top.texts[-1]):
-        rows = _warn_of_overflow(rows, delimiter)
+        rows = _without_cut_cells(rows, top.texts, delimiter)
     yield from header.records(rows)
 
 
@@ -239,22 +238,19 @@ def _rows(
         raise ValueError(f"{where}: not valid CSV: {cause}") from None
 
 
-def _warn_of_overflow(rows: Iterator[_Row], delimiter: str) -> Iterator[_Row]:
-    """Yield `rows`, and warn at the first row with text in the last column, which has no name.
+def _without_cut_cells(rows: Iterator[_Row], names: list[str], delimiter: str) -> Iterator[_Row]:
+    """Yield `rows`, with `Unusable` cells in each row that has text past the last named column.
 
     A header that ends in a delimiter would otherwise hide a row with an unquoted delimiter.
     """
+    named = max(i for i, name in enumerate(names, 1) if filled(name))
+    cause = (
+        "may be cut, since the row goes on past the header's last name; name that column, or put "
+        f"a cell that holds {delimiter!r} in double quotes"
+    )
     for row in rows:
-        overflows = filled(row.texts[-1])
-        if overflows:
-            warnings.warn(
-                f"{row.where}: text in the last column, which the header doesn't name; a cell that "
-                f"holds {delimiter!r} must be in double quotes",
-                stacklevel=1,
-            )
-        yield row
-        if overflows:
-            yield from rows
+        is_cut = any(map(filled, row.texts[named:]))
+        yield row._replace(texts=[Unusable(cause, text) for text in row.texts]) if is_cut else row
 
 
 def _tab_rows(lines: Lines, name: str, width: int, live: bool) -> Iterator[_Row]:

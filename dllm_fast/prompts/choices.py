@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from dllm_fast.checks import SettingError, blaming
+from dllm_fast.formats.rows import Input
 from dllm_fast.models.model import Model, check_model
 from dllm_fast.models.tokens import encode, encode_each_after
-from dllm_fast.prompts.prompt import Prompt, answer_lead
-from dllm_fast.prompts.wording import Wording
+from dllm_fast.prompts.prompt import Prompt, answer_lead, read_input
+from dllm_fast.prompts.wording import Wording, emptied, is_empty
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ def check_spelled(tokenizer: Any, name: str, text: str, ids: Sequence[int]) -> N
 
 def with_choices(
     model: Model,
-    query: str,
+    query: Input,
     pairs: Sequence[Sequence[str]],
     texts: Sequence[str],
     wording: dict[str, Any],
@@ -62,6 +63,7 @@ def with_choices(
     keep_space = None
     if tokenizer is not None and not words.chat:
         keep_space = not answer_lead(tokenizer, words.template, [("", text) for text in texts], "")
+    query = read_input("query", query, words.template)
     prompt = Prompt._from_wording(model, query, pairs, words, keep_space)
     lead = " " * prompt._spaces
     ids = tuple(continuations(tokenizer, prompt.query, [lead + text for text in texts]))
@@ -77,5 +79,7 @@ def with_choices(
             )
         seen[own] = text
     unequal = len({*map(len, ids)}) > 1
-    blank = Prompt._from_wording(model, "", pairs, words, keep_space) if unequal else None
-    return prompt, Choices(tuple(texts), ids, blank, bool(str(query).strip()))
+    blank = (
+        Prompt._from_wording(model, emptied(query), pairs, words, keep_space) if unequal else None
+    )
+    return prompt, Choices(tuple(texts), ids, blank, not is_empty(query))

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from itertools import takewhile
 from operator import eq
+from typing import Any
 
 from dllm_fast.models.tokens import Ids
 
@@ -17,7 +18,7 @@ def shared_end(first: Sequence[object], second: Sequence[object]) -> int:
     return shared_start(first[::-1], second[::-1])
 
 
-def without_outputs(ids_of: Callable[..., Ids], example: Sequence[str], mask_id: int) -> Ids:
+def without_outputs(ids_of: Callable[..., Ids], example: Sequence[Any], mask_id: int) -> Ids:
     """Return `ids_of(input, *outputs)`, with a mask wherever another output would change an id."""
     ids = ids_of(*example)
     masked = list(ids)

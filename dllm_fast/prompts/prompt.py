@@ -4,12 +4,21 @@ import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
-from itertools import chain
 from numbers import Real
 from typing import Any, NamedTuple, Self
 
 from dllm_fast.checks import SettingError, check_bool, check_int
 from dllm_fast.declare import settings_of
+from dllm_fast.formats.rows import (
+    ABSENT,
+    Input,
+    Pairs,
+    columns_among,
+    folded,
+    look_up,
+    texts_of,
+    with_columns,
+)
 from dllm_fast.models.model import Model, check_model
 from dllm_fast.models.tokens import Ids, decode, encode, encode_after, unspelled
 from dllm_fast.prompts.chat import chat_fields
@@ -19,9 +28,13 @@ from dllm_fast.prompts.wording import (
     SEPARATOR,
     TEMPLATE,
     Wording,
+    check_columns,
     checked_blanks,
+    emptied,
+    fill,
+    fixed_start,
+    other_names,
     split_template,
-    warn_of_unfilled,
 )
 
 _MAX_CHARACTERS_A_TOKEN = 100  # text past this times the context is refused untokenized
@@ -125,7 +138,7 @@ class Prompt:
     def from_text(
         cls,
         model: Model,
-        query: str,
+        query: Input,
         examples: Iterable[Example] = (),
         *,
         template: str = TEMPLATE,
@@ -144,7 +157,7 @@ class Prompt:
     def _from_wording(
         cls,
         model: Model,
-        query: str,
+        query: Input,
         examples: Iterable[Example],
         wording: Wording,
         keep_space: bool | None = None,
@@ -161,10 +174,11 @@ class Prompt:
             raise ValueError("this model has no tokenizer; give the query as a Prompt of token ids")
         blanks = checked_blanks(template, wording.blanks)
         shown = read_examples(examples, template, blanks)
-        query = _read_query(model, query, template)
+        query = _read_query(model, query, template, blanks, shown)
         instruction = _text("instruction", wording.instruction)
         separator = _text("separator", wording.separator)
-        refuse_huge(model, [query, instruction, *chain(*shown)], len(shown))
+        parts = [query, instruction, *(part for example in shown for part in example)]
+        refuse_huge(model, [x for part in parts for x in texts_of(part).values()], len(shown))
 
         def stop_variants(strings: str | Sequence[str]) -> list[str]:
             """Add each string as the tokenizer decodes it. WordPiece drops newlines and case."""
@@ -179,19 +193,16 @@ class Prompt:
             if blanks:
                 raise ValueError("blanks stand in a template, and chat=True replaces that")
             stop = None if stop is None else _stop_strings(stop)
-            fields = chat_fields(model, query, shown, instruction, stop)
+            fields = chat_fields(model, texts_of(query)["input"], shown, instruction, stop)
             fields["stop"] = stop_variants(fields["stop"])
             return cls(**fields)
 
         # Each output has a lead, which is the template's text since the previous output.
         *leads, after = split_template(template, blanks)
-        ending = after.split("{input}")[0] or separator + leads[0].split("{input}")[0].rstrip(" ")
+        ending = fixed_start(after, query) or separator + fixed_start(leads[0], query).rstrip(" ")
         default_stop = stop_variants([ending] if ending and stop is None else [])
 
-        def fill(part: str, text: str) -> str:
-            return part.replace("{input}", text)
-
-        def example(x: str, *outputs: str) -> str:
+        def example(x: Input, *outputs: str) -> str:
             filled = (fill(lead, x) + y for lead, y in zip(leads, outputs, strict=True))
             return "".join(filled) + fill(after, x) + separator
 
@@ -203,7 +214,8 @@ class Prompt:
             return fill(leads[i] if kept else leads[i].rstrip(" "), query)
 
         def blank(i: int, name: str, length: int) -> Blank:
-            ends = tuple(stop_variants(_stop_at(leads[i + 1])) if leads[i + 1 :] else default_stop)
+            following = [fixed_start(lead, query) for lead in leads[i + 1 : i + 2]]
+            ends = tuple(stop_variants(_stop_at(following[0])) if following else default_stop)
             lead_ids = encode_after(tokenizer, (), query_lead(i)) if i else ()
             return Blank(name, length, ends, fill(leads[i], query) if i else "", lead_ids)
 
@@ -214,7 +226,7 @@ class Prompt:
         def another(*own: str) -> Ids:
             return ids.another(example(*own))
 
-        stand_in = shown[0] if shown else ("", *["a"] * len(leads))  # its outputs will be masked
+        stand_in = shown[0] if shown else (emptied(query), *["a"] * len(leads))  # outputs get masks
         return cls(
             query=ids.query,
             examples=ids.examples,
@@ -237,22 +249,30 @@ def begin_answer(model: Model, prompt: Prompt, text: str) -> Prompt:
     return replace(prompt, query=ids, _spaces=unspelled(model.tokenizer, text, ids))
 
 
-def _stop_at(lead: str) -> list[str]:
-    """Return the stop strings of a blank that the fixed text `lead` follows.
+def _stop_at(text: str) -> list[str]:
+    """Return the stop strings of a blank that this fixed text follows.
 
     A blank ends where it writes that text, unless the text is only spaces. A line's label counts
     without its last space. A word keeps the space, since " and" also starts " android".
     """
-    text = lead.split("{input}")[0]
     return [text.rstrip(" ") if "\n" in text else text] if text.strip(" ") else []
 
 
-def _read_query(model: Model, given: object, template: str) -> str:
-    query = _text("query", given)
-    refuse_huge(model, [query])
-    if query and "{input}" not in template:
+def _read_query(
+    model: Model, given: object, template: str, blanks: Collection[str] | None, shown: Pairs
+) -> Input:
+    """Return the query's checked input. The empty query "" leaves every column empty."""
+    query = read_input("query", given, template, blanks)
+    if query == "" and shown:
+        query = emptied(shown[0][0])
+    if shown:
+        check_columns({"the query": query, "example 0": shown[0][0]})
+    texts = texts_of(query)
+    refuse_huge(model, [*texts.values()])
+    if texts["input"] and "{input}" not in template:
         raise ValueError('the template has no {input} to hold the query; add it, or pass ""')
-    if (mask := model.tokenizer.convert_ids_to_tokens(model.mask_id)) and mask in query:
+    mask = model.tokenizer.convert_ids_to_tokens(model.mask_id)
+    if mask and any(mask in text for text in texts.values()):
         warnings.warn(
             f"{mask} in a query is plain text, and is not filled in; for that, write {{name}} in "
             'the template and pass blanks={"name": length} (--blank name=length)',
@@ -261,7 +281,24 @@ def _read_query(model: Model, given: object, template: str) -> str:
     return query
 
 
-def keeps_space(tokenizer: Any, before: str, pairs: Sequence[Sequence[str]], query: str) -> bool:
+def read_input(
+    name: str, given: object, template: str, blanks: Collection[str] | None = None
+) -> Input:
+    """Return an input's text, with those other keys of a mapping that the template names."""
+    if not isinstance(given, Mapping):
+        return _text(name, given)
+    if "input" not in given and "{input}" in template:
+        raise ValueError(f"{name} is a mapping, so it needs an 'input', got {given!r:.80}")
+    columns = {}
+    for key in columns_among(other_names(template, blanks), given):
+        value = given[key] if key in given else look_up(folded(given.items()), key)
+        if value is ABSENT:
+            raise ValueError(f"{name} has no {key!r:.40}, which the template names")
+        columns[key] = _text(f"{name}'s {key:.40}", value)
+    return with_columns(_text(name, given.get("input", "")), columns)
+
+
+def keeps_space(tokenizer: Any, before: str, pairs: Sequence[Sequence[str]], query: Input) -> bool:
     """Return whether the query keeps the spaces that end `before`, the template up to {output}.
 
     Most tokenizers join a space to the word after it, and then the answer must bring its own space.
@@ -271,10 +308,11 @@ def keeps_space(tokenizer: Any, before: str, pairs: Sequence[Sequence[str]], que
     """
     if not before.endswith(" "):
         return False
-    answers = [y for _, y in pairs if y] or ([] if any(map(str.isalpha, query)) else [query])
+    text = texts_of(query)["input"]
+    answers = [y for _, y in pairs if y] or ([] if any(map(str.isalpha, text)) else [text])
     if any(answer[:1].isalpha() for answer in answers):
         answers.append("the")  # the examples' words may be rare ones, and the answer a common one
-    lead = before.replace("{input}", query)[-CONTEXT:]
+    lead = fill(before, query)[-CONTEXT:]
     spaced = encode(tokenizer, lead)
     return any(answers) and all(
         encode(tokenizer, lead + answer[:CONTEXT])[: len(spaced)] == spaced for answer in answers
@@ -289,7 +327,7 @@ def answer_lead(tokenizer: Any, template: str, pairs: Sequence[Sequence[str]], q
 
 def read_examples(
     examples: Iterable[Example], template: str = TEMPLATE, blanks: Collection[str] | None = None
-) -> list[tuple[str, ...]]:
+) -> Pairs:
     """Return each example's input and output, or its input and the text of each checked blank."""
     if isinstance(examples, str | Mapping) or not isinstance(examples, Iterable):
         raise ValueError(
@@ -297,23 +335,22 @@ def read_examples(
         )
     template = _text("template", template)
     names, shown = ("input", *(blanks or ["output"])), []
-    keys: set[object] = set()
     for i, example in enumerate(examples):
         values: object = example
         if isinstance(example, Mapping):
-            keys.update(example)
             own = example if "{input}" in template else {"input": "", **example}
             if absent := [name for name in blanks or () if name not in own]:
                 raise ValueError(f"example {i} lacks the blank {absent[0]!r}: {example!r:.80}")
-            values = [own[name] for name in names if name in own]
+            values = [own if name == "input" else own[name] for name in names if name in own]
         if isinstance(values, str) or not isinstance(values, Sequence) or len(values) != len(names):
             raise ValueError(
                 f"example {i} must be an ({', '.join(names)}) {'tuple' if blanks else 'pair'} or a "
                 f"mapping with those keys, got {example!r:.80}"
             )
-        each = zip(names, values, strict=True)
-        shown.append(tuple(_text(f"example {i}'s {name}", value) for name, value in each))
-    warn_of_unfilled(template, keys, blanks)
+        given = read_input(f"example {i}'s input", values[0], template, blanks)
+        each = zip(names[1:], values[1:], strict=True)
+        shown.append((given, *(_text(f"example {i}'s {name}", value) for name, value in each)))
+    check_columns({f"example {i}": x for i, (x, *_) in enumerate(shown)})
     return shown
 
 

@@ -2,24 +2,24 @@
 
 import codecs
 import re
-import warnings
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from dllm_fast.checks import SettingError, blaming, check_int
 from dllm_fast.declare import setting
-from dllm_fast.formats.rows import brief, fold_key
+from dllm_fast.formats.rows import Input, texts_of
 
 TEMPLATE = "Q: {input}\nA: {output}"
 SEPARATOR = "\n\n"
+_BRACES = re.compile(r"\{([^{}]+)\}")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Wording:
     template: str = setting(
         TEMPLATE,
-        "One example, with {input} and {output}, or with each blank in braces. Other braces are "
-        "plain text.",
+        "One example, with {input} and {output}, or with each blank in braces. Another column's "
+        "name in braces is filled in too, and other braces are plain text.",
     )
     blanks: Mapping[str, int] | None = setting(
         None,
@@ -84,20 +84,54 @@ def split_template(template: str, blanks: Collection[str] | None = None) -> list
     return parts
 
 
-def warn_of_unfilled(
-    template: str, keys: Iterable[object], blanks: Collection[str] | None = None
-) -> None:
-    """Warn if the template has one of the examples' `keys` in braces, and won't fill it in."""
-    known = {fold_key(key) for key in keys if isinstance(key, str)}
-    filled = ("input", *(blanks or ["output"]))
-    for field in dict.fromkeys(re.findall(r"\{([^{}]+)\}", template)):
-        if field not in filled and known & {fold_key(field), fold_key(field.split(".")[0])}:
-            warnings.warn(
-                f"the template's {{{field:.40}}} reaches the model as it is written: only "
-                f"{{input}} and {'the blanks' if blanks else '{output}'} are filled in; put "
-                f"{brief(field)} in each input, or make it a blank",
-                stacklevel=1,
+def other_names(template: str, blanks: Collection[str] | None = None) -> list[str]:
+    """Return what a template has in braces, apart from the input and the outputs.
+
+    Such a name is filled in if it is a column of the rows, and is plain text otherwise.
+
+    >>> other_names("{context} Q: {input} A: {output}")
+    ['context']
+    """
+    ours = ("input", *(blanks or ["output"]))
+    return [name for name in dict.fromkeys(_BRACES.findall(template)) if name not in ours]
+
+
+def fill(part: str, given: Input) -> str:
+    """Return a part of a template with an input's texts in it. Braces in those texts stay."""
+    texts = texts_of(given)
+    return _BRACES.sub(lambda found: texts.get(found[1], found[0]), part)
+
+
+def fixed_start(part: str, given: Input) -> str:
+    """Return a part of a template up to the first place that `fill` would fill in."""
+    return re.split("|".join(re.escape(f"{{{name}}}") for name in texts_of(given)), part)[0]
+
+
+def emptied(given: Input) -> Input:
+    """Return an input that has the same columns, and no text in any of them."""
+    return dict.fromkeys(given, "") if isinstance(given, Mapping) else ""
+
+
+def is_empty(given: Input) -> bool:
+    return not any(text.strip() for text in texts_of(given).values())
+
+
+def check_columns(inputs: Mapping[str, Input]) -> None:
+    """Raise unless all `inputs` fill the same columns. The keys are what an error calls them."""
+    columns = dict.fromkeys(name for given in inputs.values() for name in texts_of(given))
+    for whose, given in inputs.items():
+        if absent := [name for name in columns if name not in texts_of(given)]:
+            raise ValueError(
+                f"{whose} has no {absent[0]!r:.40} to fill the template's {{{absent[0]:.40}}}, as "
+                'others have; give it that column, or that key beside "input" in a mapping'
             )
+
+
+def with_system(instruction: str, system: str) -> str:
+    """Return the instruction followed by a row's system message, unless it has that already."""
+    if not system or f"\n\n{system}\n\n" in f"\n\n{instruction.strip()}\n\n":
+        return instruction
+    return f"{instruction}\n\n{system}" if instruction else system
 
 
 def unescape(text: str) -> str:

@@ -5,7 +5,6 @@ A placement is the prompt with the query after the first p of its N examples. Th
 `dllm_fast/engine/__init__.py` follows a query from here to the kernel.
 """
 
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, cast
 
@@ -16,9 +15,9 @@ from dllm_fast.engine.budget import Budget
 from dllm_fast.engine.core import complete, stream
 from dllm_fast.engine.jobs import Program
 from dllm_fast.models.model import Model
-from dllm_fast.prompts.prompt import Example, Prompt, read_examples
-from dllm_fast.prompts.wording import SEPARATOR, TEMPLATE
-from dllm_fast.routing.arguments import Scoring, check_names, settings_among, takes_settings
+from dllm_fast.prompts.prompt import Example, Prompt, read_examples, read_input
+from dllm_fast.prompts.wording import SEPARATOR, TEMPLATE, is_empty
+from dllm_fast.routing.arguments import Scoring, settings_among, takes_settings
 from dllm_fast.routing.choices import Priors
 from dllm_fast.routing.distributed import route_across
 from dllm_fast.routing.options import Options
@@ -26,14 +25,14 @@ from dllm_fast.routing.plan import Plan
 from dllm_fast.routing.programs import OnPass, Progress, decode_one, routing, watching
 from dllm_fast.routing.resolve import check_forward, resolve
 from dllm_fast.routing.results import Placement, RouteResult
-from dllm_fast.routing.settings import NAMES, SAMPLER_NAMES, Extract
+from dllm_fast.routing.settings import Extract
 from dllm_fast.search import SearchLike
 
 
 @takes_settings
 def route(
     model: Model,
-    query: str | Prompt,
+    query: str | Prompt | Mapping[str, Any],
     examples: Iterable[Example] = (),
     gen_length: Length = 256,
     steps: int | None = None,
@@ -64,9 +63,11 @@ def route(
 
     Args:
         model: From `load`, `adapt` or `Model`.
-        query: Text, or a whole `Prompt` of token ids, which takes no examples and no wording.
-        examples: (input, output) pairs, or mappings with those keys. With `blanks`, mappings with
-            an "input" and a key for each blank.
+        query: Text, or a whole `Prompt` of token ids, which takes no examples and no wording. A
+            mapping has the text as "input", and a key for each other column that the template
+            names. Its "examples", "choices" or other settings replace the ones given here.
+        examples: (input, output) pairs, or mappings with those keys and the template's other
+            columns. With `blanks`, mappings with an "input" and a key for each blank.
         group: A `torch.distributed` process group whose ranks all make this call. They share the
             placements, and each returns the whole result.
         progress: Called after each pass with the share that is done.
@@ -99,7 +100,7 @@ def route(
 @takes_settings
 def decode(
     model: Model,
-    query: str | Prompt,
+    query: str | Prompt | Mapping[str, Any],
     examples: Iterable[Example] = (),
     position: int = -1,
     gen_length: Length = 256,
@@ -171,9 +172,10 @@ def route_many(
     are held at once, so `queries` may be endless.
 
     Args:
-        queries: Each is text, a `Prompt`, or a mapping with an "input" and, if it has its own,
-            "examples" and "settings". Those are a mapping of arguments of `route`, which replace
-            the ones given here.
+        queries: Each is text, a `Prompt`, or a mapping with an "input" and the template's other
+            columns. A mapping may bring its own "examples", and settings such as "choices", which
+            replace the ones given here. Those may also stand in a mapping under "settings". An
+            empty query fails.
         examples: For the queries that bring none.
         token_budget: Queries share a pass while all their rows hold at most this many tokens. By
             default it follows the free memory. A longer query runs alone. After running out of
@@ -191,38 +193,20 @@ def route_many(
         raise ValueError(f"queries must be a list of queries, got {type(queries).__name__}")
     options = Options.read(**settings)
     examples = list(examples) if isinstance(examples, Iterator) else examples
-    common_examples = read_examples(examples, options.template, options.blanks)
+    read_examples(examples, options.template, options.blanks)  # a fault here is every query's
+    examples = list(examples)
     check_forward(model, options.sampler)
     priors: Priors = {}
 
     def make_plan(query: Any) -> Plan:
-        if not isinstance(query, Mapping):
-            return resolve(model, query, common_examples, options)
-        changes = _own_settings(query)
-        own_options = Options.read(**settings | dict(changes)) if changes else options
-        if (own_examples := query.get("examples")) is None:  # other blanks read other keys
-            own_examples = examples if "blanks" in changes else common_examples
-        return resolve(model, query["input"], own_examples, own_options)
+        plan = resolve(model, query, examples, options)
+        is_text = "{input}" in plan.template and not isinstance(query, Prompt)
+        if is_text and is_empty(read_input("query", query, plan.template, plan.blanks)):
+            raise ValueError("the query is empty, so its answer would be a guess; fill or drop it")
+        return plan
 
     def program(query: Any) -> Program[RouteResult]:  # so that a bad query fails only its own job
         return (yield from routing(make_plan(query), priors))
 
     jobs = stream(model, map(program, queries), Budget.of(model, token_budget))
     return (cast(RouteResult | Exception, job.outcome) for job in jobs)
-
-
-def _own_settings(query: Mapping[str, Any]) -> Mapping[str, Any]:
-    if "input" not in query:
-        raise ValueError(f"a query that is a mapping needs an 'input', got {query!r:.80}")
-    for name in sorted(query.keys() & (NAMES | SAMPLER_NAMES)):
-        spelling = f'"{name}": ...' if name in NAMES else f'"sampler": Sampler({name}=...)'
-        warnings.warn(
-            f'a query\'s {name!r} is ignored; to set it, give the query "settings": {{{spelling}}}',
-            stacklevel=1,
-        )
-    if (settings := query.get("settings")) is None:
-        return {}
-    if not isinstance(settings, Mapping):
-        raise ValueError(f"a query's settings must be a mapping, got {settings!r:.80}")
-    check_names("a query of route_many()", settings, NAMES)
-    return settings

@@ -1,7 +1,7 @@
 """Calibrate the race on a user's own queries, with no labels."""
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import Unpack
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Unpack
 
 from dllm_fast.checks import check_choice
 from dllm_fast.decoding.scores import SCORES
@@ -15,13 +15,13 @@ from dllm_fast.routing.results import Decodes
 from dllm_fast.search import Calibration, Race
 from dllm_fast.search.calibration import check_conditions, conformal_rank, fit
 from dllm_fast.search.replay import Histories
-from dllm_fast.search.searches import CHECKPOINTS
+from dllm_fast.search.searches import CHECKPOINTS, Exhaustive
 
 
 @takes_settings
 def calibrate(
     model: Model,
-    queries: Iterable[str | Prompt],
+    queries: Iterable[str | Prompt | Mapping[str, Any]],
     examples: Iterable[Example] = (),
     *,
     coverage: float = 0.9,
@@ -56,7 +56,11 @@ def calibrate(
     plans = [resolve(model, query, examples, asked, in_full=True) for query in queries]
     conditions, *others = {plan.conditions for plan in plans}
     if others:
-        raise ValueError("every Prompt must have the same number of examples")
+        raise ValueError("every query must have the same number of examples, and the same settings")
+    if any(plan.choices or plan.vote or plan.search != Exhaustive() for plan in plans):
+        raise ValueError(
+            "calibration decodes every placement; drop a query's own choices or search"
+        )
     check_conditions(conditions)
 
     histories: list[Histories] = []

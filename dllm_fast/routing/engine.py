@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future
-from typing import Self
+from typing import Any, Self
 
 from dllm_fast.decoding.sampler import Length, Sampler
 from dllm_fast.decoding.shapes import SchemaLike
@@ -53,7 +53,7 @@ class Engine:
     @takes_settings
     def submit(
         self,
-        query: str | Prompt,
+        query: str | Prompt | Mapping[str, Any],
         examples: Iterable[Example] = (),
         gen_length: Length = 256,
         steps: int | None = None,

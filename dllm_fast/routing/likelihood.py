@@ -1,6 +1,6 @@
 """`log_likelihood`: how likely a given answer is, at any placement."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from dllm_fast.checks import check_choice, check_int
@@ -22,7 +22,7 @@ from dllm_fast.routing.settings import METHODS
 @takes_settings
 def log_likelihood(
     model: Model,
-    query: str | Prompt,
+    query: str | Prompt | Mapping[str, Any],
     answer: str | Sequence[int],
     examples: Iterable[Example] = (),
     position: int = -1,

@@ -21,6 +21,7 @@ from dllm_fast.decoding.schedule import make_schedule
 from dllm_fast.decoding.scores import SCORES
 from dllm_fast.decoding.shapes import AnswerShape
 from dllm_fast.engine.budget import check_memory
+from dllm_fast.formats.rows import Input
 from dllm_fast.models.forward.caching import CachingForward
 from dllm_fast.models.model import Model, check_model
 from dllm_fast.ops.backends import get_backend
@@ -30,7 +31,7 @@ from dllm_fast.routing.fast import Shortcuts, pick_shortcuts
 from dllm_fast.routing.length import LONGEST, can_end, first_length
 from dllm_fast.routing.options import Options, length_of_blanks
 from dllm_fast.routing.plan import AutomaticLength, Plan
-from dllm_fast.routing.query import TokenizedQuery, tokenize
+from dllm_fast.routing.query import TokenizedQuery, tokenize, with_own
 from dllm_fast.routing.settings import Settings
 from dllm_fast.search import get_search
 
@@ -57,7 +58,7 @@ class NoRoomForAnswer(PromptTooLong):
 
 def resolve(
     model: Model,
-    query: str | Prompt | TokenizedQuery,
+    query: Input | Prompt | TokenizedQuery,
     examples: Iterable[Example],
     options: Options,
     *,
@@ -68,7 +69,7 @@ def resolve(
 
     Args:
         model: The model that will run the plan.
-        query: Text, or token ids that already include the examples.
+        query: Text, a mapping as for `route`, or token ids that already include the examples.
         examples: For a query that is text.
         options: What the user asked for.
         cap: The most that an automatic length may grow to.
@@ -77,6 +78,7 @@ def resolve(
     """
     check_model(model)
     if not isinstance(query, TokenizedQuery):
+        examples, options = with_own(query, examples, options)
         query = tokenize(model, query, examples, options)
     prompt = query.prompt
     positions = _positions(options.positions, len(prompt.examples))

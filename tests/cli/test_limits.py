@@ -39,21 +39,6 @@ def test_an_instruction_is_literal_and_a_template_has_escapes(cli):
 
 
 @pytest.mark.usefixtures("cli")
-@pytest.mark.parametrize("command", ["route", "calibrate", "eval"])
-def test_a_column_in_the_template_draws_a_warning(capsys, monkeypatch, tmp_path, command):
-    rows = [{"input": i, "output": "a", "Context": "c"} for i in range(2)]
-    data = jsonl(tmp_path / "a.jsonl", rows)
-    arguments = {
-        "route": ["q", "--examples", data],
-        "calibrate": ["--queries", data, "--examples", data, "--coverage", 0.5],
-        "eval": ["custom", "--data", data, "--shots", 1, "--out", tmp_path / "run"],
-    }[command]
-    template = ["--template", "{context} {x} {input} {output}"]
-    (line,) = warnings_of(capsys, monkeypatch, command, *arguments, *MODEL, *template)
-    assert line.startswith("warning: the template's {context} reaches the model as it is written")
-
-
-@pytest.mark.usefixtures("cli")
 def test_golds_that_cannot_fit_are_counted(capsys, monkeypatch, tmp_path):
     data = jsonl(tmp_path / "a.jsonl", [{"input": n, "output": "7" * n} for n in (5, 6, 7, 9)])
     command = ["eval", "custom", "--data", data, "--shots", 0, "--out", tmp_path / "run"]

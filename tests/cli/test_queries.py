@@ -14,8 +14,9 @@ from dllm_fast.cli.examples import check_examples_fit
 from dllm_fast.evaluation import read_run
 from dllm_fast.formats.answers import AnswerFile
 from dllm_fast.formats.rows import Record
+from tests.formats.chats import chat
 from tests.scripted import EXAMPLES, saying
-from tests.support import MODEL, jsonl, tiny
+from tests.support import MODEL, jsonl, text_of, tiny
 
 OWN = [list(EXAMPLES[0]), {"Input": 1, "output": 2}]
 ROWS = [
@@ -77,6 +78,80 @@ def test_plain_answers_go_to_a_file_and_never_over_one(cli, tmp_path, name):
         "choice",
         True,
     )
+
+
+def prompts(cli, *arguments, error=None):
+    """Each row's error, or its prompt with the query last, as far as the masks."""
+    lines = map(json.loads, cli("route", "--json", *MODEL, *arguments, error=error).splitlines())
+    return [
+        line.get("error") or text_of(tiny(), line["placements"][-1]["input_ids"]).split("_")[0]
+        for line in lines
+    ]
+
+
+def test_a_templates_columns_come_from_each_row_and_its_examples(cli, tmp_path):
+    (examples := tmp_path / "e.csv").write_text("input,Context,output\na,1,b\n")
+    own = [{"input": "c", "context": 3, "output": "d"}]
+    rows = [
+        {"input": "p"},
+        {"input": "q", "context": 2},
+        {"input": "", "context": 4, "examples": own},
+    ]
+    flags = ["--template", "{context} {x} {input}={output}", "--examples", examples]
+    queries = ["--queries", jsonl(tmp_path / "q.jsonl", rows)]
+    lacking, *others = prompts(cli, *queries, *flags, error="1 of the")
+    assert "line 1: no 'context' key" in lacking
+    assert others == ["1 {x} a=b\n\n2 {x} q=", "3 {x} c=d\n\n4 {x} ="]
+    assert prompts(cli, *queries, *flags[:2], error="1 of the")[:2] == [lacking, "2 {x} q="]
+    cli("route", "q", *MODEL, *flags, error="{context} is a column of the examples")
+    queries = ["--queries", jsonl(tmp_path / "c.jsonl", rows[1:]), "--coverage=0.5", "--json"]
+    assert json.loads(cli("calibrate", *queries, *MODEL, *flags))["queries"] == 2
+
+
+def test_system_messages_follow_the_instruction_once_each(cli, tmp_path):
+    flags = ["--queries", jsonl(tmp_path / "q.jsonl", [chat("Add.", "p"), chat("Halve.", "q")])]
+    flags += ["--examples", jsonl(tmp_path / "e.jsonl", [chat("Add.", "a", "b")]), "--template"]
+    assert prompts(cli, *flags, "{input}={output}", "--instruction", "Go.") == [
+        "Go.\n\nAdd.\n\na=b\n\np=",
+        "Go.\n\nAdd.\n\nHalve.\n\na=b\n\nq=",
+    ]
+    assert prompts(cli, *flags, "{system}{input}={output}")[1] == "Add.a=b\n\nHalve.q="
+
+
+def test_a_cut_or_empty_query_fails_its_own_row(cli, tmp_path):
+    (file := tmp_path / "q.csv").write_text("id,input,\n1,a, b\n2,,\n3,c,\n")
+    cut, empty, whole = prompts(cli, "--queries", file, error="2 of the")
+    assert "line 2: 'input' may be cut" in cut
+    assert "line 3: 'input' is empty" in empty
+    assert whole == "Q: c\nA:"
+
+
+def test_a_row_brings_its_own_choices_and_settings(cli, tmp_path):
+    rows = [
+        {"input": "a", "choices": [1, "no, sir"]},
+        {"input": "a", "settings": '{"choices": null, "gen_length": 2, "temperature": 0.50}'},
+        {"input": "a", "choices": "yes or no"},
+    ]
+    command = ["route", "--queries", jsonl(tmp_path / "q.jsonl", rows), *MODEL, "--choices=x,y"]
+    cli(*command, "--out", out := tmp_path / "out.jsonl", error="1 of the")
+    first, second, third = map(json.loads, out.read_text().splitlines())
+    wanted = route(tiny(), "a", choices=["1", "no, sir"]).text
+    assert (first["answer"], first["p(x)"]) == (wanted, None)
+    sampler = dllm_fast.Sampler(temperature=0.5, seed=0)
+    assert second["answer"] == route(tiny(), "a", gen_length=2, sampler=sampler).text
+    assert "line 3: 'choices' is text, and no JSON" in third["error"]
+
+
+@pytest.mark.parametrize("too_long", [False, True])
+def test_a_row_is_checked_against_its_own_examples_alone(cli, tmp_path, too_long):
+    common = jsonl(tmp_path / "e.jsonl", [{"input": "z " * 9000 if too_long else "z", "output": 1}])
+    command = ["route", *MODEL, "--examples", common, "--positions", 1 if too_long else 2]
+    cause = "no query can fit" if too_long else "with 1 examples"
+    assert cli(*command, "--queries", jsonl(tmp_path / "a.jsonl", ROWS[2:]), error=cause) == ""
+    command += ["--queries", jsonl(tmp_path / "b.jsonl", [ROWS[2], ROWS[0]])]
+    cli(*command, "--out", out := tmp_path / "out.jsonl", error="1 of the")
+    rows = [json.loads(line) for line in out.read_text().splitlines()]
+    assert [row["position"] for row in rows] == [None, 1 if too_long else 2]
 
 
 def stop_after(rows, cli, monkeypatch, *command):

@@ -191,12 +191,19 @@ def test_joined_files_lose_their_second_header_aloud(write):
     assert read_pairs(write("a.json", FILES["rows.json"] * 2)) == PAIRS * 2
 
 
-def test_empty_cells_are_read_with_a_warning(write):
-    name = write("a.csv", "input,output\nPeru,Lima\n,Paris\nJapan,\n")
-    with pytest.warns(UserWarning, match="a.csv, line 3: 'input' is empty, as are 1 more"):
-        assert read_pairs(name) == [("Peru", "Lima"), ("", "Paris"), ("Japan", "")]
-    with pytest.warns(UserWarning, match="a.csv, line 3: 'input' is empty;"):
-        assert list(read_queries(name)) == ["Peru", "", "Japan"]
+def test_a_word_that_repeats_a_lone_header_fails_its_own_row(write):
+    first, second, third = read_records(write("a.csv", "input\na\nInput\nb\n"), ["input"])
+    assert (first.text("input"), third.text("input")) == ("a", "b")
+    with pytest.raises(ValueError, match="line 3: 'input' repeats the header"):
+        second.text("input")
+
+
+def test_an_empty_cell_is_refused(write):
+    name = write("a.csv", "input,output\nJapan,\n,Paris\n")
+    with pytest.raises(ValueError, match="line 2: 'output' is empty"):
+        read_pairs(name)
+    with pytest.raises(ValueError, match="line 3: 'input' is empty"):
+        list(read_queries(name))
 
 
 @pytest.mark.parametrize("name", ["a.txt", "pipe"])
@@ -205,8 +212,8 @@ def test_plain_text_has_a_query_a_line_unless_it_names_its_columns(write, name):
     assert list(read_queries(write(name, "\r\n\r\n".join(lines)))) == lines
     assert list(read_queries(write(name, "ID\tInput\n1\tPeru\n"))) == ["Peru"]
     assert list(read_queries(write(name, '{"input": "Peru"}\n'))) == ["Peru"]
-    with pytest.warns(UserWarning, match="no 'input' among 'q', 'a', so this is no header"):
-        assert list(read_queries(write(name, "q,a\nPeru,Lima\n"))) == ["q,a", "Peru,Lima"]
+    with pytest.raises(ValueError, match=r"a header or a query; .* --input-key one of 'q', 'a'"):
+        list(read_queries(write(name, "q,a\nPeru,Lima\n")))
     assert list(read_queries(name, "q")) == ["Peru"]
 
 
@@ -215,16 +222,27 @@ def test_a_lone_object_with_the_keys_is_a_row_whatever_lists_it_holds(write):
     assert read_pairs(write("a.json", json.dumps(row, indent=1))) == [("a", "b")]
 
 
-def test_chat_rows_give_their_turns_and_say_what_they_leave_out(write):
+def test_chat_rows_give_their_turns_and_their_system_message(write):
     turns = [
         {"role": "user", "content": "a"},
         {"role": "assistant", "content": [{"type": "text", "text": "b"}]},
     ]
     assert read_pairs(write("a.jsonl", json.dumps({"messages": turns}))) == [("a", "b")]
-    row = json.dumps({"messages": [{"role": "system", "content": "Be kind."}, *turns]})
-    with pytest.warns(UserWarning, match="line 1: .*system message as the instruction") as caught:
-        assert read_pairs(write("a.jsonl", f"{row}\n{row}")) == [("a", "b")] * 2
-    assert len(caught) == 1
+    rows = [
+        {"messages": [{"role": "system", "content": "Be kind."}, *turns]},
+        {"messages": [{"role": "developer", "content": [{"text": "Be kind."}]}, *turns]},
+        {"system": "Be kind.", "messages": turns},
+        {"system": "Linux", "input": "a", "output": "b"},  # no chat, so only a column
+    ]
+    name = write("a.json", json.dumps(rows))
+    assert read_pairs(name) == [("a", "b")] * 4
+    assert [record.system for record in read_records(name)] == [*["Be kind."] * 3, ""]
+    for extra, cause in (
+        ({"role": "tool"}, "'tool' turn"),
+        ({"role": "system", "content": [1]}, "no text"),
+    ):
+        with pytest.raises(ValueError, match=f"line 1: 'input' .*{cause}"):
+            read_pairs(write("a.jsonl", json.dumps({"messages": [extra, *turns]})))
 
 
 def test_a_dot_reaches_inside_unless_a_key_has_it(write):
@@ -290,10 +308,27 @@ def test_a_workbook_is_read_as_excel_shows_it_or_refused(tmp_path):
         read_pairs(path, "day")
     with pytest.raises(ValueError, match="row 3: 'sum' is the error '#N/A'"):
         read_pairs(path, "sum")
-    book.create_sheet("More").append(["input", "output"])
-    book.save(path)
-    with pytest.warns(UserWarning, match="2 sheets, and only 'Sheet' is read"):
-        assert len(read_pairs(path)) == 2
+
+
+def test_every_sheet_with_the_wanted_columns_is_read(write):
+    import openpyxl
+
+    def with_sheet(*rows, state="visible"):
+        book = openpyxl.load_workbook(write("a.xlsx", [["input", "output"], ["a", "b"]]))
+        sheet = book.create_sheet("May")
+        sheet.sheet_state = state
+        for row in rows:
+            sheet.append(row)
+        book.save("a.xlsx")
+        return "a.xlsx"
+
+    name = with_sheet(["In May"], ["Output", "id", "input"], ["d", 7, "c"])
+    assert read_pairs(name) == [("a", "b"), ("c", "d")]
+    assert [*read_records(name)][1].where == "a.xlsx, sheet 'May', row 3"
+    for rows in [["c", "d"]], [["id", "question", "output"], [7, "c", "d"]]:
+        with pytest.raises(ValueError, match="the sheet 'May' may hold more rows"):
+            read_pairs(with_sheet(*rows))
+        assert read_pairs(with_sheet(*rows, state="hidden")) == [("a", "b")]
 
 
 @pytest.mark.parametrize(
@@ -345,23 +380,24 @@ def test_a_workbooks_header_may_be_under_a_title_or_on_a_later_sheet(write):
     book = openpyxl.load_workbook(name)
     book.create_sheet("About", 0).append(["Made for a test"])
     book.save(name)
-    with pytest.warns(UserWarning, match="only 'Sheet' is read"):
-        assert read_pairs(name) == [("Peru", "Lima")]
+    assert read_pairs(name) == [("Peru", "Lima")]
 
 
 def test_a_cell_that_spells_a_key_makes_no_header_in_silence(write):
     name = write("a.csv", "word,kind\ncat,noun\ninput,noun\ndog,noun\n")
-    with pytest.warns(UserWarning, match=r"line 3: this is the header, so 2 full row\(s\) above"):
-        assert list(read_queries(name)) == ["dog"]
+    with pytest.raises(ValueError, match=r"line 3: .* the header, but 2 row\(s\) above it"):
+        list(read_queries(name))
     with pytest.raises(ValueError, match="row 2: this could be the header as well as"):
         list(read_queries(write("a.xlsx", [["Input"], ["id", "input"], [1, "a"]])))
 
 
-def test_text_under_a_headers_trailing_comma_draws_one_warning(write):
-    name = write("a.csv", "input,output,\nKorea, South,Seoul\na,b,c\n")
-    with pytest.warns(UserWarning, match="line 2: .* which the header doesn't name") as caught:
-        assert len(read_pairs(name)) == 2
-    assert len(caught) == 1
+@pytest.mark.parametrize("more", ["", ","])
+def test_text_under_a_headers_trailing_comma_fails_its_own_row(write, more):
+    content = f"id,input,{more}\n1,Korea, South{more}\n2,Peru,{more}\n"
+    cut, whole = read_records(write("a.csv", content), ["input"])
+    with pytest.raises(ValueError, match="line 2: 'input' may be cut"):
+        cut.text("input")
+    assert whole.text("input") == "Peru"
 
 
 def test_commas_make_no_table_of_a_text_file(write):
@@ -369,8 +405,8 @@ def test_commas_make_no_table_of_a_text_file(write):
     for first in range(2):
         assert list(read_queries(write("a.txt", "\n".join(lines[first:])))) == lines[first:]
     lines = ["Input, output, and errors", *lines]
-    with pytest.warns(UserWarning, match="each line is a query, this one too"):
-        assert list(read_queries(write("a.txt", "\n".join(lines)))) == lines
+    with pytest.raises(ValueError, match=r"a header or a query; name the file \.csv"):
+        list(read_queries(write("a.txt", "\n".join(lines))))
 
 
 @pytest.mark.parametrize(

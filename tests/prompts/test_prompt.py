@@ -31,8 +31,25 @@ def test_a_nan_is_refused_and_the_word_is_not(nan):
         Prompt.from_text(tiny(), nan)
 
 
-def test_only_a_field_that_the_examples_have_draws_a_warning():
-    examples = [{"input": "a", "output": "b", "Context": "c"}]
-    with pytest.warns(UserWarning, match=r"template's \{context\} reaches the model") as caught:
-        Prompt.from_text(tiny(), "q", examples, template="{context} {x} {input} {output}")
-    assert len(caught) == 1
+def test_a_templates_other_columns_are_filled_in_and_other_braces_stay():
+    template = "{context}|{x}|{about.tags.0}|{input}={output}"
+    example = {"input": "{context}", "output": "b", "Context": "{input}", "about": {"tags": [7]}}
+    query = {"input": "q", "context": "", "about": {"tags": ["t"]}, "id": None}
+    prompt = Prompt.from_text(tiny(), query, [example], template=template)
+    assert text_of(tiny(), prompt.examples[0]) == "{input}|{x}|7|{context}=b\n\n"
+    assert text_of(tiny(), prompt.query) == "|{x}|t|q="
+    assert prompt.stop == ("\n\n",)
+
+
+@pytest.mark.parametrize(
+    ("query", "examples", "cause"),
+    [
+        ("q", [{"input": "a", "output": "b", "c": "1"}], "the query has no 'c'"),
+        ({"input": "q", "c": "1"}, [("a", "b")], "example 0 has no 'c'"),
+        ("", [{"input": "a", "output": "b", "c": "1"}, ("a", "b")], "example 1 has no 'c'"),
+        ({"input": "q", "c": None}, [], "query's c must be text"),
+    ],
+)
+def test_a_column_that_only_some_have_is_refused(query, examples, cause):
+    with pytest.raises(ValueError, match=cause):
+        Prompt.from_text(tiny(), query, examples, template="{c} {input} {output}")

@@ -191,11 +191,34 @@ def test_a_query_may_bring_its_own_settings():
     assert "takes no 'gen_len'; did you mean 'gen_length'?" in str(third)
 
 
-@pytest.mark.parametrize("key", ["gen_length", "temperature"])
-def test_a_setting_beside_a_query_draws_a_warning(key):
-    with pytest.warns(UserWarning, match=f"'{key}' is ignored"):
-        (result,) = route_many(tiny(), [{"input": "a", key: 1, "id": 7}], gen_length=2)
-    assert result.winner.tokens == route(tiny(), "a", gen_length=2).winner.tokens
+def test_a_setting_beside_a_query_is_used():
+    queries = [
+        {"input": "a", "gen_length": 3, "temperature": 1, "id": 7, "stop": None},
+        {"input": "a", "choices": ["yes", "no, sir"]},
+        {"input": "a", "steps": 1, "settings": {"steps": 2}},
+    ]
+    first, second, third = route_many(tiny(), queries, EXAMPLES[:2], 2, sampler=Sampler(seed=3))
+    assert_as_alone(tiny(), [first], ["a"], gen_length=3, sampler=Sampler(seed=3, temperature=1))
+    assert_as_alone(tiny(), [second], ["a"], choices=["yes", "no, sir"])
+    assert "gives steps in its settings too" in str(third)
+
+
+@pytest.mark.parametrize("settings", [{"gen_length": 2}, {"choices": ["yes", "no"]}])
+def test_a_key_that_the_template_names_is_a_column_and_no_setting(settings):
+    example = {"instruction": "Add.", "input": "1 1", "output": "2"}
+    queries = [{"instruction": "Negate.", "input": "3"}, {"instruction": "Greet.", "input": ""}]
+    template = "{instruction} {input}\nA: {output}"
+    results = route_many(tiny(), queries, [example], template=template, **settings)
+    merged = [{"input": x, "examples": [("Add. 1 1", "2")]} for x in ("Negate. 3", "Greet. ")]
+    for result, query in zip(results, merged, strict=True):
+        alone = route(tiny(), query, template="{input}\nA: {output}", **settings)
+        assert result.placements[0].input_ids == alone.placements[0].input_ids
+
+
+def test_an_empty_query_fails_alone():
+    *empty, whole = route_many(tiny(), ["", {"input": " \n"}, "a"], gen_length=1)
+    assert ["the query is empty" in str(error) for error in empty] == [True, True]
+    assert whole.winner.finished
 
 
 def test_the_source_is_read_on_the_callers_thread_and_may_itself_route():
