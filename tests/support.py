@@ -1,10 +1,14 @@
 """Paths, markers and small models that several test modules share."""
 
+import contextlib
 import copy
 import dataclasses
 import importlib.util
 import json
+import resource
+import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -59,6 +63,18 @@ def expected(family, file="expected.json"):
 
 
 MODEL = ["--model", FIXTURES / "tiny-llada", "--device", "cpu", "--gen-length", 6]
+
+
+@contextlib.contextmanager
+def full_disk(room):
+    """No file may grow past `room` bytes. Python would leave a module's bytecode cut short."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with mock.patch.object(sys, "dont_write_bytecode", True):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+        try:
+            yield
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
 def jsonl(path, rows):

@@ -213,6 +213,8 @@ def fitting_length(experiment: Experiment, model: Model) -> int:
 
     Every row of the data counts, so that a run keeps its length when its sample grows.
     """
+    if experiment.task.many_solutions:
+        return experiment.task.gen_length
     plan, first = experiment.plan(model, None), experiment.selection.queries[0]
     tokenizer, examples = model.tokenizer, experiment.examples_of(first)
     space = "" if plan.chat else answer_lead(tokenizer, plan.template, examples, first.input)

@@ -86,6 +86,7 @@ GSM8K = Gsm8k(
     gen_length=256,
     columns=("question", "answer"),
     grader=2,
+    many_solutions=True,
     test=Hub("openai/gsm8k", "test", ("main",)),
     train=Hub("openai/gsm8k", "train", ("main",)),
 )

@@ -58,6 +58,7 @@ MATH = Math(
     columns=("problem", "solution"),
     other_columns=("answer",),
     grader=2,
+    many_solutions=True,
     test=Hub("EleutherAI/hendrycks_math", "test", _SUBJECTS),
     train=Hub("EleutherAI/hendrycks_math", "train", _SUBJECTS),
 )

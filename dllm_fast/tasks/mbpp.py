@@ -72,6 +72,7 @@ MBPP = Mbpp(
     columns=("text", "code"),
     other_columns=("prompt", "test_list", "test_setup_code", "test_imports"),
     grader=2,
+    many_solutions=True,
     test=Hub("google-research-datasets/mbpp", "test", ("full",)),  # task_id 11 to 510
     train=Hub("google-research-datasets/mbpp", "train", ("full",)),  # task_id 601 to 974
     runs_code=True,

@@ -76,6 +76,7 @@ class Task(ABC):
     test: Source | None = None
     train: Source | None = None
     runs_code: bool = False
+    many_solutions: bool = False  # a gold is one worked solution, and a shorter one may be right
 
     def seeded(self, seed: int) -> Self:
         """Return the task as a run with this seed poses it. Only hidden rules depend on seeds."""

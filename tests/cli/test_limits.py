@@ -2,7 +2,6 @@
 
 import io
 import json
-import resource
 import shutil
 import subprocess
 import sys
@@ -21,7 +20,7 @@ from dllm_fast.evaluation.runs import StoredHistories
 from dllm_fast.formats.files import write_whole
 from dllm_fast.search.calibration import fit
 from tests.scripted import saying
-from tests.support import MODEL, ROOT, jsonl, text_of, tiny
+from tests.support import MODEL, ROOT, full_disk, jsonl, text_of, tiny
 
 STORED = ROOT / "tests/stored/run-v1"
 
@@ -107,12 +106,8 @@ def test_a_full_disk_keeps_the_old_file(cli, monkeypatch, tmp_path, name, comman
     monkeypatch.setattr("dllm_fast.analysis.page.charts", lambda runs: [])
     cli(*command, path := tmp_path / name)
     path.write_text(old := path.read_text() + "\n")
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (500, limits[1]))
-    try:
+    with full_disk(500):
         cli(*command, path, error="the old file is kept")
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert list(tmp_path.iterdir()) == [path]
     assert path.read_text() == old
 

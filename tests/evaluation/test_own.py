@@ -217,6 +217,13 @@ def test_a_run_with_no_examples_is_a_baseline_everywhere(cli, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:.*gold answers don't fit")
+@pytest.mark.filterwarnings("ignore:1 of 1 gold answers don't fit")
+def test_a_long_worked_solution_leaves_a_benchmarks_length_alone(tmp_path):
+    data = [{"question": "?", "answer": "7" * 300 + "\n#### 7"}]
+    run = evaluate(tiny(), "gsm8k", data=data, shots=0, steps=1, out=tmp_path)
+    assert run.settings["gen_length"] == 256
+
+
 def test_the_default_length_fits_every_gold_and_a_given_length_wins(tmp_path):
     seven, end = tiny().tokenizer.convert_tokens_to_ids("7"), tiny().eos_ids[0]
 

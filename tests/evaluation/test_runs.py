@@ -4,7 +4,6 @@ import dataclasses
 import json
 import math
 import os
-import resource
 import shutil
 
 import numpy as np
@@ -17,7 +16,7 @@ from dllm_fast.evaluation.experiment import plan_experiment
 from tests.commands import on_two_ranks, run_command
 from tests.ranks import spawn
 from tests.scripted import watched
-from tests.support import FIXTURES, MODEL, chatting, jsonl, tiny
+from tests.support import FIXTURES, MODEL, chatting, full_disk, jsonl, tiny
 
 ROWS = [{"input": f"{i} + {i}", "output": 2 * i} for i in range(10)]
 
@@ -96,12 +95,8 @@ def test_a_torn_last_line_is_redone_once(cli, command, whole, tmp_path, lost):
 
 
 def test_a_full_disk_loses_nothing_finished(cli, command, whole, tmp_path):
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (5000, limits[1]))
-    try:
+    with full_disk(5000):
         cli(*command("run"), error="finished queries are kept")
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert 0 < len(read_run(tmp_path / "run").records) < 8
     cli(*command("run"))
     assert results(tmp_path / "run") == whole

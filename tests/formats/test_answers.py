@@ -8,7 +8,6 @@ import gc
 import json
 import os
 import random
-import resource
 import sys
 import zipfile
 from itertools import islice
@@ -22,6 +21,7 @@ import pytest
 from dllm_fast.formats import journal
 from dllm_fast.formats.answers import AnswerFile
 from dllm_fast.formats.records import read_query_rows
+from tests.support import full_disk
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -265,15 +265,11 @@ def test_an_edited_file_is_left_alone_and_its_answers_are_kept(write, change):
 def test_a_full_disk_gives_one_line_and_loses_no_answer(write, suffix, room):
     notes, out = [random.Random(i).randbytes(300).hex() for i in range(3)], f"a{suffix}"
     source = write("q.csv", "input,note\na,{}\nb,{}\nc,{}\n".format(*notes))
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
-    try:
+    with full_disk(room):
         advice = "finished queries are kept, and the same command resumes"
         cause = "TMPDIR sets.*" if (suffix, room) == (".xlsx", 1000) else "large"
         with pytest.raises(OSError, match=f"^can't write {out}.*{cause}; {advice}$"):
             answer(source, out)
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     left = "abc" if room == 50 else "c" if suffix in (".csv", ".jsonl") else ""
     assert answer(source, out) == list(left)
     assert grid(out)[1:] == [[x, note, x.upper()] for x, note in zip("abc", notes, strict=True)]
@@ -289,13 +285,9 @@ def test_a_full_temporary_folder_never_gives_a_damaged_workbook(write, monkeypat
     with zipfile.ZipFile("whole.xlsx") as archive:
         room = archive.getinfo("xl/worksheets/sheet1.xml").file_size - lacking
     assert room > os.path.getsize("whole.xlsx")  # so only the unpacked sheet is too large
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
-    try:
+    with full_disk(room):
         with pytest.raises(OSError, match=r"^can't write a\.xlsx: .* temporary folder.* resumes$"):
             answer(source, "a.xlsx")
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     gc.collect()
     assert answer(source, "a.xlsx") == []
     assert grid("a.xlsx") == grid("whole.xlsx")
