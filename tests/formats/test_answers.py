@@ -285,9 +285,9 @@ def test_a_full_temporary_folder_never_gives_a_damaged_workbook(write, monkeypat
     with zipfile.ZipFile("whole.xlsx") as archive:
         room = archive.getinfo("xl/worksheets/sheet1.xml").file_size - lacking
     assert room > os.path.getsize("whole.xlsx")  # so only the unpacked sheet is too large
-    with full_disk(room):
-        with pytest.raises(OSError, match=r"^can't write a\.xlsx: .* temporary folder.* resumes$"):
-            answer(source, "a.xlsx")
+    message = r"^can't write a\.xlsx: .* temporary folder.* resumes$"
+    with full_disk(room), pytest.raises(OSError, match=message):
+        answer(source, "a.xlsx")
     gc.collect()
     assert answer(source, "a.xlsx") == []
     assert grid("a.xlsx") == grid("whole.xlsx")
