@@ -23,6 +23,7 @@ from dllm_fast.routing.distributed import route_across
 from dllm_fast.routing.options import Options
 from dllm_fast.routing.plan import Plan
 from dllm_fast.routing.programs import OnPass, Progress, decode_one, routing, watching
+from dllm_fast.routing.query import given_prompt
 from dllm_fast.routing.resolve import check_forward, resolve
 from dllm_fast.routing.results import Placement, RouteResult
 from dllm_fast.routing.settings import Extract
@@ -200,7 +201,7 @@ def route_many(
 
     def make_plan(query: Any) -> Plan:
         plan = resolve(model, query, examples, options)
-        is_text = "{input}" in plan.template and not isinstance(query, Prompt)
+        is_text = "{input}" in plan.template and given_prompt(query) is None
         if is_text and is_empty(read_input("query", query, plan.template, plan.blanks)):
             raise ValueError("the query is empty, so its answer would be a guess; fill or drop it")
         return plan

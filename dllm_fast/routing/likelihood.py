@@ -15,6 +15,7 @@ from dllm_fast.prompts.wording import SEPARATOR, TEMPLATE
 from dllm_fast.routing.arguments import settings_among, takes_settings
 from dllm_fast.routing.estimators import SAMPLES, Candidate, Estimator, likelihoods
 from dllm_fast.routing.options import Options
+from dllm_fast.routing.query import given_prompt
 from dllm_fast.routing.resolve import check_context, check_forward, resolve
 from dllm_fast.routing.settings import METHODS
 
@@ -73,14 +74,15 @@ def log_likelihood(
     check_int("samples", samples, 1)
     pairs = read_examples(examples, template)
     check_forward(model, options.sampler)
-    if isinstance(query, Prompt) and query.blanks:
+    given = given_prompt(query)
+    if given and given.blanks:
         raise ValueError("log_likelihood scores one answer, so its Prompt can't have blanks")
     plan = resolve(model, query, pairs, options, in_full=True)
     estimator = Estimator.of(plan, method, samples)
     if isinstance(answer, str):
         if model.tokenizer is None:
             raise ValueError("this model has no tokenizer; give the answer as token ids")
-        lead = " " * plan.prompt._spaces if answer and not isinstance(query, Prompt) else ""
+        lead = " " * plan.prompt._spaces if answer and not given else ""
         (ids,) = continuations(model.tokenizer, plan.prompt.query, [lead + answer])
         check_spelled(model.tokenizer, "answer", answer, ids)
     else:

@@ -53,17 +53,24 @@ def with_own(
     return own.get(EXAMPLES, examples), options
 
 
+def given_prompt(query: object) -> Prompt | None:
+    """Return the `Prompt` that a query is, or that it has as its "input". Text gives None."""
+    inner = query.get("input") if isinstance(query, Mapping) else query
+    return inner if isinstance(inner, Prompt) else None
+
+
 def tokenize(
     model: Model, query: Input | Prompt, examples: Iterable[Example], options: Options
 ) -> TokenizedQuery:
     wording = values_of(options, Wording)
-    if isinstance(query, Prompt):
+    if (prompt := given_prompt(query)) is not None:
         if options.choices is not None:
             message = "choices need the query as text, through route() or decode()"
             raise SettingError("choices", message)
         if list(examples) or Wording(**wording) != Wording():
             raise ValueError(f"a Prompt is complete, so it takes no examples, {', '.join(wording)}")
-        return TokenizedQuery(query)
+        return TokenizedQuery(prompt)
+    assert not isinstance(query, Prompt)
     shown = read_examples(examples, options.template, options.blanks)
     if options.choices is not None:
         return TokenizedQuery(*with_choices(model, query, shown, options.choices, wording))

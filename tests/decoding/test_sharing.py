@@ -364,9 +364,12 @@ def test_shared_prompts_stay_within_their_room_and_the_least_recent_goes_first(m
 @pytest.mark.parametrize("instruction", ["", "Replace each letter."])
 def test_shared_prompts_stay_bounded_when_each_query_has_its_template(monkeypatch, instruction):
     monkeypatch.setattr(shared_prompts, "MOST_PROMPTS", 12)
+    text = "7" * 8  # so fewer than 12 rows run at once; a running row's prompt can't be evicted
     model = model_of("llada")
     held = model.forward.shared_prompts
-    rows = [{"input": "", "settings": {"template": f"{i}: {{output}}{{input}}"}} for i in range(30)]
+    rows = [
+        {"input": text, "settings": {"template": f"{i}: {{output}}{{input}}"}} for i in range(30)
+    ]
     for result in many(
         model, rows, [], 1, instruction=instruction, sampler=SHARING, token_budget=100
     ):

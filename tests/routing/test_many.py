@@ -215,6 +215,12 @@ def test_a_key_that_the_template_names_is_a_column_and_no_setting(settings):
         assert result.placements[0].input_ids == alone.placements[0].input_ids
 
 
+def test_a_mappings_input_may_be_a_prompt_of_ids():
+    prompt = Prompt([5], [[6, 7]])
+    (result,) = route_many(tiny(), [{"input": prompt, "settings": {"gen_length": 3}}])
+    assert result == route(tiny(), prompt, gen_length=3)
+
+
 def test_an_empty_query_fails_alone():
     *empty, whole = route_many(tiny(), ["", {"input": " \n"}, "a"], gen_length=1)
     assert ["the query is empty" in str(error) for error in empty] == [True, True]

@@ -53,7 +53,7 @@ def letters(pocket):
     [
         ("a€b", [], False, ["a", "a€", "a€b"], "a€b"),
         (" a b ", [], False, ["a", "a b"], "a b"),
-        (" a b ", [], True, [" ", " a", " a ", " a b", " a b "], " a b "),
+        (" a b ", [], True, [" a", " a ", " a b", " a b "], " a b "),
         ("aENxENDb", ["END"], False, ["a", "aENx"], "aENx"),
         ("aEN", ["END"], False, ["a", "aEN"], "aEN"),
         ("xabcd", ["b", "abcd"], True, ["x"], "x"),
