@@ -18,6 +18,7 @@ from dllm_fast.cli.options import KeyOptions
 from dllm_fast.declare import values_of
 from dllm_fast.formats.answers import AnswerFile, own_columns
 from dllm_fast.formats.records import (
+    OVERRIDE_COLUMNS,
     example_keys,
     input_of,
     own_examples,
@@ -36,7 +37,6 @@ if TYPE_CHECKING:
     Outcome = RouteResult | Exception
 
 _OUR_KEYS = ("query", "error", "text", "position", "forward_passes", "placements")
-_OWN_COLUMNS = (EXAMPLES, "choices", "settings")  # in which a row replaces what the command gives
 
 
 @dataclass(frozen=True)
@@ -110,7 +110,7 @@ class QueryFile:
         try:
             check_examples_fit(model, self.examples, self.arguments, for_rows=True)
         except ValueError:
-            own = (row.fields.get(k) for row in self._foreseen([first]) for k in _OWN_COLUMNS)
+            own = (row.fields.get(k) for row in self._foreseen([first]) for k in OVERRIDE_COLUMNS)
             if all(cell in (None, "") for cell in own):
                 raise
         return model

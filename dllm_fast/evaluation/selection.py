@@ -14,6 +14,7 @@ from dllm_fast.checks import check_int, check_unicode
 from dllm_fast.evaluation.schema import Data, Json
 from dllm_fast.formats.records import (
     EXAMPLES,
+    OVERRIDE_COLUMNS,
     columns_of,
     common_system,
     example_keys,
@@ -147,7 +148,7 @@ class Reader:
 
     def _as_in_file(self, row: Mapping[str, Any], where: str) -> Record:
         """Return a row's own examples and settings, and the template's columns, as in JSON."""
-        own = [key for key in (EXAMPLES, "choices", "settings") if has(row, key)]
+        own = [key for key in OVERRIDE_COLUMNS if has(row, key)]
         keys = [*own, *(key for key in row if columns_among(self.names, [key]))]
         text = json.dumps({str(key): row[key] for key in keys}, default=_jsonable)
         return Record(folded(json.loads(text, parse_int=Number, parse_float=Number).items()), where)

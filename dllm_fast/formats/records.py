@@ -33,6 +33,9 @@ from dllm_fast.formats.text import Lines, Numbered, read_text
 
 File = str | os.PathLike[str]
 
+# The columns in which a row brings its own examples or settings, in place of the command's.
+OVERRIDE_COLUMNS = (EXAMPLES, "choices", "settings")
+
 _ROLES = {"input": "user", "output": "assistant"}
 _SYSTEM_ROLES = ("system", "developer")
 _NO_TEXT = "comes with a system message that is no text"
@@ -119,11 +122,6 @@ def read_pairs(path: File, input_key: str = "input", output_key: str = "output")
 
 def read_query_rows(path: File, key: str = "input") -> Iterator[Record]:
     return read_records(path, (key,), queries=True)
-
-
-def read_queries(path: File, key: str = "input") -> Iterator[Input]:
-    """Yield each row's input, reading the file only as far as asked."""
-    return (input_of(record, key) for record in read_query_rows(path, key))
 
 
 def own_examples(record: Record, keys: Sequence[str], names: Collection[str] = ()) -> Pairs | None:

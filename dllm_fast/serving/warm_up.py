@@ -14,7 +14,7 @@ from dllm_fast.engine.jobs import Program
 from dllm_fast.engine.scoring_work import LogProbabilities, ScoringRow, ScoringWork
 from dllm_fast.engine.thread import EngineThread
 from dllm_fast.models.forward.caching import CachingForward
-from dllm_fast.models.forward.onednn import _spare_rows
+from dllm_fast.models.forward.onednn import spare_rows
 from dllm_fast.models.forward.packed_batch import BatchRow
 from dllm_fast.models.model import Model
 from dllm_fast.prompts.prompt import Prompt
@@ -74,4 +74,4 @@ def _each_shape(model: Model, width: int, most: int) -> Program[None]:
         row = BatchRow(np.full(tokens, model.mask_id), np.arange(tokens))
         ids = np.zeros((tokens, 1), np.int64)
         yield ScoringWork([ScoringRow((row,), ids, consumer, lambda _: None)], 1, tokens)
-        tokens += 1 + _spare_rows(tokens + 1, width)
+        tokens += 1 + spare_rows(tokens + 1, width)

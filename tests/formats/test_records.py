@@ -9,7 +9,7 @@ import zipfile
 import pytest
 
 from dllm_fast.formats import binary, records, text
-from dllm_fast.formats.records import read_pairs, read_queries, read_records
+from dllm_fast.formats.records import input_of, read_pairs, read_query_rows, read_records
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -49,6 +49,10 @@ RESAVED = {
     "split accents": lambda text: text.replace("ô", "o\u0302"),
     "key case": lambda text: text.replace("input", "INPUT ").replace("output", "Output"),
 }
+
+
+def read_queries(path, key="input"):
+    return (input_of(record, key) for record in read_query_rows(path, key))
 
 
 @pytest.mark.parametrize("change", RESAVED)

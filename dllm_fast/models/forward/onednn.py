@@ -29,7 +29,7 @@ def _has_product(dtype: torch.dtype) -> bool:
         return False
 
 
-def _spare_rows(rows: int, width: int) -> int:
+def spare_rows(rows: int, width: int) -> int:
     """Return how many rows of padding bring `rows` up to one of 16 counts between powers of two.
 
     For each new shape, oneDNN spends some milliseconds on generating code and keeps about half a
@@ -41,7 +41,7 @@ def _spare_rows(rows: int, width: int) -> int:
 
 
 def _padded(x: Tensor) -> Tensor:
-    spare = _spare_rows(x.shape[0], x.shape[-1])
+    spare = spare_rows(x.shape[0], x.shape[-1])
     return torch.cat((x, x.new_zeros(spare, *x.shape[1:]))) if spare else x
 
 
@@ -106,7 +106,7 @@ class PackedW8A8(PackedLinear):
         `fused` may hold a `norm` or a `gate`, which the rounding kernel applies to `x` first.
         """
         rows = x.shape[0]
-        spare = _spare_rows(rows, self._inputs)
+        spare = spare_rows(rows, self._inputs)
         values, scale = cpu_layers.round_rotated(x, self._top, self._zero, spare=spare, **fused)
         narrow = x.dtype == torch.bfloat16 and _has_product(x.dtype)  # float16 would overflow
         dtype = x.dtype if narrow else torch.float32
