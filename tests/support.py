@@ -62,6 +62,14 @@ def expected(family, file="expected.json"):
     return json.loads((FIXTURES / f"tiny-{family}" / file).read_text())
 
 
+def prompt_of(family, case):
+    """A route of the fixtures as token ids, whose rows all end with the separator."""
+    model = tiny(family)
+    texts = [f"Q: {x}\nA: {y}\n\n" for x, y in case["examples"]]
+    *examples, query, after = model.tokenizer([*texts, f"Q: {case['query']}\nA:", "\n\n"]).input_ids
+    return dllm_fast.Prompt(query, examples, after, model.opening_ids)
+
+
 MODEL = ["--model", FIXTURES / "tiny-llada", "--device", "cpu", "--gen-length", 6]
 
 

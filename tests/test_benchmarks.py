@@ -41,7 +41,7 @@ from dllm_fast.models.checkpoints.layouts import DREAM, LLADA
 from dllm_fast.tasks import get_task
 from tests.ranks import spawn
 from tests.scripted import watched
-from tests.support import FIXTURES, MODERNBERT, ROOT, expected, jsonl, tiny
+from tests.support import FIXTURES, MODERNBERT, ROOT, expected, jsonl, prompt_of, tiny
 
 TINY = ["--model", str(FIXTURES / "tiny-llada"), "--device", "cpu", "--gen-length", "4"]
 
@@ -66,10 +66,7 @@ def test_the_plain_sampler_gives_the_official_decodes_and_routes(family, plain):
         counts = commit_counts(family, case["gen_length"], case["steps"], None)
         assert plain_decode(plain, row, counts, "cpu").tokens == case["tokens"]
     for case in expected(family)["routes"]:
-        prompt, wanted = (
-            Prompt.from_text(model, case["query"], case["examples"]),
-            case["placements"],
-        )
+        prompt, wanted = prompt_of(family, case), case["placements"]
         rows = [prompt.row(p, case["gen_length"], model.mask_id) for p in range(len(wanted))]
         counts = commit_counts(family, case["gen_length"], case["steps"], None)
         winner, decodes = plain_route(plain, rows, counts, "cpu", torch.float64)

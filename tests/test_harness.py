@@ -160,7 +160,7 @@ def test_positions_come_through_the_harnesss_argument_string(positions, before):
 def test_a_zero_shot_task_runs_without_the_marker():
     with warnings.catch_warnings(action="error"):
         (row,) = first_rows(tiny(), "Be brief.\n\nProblem: a\nSo:")
-    assert row.endswith("Be brief.\n\nProblem: a\nSo:__\n\n")
+    assert row.endswith("Be brief.\n\nProblem: a\nSo:__")
 
 
 @pytest.mark.parametrize(("answer", "ending"), [("12", "Answer: __"), ("the", "Answer:__")])
@@ -170,7 +170,7 @@ def test_the_querys_last_space_is_kept_where_route_keeps_it(answer, ending):
     dllm_fast.route(model, "b", [("a", answer)], 2, template="Question: {input}\nAnswer: {output}")
     rows = first_rows(tiny(), context)
     assert rows == [text_of(model, row) for row in passes[0]]
-    assert rows[-1].endswith(f"{ending}\n\n")
+    assert rows[-1].endswith(ending)
 
 
 def test_a_run_repeats_under_a_seed_while_a_requests_repeats_differ():
@@ -193,14 +193,14 @@ def test_a_context_that_is_too_long_loses_its_start_only_under_max_length():
     def row(limit):
         return first_rows(tiny(), TWO_SHOT, positions=2, max_length=limit)[0]
 
-    assert row(whole).endswith(f"{TWO_SHOT}__\n\n")
+    assert row(whole).endswith(f"{TWO_SHOT}__")
     with pytest.raises(ValueError, match=f"give max_length={whole - 1} to cut"):
         first_rows(dataclasses.replace(tiny(), max_length=whole - 1), TWO_SHOT)
-    assert row(whole - 1).endswith("Sums.\nQuestion: b\nAnswer: y\n\nQuestion: c\nAnswer:__\n\n")
-    assert row(7).endswith(":__\n\n")
+    assert row(whole - 1).endswith("Sums.\nQuestion: b\nAnswer: y\n\nQuestion: c\nAnswer:__")
+    assert row(7).endswith(":__")
     assert "Question" not in row(7)
     with pytest.raises(ValueError, match="leaves no room for a query"):
-        row(3)
+        row(2)
 
 
 def turns(*texts):
@@ -406,7 +406,7 @@ def test_a_continuation_that_the_tokenizer_cannot_spell_is_refused():
 def test_a_newline_can_be_typed_in_the_separator():
     rows = first_rows(tiny(), ONE_LINE_APART, marker="Q:", separator="\\n")
     assert len(rows) == 3
-    assert rows[-1].endswith(f"{ONE_LINE_APART}__\n")
+    assert rows[-1].endswith(f"{ONE_LINE_APART}__")
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from importlib.metadata import distribution
 import pytest
 from packaging.requirements import Requirement
 
-from tests.support import FIXTURES, ROOT, expected
+from tests.support import FIXTURES, ROOT, expected, prompt_of
 
 
 def link_requirements(name, folder, extras=()):
@@ -50,7 +50,7 @@ def test_a_wheel_from_the_sdist_routes_outside_the_checkout(tmp_path):
     program = f"""
 import dllm_fast
 model = dllm_fast.load({str(FIXTURES / "tiny-llada")!r}, "cpu")
-result = dllm_fast.route(model, {case["query"]!r}, {case["examples"]}, {case["gen_length"]})
+result = dllm_fast.route(model, dllm_fast.{prompt_of("llada", case)!r}, (), {case["gen_length"]})
 assert dllm_fast.load("pocket", "cpu").tokenizer.chat_template
 print(dllm_fast.__file__, result.placements[0].tokens)
 """

@@ -75,7 +75,8 @@ def document(
             padded = [*answer, *prompt.end_ids, *[model.eos_ids[0]] * task.gen_length]
             items[i][start:] = [*padded[: task.gen_length], *prompt.after]
             answers[i] = slice(start, start + task.gen_length)
-    row = dataclasses.replace(prompt, query=items[0], after=(), examples=items[1:]).row(0, 0, 0)
+    closed = dataclasses.replace(prompt, query=items[0], after=(), examples=items[1:], _trim=0)
+    row = closed.row(0, 0, 0)
     spans = [row.query, *row.examples]
     return row.ids, [spans[i][answer] for i, answer in answers.items()]
 

@@ -85,10 +85,11 @@ class Cell:
 
     def experiment(self, out: Path, options: Json, seed: int, **how: Any) -> Experiment:
         """Plan this cell's run in a folder under `out`. `how` is passed to `plan_experiment`."""
+        sampler = Sampler(seed=seed, block_length=None)  # whatever the model's own defaults are
         return plan_experiment(
             self.task,
             out / self.name,
-            options | {"gen_length": self.gen_length, "sampler": Sampler(seed=seed)},
+            options | {"gen_length": self.gen_length, "chat": False, "sampler": sampler},
             attention=self.attention,
             limit=self.limit,
             seed=seed,

@@ -37,7 +37,7 @@ def command(
     """Talk to a model, and watch each reply resolve.
 
     Here --gen-length is auto by default, and the model's chat template is used unless it has none
-    or you give --template or --separator. From a pipe, each line is a message.
+    or you give --no-chat, --template or --separator. From a pipe, each line is a message.
     """
     if str(examples.examples) == "-":
         raise ValueError("standard input holds the messages, so --examples must be a file")
@@ -46,7 +46,7 @@ def command(
     pairs, arguments = examples.draw(decoding.seed, arguments)
     loaded = model.load()
     if loaded.tokenizer.chat_template and not arguments.keys() & {"template", "separator"}:
-        arguments["chat"] = True
+        arguments.setdefault("chat", True)
     check_examples_fit(loaded, pairs, arguments)
 
     conversation = Conversation(loaded, pairs, Options.read(**arguments))

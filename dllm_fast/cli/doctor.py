@@ -2,6 +2,7 @@
 
 import typer
 
+import dllm_fast
 from dllm_fast.cli.options import ModelOptions
 from dllm_fast.formats.tables import Table, show
 
@@ -60,9 +61,19 @@ def _check_model(flags: ModelOptions) -> bool:
     notes = [
         "Each mode routes one short query. The logits of its packed pass must match a plain "
         "pass's; its later tokens may differ, under a cache or in half precision. Graphs "
-        "need a GPU."
+        "need a GPU.",
+        _defaults(model),
     ]
     columns = ("Mode", "Seconds", "Logit deviation", "Same tokens", "Result")
     print()
     show(Table(f"{model.name}, {model.dtype}, on {model.device}", columns, rows, notes))
     return all(finding.fault is None for finding in findings)
+
+
+def _defaults(model: "dllm_fast.Model") -> str:
+    """Say how the model's prompts are worded and decoded unless the user chooses."""
+    if not model.chat:
+        advice = "; if it was tuned to chat, give --chat" if model.tokenizer.chat_template else ""
+        return f"It is taken for a base model, so prompts use no chat template{advice}."
+    blocks = model.block_length and f" Long answers are decoded in blocks of {model.block_length}."
+    return f"It is taken for a chat model, so prompts use its chat template.{blocks or ''}"

@@ -81,7 +81,8 @@ def _flag(field: dataclasses.Field) -> tuple[str, Any, Any]:
     """Return the name, the annotation and the default of a setting's flag."""
     name, kind, help = field.name, field.type, field.metadata["help"]
     flag = str(flag_of(name))
-    if kind is bool and name in SHORTCUTS:  # `fast` may switch it on, so it has a --no- flag
+    # `fast` or the model may switch these on, so they have a --no- flag.
+    if kind == bool | None or (kind is bool and name in SHORTCUTS):
         return name, Annotated[bool | None, Option(f"{flag}/--no-{flag[2:]}", help=help)], None
     if kind is bool:
         return name, Annotated[bool, Option(flag, help=help)], False

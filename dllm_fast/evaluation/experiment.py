@@ -16,7 +16,7 @@ from dllm_fast.checks import check_choice, check_int
 from dllm_fast.evaluation.schema import Json, StoredPlacement
 from dllm_fast.evaluation.selection import Query, Selection, select, warn_of_missing_classes
 from dllm_fast.formats.rows import Input, Pairs, listing, texts_of
-from dllm_fast.models.model import Model
+from dllm_fast.models.model import POCKET, Model
 from dllm_fast.models.tokens import decode, encode
 from dllm_fast.ops.step import MAX_LENGTH
 from dllm_fast.prompts.prompt import answer_lead
@@ -31,6 +31,7 @@ from dllm_fast.tasks import Row, Task, get_task
 from dllm_fast.tasks.sudoku import with_clues
 
 _SPACED_SYMBOL = re.compile(r" ?([^\w\s]) ?")
+_FORMAT = ("chat", "template", "separator")
 _ENDING = 4  # positions after the longest gold answer, for its end token or stop string
 
 
@@ -48,6 +49,7 @@ class Experiment:
     token_budget: int | None
     field: str | None  # the blank that is graded
     length_given: bool  # whether the user set the length, as a number or by blanks or choices
+    chat_given: bool  # whether the user chose for or against a chat, as by giving a template
 
     def examples_of(self, query: Query) -> Pairs:
         return self.selection.examples if query.examples is None else query.examples
@@ -205,7 +207,16 @@ def plan_experiment(
         token_budget=token_budget,
         field=field,
         length_given=bool("gen_length" in settings or blanks or options.choices),
+        chat_given=any(settings.get(name) is not None for name in _FORMAT),
     )
+
+
+def chats_by_default(experiment: Experiment, model: Model) -> bool:
+    """Return whether the model's chat template replaces the task's template.
+
+    The pocket model learned the built-in tasks in their own wording, so it keeps that.
+    """
+    return model.chat and (model.name != POCKET or experiment.task.name == "custom")
 
 
 def fitting_length(experiment: Experiment, model: Model) -> int:
@@ -215,9 +226,7 @@ def fitting_length(experiment: Experiment, model: Model) -> int:
     """
     if experiment.task.many_solutions:
         return experiment.task.gen_length
-    plan, first = experiment.plan(model, None), experiment.selection.queries[0]
-    tokenizer, examples = model.tokenizer, experiment.examples_of(first)
-    space = "" if plan.chat else answer_lead(tokenizer, plan.template, examples, first.input)
+    plan, tokenizer, space = experiment.plan(model, None), model.tokenizer, _lead(experiment, model)
     longest = usual = experiment.task.gen_length
     for gold in experiment.selection.golds:
         # A token holds at least a byte, apart from a leading space, so short golds are skipped.
@@ -235,6 +244,17 @@ def fitting_length(experiment: Experiment, model: Model) -> int:
     return longest + _ENDING
 
 
+def _lead(experiment: Experiment, model: Model) -> str:
+    """Return the spaces that the model must write before a gold answer."""
+    options, first = experiment.options, experiment.selection.queries[0]
+    template, examples = options.template, experiment.examples_of(first)
+    if options.blanks and experiment.field:  # treat the graded blank as the only output
+        i = list(options.blanks).index(experiment.field)
+        template = f"{{input}}{split_template(template, options.blanks)[i]}{{output}}"
+        examples = [(x, ys[i]) for x, *ys in examples]
+    return "" if options.chat else answer_lead(model.tokenizer, template, examples, first.input)
+
+
 def _warn_of_unlisted_golds(queries: list[Query], choices: Sequence[str]) -> None:
     if unlisted := [query.gold for query in queries if query.gold not in choices]:
         warnings.warn(
@@ -247,18 +267,12 @@ def _warn_of_unlisted_golds(queries: list[Query], choices: Sequence[str]) -> Non
 def warn_of_unreachable_golds(experiment: Experiment, model: Model) -> None:
     """Warn of gold answers that are too long, or that the model's tokenizer can't spell."""
     options, queries = experiment.options, experiment.selection.queries
-    examples = experiment.examples_of(queries[0])
     most = LONGEST if options.gen_length == "auto" else options.gen_length
-    template = options.template
     limit, flag = f"gen_length {options.gen_length}", "--gen-length "
-    if options.blanks and experiment.field:  # treat the graded blank as the only output
-        i = list(options.blanks).index(experiment.field)
+    if options.blanks and experiment.field:
         most = options.blanks[experiment.field]
-        template = f"{{input}}{split_template(template, options.blanks)[i]}{{output}}"
-        examples = [(x, ys[i]) for x, *ys in examples]
         limit, flag = f"the blank's {most}", f"--blank {experiment.field}="
-    tokenizer = model.tokenizer
-    space = "" if options.chat else answer_lead(tokenizer, template, examples, queries[0].input)
+    tokenizer, space = model.tokenizer, _lead(experiment, model)
     golds = [encode(tokenizer, space + query.gold) for query in queries]
     if long := sum(len(ids) > most for ids in golds):
         warnings.warn(

@@ -15,12 +15,18 @@ from dllm_fast import environment
 from dllm_fast.declare import function_name
 from dllm_fast.decoding.sampler import SHORTCUTS, given_values
 from dllm_fast.evaluation import schema, store
-from dllm_fast.evaluation.experiment import Experiment, fitting_length, warn_of_unreachable_golds
+from dllm_fast.evaluation.experiment import (
+    Experiment,
+    chats_by_default,
+    fitting_length,
+    warn_of_unreachable_golds,
+)
 from dllm_fast.evaluation.recording import records
 from dllm_fast.evaluation.schema import Json, Manifest, QueryRecord, is_scored, winner
 from dllm_fast.models.identity import differing_part
 from dllm_fast.models.model import Model
 from dllm_fast.prompts.prompt import PromptTooLong
+from dllm_fast.prompts.wording import TEMPLATE
 from dllm_fast.routing.distributed import gather
 from dllm_fast.routing.resolve import check_forward
 from dllm_fast.routing.settings import from_flat
@@ -71,6 +77,8 @@ def evaluate(
 
     with ExitStack() as stack:
         on_rank_0(lambda: stack.enter_context(store.sole_writer(experiment.folder)))
+        if not experiment.chat_given and on_rank_0(lambda: chats_by_default(experiment, load())):
+            experiment = _with_options(experiment, chat=True, template=TEMPLATE)
         if not experiment.length_given:
             length = on_rank_0(lambda: fitting_length(experiment, load()))
             experiment = _with_options(experiment, gen_length=length)

@@ -24,7 +24,7 @@ Json = dict[str, Any]
 Seconds = Annotated[float, msgspec.Meta(gt=0)]
 
 # What runs did before each setting existed. A setting that isn't here was at today's default.
-_BEFORE: Json = {"fast": False, "vote": None, "choices": None, "own_examples": None}
+_BEFORE: Json = dict(fast=False, chat=False, vote=None, choices=None, own_examples=None)
 _SAMPLER_BEFORE: Json = dict(cache=None, refresh_every=None, stop_early=False, share_examples=False)
 
 

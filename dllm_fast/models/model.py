@@ -1,12 +1,16 @@
 """Defines `Model`, which holds everything that decoding needs to know about a model."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from dllm_fast.checks import check_choice, check_int
+from dllm_fast.checks import check_bool, check_choice, check_int
+from dllm_fast.models.tokens import enclosing_ids
+
+POCKET = "pocket"  # the name of the small model that comes with the package
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +59,8 @@ class Model:
         family: Whose sampler to follow, "llada" or "dream". It sets the unmasking schedule, and
             whether temperature changes the order of positions (only for "dream"). "dqwen" is
             "llada" with the `opening_ids` before a chat too.
+        chat: Whether the model was tuned to chat, so that prompts use its chat template by default.
+        block_length: Long answers are decoded in blocks of this length by default.
         name: Recorded in runs and calibrations.
         dtype: The weights' type, recorded in runs and calibrations.
         fingerprint: Identifies the weights, config, tokenizer, adapter and quantisation in runs
@@ -75,6 +81,8 @@ class Model:
     max_length: int | None = None
     trained_length: int | None = None
     family: str = "llada"
+    chat: bool = False
+    block_length: int | None = None
     name: str = ""
     dtype: str = ""
     fingerprint: str = ""
@@ -83,6 +91,17 @@ class Model:
     def __post_init__(self) -> None:
         check_int("mask_id", self.mask_id, 0)
         check_choice("family", self.family, FAMILIES)
+        check_bool("chat", self.chat)
+        if self.block_length is not None:
+            check_int("block_length", self.block_length, 1)
+
+    @cached_property
+    def _is_masked_lm(self) -> bool:
+        """Whether its texts end with a token such as [SEP]. Such a model fills every mask."""
+        separator = getattr(self.tokenizer, "sep_token_id", None)
+        if self.closing_ids or separator is None:
+            return bool(self.closing_ids)
+        return separator in enclosing_ids(self.tokenizer)[1]
 
 
 def check_model(model: object) -> None:

@@ -19,7 +19,7 @@ Decode = Callable[[list[int]], str]
 
 # A fast tokenizer keeps `split_special_tokens` as state, so two threads would race on it.
 _LOCK = threading.Lock()
-_END_OF_TURN = ("<|eot_id|>", "<|im_end|>", "<|role_end|>", "<|dlm_pad|>")
+END_OF_TURN = ("<|eot_id|>", "<|im_end|>", "<|role_end|>", "<|dlm_pad|>")
 _TAIL = 8  # tokens that may decide how the text after them is tokenized or spelled
 
 
@@ -163,7 +163,7 @@ def end_ids(tokenizer: Any, declared: Sequence[int | None], *, padding: bool) ->
     With `padding`, the padding token comes last.
     """
     added = tokenizer.get_added_vocab()
-    ids = [*declared, tokenizer.eos_token_id, *map(added.get, _END_OF_TURN)]
+    ids = [*declared, tokenizer.eos_token_id, *map(added.get, END_OF_TURN)]
     ids += [tokenizer.pad_token_id] if padding else []
     return tuple(token for token in dict.fromkeys(ids) if token is not None)
 

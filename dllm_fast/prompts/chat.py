@@ -8,7 +8,7 @@ from dllm_fast.checks import SettingError
 from dllm_fast.models.model import FAMILIES, Model
 from dllm_fast.models.tokens import Ids, encode, encode_after, encode_between, unspelled
 from dllm_fast.prompts.markup import Markup
-from dllm_fast.prompts.masking import without_outputs
+from dllm_fast.prompts.masking import ends_with, without_outputs
 
 
 def chat_fields(
@@ -17,10 +17,14 @@ def chat_fields(
     pairs: Sequence[Sequence[str]],
     instruction: str,
     stop: Sequence[str] | None = None,
+    *,
+    last_only: bool = False,
 ) -> dict[str, Any]:
     """Return the fields of the `Prompt` for a query, and for examples that are pairs of turns.
 
-    With the query last, the ids before the masks are those of `apply_chat_template`.
+    With the query last, the ids before the masks are those of `apply_chat_template`. The exception
+    is an end of turn that is plain text, and that shares a token with the last example's output.
+    That token is split so that all rows have one length, unless the query is `last_only`.
     """
     tokenizer = model.tokenizer
     if not tokenizer.chat_template:
@@ -64,12 +68,14 @@ def chat_fields(
     # The markup before each turn, with the query last.
     *befores, before_query = [head, *[trail + between] * len(pairs)]
 
+    def turn(x: str, y: str) -> tuple[str, ...]:
+        return lead, written("user", x), markup.reply, written("assistant", y)
+
     def example(before: str, x: str, y: str) -> Ids:
         """Return a pair's ids as they are before the joint, which decides how whitespace splits."""
-        turn = lead, written("user", x), markup.reply, written("assistant", y)
-        ids = ids_of(before, *turn, trail + between)
+        ids = ids_of(before, *turn(x, y), trail + between)
         length = len(ids) - len(joint)
-        return ids[:length] if ids[length:] == joint else ids_of(before, *turn, trail)
+        return ids[:length] if ids[length:] == joint else ids_of(before, *turn(x, y), trail)
 
     system = written("system", instruction) if instruction else ""
     opening = ids_of("", markup.before_system, system, head)
@@ -86,16 +92,19 @@ def chat_fields(
 
     query_ids, mask_id = ask(query), model.mask_id
     another = partial(example, before_query)
+    examples = [example(before, *pair) for before, pair in zip(befores, pairs, strict=True)]
+    end_of_turn = encode_after(tokenizer, (), trail, markup=True)
+    if pairs and not (last_only or ends_with(examples[-1], end_of_turn)):
+        examples[-1] = ids_of(befores[-1], *turn(*pairs[-1])) + end_of_turn
     return dict(
         query=query_ids,
-        examples=[example(before, *pair) for before, pair in zip(befores, pairs, strict=True)],
+        examples=examples,
         opening=opening,
         joint=joint,
-        # With no examples the row ends at the masks, as in the official samplers.
-        after=encode_after(tokenizer, (), trail, markup=True) if pairs else (),
-        closing=ids_of(trail, markup.tail[len(trail) :]) if pairs else (),
+        after=end_of_turn,
         end_ids=specials_in(markup.joint)[:1],
         stop=stop,
+        _trim=len(end_of_turn),
         _stand_in=without_outputs(another, pairs[0], mask_id) if pairs else (*ask(""), mask_id),
         _spaces=unspelled(tokenizer, markup.ask, query_ids),
     )

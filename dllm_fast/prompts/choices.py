@@ -59,7 +59,7 @@ def with_choices(
     them.
     """
     check_model(model)
-    words, tokenizer = Wording(**wording), model.tokenizer
+    words, tokenizer = Wording(**wording).for_model(model), model.tokenizer
     keep_space = None
     if tokenizer is not None and not words.chat:
         keep_space = not answer_lead(tokenizer, words.template, [("", text) for text in texts], "")

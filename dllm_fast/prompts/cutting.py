@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from dllm_fast.models.tokens import Ids, encode, encode_after, encode_between, encode_parts
-from dllm_fast.prompts.masking import shared_end
+from dllm_fast.prompts.masking import ends_with, shared_end
 
 CONTEXT = 32  # characters on either side that may decide how a text is tokenized
 
@@ -26,8 +26,10 @@ class FewShot:
         self._tokenizer = tokenizer
         self._before = texts[-2][-CONTEXT:]
         self._next = examples[0][:CONTEXT] if examples else ""
-        # If a token could span two texts, each text is tokenized alone.
-        self._apart = not exact and any(map(_may_merge, texts, texts[1:]))
+        # If a token could span two texts, each text is tokenized alone. A separator can also join
+        # the indentation after it, which is harmless only if all texts are indented alike.
+        indents = {text[: len(text) - len(text.lstrip())] for text in texts[1:]}
+        self._apart = not exact and (len(indents) > 1 or any(map(_may_merge, texts, texts[1:])))
         # If the tokenizer joins a space to the next word, a text's last space starts the next text.
         spaced = any(text.endswith(" ") for text in texts[:-1])
         self._moves_spaces = spaced and encode_between(tokenizer, "a ", "the") is None
@@ -61,6 +63,17 @@ class FewShot:
         if then and self._moves_spaces:
             text, then = _move_spaces([text, then])
         return encode_after(self._tokenizer, (), text, then=then)
+
+    def detached(self, example: str, separator: str) -> Ids:
+        """Return the last example's ids, with no token that spans its text and its `separator`.
+
+        Many tokenizers have one token for a full stop and the blank line after it. A row that ends
+        with this example must drop the separator, and must not lose the full stop.
+        """
+        ids, ending = self.examples[-1], self.after(separator)
+        if ends_with(ids, ending):
+            return ids
+        return self._between(example.removesuffix(separator), "")[len(self.joint) :] + ending
 
     def _cut(self, texts: list[str]) -> list[Ids]:
         return encode_parts(self._tokenizer, _move_spaces(texts) if self._moves_spaces else texts)

@@ -100,7 +100,6 @@ class Markup:
         reply: Lies between a user's message and the assistant's.
         joint: Lies between an assistant's message and the user's next.
         ask: Follows the user's last message, and opens the reply that is to be decoded.
-        tail: Follows the assistant's last message.
         end_tag: The tag in `joint` that ends the assistant's turn, or "" if there is none.
         special: The spelling of each special token, by its id.
     """
@@ -133,10 +132,11 @@ class Markup:
         # The turn ends at the joint's first tag, be that a token or, as in LLaDA-Base, mere text.
         tag = re.search(f"{self._special.pattern}|{_TAG}", self.joint)
         self.end_tag = tag[0] if tag else ""
-        self.tail: str = _MESSAGE.split(self._probe(roles))[-1]
-        if self.tail.endswith(self.reply):  # the template opens one more reply, asked or not
+        # This is what follows the assistant's last message.
+        self._tail: str = _MESSAGE.split(self._probe(roles))[-1]
+        if self._tail.endswith(self.reply):  # the template opens one more reply, asked or not
             end_of_turn = self.joint[: tag.end()] if tag else self.joint
-            self.tail = self.tail[: shared_start(self.tail, end_of_turn)]
+            self._tail = self._tail[: shared_start(self._tail, end_of_turn)]
 
     def written(self, role: str, text: str, *, last: bool = False) -> str:
         """Return `text` as the template writes it in a message of `role`. It may be trimmed."""
@@ -158,7 +158,7 @@ class Markup:
         A token can span the edge of a message, so each margin is tokenized with its turn. A margin
         reaches to a special token or else to the end of a word, which no token spans.
         """
-        trail = self.joint[: shared_start(self.joint, self.tail)]
+        trail = self.joint[: shared_start(self.joint, self._tail)]
         if first := self._special.search(trail) or _WORD.search(trail):
             trail = trail[: first.end()]
         lead = self.head[len(self.head) - shared_end(self.head, self.joint[len(trail) :]) :]

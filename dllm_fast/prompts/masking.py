@@ -18,6 +18,10 @@ def shared_end(first: Sequence[object], second: Sequence[object]) -> int:
     return shared_start(first[::-1], second[::-1])
 
 
+def ends_with(ids: Sequence[int], ending: Sequence[int]) -> bool:
+    return shared_end(ids, ending) == len(ending)
+
+
 def without_outputs(ids_of: Callable[..., Ids], example: Sequence[Any], mask_id: int) -> Ids:
     """Return `ids_of(input, *outputs)`, with a mask wherever another output would change an id."""
     ids = ids_of(*example)

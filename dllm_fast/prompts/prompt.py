@@ -7,7 +7,7 @@ from decimal import Decimal
 from numbers import Real
 from typing import Any, NamedTuple, Self
 
-from dllm_fast.checks import SettingError, check_bool, check_int
+from dllm_fast.checks import SettingError, check_int
 from dllm_fast.declare import settings_of
 from dllm_fast.formats.rows import (
     ABSENT,
@@ -23,7 +23,7 @@ from dllm_fast.models.model import Model, check_model
 from dllm_fast.models.tokens import Ids, decode, encode, encode_after, unspelled
 from dllm_fast.prompts.chat import chat_fields
 from dllm_fast.prompts.cutting import CONTEXT, FewShot
-from dllm_fast.prompts.masking import without_outputs
+from dllm_fast.prompts.masking import ends_with, without_outputs
 from dllm_fast.prompts.wording import (
     SEPARATOR,
     TEMPLATE,
@@ -77,6 +77,9 @@ class Prompt:
     A row is `opening`, then the examples and the query joined by `joint`, then `closing`. The
     query is followed by the answer's masks and `after`. So all N+1 rows have one length.
 
+    In a prompt from `from_text`, the separator or the end of turn is left off the row's last item.
+    So the row with the query last ends at its masks, as in LLaDA's and Dream's own scripts.
+
     Attributes:
         stop: Strings at which the answer's text ends.
         end_ids: Tokens at which the answer ends, besides the model's `eos_ids`.
@@ -95,6 +98,8 @@ class Prompt:
     stop: Sequence[str] = ()
     end_ids: Sequence[int] = ()
     blanks: Sequence[Blank] = ()
+    # The separator's length. It ends both the last example and `after`, and is cut off a row's end.
+    _trim: int = field(default=0, repr=False)
     # Takes the query's place while a shared prompt is prefilled. It is the first example with its
     # output masked, or else an empty query.
     _stand_in: tuple[int, ...] = field(default=(), repr=False, compare=False)
@@ -114,7 +119,12 @@ class Prompt:
         """The number of tokens in a row, without the answer's masks."""
         pieces = (self.opening, self.query, self.after, *self.examples, self.closing)
         between = sum(len(blank.lead_ids) for blank in self.blanks)
-        return sum(map(len, pieces)) + between + len(self.joint) * len(self.examples)
+        return sum(map(len, pieces)) + between + len(self.joint) * len(self.examples) - self._trim
+
+    @property
+    def _ends_at_masks(self) -> bool:
+        """Whether nothing follows the masks in the row that has the query last."""
+        return len(self.after) == self._trim and not self.closing
 
     def row(self, position: int, gen_length: int, mask_id: int) -> Row:
         """Return the row that has the query after the first `position` examples."""
@@ -125,6 +135,7 @@ class Prompt:
             runs.append(slice(len(with_masks) - length, len(with_masks)))
         items = list(self.examples)
         items.insert(position, [*with_masks, *self.after])
+        items[-1] = items[-1][: len(items[-1]) - self._trim]
         ids, spans = list(self.opening), []
         for i, item in enumerate(items):
             ids += self.joint if i else ()
@@ -146,7 +157,7 @@ class Prompt:
         separator: str = SEPARATOR,
         instruction: str = "",
         stop: str | Sequence[str] | None = None,
-        chat: bool = False,
+        chat: bool | None = None,
     ) -> Self:
         """Tokenize the whole text, and cut it into pieces. The arguments are those of `route`."""
         given = locals()
@@ -168,7 +179,7 @@ class Prompt:
         examples decide.
         """
         check_model(model)
-        check_bool("chat", wording.chat)
+        wording = wording.for_model(model)
         tokenizer, template, stop = model.tokenizer, wording.template, wording.stop
         if tokenizer is None:
             raise ValueError("this model has no tokenizer; give the query as a Prompt of token ids")
@@ -227,15 +238,23 @@ class Prompt:
             return ids.another(example(*own))
 
         stand_in = shown[0] if shown else (emptied(query), *["a"] * len(leads))  # outputs get masks
+        example_ids, after_ids = list(ids.examples), ids.after(fill(after, query) + separator)
+        # A masked LM needs text after its masks, so its rows keep their last separator.
+        trimmed = () if model._is_masked_lm else ids.after(separator)
+        if trimmed and texts:
+            example_ids[-1] = ids.detached(texts[-1], separator)
+        if not ends_with(after_ids, trimmed):
+            after_ids = encode_after(tokenizer, (), fill(after, query)) + trimmed
         return cls(
             query=ids.query,
-            examples=ids.examples,
-            after=ids.after(fill(after, query) + separator),
+            examples=example_ids,
+            after=after_ids,
             opening=(*model.opening_ids, *ids.opening),
             joint=ids.joint,
             closing=model.closing_ids,
             stop=stop_variants(stop) if stop is not None else () if blanks else default_stop,
             blanks=tuple(blank(i, *item) for i, item in enumerate((blanks or {}).items())),
+            _trim=len(trimmed),
             _stand_in=without_outputs(another, stand_in, model.mask_id),
             _spaces=unspelled(tokenizer, fill(leads[0], query), ids.query),
         )

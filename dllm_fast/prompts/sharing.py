@@ -12,6 +12,7 @@ import numpy as np
 from dllm_fast.models.forward.packed_batch import Ints
 from dllm_fast.models.forward.shared_prompts import Requester, SharedPrompt
 from dllm_fast.models.model import Model
+from dllm_fast.prompts.masking import ends_with
 from dllm_fast.prompts.prompt import Prompt, Row
 
 _ANYONE = Requester()
@@ -40,19 +41,24 @@ def shared_layout(
     """Split `row`. Its shared prompts depend on neither the query nor the answer's length."""
     shots = len(prompt.examples)
     joint = prompt.joint if shots else ()
-    is_last = position == shots  # the last item's joint comes before it, and any other's after it
-    window = range(
-        row.query.start - (len(joint) if is_last else 0),
-        row.span.stop + len(prompt.after) + (0 if is_last else len(joint)),
-    )
+    start, stop = row.query.start, row.span.stop + len(prompt.after)
+    if position < shots:
+        window = range(start, stop + len(joint))
+    elif shots:  # the last item's joint and separator come before it, and any other's after it
+        window = range(start - len(joint) - prompt._trim, stop - prompt._trim)
+    else:
+        window = range(start, stop - prompt._trim)
     shared = np.delete(np.array(row.ids), slice(window.start, window.stop))
     stand_in = _stand_in(model, prompt)
-    lengths = map(len, (prompt.opening, prompt.closing, joint, stand_in))
-    family = np.array([*lengths, *joint, *stand_in]).tobytes() + shared.tobytes()
+    separator = prompt.after[len(prompt.after) - prompt._trim :] if shots else ()
+    lengths = map(len, (prompt.opening, prompt.closing, separator, joint, stand_in))
+    family = np.array([*lengths, *separator, *joint, *stand_in]).tobytes() + shared.tobytes()
     if position == 0 and shots:  # with the stand-in last, real weights lose 9 points here
         at, stand_in = len(prompt.opening), (*stand_in, *joint)
     else:
-        at, stand_in = len(shared) - len(prompt.closing), (*joint, *stand_in)
+        if prompt._trim and ends_with(stand_in, prompt.after[-prompt._trim :]):
+            stand_in = stand_in[: -prompt._trim]
+        at, stand_in = len(shared) - len(prompt.closing), (*separator, *joint, *stand_in)
     if model.max_length is not None:  # the query fitted, but the stand-in may be longer
         stand_in = stand_in[len(shared) - model.max_length :]
     ids: Ints = np.concatenate((shared[:at], stand_in, shared[at:]))
@@ -72,5 +78,5 @@ def _stand_in(model: Model, prompt: Prompt) -> tuple[int, ...]:
         return prompt._stand_in
     example = tuple(prompt.examples[0]) if prompt.examples else ()
     after = tuple(prompt.after)
-    end = len(example) - len(after) if after and example[-len(after) :] == after else len(example)
+    end = len(example) - len(after) if ends_with(example, after) else len(example)
     return (*example[: max(end - 1, 0)], model.mask_id, *example[end:])

@@ -3,14 +3,23 @@
 import codecs
 import re
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Self
 
-from dllm_fast.checks import SettingError, blaming, check_int
+from dllm_fast.checks import SettingError, blaming, check_bool, check_int
 from dllm_fast.declare import setting
 from dllm_fast.formats.rows import Input, texts_of
 
-TEMPLATE = "Q: {input}\nA: {output}"
-SEPARATOR = "\n\n"
+if TYPE_CHECKING:  # it brings torch, and the command's --help imports this module
+    from dllm_fast.models.model import Model
+
+
+class _Default(str):
+    """A default text. Its type tells it from the same text that a user has given."""
+
+
+TEMPLATE: str = _Default("Q: {input}\nA: {output}")
+SEPARATOR: str = _Default("\n\n")
 _BRACES = re.compile(r"\{([^{}]+)\}")
 
 
@@ -26,16 +35,32 @@ class Wording:
         "The name and length of each blank that the template has in place of {output}. They are "
         "decoded together, and they set the length.",
     )
-    separator: str = setting(SEPARATOR, "Follows the instruction, each example and the answer.")
+    separator: str = setting(
+        SEPARATOR, "Stands between the instruction, the examples and the query."
+    )
     instruction: str = setting("", "Text that stays first at every placement.")
     stop: str | Sequence[str] | None = setting(
         None,
         "Strings that end the answer. By default the template's text after {output}, or else the "
         "separator and the template's opening.",
     )
-    chat: bool = setting(
-        False, "Use the tokenizer's chat template in place of the template and the separator."
+    chat: bool | None = setting(
+        None,
+        "Use the tokenizer's chat template in place of the template and the separator. By default "
+        "a model that was tuned to chat does, unless you give one of those two.",
     )
+
+    @property
+    def has_own_format(self) -> bool:
+        """Whether the user gave a template or a separator, even one that equals the default."""
+        return not (isinstance(self.template, _Default) and isinstance(self.separator, _Default))
+
+    def for_model(self, model: "Model") -> Self:
+        """Return the wording with `chat` decided."""
+        if self.chat is None:
+            return replace(self, chat=model.chat and not self.has_own_format)
+        check_bool("chat", self.chat)
+        return self
 
 
 def checked_blanks(template: str, blanks: Mapping[str, int] | None) -> dict[str, int] | None:

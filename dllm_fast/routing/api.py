@@ -44,7 +44,7 @@ def route(
     separator: str = SEPARATOR,
     instruction: str = "",
     stop: str | Sequence[str] | None = None,
-    chat: bool = False,
+    chat: bool | None = None,
     sampler: Sampler = Sampler(),
     score: Scoring = "average",
     positions: Sequence[int] | None = None,
@@ -78,7 +78,7 @@ def route(
 
     >>> from dllm_fast import load
     >>> model, examples = load("pocket"), [("DECADEBF", "EBADEBFC"), ("FACEBEAD", "CDABFBDE")]
-    >>> cipher = dict(instruction="Replace each letter as the examples do.", chat=True)
+    >>> cipher = dict(instruction="Replace each letter as the examples do.")
     >>> route(model, "BADCAFED", examples, gen_length=12, **cipher).text
     'FDEADCBE'
     """
@@ -113,7 +113,7 @@ def decode(
     separator: str = SEPARATOR,
     instruction: str = "",
     stop: str | Sequence[str] | None = None,
-    chat: bool = False,
+    chat: bool | None = None,
     sampler: Sampler = Sampler(),
     score: Scoring = "average",
     choices: Sequence[str] | None = None,
@@ -130,7 +130,7 @@ def decode(
 
     >>> from dllm_fast import load
     >>> model, examples = load("pocket"), [("DECADEBF", "EBADEBFC"), ("FACEBEAD", "CDABFBDE")]
-    >>> cipher = dict(instruction="Replace each letter as the examples do.", chat=True)
+    >>> cipher = dict(instruction="Replace each letter as the examples do.")
     >>> decode(model, "BADCAFED", examples, position=1, gen_length=12, **cipher).text
     'FDEADCBE'
     """
@@ -153,7 +153,7 @@ def route_many(
     separator: str = SEPARATOR,
     instruction: str = "",
     stop: str | Sequence[str] | None = None,
-    chat: bool = False,
+    chat: bool | None = None,
     sampler: Sampler = Sampler(),
     score: Scoring = "average",
     positions: Sequence[int] | None = None,
@@ -184,7 +184,7 @@ def route_many(
 
     >>> from dllm_fast import load
     >>> model, examples = load("pocket"), [("DECADEBF", "EBADEBFC"), ("FACEBEAD", "CDABFBDE")]
-    >>> cipher = dict(instruction="Replace each letter as the examples do.", chat=True)
+    >>> cipher = dict(instruction="Replace each letter as the examples do.")
     >>> results = route_many(model, ["BADCAFED", "BEEFDEAD"], examples, gen_length=12, **cipher)
     >>> [result.text for result in results]
     ['FDEADCBE', 'FBBCEBDE']

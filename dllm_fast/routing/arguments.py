@@ -30,7 +30,7 @@ class DecodingKeywords(TypedDict, total=False):
     separator: str
     instruction: str
     stop: str | Sequence[str] | None
-    chat: bool
+    chat: bool | None
     schema: SchemaLike | None
     regex: str | None
     sampler: Sampler

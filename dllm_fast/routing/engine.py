@@ -33,7 +33,7 @@ class Engine:
 
     >>> from dllm_fast import load
     >>> examples = [("DECADEBF", "EBADEBFC"), ("FACEBEAD", "CDABFBDE")]
-    >>> cipher = dict(instruction="Replace each letter as the examples do.", chat=True)
+    >>> cipher = dict(instruction="Replace each letter as the examples do.")
     >>> with Engine(load("pocket")) as engine:
     ...     futures = [engine.submit(q, examples, 12, **cipher) for q in ("BADCAFED", "BEEFDEAD")]
     >>> [future.result().text for future in futures]
@@ -64,7 +64,7 @@ class Engine:
         separator: str = SEPARATOR,
         instruction: str = "",
         stop: str | Sequence[str] | None = None,
-        chat: bool = False,
+        chat: bool | None = None,
         sampler: Sampler = Sampler(),
         score: Scoring = "average",
         positions: Sequence[int] | None = None,

@@ -69,8 +69,7 @@ def pick_shortcuts(
     """
     prompt, sampler = query.prompt, options.sampler
     decodes = query.choices is None
-    masked_lm = bool(model.closing_ids)  # such a model fills every mask with text
-    free_text = decodes and not (prompt.blanks or masked_lm)
+    free_text = decodes and not (prompt.blanks or model._is_masked_lm)
     in_full = in_full or isinstance(options.search, Calibration)
     automatic = free_text and not (in_full or sampler.ban_eos) and can_end(model, prompt)
     cap = cap if automatic or length == "auto" else None

@@ -15,7 +15,7 @@ from torch import Tensor
 from dllm_fast import ops
 from dllm_fast.decoding.history import Floats
 from dllm_fast.decoding.token_pool import TokenPool
-from dllm_fast.engine.jobs import Program
+from dllm_fast.engine.jobs import Program, Work
 from dllm_fast.engine.scoring_work import ScoringRow, ScoringWork
 from dllm_fast.models.forward.packed_batch import BatchRow, Ints
 from dllm_fast.models.model import Model
@@ -67,12 +67,15 @@ class _Predicted(NamedTuple):
         return confidence[..., None] * (token[..., None] == packed.view(*token.shape, -1))
 
 
-class _Probe(ScoringWork):
-    """A probe's pass, which counts for none of the answer's progress."""
+class Unwatched:
+    """Work that only helps to find the length. Watchers see no progress and no text in it."""
 
-    @property
-    def fraction_done(self) -> float:
-        return 0.0
+    fraction_done = 0.0
+
+    def __init__(self, work: Work) -> None:
+        self.row_length, self.cached = work.row_length, work.cached
+        self.rows_per_placement, self.rows_wanted = work.rows_per_placement, work.rows_wanted
+        self.passes = work.passes
 
 
 def probing(
@@ -97,7 +100,7 @@ def probing(
         probe = ScoringRow(
             (batch_row,), candidates, _Predicted(len(end_ids), backend), found.append
         )
-        yield _Probe([probe], 1, len(row.ids))
+        yield Unwatched(ScoringWork([probe], 1, len(row.ids)))
         return found[0][found[0] > 0]
 
     most = min(limit, max(_PROBED[0], (model.trained_length or sys.maxsize) - prompt.length))

@@ -38,7 +38,7 @@ def log_likelihood(
     separator: str = SEPARATOR,
     instruction: str = "",
     stop: str | Sequence[str] | None = None,
-    chat: bool = False,
+    chat: bool | None = None,
     max_rows: int | None = None,
     backend: str | None = None,
 ) -> float:
@@ -59,7 +59,7 @@ def log_likelihood(
 
     >>> from dllm_fast import load
     >>> model, examples = load("pocket"), [("DECADEBF", "EBADEBFC"), ("FACEBEAD", "CDABFBDE")]
-    >>> cipher = dict(instruction="Replace each letter as the examples do.", chat=True)
+    >>> cipher = dict(instruction="Replace each letter as the examples do.")
     >>> log_likelihood(model, "BADCAFED", "FDEADCBE", examples, method="chain", **cipher) > -1
     True
     """

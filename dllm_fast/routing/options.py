@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from dllm_fast.checks import SettingError, blaming, check_choice, check_int
+from dllm_fast.checks import SettingError, blaming, check_bool, check_choice, check_int
 from dllm_fast.declare import check_switches, is_function
 from dllm_fast.decoding.sampler import Length, Sampler, given_values, stored_values
 from dllm_fast.decoding.scores import SCORES
@@ -22,8 +22,8 @@ SCORING_SETTINGS = ("seed", "guidance", "share_examples")
 class Options(Settings):
     """What the user said, and nothing else. `resolve` turns it into a `Plan`.
 
-    None means that `steps`, `search` or `positions` was not given, and `Sampler.given` tells the
-    same of the sampler's shortcuts. Options that compare equal give the same plan.
+    None means that `chat`, `steps`, `search` or `positions` was not given, and `Sampler.given`
+    tells the same of the sampler's shortcuts. Options that compare equal give the same plan.
     """
 
     @classmethod
@@ -41,7 +41,11 @@ class Options(Settings):
                 arguments[name] = list(arguments[name])
         template = arguments.get("template", cls.template)
         arguments["blanks"] = checked_blanks(template, arguments.get("blanks"))
-        return cls(**arguments)
+        options = cls(**arguments)
+        # A given template may equal the default, and then only `chat` tells the options apart.
+        if options.chat is None and options.has_own_format:
+            return replace(options, chat=False)
+        return options
 
     def __post_init__(self) -> None:
         from dllm_fast.ops.backends import BACKENDS  # it imports torch, which `--help` must not
@@ -53,6 +57,8 @@ class Options(Settings):
             message = f"order {order!r} is only the name of a function; give the function"
             raise SettingError("order", message)
         check_switches(self)
+        if self.chat is not None:
+            check_bool("chat", self.chat)
         self._check_length()
         if self.score is not None and not callable(self.score):
             check_choice("score", self.score, SCORES)

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, cast
 
@@ -15,11 +16,13 @@ from dllm_fast.engine.jobs import Program, Watch, Work
 from dllm_fast.models.model import Model
 from dllm_fast.prompts.sharing import shared_layout
 from dllm_fast.routing.choices import Priors, weighing_choices
-from dllm_fast.routing.length import probing
+from dllm_fast.routing.length import Unwatched, probing
 from dllm_fast.routing.outputs import decodes_of
+from dllm_fast.routing.placement import Placement
 from dllm_fast.routing.plan import Plan
 from dllm_fast.routing.resolve import check_forward, with_length
 from dllm_fast.routing.results import Decodes, RouteResult, choose
+from dllm_fast.search.searches import Exhaustive
 
 Progress = Callable[[float], object]
 OnPass = Callable[[int, str], object]
@@ -32,7 +35,7 @@ def routing(plan: Plan, priors: Priors | None = None) -> Program[RouteResult]:
 
 
 def decoding(plan: Plan, priors: Priors | None = None) -> Program[Decodes]:
-    """Decode the placements. An automatic length doubles until the winner ends within it."""
+    """Decode the placements. An automatic length doubles while the answer is cut short."""
     check_forward(plan.model, plan.sampler)
     if plan.choices is not None:
         return (yield from weighing_choices(plan, {} if priors is None else priors))
@@ -49,10 +52,30 @@ def decoding(plan: Plan, priors: Priors | None = None) -> Program[Decodes]:
         work = decode_work(plan)
         yield work
         decodes = decodes_of(plan, work, earlier_passes)
-        if not work.decode_plan.may_grow or choose(decodes, plan).winner.finish_reason != "length":
+        winner = choose(decodes, plan).winner if work.decode_plan.may_grow else None
+        if winner is None or winner.finish_reason != "length":
             return decodes
+        # A model may fill masks that have text after them, however short its answer could be. So
+        # the row that ends at its masks is the judge of whether the answer needs more room.
+        if plan.prompt._ends_at_masks and plan.grammar is None:
+            last = decodes.placements[-1]
+            if not last.finished:
+                last = yield from _decoding_last(plan)
+                earlier_passes[-1] += last.forward_passes
+                decodes = decodes_of(plan, work, earlier_passes)
+            if last.finish_reason != "length":
+                return decodes
         earlier_passes = [placement.forward_passes for placement in decodes.placements]
         plan = with_length(plan, 2 * plan.gen_length)
+
+
+def _decoding_last(plan: Plan) -> Program[Placement]:
+    """Decode the query in last place, only to see whether its answer ends."""
+    sampler = replace(plan.sampler, stop_early=True)
+    plan = replace(plan, positions=(plan.shots,), sampler=sampler, score=None, search=Exhaustive())
+    work = decode_work(plan)
+    yield Unwatched(work)
+    return decodes_of(plan, work).placements[-1]
 
 
 def decode_work(plan: Plan) -> DecodeWork:

@@ -67,7 +67,7 @@ def tokenize(
         if options.choices is not None:
             message = "choices need the query as text, through route() or decode()"
             raise SettingError("choices", message)
-        if list(examples) or Wording(**wording) != Wording():
+        if list(examples) or replace(Wording(**wording), chat=options.chat or None) != Wording():
             raise ValueError(f"a Prompt is complete, so it takes no examples, {', '.join(wording)}")
         return TokenizedQuery(prompt)
     assert not isinstance(query, Prompt)

@@ -5,6 +5,7 @@ runs no forward pass, allocates nothing on the device, and changes none of its a
 """
 
 import dataclasses
+import math
 import sys
 import warnings
 from collections.abc import Iterable, Sequence
@@ -101,6 +102,9 @@ def resolve(
             cap = min(cap or length, length)
         length, automatic = _automatic_length(model, query, ending, cap or LONGEST, steps)
 
+    if not (query.choices or prompt.blanks or options.shape):
+        sampler = _with_model_blocks(model, options, sampler, length, steps, automatic)
+
     grammar = None
     if (shape := options.shape) is not None:
         grammar = _grammar(model, query, shape, ending)
@@ -110,6 +114,7 @@ def resolve(
             ending = dataclasses.replace(ending, stop=())
 
     resolved: dict[str, Any] = {
+        "chat": options.for_model(model).chat,
         "sampler": sampler,
         "search": get_search(options.search or shortcuts.search),
         "positions": positions,
@@ -186,6 +191,29 @@ def _steps(query: TokenizedQuery, options: Options, sampler: Sampler, length: Le
     if options.steps != length:
         warnings.warn(f"steps={options.steps} has no effect under a threshold", stacklevel=1)
     return None
+
+
+def _with_model_blocks(
+    model: Model,
+    options: Options,
+    sampler: Sampler,
+    length: int,
+    steps: int | None,
+    automatic: AutomaticLength | None,
+) -> Sampler:
+    """Return the sampler with the model's own blocks, if the answer is longer than one of them.
+
+    LLaDA's chat models were tuned on answers padded with EOS, and in one block they fill in that
+    padding first, which leaves the answer little room. `ban_eos` and `defer_eos` prevent that too.
+    """
+    size = model.block_length
+    decided = sampler.block_length or "block_length" in options.sampler.given
+    if size is None or decided or sampler.ban_eos or sampler.defer_eos:
+        return sampler
+    if steps and not automatic:  # each block needs a step, so few steps make longer blocks
+        size *= math.ceil(length / (steps * size))
+    longest = automatic.cap if automatic else length
+    return dataclasses.replace(sampler, block_length=size) if longest > size else sampler
 
 
 def _grammar(model: Model, query: TokenizedQuery, shape: AnswerShape, ending: Ending) -> Grammar:

@@ -99,6 +99,7 @@ def as_json(arguments: Mapping[str, Any]) -> dict[str, Any]:
 def stored_settings(values: Mapping[str, Any]) -> dict[str, Any]:
     """Return the values of all settings in the form in which a run stores them."""
     kept = {field.name: name_of(values[field.name]) for field in FIELDS if field.metadata["stored"]}
+    kept |= {name: str(kept[name]) for name in ("template", "separator")}  # a default has a type
     return as_json(kept) | {"schema": kept["schema"] and kept["schema"].given}
 
 

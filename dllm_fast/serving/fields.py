@@ -34,7 +34,13 @@ _Stop = Annotated[str, Meta(max_length=128)]  # a stream looks for each one's st
 _MESSAGE_COUNT = Meta(min_length=1, max_length=MOST_MESSAGES)
 
 # A setting that is a switch or a number is a field as soon as it is declared.
-_FIELD_TYPES: dict[Any, Any] = {bool: bool, float: float, float | None: float, int | None: _Count}
+_FIELD_TYPES: dict[Any, Any] = {
+    bool: bool,
+    bool | None: bool,
+    float: float,
+    float | None: float,
+    int | None: _Count,
+}
 # Our settings check their own ranges. Text settings are listed, since text might name a file or a
 # function: `search` takes only names, and `vote` runs no task's code.
 SETTINGS: dict[str, Any] = {

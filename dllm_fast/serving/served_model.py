@@ -130,8 +130,8 @@ class ServedModel:
 
         if "chat" not in own and own.keys() & AS_SENT:
             values["chat"] = False
-        elif "chat" not in own and not values.keys() & AS_SENT:
-            values["chat"] = values.get("chat") or bool(self.model.tokenizer.chat_template)
+        elif values.get("chat") is None and not values.keys() & AS_SENT:
+            values["chat"] = bool(self.model.tokenizer.chat_template)
 
         fixed: dict[str, Any] = {}
         if not self.is_routed(body.model):

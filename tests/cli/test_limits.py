@@ -35,7 +35,7 @@ def warnings_of(capsys, monkeypatch, *arguments):
 def test_an_instruction_is_literal_and_a_template_has_escapes(cli):
     wording = ["--instruction", r"Use \times\n", "--template", r"{input}\t\\t{output}"]
     (placement,) = json.loads(cli("route", "q", *MODEL, *wording, "--json"))["placements"]
-    assert text_of(tiny(), placement["input_ids"]) == "Use \\times\\n\n\nq\t\\t______\n\n"
+    assert text_of(tiny(), placement["input_ids"]) == "Use \\times\\n\n\nq\t\\t______"
     assert " ".join(cli("route", "--help").split()).count(r"\\ for a backslash") == 3
 
 

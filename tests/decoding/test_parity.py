@@ -6,7 +6,7 @@ from safetensors.torch import load_file
 
 import dllm_fast
 from dllm_fast import Prompt, Sampler
-from tests.support import FIXTURES, expected, tiny
+from tests.support import FIXTURES, expected, prompt_of, tiny
 
 
 def test_logits(family):
@@ -32,7 +32,7 @@ def test_decodes(family, backend):
 
 def test_routes(family, backend):
     for case in expected(family)["routes"][: 2 if backend.emulated else None]:
-        arguments = (case[key] for key in ("query", "examples", "gen_length", "steps"))
+        arguments = prompt_of(family, case), (), case["gen_length"], case["steps"]
         result = dllm_fast.route(tiny(family, backend.device), *arguments, backend=backend.name)
         assert result.position == case["position"]
         for ours, theirs in zip(result.placements, case["placements"], strict=True):
@@ -46,7 +46,7 @@ def test_routes(family, backend):
 
 def test_the_decoded_score_selects_its_own_winner(family):
     for case in expected(family)["routes"]:
-        arguments = (case[key] for key in ("query", "examples", "gen_length", "steps"))
+        arguments = prompt_of(family, case), (), case["gen_length"], case["steps"]
         scores = [placement["decoded_confidence"] for placement in case["placements"]]
         result = dllm_fast.route(tiny(family), *arguments, score="decoded")
         assert result.position == scores.index(max(scores))

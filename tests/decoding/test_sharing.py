@@ -253,17 +253,18 @@ def stand_in(model, prompt, position=-1):
 
 def test_the_stand_in_is_the_first_example_with_its_outputs_masked():
     model, pairs = tiny(), [("one", "12"), ("two", "b")]
-    assert stand_in(model, Prompt.from_text(model, "q", pairs)) == "Q: one\nA: __\n\n"
-    assert stand_in(model, Prompt.from_text(model, "q", instruction="Go.")) == "Q: \nA:_\n\n"
+    assert stand_in(model, Prompt.from_text(model, "q", pairs)) == "\n\nQ: one\nA: __"
+    assert stand_in(model, Prompt.from_text(model, "q", pairs), 0) == "Q: one\nA: __\n\n"
+    assert stand_in(model, Prompt.from_text(model, "q", instruction="Go.")) == "Q: \nA:_"
     form = dict(template="{input}={a};{b}", blanks=dict(a=2, b=2))
-    assert stand_in(model, Prompt.from_text(model, "q", [("x", "1", "23")], **form)) == "x=_;__\n\n"
+    assert stand_in(model, Prompt.from_text(model, "q", [("x", "1", "23")], **form)) == "\n\nx=_;__"
     chat = chatting("llada")
     turn = stand_in(chat, Prompt.from_text(chat, "q", pairs, chat=True))
     assert "one<|eot_id|>" in turn
     assert "\n\n__" in turn
     context = "Q: a\nA: 12\n\nQ: b\nA: 3\n\nQ: c\nA:"
     prompt, _ = ContextParser(model, "Q:", "\n\n", False).prompt(context, [], 4)
-    assert stand_in(model, prompt) == "Q: a\nA: __\n\n"
+    assert stand_in(model, prompt) == "\n\nQ: a\nA: __"
 
 
 def test_a_stand_in_that_is_longer_than_the_query_is_cut_to_the_models_length():
@@ -302,10 +303,8 @@ def test_a_shared_prompt_is_prefilled_once_and_only_its_own_examples_find_it():
     first, again = (route(model, "1 + 2", EXAMPLES[:2], **options) for _ in range(2))
     assert (first.forward_passes, again.forward_passes) == (3 * 4 + 2, 3 * 4)
     assert route(model, "another query", EXAMPLES[:2], 5, sampler=SHARING).forward_passes == 3 * 6
-    assert (first._cached_tokens, again._cached_tokens) == (
-        0,
-        sum(map(len, Prompt.from_text(model, "", EXAMPLES[:2]).examples)) + len(model.opening_ids),
-    )
+    shared = model.tokenizer("\n\n".join(f"Q: {x}\nA: {y}" for x, y in EXAMPLES[:2])).input_ids
+    assert (first._cached_tokens, again._cached_tokens) == (0, len(shared))
     other = [EXAMPLES[0], (EXAMPLES[1][0], "9")]
     assert route(model, "1 + 2", other, **options) == route(
         model_of("llada"), "1 + 2", other, **options

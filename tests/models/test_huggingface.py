@@ -12,7 +12,7 @@ import dllm_fast
 from benchmarks.plain import PlainTransformer
 from dllm_fast.models.checkpoints.layouts import LAYOUTS
 from tests.scripted import saying
-from tests.support import FIXTURES, MODERNBERT, expected, small, tiny
+from tests.support import FIXTURES, MODERNBERT, expected, prompt_of, small, tiny
 
 IDS = torch.randint(3, 400, (2, 12), generator=torch.Generator().manual_seed(0))
 ROWS = torch.tensor([[1, 2, 3], [8, 9, 10]])
@@ -92,9 +92,7 @@ def test_a_users_own_llada_or_dream_reproduces_the_fixtures(family):
     with pytest.warns(UserWarning, match="head on every position"):
         model = dllm_fast.adapt(Official(family), tiny(family).tokenizer)
     case = expected(family)["routes"][1]
-    result = dllm_fast.route(
-        model, *(case[k] for k in ("query", "examples", "gen_length", "steps"))
-    )
+    result = dllm_fast.route(model, prompt_of(family, case), (), case["gen_length"], case["steps"])
     assert [p.tokens for p in result.placements] == [p["tokens"] for p in case["placements"]]
 
 

@@ -7,6 +7,7 @@ import pytest
 import transformers
 
 from dllm_fast import Prompt, decode, route
+from dllm_fast.prompts.chat import chat_fields
 from tests.scripted import EXAMPLES, saying
 from tests.support import END_OF_TURN, MODERNBERT, TEMPLATES, chatting, expected, text_of, tiny
 
@@ -69,16 +70,26 @@ def test_up_to_the_masks_the_ids_are_the_templates_for_any_text(template, build)
             wanted = model.tokenizer.apply_chat_template(
                 messages, add_generation_prompt=True, enable_thinking=False
             )
-            examples = [(text, text)] * shots
+            examples, wanted = [(text, text)] * shots, [*wanted["input_ids"], model.mask_id]
+            alone = Prompt(**chat_fields(model, text, examples, instruction, last_only=True))
+            assert alone.row(shots, 1, model.mask_id).ids == wanted
             prompt = Prompt.from_text(model, text, examples, instruction=instruction, chat=True)
-            row = prompt.row(shots, 1, model.mask_id)
-            assert row.ids[: row.answer.start] == wanted["input_ids"]
+            rows = [prompt.row(p, 1, model.mask_id).ids for p in range(shots + 1)]
+            assert {len(row) for row in rows} == {prompt.length + 1}
+            assert text_of(model, rows[-1]) == text_of(model, wanted)
+            if rows[-1] != wanted:  # a token spanned the last output and a textual end of turn
+                assert alone.examples[-1][-len(alone.after) :] != alone.after
+                assert prompt.examples[:-1] == alone.examples[:-1]
             messages.append({"role": "assistant", "content": text})
 
 
-def test_with_no_examples_the_row_ends_at_the_masks(family):
-    model = chatting(family)
-    assert decode(model, "q", gen_length=2, chat=True).input_ids[-2:] == [model.mask_id] * 2
+@pytest.mark.parametrize("shots", [0, 2])
+def test_with_the_query_last_the_row_is_the_official_one_and_ends_at_the_masks(shots):
+    model, examples = chatting("dream", ASKING), [("Peru?", "Lima."), ("a", "b\n")][:shots]
+    texts = [*(text for pair in examples for text in pair), "q"]
+    messages = [{"role": ("user", "assistant")[i % 2], "content": x} for i, x in enumerate(texts)]
+    wanted = model.tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    assert decode(model, "q", examples, -1, 2, chat=True).input_ids == wanted + [model.mask_id] * 2
 
 
 @pytest.mark.parametrize(("family", "first"), [("llada", []), ("dream", []), ("dqwen", [402])])
@@ -101,7 +112,7 @@ def test_an_end_of_turn_that_is_mere_text_ends_the_answer(stop):
         saying(model, tokens), "Italy", [("Peru", "Lima")], -1, len(tokens), chat=True, stop=stop
     )
     assert answer.text == "Rome"
-    assert text_of(model, answer.input_ids).endswith("_<|eot_id|>")
+    assert "Lima<|eot_id|>" in text_of(model, answer.input_ids)
 
 
 def test_plain_completion_gives_the_official_decodes(family):
@@ -132,7 +143,7 @@ def test_each_row_is_the_templates_own_rendering(family, instruction):
         for x, y in [*EXAMPLES[:p], ("q", "__"), *EXAMPLES[p:3]]:
             messages += [{"role": "user", "content": x}, {"role": "assistant", "content": y}]
         rendered = model.tokenizer.apply_chat_template(messages, tokenize=False)
-        assert text_of(model, placement.input_ids) == rendered
+        assert text_of(model, placement.input_ids) == rendered.rpartition(END_OF_TURN[family])[0]
 
 
 def test_a_generation_prompt_that_the_template_always_adds_is_left_out():
@@ -149,7 +160,7 @@ def test_text_ends_at_the_end_of_turn_and_users_cannot_write_one(family):
     tokens = model.tokenizer.convert_tokens_to_ids(["a", end, "b"])
     result = route(saying(model, tokens), end, [(end, end)], 3, instruction=end, chat=True)
     assert result.text == "a"
-    assert result.placements[0].input_ids.count(tokens[1]) == 5
+    assert result.placements[0].input_ids.count(tokens[1]) == 4
 
 
 def test_a_template_whose_turns_differ_is_refused():

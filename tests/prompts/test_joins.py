@@ -10,10 +10,11 @@ import pytest
 import torch
 import transformers
 
-from dllm_fast import Prompt, decode
+from dllm_fast import Model, Prompt, decode
 from dllm_fast.harness import RoutedLM
-from dllm_fast.models.tokens import encode
+from dllm_fast.models.tokens import encode, encode_parts
 from tests.scripted import watched
+from tests.support import MODERNBERT
 from tests.tokenizers import KINDS, SPECIAL, WORDS, model_of
 
 TEMPLATE = "Question: {input}\nAnswer: {output}"
@@ -83,7 +84,8 @@ def test_with_the_query_last_the_harnesss_row_is_the_whole_contexts_ids(model, m
 
 
 def test_every_placement_has_the_ids_of_its_own_text(model):
-    (the,) = encode(model.tokenizer, "Answer: the")[-1:]
+    tokenizer, split = model.tokenizer, 0
+    (the,) = encode(tokenizer, "Answer: the")[-1:]
     for instruction, pairs, query, separator in few_shots(40):
         pairs = [(x, f"the {y}") for x, y in pairs]
         words = dict(template=TEMPLATE, separator=separator, instruction=instruction)
@@ -91,9 +93,58 @@ def test_every_placement_has_the_ids_of_its_own_text(model):
         for p in range(len(pairs) + 1):
             placed = [*pairs[:p], (f"a {query}", "the"), *pairs[p:]]
             text = (instruction and instruction + separator) + worded(placed, separator)
-            # Any placement's last separator is tokenized as if an example came next.
-            whole = encode(model.tokenizer, text + "Question" * bool(pairs))
-            assert prompt.row(p, 1, the).ids[1:] == list(whole[: len(whole) - bool(pairs)])
+            row, whole = prompt.row(p, 1, the).ids[1:], encode(tokenizer, text[: -len(separator)])
+            assert len(row) == prompt.length
+            if p == len(pairs) and tuple(row) != whole:
+                # One token would span the last output and its separator, so it is split.
+                before = text[: text.rindex("Question")]
+                parts = [before.removesuffix(separator), separator, text[len(before) :]]
+                assert encode_parts(tokenizer, parts)[0] != encode(tokenizer, parts[0])
+                assert spelled(model, row) == spelled(model, whole)
+                split += 1
+            else:
+                assert tuple(row) == whole
+    assert split < 5
+
+
+def test_the_last_example_keeps_a_full_stop_that_shares_a_token_with_the_separator():
+    model, pairs = model_of("byte-level"), [("snow", "white."), ("Peru", "end.")]
+    (joined,) = encode(model.tokenizer, ".\n\n")
+    prompt = Prompt.from_text(model, "42", pairs, template=TEMPLATE)
+    rows = [prompt.row(p, 1, 0).ids for p in range(3)]
+    assert [row.count(joined) for row in rows] == [1, 1, 1]
+    assert len({*map(len, rows)}) == 1
+    assert spelled(model, rows[0]).endswith("Answer: end.")
+    assert spelled(model, rows[2]).endswith("Answer: end.\n\nQuestion: 42\nAnswer:<mask>")
+
+
+def test_text_after_the_output_stays_after_the_masks(model):
+    template, (the,) = TEMPLATE + "?", encode(model.tokenizer, "Answer: the")[-1:]
+    prompt = Prompt.from_text(model, "42", [("snow", "the")], template=template)
+    rows = [prompt.row(p, 1, the).ids for p in range(2)]
+    assert len(rows[0]) == len(rows[1])
+    assert all(spelled(model, row).replace(" ", "").endswith("Answer:the?") for row in rows)
+
+
+def test_a_masked_lm_keeps_a_separator_after_its_masks():
+    model = dataclasses.replace(model_of("gpt2"), closing_ids=(2,))
+    row = Prompt.from_text(model, "42", [("snow", "white")]).row(1, 1, 0).ids
+    assert spelled(model, row).endswith("A:<mask>\n\n</s>")
+
+
+@pytest.mark.parametrize("separator", ["\n", "\n\n"])
+@pytest.mark.parametrize("indents", [("", "\t\t", ""), ("", "", "    "), ("  ", "  ", "  ")])
+def test_indentation_takes_no_separator_along(separator, indents):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODERNBERT)
+    model = Model(mask_id=tokenizer.mask_token_id, tokenizer=tokenizer)  # a masked LM
+    cat, oak, dog = (a + b for a, b in zip(indents, ("cat", "oak", "dog"), strict=True))
+    words = dict(template="{input} -> {output}", separator=separator)
+    prompt = Prompt.from_text(model, dog, [(cat, "Animal"), (oak, "Plant")], **words)
+    for p in range(3):
+        lines = [f"{cat} -> Animal", f"{oak} -> Plant"]
+        lines.insert(p, f"{dog} ->[MASK]")
+        text = spelled(model, prompt.row(p, 1, model.mask_id).ids)
+        assert text.rstrip() == separator.join(lines)
 
 
 def test_examples_that_share_no_opening_gain_and_lose_no_space(model):
@@ -103,7 +154,10 @@ def test_examples_that_share_no_opening_gain_and_lose_no_space(model):
         prompt = Prompt.from_text(model, "42", pairs, template=template, separator=separator)
         for p in range(3):
             text = worded([*pairs[:p], ("42", "the"), *pairs[p:]], separator, template)
-            found = spelled(model, prompt.row(p, 1, the).ids[1:])
+            text, found = (
+                text.removesuffix(separator),
+                spelled(model, prompt.row(p, 1, the).ids[1:]),
+            )
             if model is model_of("wordpiece"):
                 found, text = (re.sub(r"\s", "", x) for x in (found, text))
             assert found.strip() == text.strip()
@@ -112,7 +166,7 @@ def test_examples_that_share_no_opening_gain_and_lose_no_space(model):
 def test_the_text_between_blanks_gains_no_space(model):
     prompt = Prompt.from_text(model, "", template="a {x}. end {y}!", blanks={"x": 1, "y": 1})
     (the,) = encode(model.tokenizer, "a the")[-1:]
-    assert prompt.row(0, 2, the).ids[1:] == list(encode(model.tokenizer, "a the. end the!\n\n"))
+    assert prompt.row(0, 2, the).ids[1:] == list(encode(model.tokenizer, "a the. end the!"))
 
 
 @pytest.mark.parametrize("template", CHATS, ids=["tokens", "words"])

@@ -34,10 +34,10 @@ def writing(*blanks):
 def test_the_fixed_text_travels_with_the_query_and_braces_in_users_text_stay():
     model, passes = watched(tiny())
     route(model, "{why}?", EXAMPLES, steps=1, **WORDING)
-    asked = "Q: {why}?\nWhy:_____\nA:___\n\n"
-    shown = ["Q: 1+1\nWhy: one more\nA: two\n\n", "Q: 2+2\nWhy: twice\nA: four\n\n"]
+    asked = "Q: {why}?\nWhy:_____\nA:___"
+    shown = ["Q: 1+1\nWhy: one more\nA: two", "Q: 2+2\nWhy: twice\nA: four"]
     opening = text_of(model, model.opening_ids)
-    wanted = [opening + "".join([*shown[:p], asked, *shown[p:]]) for p in range(3)]
+    wanted = [opening + "\n\n".join([*shown[:p], asked, *shown[p:]]) for p in range(3)]
     assert [text_of(model, row) for row in passes[0]] == wanted
 
 

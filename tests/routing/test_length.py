@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from dllm_fast import (
+    Beam,
     Engine,
     Model,
     Prompt,
@@ -64,8 +65,32 @@ def test_it_starts_from_the_longest_output_and_doubles_while_cut_short(count, le
     assert result.forward_passes == len(seen)
 
 
+def filling(count):
+    """A model that fills masks with text after them, and else says `count` sevens and ends."""
+    (ending, seen), (endless, _) = sevens(count), sevens(10**6)
+
+    def forward(ids, positions):
+        is_last = positions[:, -1] == ids.shape[1] - 1
+        ended = ending.forward(ids, positions).clamp(min=-6)  # less sure, so that it never wins
+        return torch.where(is_last[:, None, None], ended, endless.forward(ids, positions))
+
+    return dataclasses.replace(ending, forward=forward), seen
+
+
+@pytest.mark.parametrize(("count", "lengths"), [(20, [25]), (60, [25, 50, 100])])
+@pytest.mark.parametrize("how", [{}, dict(search=Beam(keep=1, after=0.5)), dict(positions=[0])])
+def test_only_the_row_that_ends_at_its_masks_makes_the_length_grow(count, lengths, how):
+    (model, seen), leaders = filling(count), set()
+    result = route(model, "c", EXAMPLES, "auto", 4, on_pass=lambda p, _: leaders.add(p), **how)
+    assert (tried(seen), result.winner.finish_reason) == (lengths, "length")
+    assert result.forward_passes == len(seen)
+    assert 2 not in leaders or "positions" not in how
+
+
 def test_the_result_is_that_of_the_length_found_through_every_call():
-    model, sampler = tiny(), Sampler(cache="nested", block_length=4)
+    # A masked LM's last row doesn't end at its masks, so there the winner decides.
+    model = dataclasses.replace(tiny(), closing_ids=(3,))
+    sampler = Sampler(cache="nested", block_length=4)
     asked = dict(examples=[("2 + 2", "4")], sampler=sampler, stop=list("aeiou0123456789"))
     found = route(model, "3 + 4", gen_length="auto", **asked)
     short, enough = (route(model, "3 + 4", gen_length=n, **asked) for n in (5, 10))

@@ -17,9 +17,9 @@ def test_the_instruction_stays_first_and_the_closing_travels_with_the_query():
     wording = dict(template="<{input}|  {output}>", separator=";", instruction="Go")
     result = route(tiny(), "q", [("a", 1), {"input": 2.5, "output": "b"}], 2, **wording)
     assert [text_of(tiny(), p.input_ids) for p in result.placements] == [
-        "Go;<q|__>;<a|  1>;<2.5|  b>;",
-        "Go;<a|  1>;<q|__>;<2.5|  b>;",
-        "Go;<a|  1>;<2.5|  b>;<q|__>;",
+        "Go;<q|__>;<a|  1>;<2.5|  b>",
+        "Go;<a|  1>;<q|__>;<2.5|  b>",
+        "Go;<a|  1>;<2.5|  b>;<q|__>",
     ]
 
 

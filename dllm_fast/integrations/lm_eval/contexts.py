@@ -108,25 +108,29 @@ class ContextParser:
 
     def prompt(self, context: str, stop: list[str], gen_length: int) -> tuple[Prompt, list[str]]:
         """Return a prompt that leaves room for the answer, and the output of each example."""
-        read = self._chat if context.startswith(_CHAT) else self._plain
-        prompt, bare_opening, outputs = read(context)
+        prompt, bare_opening, outputs = self._read(context, self.last_only)
         prompt = dataclasses.replace(prompt, stop=(*prompt.stop, *stop))
         return self._fitted(prompt, bare_opening, gen_length), outputs
 
     def scored(self, context: str, texts: list[str]) -> ScoredContext:
         model, bare = self.model, context.rstrip()
-        is_chat = context.startswith(_CHAT)
-        prompt, bare_opening, outputs = (self._chat if is_chat else self._plain)(bare)
+        prompt, bare_opening, outputs = self._read(bare, last_only=True)
         spaced = [" " * prompt._spaces + context[len(bare) :] + text for text in texts]
         ids = continuations(model.tokenizer, prompt.query, spaced)
         _check_continuations(model, texts, ids)
         end = model.eos_ids[:1] if FAMILIES[model.family].ends_scored else ()
+        prompt = dataclasses.replace(prompt, _trim=0)  # scored rows needn't have one length
         prompt = self._fitted(prompt, bare_opening, max(map(len, ids)) + len(end))
-        last = dataclasses.replace(prompt, after=end, closing=() if is_chat else prompt.closing)
-        return ScoredContext(prompt, last, ids, len(outputs))
+        return ScoredContext(prompt, dataclasses.replace(prompt, after=end), ids, len(outputs))
 
-    def _plain(self, context: str) -> tuple[Prompt, tuple[int, ...], list[str]]:
-        """Return the prompt, its opening without the description, and the examples' outputs."""
+    def _read(self, context: str, last_only: bool) -> tuple[Prompt, tuple[int, ...], list[str]]:
+        """Return the prompt, its opening without the description, and the examples' outputs.
+
+        With `last_only`, no token is split to give all rows one length.
+        """
+        return (self._chat if context.startswith(_CHAT) else self._plain)(context, last_only)
+
+    def _plain(self, context: str, last_only: bool) -> tuple[Prompt, tuple[int, ...], list[str]]:
         model = self.model
         description, examples, query = split_context(context, self.marker, self.separator)
         # Each example's answer follows the word that ends the query, such as "Answer: ".
@@ -137,13 +141,17 @@ class ContextParser:
         asking = query if kept else query.rstrip(" ")
         ids = FewShot(model.tokenizer, description, examples, asking, exact=True)
         outputs = [y for _, y in pairs]
+        example_ids, after = list(ids.examples), ids.after(self.separator)
+        if examples and not (last_only or model._is_masked_lm):
+            example_ids[-1] = ids.detached(examples[-1], self.separator)
         prompt = Prompt(
             query=ids.query,
-            examples=ids.examples,
-            after=ids.after(self.separator),
+            examples=example_ids,
+            after=after,
             opening=(*model.opening_ids, *ids.opening),
             joint=ids.joint,
             closing=model.closing_ids,
+            _trim=0 if model._is_masked_lm else len(after),
             _stand_in=self._stand_in(ids, examples[0], outputs[0].strip()) if outputs else (),
             _spaces=unspelled(model.tokenizer, query, ids.query),
         )
@@ -196,8 +204,8 @@ class ContextParser:
             f"context ends with {text[-80:]!r}"
         )
 
-    def _chat(self, context: str) -> tuple[Prompt, tuple[int, ...], list[str]]:
-        """Return what `_plain` does, for a context that `pack_chat` made."""
+    def _chat(self, context: str, last_only: bool) -> tuple[Prompt, tuple[int, ...], list[str]]:
+        """Read a context that `pack_chat` made."""
         (messages,) = json.loads(context).values()
         roles = "".join(f"{message['role']} " for message in messages)
         if not re.fullmatch("(system )?(user assistant )*user (assistant )?", roles):
@@ -206,7 +214,7 @@ class ContextParser:
         instruction = texts.pop(0) if roles.startswith("system") else ""
         begun = texts.pop() if roles.endswith("assistant ") else ""  # the task's gen_prefix
         query, pairs = texts.pop(), list(zip(texts[::2], texts[1::2], strict=True))
-        prompt = Prompt(**chat_fields(self.model, query, pairs, instruction))
+        prompt = Prompt(**chat_fields(self.model, query, pairs, instruction, last_only=last_only))
         bare = Prompt(**chat_fields(self.model, query, [], "")) if instruction else prompt
         bare_opening = min(tuple(bare.opening), tuple(prompt.opening), key=len)
         return begin_answer(self.model, prompt, begun), bare_opening, texts[1::2]

@@ -7,6 +7,7 @@ import transformers
 
 from dllm_fast.checks import check_int
 from dllm_fast.models import identity
+from dllm_fast.models.checkpoints.chatting import with_chat_defaults
 from dllm_fast.models.checkpoints.layouts import Layout, read_shape
 from dllm_fast.models.checkpoints.origin import Origin
 from dllm_fast.models.checkpoints.sources import Source, locate
@@ -34,7 +35,8 @@ def load_diffusion(
     mask = tokenizer.added_tokens_decoder.get(mask_id)
     if mask and not mask.special:
         tokenizer.add_tokens(mask.content, special_tokens=True)  # or users' text could spell it
-    ends = _end_ids(origin, tokenizer, shape.vocab)
+    declared = _declared_ends(origin, shape.vocab)
+    ends = end_ids(tokenizer, declared, padding=True)  # some models end their answers with padding
     if quantize:
         quantizing.check_usable(quantize, shape, device)
 
@@ -44,12 +46,12 @@ def load_diffusion(
     )
     prepare(net, compile)
     weights = identity.of_folder(base.folder, files)
-    return Model(
+    model = Model(
         mask_id=mask_id,
         forward=net,
         tokenizer=tokenizer,
         device=device,
-        eos_ids=tuple(token for token in ends if token != mask_id),
+        eos_ids=tuple(token for token in ends if token != mask_id and token < shape.vocab),
         opening_ids=opening,
         max_length=context,
         trained_length=layout.trained_length,
@@ -57,6 +59,7 @@ def load_diffusion(
         dtype=str(net.embedding.weight.dtype).removeprefix("torch."),
         fingerprint=identity.fingerprint(weights, config.values, tokenizer),
     )
+    return with_chat_defaults(model, layout, origin.names, declared)
 
 
 def _read_tokenizer(source: Source, layout: Layout) -> Any:
@@ -98,15 +101,11 @@ def _opening_ids(origin: Origin, layout: Layout, tokenizer: Any) -> tuple[int, .
     return enclosing_ids(tokenizer)[0]
 
 
-def _end_ids(origin: Origin, tokenizer: Any, vocab: int) -> list[int]:
-    """Return every end token that any of the model's files names, and the padding token.
-
-    Some models end their answers with padding.
-    """
+def _declared_ends(origin: Origin, vocab: int) -> list[int]:
+    """Return every end token that any of the model's config files names."""
     declared = origin.config.token_ids("eos_token_id", vocab)
     for source in (origin.base, origin.named):
         if source.has("generation_config.json"):
             generation = source.read("generation_config.json")
             declared = [*declared, *generation.token_ids("eos_token_id", vocab)]
-    ends = end_ids(tokenizer, declared, padding=True)
-    return [token for token in ends if token < vocab]  # the head has no row for the others
+    return declared

@@ -13,6 +13,7 @@ import transformers
 from torch import Tensor, nn
 
 from dllm_fast.models import identity
+from dllm_fast.models.checkpoints.chatting import with_chat_defaults
 from dllm_fast.models.checkpoints.config import Config
 from dllm_fast.models.checkpoints.layouts import (
     LAYOUTS,
@@ -202,7 +203,7 @@ def adapt(net: Any, tokenizer: Any, *, mask_id: int | None = None) -> Model:
     row = torch.tensor([[*opening, *words, mask_id, *closing]], device=device)
     shifted = unaligned is not None and unaligned.shifted
     family = layout.family if layout else "llada"
-    return Model(
+    model = Model(
         mask_id=mask_id,
         forward=_checked_forward(net.eval(), inner, row, shifted),
         tokenizer=tokenizer,
@@ -217,6 +218,7 @@ def adapt(net: Any, tokenizer: Any, *, mask_id: int | None = None) -> Model:
         dtype=str(weight.dtype).removeprefix("torch."),
         fingerprint=identity.fingerprint(identity.of_module(net), _settings(config), tokenizer),
     )
+    return with_chat_defaults(model, layout, [model.name], declared)
 
 
 def load_masked_lm(

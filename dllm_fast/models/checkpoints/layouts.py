@@ -60,6 +60,7 @@ class Layout:
     starts_with_bos: bool = False  # rows start with a BOS that the tokenizer doesn't add
     bos_token: str | None = None  # the model's BOS, if it differs from the tokenizer's
     aligns_itself: bool = False  # the model's own class adds the BOS and undoes the shift
+    chat_block_length: int | None = None  # of the official script for its chat models
     block_causal_mark: str | None = None  # a word in the names of its block-causal checkpoints
 
 
@@ -123,6 +124,7 @@ LLADA = Layout(
         down="ff_out",
     ),
     mask_token="<|mdm_mask|>",
+    chat_block_length=32,
 )
 
 LLAMA = Layout(
@@ -165,7 +167,13 @@ DQWEN3 = replace(
     block_causal_mark=None,
 )
 
-ILLADA = replace(LLAMA, model_types=("illada",), mask_token="<[MASK]>", block_causal_mark=None)
+ILLADA = replace(
+    LLAMA,
+    model_types=("illada",),
+    mask_token="<[MASK]>",
+    chat_block_length=LLADA.chat_block_length,
+    block_causal_mark=None,
+)
 
 LLADA_MOE = Layout(
     model_types=("llada", "lladamoe"),
@@ -186,6 +194,7 @@ LLADA_MOE = Layout(
         up="mlp.experts.{}.up_proj",
         down="mlp.experts.{}.down_proj",
     ),
+    chat_block_length=LLADA.chat_block_length,
 )
 
 # The keys are the config's `architectures`, since LLaDA-MoE has LLaDA's `model_type`.

@@ -14,7 +14,7 @@ from dllm_fast.models.checkpoints.huggingface import load_masked_lm
 from dllm_fast.models.checkpoints.origin import Origin
 from dllm_fast.models.forward.quantizing import QUANTIZATIONS
 from dllm_fast.models.forward.w8a8 import activation_top
-from dllm_fast.models.model import Model
+from dllm_fast.models.model import POCKET, Model
 from dllm_fast.notices import announce, hush_torchao
 from dllm_fast.ops.rounding import ROTATED
 
@@ -63,7 +63,7 @@ def load(
         origin = Origin.of(name, revision, None if base is None else os.fspath(base))
         model = _read(origin, target, dtype, compile, quantize)
     # The packaged model is recorded by its name, since its folder differs between installations.
-    packaged = name == "pocket" and origin.named.name != name
+    packaged = name == POCKET and origin.named.name != name
     arguments = {
         "name": name if packaged else origin.named.full_name,
         "revision": origin.named.revision,

@@ -63,6 +63,12 @@ class Origin:
         )
 
     @property
+    def names(self) -> list[str]:
+        """Every hub id and path that the model is known by, starting with the user's."""
+        saved_from = str(self.config.get("_name_or_path", ""))
+        return [self.named.full_name, self.base.full_name, saved_from]
+
+    @property
     def with_tokenizer(self) -> Source:
         """The source of the tokenizer and chat template: a fine-tune's own, or else its base."""
         return self.named if self.named.has("tokenizer_config.json") else self.base

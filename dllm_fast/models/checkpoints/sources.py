@@ -14,8 +14,9 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from dllm_fast.models.checkpoints.config import Config
+from dllm_fast.models.model import POCKET
 
-_POCKET = Path(__file__).parents[1] / "pocket"
+_POCKET = Path(__file__).parents[1] / POCKET
 _DOWNLOADS = 8  # files that are downloaded at once
 _CONFIGS = ("config.json", "adapter_config.json")
 # The small files that describe a model. None is code, and none lies in a subfolder.
@@ -39,7 +40,7 @@ class Source:
     """
 
     def __init__(self, name: str, revision: str | None = None) -> None:
-        if name == _POCKET.name and not os.path.isdir(name):
+        if name == POCKET and not os.path.isdir(name):
             name = str(_POCKET)
         self.name = name
         self.revision = revision
