@@ -5,7 +5,7 @@ import dllm_fast
 model = dllm_fast.load("pocket")
 examples = [("DECADEBF", "EBADEBFC"), ("FACEBEAD", "CDABFBDE"), ("CAFEFADE", "ADCBCDEB")]
 instruction = "Replace each letter as the examples do."
-prompt = dllm_fast.Prompt.from_text(model, "BADCAFED", examples, instruction=instruction, chat=True)
+prompt = dllm_fast.Prompt.from_text(model, "BADCAFED", examples, instruction=instruction)
 
 router = dllm_fast.Router(model, prompt, gen_length=12, search="best_first")
 while not router.done:

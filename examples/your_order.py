@@ -17,5 +17,5 @@ def pc_sampler(confidence, tokens, masked, decay=0.25, clip=10.0):
 if __name__ == "__main__":
     model, sampler = dllm_fast.load("pocket"), dllm_fast.Sampler(order=pc_sampler)
     examples = [("DECADEBF", "EBADEBFC"), ("FACEBEAD", "CDABFBDE")]
-    cipher = dict(instruction="Replace each letter as the examples do.", chat=True)
+    cipher = dict(instruction="Replace each letter as the examples do.")
     print(dllm_fast.route(model, "BADCAFED", examples, 12, sampler=sampler, **cipher).text)
