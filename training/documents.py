@@ -1,4 +1,4 @@
-"""Training documents: the prompts that `eval` builds, with any of their answers masked.
+"""Training documents: the prompts that `eval` builds, closed and with any of their answers masked.
 
 An open example is laid out as a query is: its answer, the text that ends it, then EOS up to the
 task's length. As in LLaDA, a uniform share of those positions is masked, and only they have a loss.

@@ -58,12 +58,12 @@ def decoding(plan: Plan, priors: Priors | None = None) -> Program[Decodes]:
         # A model may fill masks that have text after them, however short its answer could be. So
         # the row that ends at its masks is the judge of whether the answer needs more room.
         if plan.prompt._ends_at_masks and plan.grammar is None:
-            last = decodes.placements[-1]
+            judge = last = decodes.placements[-1]
             if not last.finished:
-                last = yield from _decoding_last(plan)
-                earlier_passes[-1] += last.forward_passes
-                decodes = decodes_of(plan, work, earlier_passes)
-            if last.finish_reason != "length":
+                judge = yield from _decoding_last(plan)
+                passes = last.forward_passes + judge.forward_passes
+                decodes.placements[-1] = replace(last, forward_passes=passes)
+            if judge.finish_reason != "length":
                 return decodes
         earlier_passes = [placement.forward_passes for placement in decodes.placements]
         plan = with_length(plan, 2 * plan.gen_length)

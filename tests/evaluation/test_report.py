@@ -67,7 +67,10 @@ def test_a_newer_format_and_a_stray_folder_are_named(cli, tmp_path):
 def test_a_cheaper_search_reports_only_what_it_can_know(cli, tmp_path, options, methods):
     data = jsonl(tmp_path / "sums.jsonl", [{"input": n, "output": 2 * n} for n in range(16)])
     cli("eval", "custom", "--data", data, *MODEL, "--out", tmp_path, *options)
-    assert json.loads(cli("report", tmp_path, "--json"))["accuracy"].keys() == methods
+    finished = [[p["finished"] for p in r["placements"]] for r in read_run(tmp_path).records]
+    always = {f"Position {p}" for p in (1, 2, 3) if all(each[p] for each in finished)}
+    assert not all(map(all, finished))
+    assert json.loads(cli("report", tmp_path, "--json"))["accuracy"].keys() == methods | always
 
 
 @pytest.mark.parametrize(("right", "n"), [(0, 5), (8, 12), (200, 200), (925, 1319)])

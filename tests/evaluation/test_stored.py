@@ -1,6 +1,7 @@
 """The files of each format version in tests/stored keep opening and routing."""
 
 import copy
+import dataclasses
 import json
 import shutil
 
@@ -10,6 +11,7 @@ import dllm_fast
 from dllm_fast.decoding.scores import SCORES
 from dllm_fast.evaluation import evaluate, read_run
 from dllm_fast.evaluation.schema import StoredPlacement
+from dllm_fast.prompts.wording import Wording
 from dllm_fast.routing.settings import defaults
 from tests.support import ROOT
 
@@ -87,7 +89,10 @@ def test_version_3_gives_its_model_examples_and_traces_back():
     assert run.manifest["columns"] == {"input_key": "plain", "output_key": "cipher"}
     model, record = dllm_fast.load(**run.manifest["loading"], device="cpu"), run.records[0]
     settings = run.like() | {"examples": record["examples"], "positions": None}
-    live = dllm_fast.route(model, record["input"], **settings).placements
+    wording = {name: settings.pop(name) for name in ("examples", *vars(Wording()))}
+    prompt = dllm_fast.Prompt.from_text(model, record["input"], **wording)
+    closed = dataclasses.replace(prompt, _trim=0)  # its rows ended with the separator
+    live = dllm_fast.route(model, closed, **settings).placements
     for then, now in zip(seen[:3], live, strict=True):
         assert (then.text, then.input_ids) == (now.text, now.input_ids)
         assert then.trace == pytest.approx(now.trace, abs=1e-4)

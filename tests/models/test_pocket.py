@@ -97,7 +97,9 @@ def test_clues_are_an_option(cli, tmp_path):
 
 @pytest.mark.parametrize("chat", [False, True])
 @pytest.mark.parametrize("name", TASKS)
-def test_a_training_document_is_the_row_that_eval_builds(pocket, name, chat):
+def test_a_training_document_is_the_row_that_eval_builds_with_its_last_separator(
+    pocket, name, chat
+):
     task = TASKS[name]
     first, query, last = select(task, shots=3, limit=1).examples
     ids, (answer,) = documents.document(pocket, task, [first, query, last], [0, 1, 0], chat)
@@ -107,7 +109,7 @@ def test_a_training_document_is_the_row_that_eval_builds(pocket, name, chat):
     )
     assert pocket.tokenizer.decode(ids[answer.start : answer.stop]).startswith(query[1])
     ids[answer.start : answer.stop] = [pocket.mask_id] * len(answer)
-    assert ids == prompt.row(1, task.gen_length, pocket.mask_id).ids
+    assert ids == [*prompt.row(1, task.gen_length, pocket.mask_id).ids, *prompt.after]
 
 
 def test_held_out_puzzles_are_never_trained_on(pocket):

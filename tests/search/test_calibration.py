@@ -8,7 +8,7 @@ from dllm_fast.search.calibration import conformal_rank, fit
 from dllm_fast.search.replay import Replay
 from tests.scripted import EXAMPLES
 from tests.search.traces import TORTOISE, steady
-from tests.support import ROOT, tiny
+from tests.support import ROOT, prompt_of, tiny
 
 QUERIES = [f"{i} + {i * i}" for i in range(9)]
 STORED = ROOT / "tests/stored/calibration-v1.json"
@@ -76,14 +76,15 @@ def test_other_settings_are_refused(calibration, change, cause):
         route(**arguments | {"model": tiny(arguments["model"])}, search=calibration)
 
 
-def test_version_1_keeps_opening(calibration):
+def test_version_1_keeps_opening():
     stored = Calibration.load(STORED)
     then, now = json.loads(STORED.read_text()), json.loads(json.dumps(stored.to_dict()))
     then["conditions"]["sampler"] |= dict(cache=None, refresh_every=None, stop_early=False)
     then["conditions"]["sampler"]["share_examples"] = False
     added = {"dtype": "", "constraint": None}
     assert now == then | {"version": 3, "conditions": then["conditions"] | added}
-    assert stored.margin == pytest.approx(calibration.margin, rel=1e-3)
+    closed = [prompt_of("llada", dict(query=query, examples=EXAMPLES)) for query in QUERIES]
+    assert stored.margin == pytest.approx(calibrate(tiny(), closed, gen_length=8).margin, rel=1e-3)
     assert route(tiny(), "q", EXAMPLES, 8, search=str(STORED)).forward_passes < 45
 
 
