@@ -110,7 +110,7 @@ def run_experiments(experiments: Sequence["Experiment"], model: ModelOptions) ->
 
 def _run(experiments: Sequence["Experiment"], model: ModelOptions) -> None:
     from dllm_fast.evaluation.runner import evaluate
-    from dllm_fast.prompts.prompt import PromptTooLong
+    from dllm_fast.prompts.room import PromptTooLong
 
     for number, experiment in enumerate(experiments, 1):
         label = experiment.task.name

@@ -19,7 +19,7 @@ def check_examples_fit(
 
     The queries are plain texts, unless the examples are `for_rows` of a file.
     """
-    from dllm_fast.prompts.prompt import PromptTooLong
+    from dllm_fast.prompts.room import PromptTooLong
     from dllm_fast.routing.resolve import resolve
 
     if not for_rows and examples and isinstance(examples[0][0], Mapping):

@@ -12,7 +12,7 @@ from dllm_fast.evaluation.schema import BaseRecord, FailedRecord, QueryRecord, S
 from dllm_fast.evaluation.selection import Query
 from dllm_fast.evaluation.traces import stored_placement, stored_trace
 from dllm_fast.models.model import Model
-from dllm_fast.prompts.prompt import PromptTooLong
+from dllm_fast.prompts.room import PromptTooLong
 from dllm_fast.routing.plan import Plan
 from dllm_fast.routing.programs import Decoded, decode_each
 from dllm_fast.routing.results import Decodes, choose

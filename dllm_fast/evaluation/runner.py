@@ -25,7 +25,7 @@ from dllm_fast.evaluation.recording import records
 from dllm_fast.evaluation.schema import Json, Manifest, QueryRecord, is_scored, winner
 from dllm_fast.models.identity import differing_part
 from dllm_fast.models.model import Model
-from dllm_fast.prompts.prompt import PromptTooLong
+from dllm_fast.prompts.room import PromptTooLong
 from dllm_fast.prompts.wording import TEMPLATE
 from dllm_fast.routing.distributed import gather
 from dllm_fast.routing.resolve import check_forward

@@ -24,6 +24,7 @@ from dllm_fast.models.tokens import Ids, decode, encode, encode_after, unspelled
 from dllm_fast.prompts.chat import chat_fields
 from dllm_fast.prompts.cutting import CONTEXT, FewShot
 from dllm_fast.prompts.masking import ends_with, without_outputs
+from dllm_fast.prompts.room import DROP_EXAMPLES, SHORTEN_INSTRUCTION, SHORTEN_QUERY, refuse_huge
 from dllm_fast.prompts.wording import (
     SEPARATOR,
     TEMPLATE,
@@ -37,13 +38,7 @@ from dllm_fast.prompts.wording import (
     split_template,
 )
 
-_MAX_CHARACTERS_A_TOKEN = 100  # text past this times the context is refused untokenized
-
 Example = Sequence[Any] | Mapping[str, Any]
-
-
-class PromptTooLong(ValueError):
-    """Raised when a prompt and its answer don't fit in the model's context."""
 
 
 class Row(NamedTuple):
@@ -188,8 +183,12 @@ class Prompt:
         query = _read_query(model, query, template, blanks, shown)
         instruction = _text("instruction", wording.instruction)
         separator = _text("separator", wording.separator)
-        parts = [query, instruction, *(part for example in shown for part in example)]
-        refuse_huge(model, [x for part in parts for x in texts_of(part).values()], len(shown))
+        parts = {
+            SHORTEN_QUERY: [*texts_of(query).values()],
+            SHORTEN_INSTRUCTION: [instruction],
+            DROP_EXAMPLES: [x for each in shown for part in each for x in texts_of(part).values()],
+        }
+        refuse_huge(model, parts, len(shown))
 
         def stop_variants(strings: str | Sequence[str]) -> list[str]:
             """Add each string as the tokenizer decodes it. WordPiece drops newlines and case."""
@@ -287,7 +286,7 @@ def _read_query(
     if shown:
         check_columns({"the query": query, "example 0": shown[0][0]})
     texts = texts_of(query)
-    refuse_huge(model, [*texts.values()])
+    refuse_huge(model, {SHORTEN_QUERY: [*texts.values()]})
     if texts["input"] and "{input}" not in template:
         raise ValueError('the template has no {input} to hold the query; add it, or pass ""')
     mask = model.tokenizer.convert_ids_to_tokens(model.mask_id)
@@ -396,13 +395,3 @@ def _stop_strings(stop: str | Sequence[str]) -> tuple[str, ...]:
         message = f"stop must be a non-empty string or a list of them, got {stop!r}"
         raise SettingError("stop", message)
     return tuple(strings)
-
-
-def refuse_huge(model: Model, texts: list[str], shots: int = 0) -> None:
-    """Refuse texts that are far too long for the model, before time is spent on tokenizing them."""
-    characters, limit = sum(map(len, texts)), model.max_length
-    if limit and (characters > _MAX_CHARACTERS_A_TOKEN * limit or shots >= limit):
-        raise PromptTooLong(
-            f"a prompt of {characters:,} characters and {shots:,} examples exceeds "
-            f"the model's {limit:,} tokens; drop examples or shorten the query"
-        )

@@ -10,7 +10,8 @@ from dllm_fast.models.forward.caching import CachingForward
 from dllm_fast.models.model import Model
 from dllm_fast.ops.step import MAX_LENGTH
 from dllm_fast.prompts.choices import check_spelled, continuations
-from dllm_fast.prompts.prompt import Example, Prompt, PromptTooLong, read_examples
+from dllm_fast.prompts.prompt import Example, Prompt, read_examples
+from dllm_fast.prompts.room import PromptTooLong
 from dllm_fast.prompts.wording import SEPARATOR, TEMPLATE
 from dllm_fast.routing.arguments import settings_among, takes_settings
 from dllm_fast.routing.estimators import SAMPLES, Candidate, Estimator, likelihoods
@@ -113,8 +114,9 @@ def _answer_ids(model: Model, answer: Sequence[int]) -> tuple[int, ...]:
 def _check_room(model: Model, prompt: Prompt, length: int) -> None:
     limit = model.max_length
     if length > (room := min(MAX_LENGTH, limit - prompt.length if limit else MAX_LENGTH)):
+        ways = "drop examples or score" if prompt.examples and length <= MAX_LENGTH else "score"
         raise PromptTooLong(
             f"the answer has {length:,} tokens, and {room:,} fit beside this {prompt.length:,}-"
-            "token prompt; drop examples or score the answer in parts"
+            f"token prompt; {ways} the answer in parts"
         )
-    check_context(model, prompt, length)
+    check_context(model, prompt, length, adjustable=False)

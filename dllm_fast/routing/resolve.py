@@ -27,7 +27,14 @@ from dllm_fast.models.forward.caching import CachingForward
 from dllm_fast.models.model import Model, check_model
 from dllm_fast.ops.backends import get_backend
 from dllm_fast.ops.step import MAX_LENGTH
-from dllm_fast.prompts.prompt import Example, Prompt, PromptTooLong
+from dllm_fast.prompts.prompt import Example, Prompt
+from dllm_fast.prompts.room import (
+    DROP_EXAMPLES,
+    SHORTEN_ANSWER,
+    SHORTEN_INSTRUCTION,
+    SHORTEN_QUERY,
+    NoRoomForAnswer,
+)
 from dllm_fast.routing.fast import Shortcuts, pick_shortcuts
 from dllm_fast.routing.length import LONGEST, can_end, first_length
 from dllm_fast.routing.options import Options, length_of_blanks
@@ -37,24 +44,6 @@ from dllm_fast.routing.settings import Settings
 from dllm_fast.search import get_search
 
 _RECENT = 2  # replies that size the next, so that one long reply doesn't slow a whole conversation
-
-
-class NoRoomForAnswer(PromptTooLong):
-    """Raised when a prompt and its answer's masks exceed the model's context."""
-
-    def __init__(self, gen_length: int, prompt_length: int, max_length: int) -> None:
-        super().__init__(gen_length, prompt_length, max_length)
-
-    def describe(self, name: str) -> str:
-        """Return the message for a user who knows the answer's length by this name."""
-        gen_length, prompt_length, max_length = self.args
-        return (
-            f"{name} {gen_length} and a {prompt_length:,}-token prompt exceed the model's "
-            f"{max_length:,} tokens; drop examples or shorten {name}"
-        )
-
-    def __str__(self) -> str:
-        return self.describe("gen_length")
 
 
 def resolve(
@@ -144,7 +133,7 @@ def with_length(plan: Plan, length: int) -> Plan:
         length = min(length, plan.automatic.limit)
         steps = steps_within(plan.automatic.max_steps, length, sampler.block_length)
     schedule = make_schedule(plan.model.family, length, steps, sampler)
-    check_context(plan.model, plan.prompt, length)
+    check_context(plan.model, plan.prompt, length, not (plan.choices or plan.prompt.blanks))
     check_memory(len(plan.positions), len(schedule), steps, length, plan.prompt.length + length)
     return dataclasses.replace(plan, gen_length=length, steps=steps, schedule=schedule)
 
@@ -257,11 +246,21 @@ def _check_plan(plan: Plan) -> None:
         raise SettingError(name, "ban_eos and defer_eos need a model with eos_ids")
 
 
-def check_context(model: Model, prompt: Prompt, gen_length: int) -> None:
-    """Refuse a row that exceeds the model's context, and warn of one past its trained length."""
+def check_context(model: Model, prompt: Prompt, gen_length: int, adjustable: bool) -> None:
+    """Refuse a row that exceeds the model's context, and warn of one past its trained length.
+
+    The answer's length is `adjustable` if `gen_length` sets it.
+    """
     length = prompt.length + gen_length
     if model.max_length is not None and length > model.max_length:
-        raise NoRoomForAnswer(gen_length, prompt.length, model.max_length)
+        shots = len(prompt.examples)
+        savings = {
+            SHORTEN_QUERY: len(prompt.query) - 1,
+            DROP_EXAMPLES: sum(map(len, prompt.examples)) + shots * len(prompt.joint),
+            SHORTEN_INSTRUCTION: len(prompt.opening) - len(model.opening_ids),
+            SHORTEN_ANSWER: gen_length - 1 if adjustable else 0,
+        }
+        raise NoRoomForAnswer(gen_length, prompt.length, model.max_length, savings)
     if model.trained_length is not None and length > model.trained_length:
         warnings.warn(
             f"the prompt and answer pass the {model.trained_length:,} tokens that "

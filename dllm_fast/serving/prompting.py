@@ -9,7 +9,8 @@ from dllm_fast.models.model import FAMILIES, Model
 from dllm_fast.models.tokens import encode, encode_after, unspelled
 from dllm_fast.prompts.markup import ChatTemplateError, chat_ids
 from dllm_fast.prompts.masking import shared_end
-from dllm_fast.prompts.prompt import Example, Prompt, begin_answer, read_examples, refuse_huge
+from dllm_fast.prompts.prompt import Example, Prompt, begin_answer, read_examples
+from dllm_fast.prompts.room import refuse_huge
 from dllm_fast.routing.options import Options
 from dllm_fast.routing.query import TokenizedQuery, tokenize
 from dllm_fast.serving.messages import Conversation, Message
@@ -52,7 +53,7 @@ class RawBuilder(PromptBuilder):
     def build(self) -> TokenizedQuery:
         if self.options.choices is not None:  # their ids depend on the text before them
             return super().build()
-        refuse_huge(self.model, [self.query, self.suffix])
+        refuse_huge(self.model, {"shorten the prompt": [self.query, self.suffix]})
         return TokenizedQuery(self._adjust(tokenize(self.model, "", (), self.options).prompt))
 
     def _adjust(self, prompt: Prompt) -> Prompt:
@@ -85,7 +86,8 @@ class ChatBuilder(PromptBuilder):
         if self.options.choices is not None:
             return super().build()
         texts = [message.text for message in self.chat.messages]
-        refuse_huge(self.model, [*texts, self.chat.prefill or "", self.options.instruction])
+        texts += self.chat.prefill or "", self.options.instruction
+        refuse_huge(self.model, {"shorten the conversation": texts})
         try:
             query = super().build()
         except ChatTemplateError:

@@ -14,11 +14,12 @@ from dllm_fast.decoding.shapes import AnswerShape, SchemaLike
 from dllm_fast.models.model import Model
 from dllm_fast.ops.step import MAX_LENGTH
 from dllm_fast.prompts.markup import knows_tools
-from dllm_fast.prompts.prompt import Example, Prompt, PromptTooLong
+from dllm_fast.prompts.prompt import Example, Prompt
+from dllm_fast.prompts.room import NoRoomForAnswer, PromptTooLong
 from dllm_fast.prompts.sharing import shared_layout
 from dllm_fast.routing.options import SCORING_SETTINGS, Options
 from dllm_fast.routing.plan import Plan
-from dllm_fast.routing.resolve import NoRoomForAnswer, check_forward, resolve
+from dllm_fast.routing.resolve import check_forward, resolve
 from dllm_fast.routing.settings import NAMES, SAMPLER_NAMES
 from dllm_fast.serving.bodies import Body, Query, read_body
 from dllm_fast.serving.errors import ApiError

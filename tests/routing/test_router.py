@@ -250,3 +250,24 @@ def test_tiny_scores_keep_their_order(vote):
     assert route(tiny(), "q", EXAMPLES[:2], 2, **options).position == 1
     with pytest.raises(ValueError, match="none may be negative"):
         route(tiny(), "q", EXAMPLES[:2], 2, score=lambda p: -1, vote="text")
+
+
+@pytest.mark.parametrize(
+    ("change", "advice"),
+    [
+        (dict(query="7" * 200, gen_length=8), "shorten the query"),
+        (dict(query="7" * 200, choices=["a", "b"]), "shorten the query"),
+        (dict(query="7" * 10**5), "shorten the query"),
+        (dict(instruction="7" * 200, gen_length=8), "shorten the instruction"),
+        (dict(instruction="7" * 10**5), "shorten the instruction"),
+        (dict(examples=[("7" * 200, "a")], gen_length=8), "drop examples"),
+        (dict(examples=[("7" * 10**5, "a")]), "drop examples"),
+        (dict(gen_length=200), "shorten gen_length"),
+        (dict(query="7" * 80, gen_length=50), "shorten the query or shorten gen_length"),
+        (dict(query="7" * 120, gen_length=150), "shorten gen_length and shorten the query"),
+    ],
+)
+def test_a_row_that_is_too_long_gets_advice_that_would_make_it_fit(change, advice):
+    model = dataclasses.replace(tiny(), max_length=100)
+    with pytest.raises(ValueError, match=f"the model's 100 tokens; {advice}$"):
+        route(model, **dict(query="q", examples=[("a", "b")]) | change)

@@ -15,7 +15,8 @@ from dllm_fast.prompts.chat import chat_fields
 from dllm_fast.prompts.choices import continuations
 from dllm_fast.prompts.cutting import FewShot
 from dllm_fast.prompts.masking import without_outputs
-from dllm_fast.prompts.prompt import Prompt, PromptTooLong, begin_answer, keeps_space
+from dllm_fast.prompts.prompt import Prompt, begin_answer, keeps_space
+from dllm_fast.prompts.room import PromptTooLong
 
 _CHAT = '{"dllm_fast chat": '
 
