@@ -1,8 +1,9 @@
 """Tokenizes answers that are given in advance, such as the choices of a question."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
 
 from dllm_fast.checks import SettingError, blaming
 from dllm_fast.formats.rows import Input
@@ -12,18 +13,41 @@ from dllm_fast.prompts.prompt import Prompt, answer_lead, read_input
 from dllm_fast.prompts.wording import Wording, emptied, is_empty
 
 
+class Choice(NamedTuple):
+    """One possible answer, and the prompts in which it is weighed."""
+
+    text: str
+    ids: tuple[int, ...]  # as the text has them after the query
+    prompt: Prompt
+    blank: Prompt | None  # the prompt with an empty query, if the choice has several tokens
+
+
 @dataclass(frozen=True)
 class Choices:
-    """The possible answers to a query, as text and as the ids that they have after the query."""
+    """The possible answers to a query."""
 
-    texts: tuple[str, ...]
-    ids: tuple[tuple[int, ...], ...]
-    blank: Prompt | None  # the prompt with an empty query, if the choices' lengths differ
+    each: tuple[Choice, ...]
     asked: bool  # False for an empty query, which serves to check a prompt but gets no choice
 
     @property
+    def prompt(self) -> Prompt:
+        """The longest of the choices' prompts. They differ only in a space before the answer."""
+        return max((choice.prompt for choice in self.each), key=lambda prompt: len(prompt.query))
+
+    @property
     def lengths(self) -> list[int]:
-        return sorted({len(own) for own in self.ids})
+        return [len(choice.ids) for choice in self.each]
+
+    def adjusted(
+        self, of_prompt: Callable[[Prompt], Prompt], of_blank: Callable[[Prompt], Prompt]
+    ) -> Self:
+        """Return these choices with each prompt and each blank passed through a function."""
+        of_prompt, of_blank = functools.cache(of_prompt), functools.cache(of_blank)
+        each = (
+            x._replace(prompt=of_prompt(x.prompt), blank=x.blank and of_blank(x.blank))
+            for x in self.each
+        )
+        return replace(self, each=tuple(each))
 
 
 def continuations(
@@ -46,40 +70,51 @@ def check_spelled(tokenizer: Any, name: str, text: str, ids: Sequence[int]) -> N
         )
 
 
-def with_choices(
+def tokenize_choices(
     model: Model,
     query: Input,
     pairs: Sequence[Sequence[str]],
     texts: Sequence[str],
     wording: dict[str, Any],
-) -> tuple[Prompt, Choices]:
-    """Return the prompt and the tokenized choices of a query whose answer is one of `texts`.
+) -> Choices:
+    """Return the choices of a query whose answer is one of `texts`.
 
-    The choices, and not the examples, decide whether the query or the answer has the space between
-    them.
+    Each choice decides for itself whether it or the query has the space between them. So neither
+    the examples nor the other choices change its tokens.
     """
     check_model(model)
     words, tokenizer = Wording(**wording).for_model(model), model.tokenizer
-    keep_space = None
-    if tokenizer is not None and not words.chat:
-        keep_space = not answer_lead(tokenizer, words.template, [("", text) for text in texts], "")
     query = read_input("query", query, words.template)
-    prompt = Prompt._from_wording(model, query, pairs, words, keep_space)
-    lead = " " * prompt._spaces
-    ids = tuple(continuations(tokenizer, prompt.query, [lead + text for text in texts]))
+    by_spacing: dict[bool | None, list[str]] = {}
+    for text in texts:
+        keep_space = None
+        if tokenizer is not None and not words.chat:
+            keep_space = not answer_lead(tokenizer, words.template, [("", text)], "")
+        by_spacing.setdefault(keep_space, []).append(text)
+
+    found: dict[str, Choice] = {}
+    for keep_space, own in by_spacing.items():
+        prompt, blank = Prompt._from_wording(model, query, pairs, words, keep_space), None
+        spelled = continuations(tokenizer, prompt.query, [" " * prompt._spaces + x for x in own])
+        if max(map(len, spelled)) > 1:
+            blank = Prompt._from_wording(model, emptied(query), pairs, words, keep_space)
+        for text, ids in zip(own, spelled, strict=True):
+            found[text] = Choice(text, ids, prompt, blank if len(ids) > 1 else None)
+    choices = tuple(found[text] for text in texts)
+    _check_distinct(tokenizer, choices)
+    return Choices(choices, not is_empty(query))
+
+
+def _check_distinct(tokenizer: Any, choices: Sequence[Choice]) -> None:
+    """Refuse choices that the model can't tell apart."""
     seen: dict[tuple[int, ...], str] = {}
-    for text, own in zip(texts, ids, strict=True):
+    for text, ids, *_ in choices:
         with blaming("choices"):
-            check_spelled(tokenizer, "choice", text, own)
-        if own in seen:
+            check_spelled(tokenizer, "choice", text, ids)
+        if ids in seen:
             raise SettingError(
                 "choices",
-                f"the choices {seen[own]!r} and {text!r} are the same tokens to this tokenizer; "
+                f"the choices {seen[ids]!r} and {text!r} are the same tokens to this tokenizer; "
                 "reword one",
             )
-        seen[own] = text
-    unequal = len({*map(len, ids)}) > 1
-    blank = (
-        Prompt._from_wording(model, emptied(query), pairs, words, keep_space) if unequal else None
-    )
-    return prompt, Choices(tuple(texts), ids, blank, not is_empty(query))
+        seen[ids] = text

@@ -1,27 +1,34 @@
 """Answers a query from a closed set of choices. Nothing is decoded: each choice is weighed.
 
 The number of masks tells a model how long its answer is, so each choice is weighed under as many
-masks as it has tokens. A likelihood favours short choices. So under "contrast", where lengths
-differ, a choice counts for how much likelier the query makes each of its tokens, on average, than
-an empty query does.
+masks as it has tokens. A choice's probability is its weight over the sum of all weights, and no
+weight depends on the other choices.
+
+A likelihood favours short choices, since every further token lowers it. So the default weight,
+"contrast", takes out what a choice loses by its length alone, which an empty query shows. For a
+choice of L tokens:
+
+    weight = p(choice | query) / p(choice | empty query) * p(choice | empty query) ** (1 / L)
+
+The ratio is the query's evidence, and the last factor is the choice's prior at one token's length.
+For a choice of one token they cancel to the model's own probability.
 """
 
-from itertools import product, starmap
+from collections.abc import Sequence
 
 import numpy as np
 
 from dllm_fast.decoding.history import Floats, History
 from dllm_fast.decoding.scores import SCORES
 from dllm_fast.engine.jobs import Program
-from dllm_fast.prompts.choices import Choices
-from dllm_fast.prompts.prompt import Prompt
+from dllm_fast.prompts.choices import Choice, Choices
 from dllm_fast.routing.estimators import Candidate, Estimator, finite, likelihoods
 from dllm_fast.routing.outputs import unstarted
 from dllm_fast.routing.plan import Plan
 from dllm_fast.routing.results import Decodes, Placement
 
-# The choices' weights under an empty query, which queries with the same examples share. The value
-# is None while some query is finding them.
+# The log-probabilities of choices under an empty query, which queries with the same examples share.
+# The value is None while some query is finding them.
 Priors = dict[tuple[object, ...], Floats | None]
 _MOST_PRIORS = 16  # queries with examples of their own would pile up
 
@@ -35,29 +42,32 @@ def weighing_choices(plan: Plan, priors: Priors) -> Program[Decodes]:
     estimator = Estimator.of(plan, str(plan.weigh))
     passes, cached_tokens = np.zeros(len(plan.positions)), []
 
-    def weigh(*prompts: Prompt) -> Program[list[Floats]]:
-        """Return the choices' weights for each prompt, as [placements, choices]."""
-        each = product(prompts, plan.positions, choices.ids)
-        found = yield from likelihoods([*starmap(Candidate, each)], estimator, plan.model)
-        shape = len(prompts), len(plan.positions), len(choices.ids)
-        passes[:] += np.reshape(found.passes, shape).sum((0, 2))
+    def score(answers: Sequence[Choice]) -> Program[Floats]:
+        """Return each answer's log-probability in its prompt, as [placements, answers]."""
+        candidates = [Candidate(x.prompt, p, x.ids) for p in plan.positions for x in answers]
+        found = yield from likelihoods(candidates, estimator, plan.model)
+        shape = len(plan.positions), len(answers)
+        passes[:] += np.reshape(found.passes, shape).sum(1)
         cached_tokens.append(min(found.cached_tokens))
-        return list(finite(found.values).reshape(shape))
+        return finite(found.values).reshape(shape)
 
-    if estimator.method != "contrast" or choices.blank is None:
-        (weights,) = yield from weigh(plan.prompt)
+    # The choices of several tokens, by their index, as answers to an empty query.
+    blanks = {i: x._replace(prompt=x.blank) for i, x in enumerate(choices.each) if x.blank}
+    if estimator.method != "contrast" or not blanks:
+        weights = yield from score(choices.each)
     else:
-        if (key := (choices, plan.positions, plan.sampler)) in priors:
-            (weights,) = yield from weigh(plan.prompt)
+        if (key := (*blanks.values(), plan.positions, plan.sampler)) in priors:
+            weights = yield from score(choices.each)
             if (prior := priors.get(key)) is None:  # the query that began them is slow, or failed
-                (prior,) = yield from weigh(choices.blank)
+                prior = yield from score([*blanks.values()])
         else:
             if len(priors) >= _MOST_PRIORS:
                 priors.clear()
             priors[key] = None
-            prior, weights = yield from weigh(choices.blank, plan.prompt)
+            both = yield from score([*blanks.values(), *choices.each])
+            prior, weights = np.split(both, [len(blanks)], axis=1)
         priors[key] = prior
-        weights = (weights - prior) / [len(own) for own in choices.ids]
+        weights[:, list(blanks)] -= prior * [1 - 1 / len(x.ids) for x in blanks.values()]
     odds = np.exp(weights - weights.max(1, keepdims=True))
     return _decodes(plan, choices, odds / odds.sum(1, keepdims=True), passes, min(cached_tokens))
 
@@ -68,10 +78,10 @@ def _decodes(
     """Build the placements. Every score and trace value is the probability of the best choice."""
     length, mask_id = plan.gen_length, plan.model.mask_id
     placements = [unstarted(plan, position) for position in range(plan.shots + 1)]
-    histories = {}
+    histories, texts = {}, [choice.text for choice in choices.each]
     for position, shares, rows in zip(plan.positions, probabilities, passes, strict=True):
-        chosen = int(shares.argmax())
-        p, tokens = float(shares[chosen]), list(choices.ids[chosen])
+        choice = choices.each[shares.argmax()]
+        p, tokens = float(shares.max()), list(choice.ids)
         histories[position] = History(
             step_confidence=np.full(2, p),
             unmask_step=np.zeros(length, np.int64),
@@ -83,11 +93,11 @@ def _decodes(
         )
         placements[position] = Placement(
             position=position,
-            text=choices.texts[chosen],
+            text=choice.text,
             finished=True,
             average_confidence=p,
             decoded_confidence=p,
-            input_ids=plan.prompt.row(position, len(tokens), mask_id).ids,
+            input_ids=choice.prompt.row(position, len(tokens), mask_id).ids,
             tokens=tokens,
             unmask_step=[0] * len(tokens),
             answer_length=len(tokens),
@@ -95,7 +105,7 @@ def _decodes(
             trace=np.full((2, len(tokens)), p, np.float32),
             scores=dict.fromkeys(SCORES, p),
             finish_reason="choice",
-            probabilities=dict(zip(choices.texts, shares.tolist(), strict=True)),
+            probabilities=dict(zip(texts, shares.tolist(), strict=True)),
             _cached_tokens=cached_tokens,
             _settings=plan.chosen_by_fast,
         )

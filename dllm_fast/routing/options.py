@@ -139,8 +139,8 @@ class Options(Settings):
 
     def _check_choices(self, choices: Sequence[str]) -> None:
         is_list = isinstance(choices, Sequence) and not isinstance(choices, str)
-        if not is_list or len(choices) < 2 or not all(map(_is_text, choices)):
-            message = f"choices must be a list of two or more texts, got {choices!r:.80}"
+        if not is_list or not choices or not all(map(_is_text, choices)):
+            message = f"choices must be a list of one or more texts, got {choices!r:.80}"
             raise SettingError("choices", message)
         for name, value in given_values(self.sampler).items():
             implied = name == "cache" and value == "examples" and self.sampler.share_examples

@@ -9,7 +9,7 @@ from dllm_fast.declare import values_of
 from dllm_fast.decoding.sampler import given_values
 from dllm_fast.formats.rows import EXAMPLES, Input, columns_among
 from dllm_fast.models.model import Model
-from dllm_fast.prompts.choices import Choices, with_choices
+from dllm_fast.prompts.choices import Choices, tokenize_choices
 from dllm_fast.prompts.prompt import Example, Prompt, read_examples
 from dllm_fast.prompts.wording import Wording, other_names
 from dllm_fast.routing.arguments import check_names
@@ -73,6 +73,7 @@ def tokenize(
     assert not isinstance(query, Prompt)
     shown = read_examples(examples, options.template, options.blanks)
     if options.choices is not None:
-        return TokenizedQuery(*with_choices(model, query, shown, options.choices, wording))
+        choices = tokenize_choices(model, query, shown, options.choices, wording)
+        return TokenizedQuery(choices.prompt, choices)
     prompt = Prompt.from_text(model, query, shown, **wording)
     return TokenizedQuery(prompt, outputs=[example[-1] for example in shown])

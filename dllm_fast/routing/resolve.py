@@ -152,7 +152,7 @@ def _positions(positions: Sequence[int] | None, shots: int) -> tuple[int, ...]:
 
 def _asked_length(query: TokenizedQuery, options: Options) -> Length:
     if query.choices is not None:
-        return query.choices.lengths[-1]
+        return max(query.choices.lengths)
     if blanks := query.prompt.blanks:
         return length_of_blanks(options.gen_length, [blank.length for blank in blanks])
     return "auto" if options.gen_length == "auto" else int(options.gen_length)

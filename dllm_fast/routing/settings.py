@@ -48,8 +48,8 @@ class Settings(Wording, Decoding):
     weigh: str | None = setting(
         None,
         "How choices are weighed: by their likelihood, as bound, chain or confident estimates it, "
-        "or by contrast, which sets choices of unequal lengths against an empty query. By default "
-        "by contrast.",
+        "or by contrast, which uses an empty query to take out what a long choice loses by its "
+        "length. By default by contrast.",
     )
     schema: SchemaLike | None = setting(
         None,

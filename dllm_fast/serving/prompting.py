@@ -30,11 +30,11 @@ class PromptBuilder:
 
     def build(self) -> TokenizedQuery:
         query = tokenize(self.model, self.query, self.examples, self.options)
-        if query.choices is not None and query.choices.blank is not None:
-            # Choices are weighed against the same request with an empty query.
-            blank = replace(self, query="")._adjust(query.choices.blank)
-            query = query._replace(choices=replace(query.choices, blank=blank))
-        return query._replace(prompt=self._adjust(query.prompt))
+        if query.choices is None:
+            return query._replace(prompt=self._adjust(query.prompt))
+        # Choices are weighed against the same request with an empty query.
+        choices = query.choices.adjusted(self._adjust, replace(self, query="")._adjust)
+        return TokenizedQuery(choices.prompt, choices)
 
     def _adjust(self, prompt: Prompt) -> Prompt:
         return prompt

@@ -273,7 +273,7 @@ def _check_choices(plan: Plan, own: bool) -> None:
     assert plan.choice_tokens is not None
     if not plan.choice_tokens.asked:
         raise ApiError("the query is empty, so its choice would be a guess", "choices")
-    tokens = sum(map(len, plan.choice_tokens.ids))
+    tokens = sum(plan.choice_tokens.lengths)
     if own and tokens * len(plan.positions) > MOST_WEIGHED:
         raise ApiError(
             f"choices of {tokens:,} tokens in all, at {len(plan.positions)} placements, exceed "

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 
 import pytest
 import tokenizers
@@ -10,6 +11,8 @@ import transformers
 
 from dllm_fast import Model, Prompt, Sampler, decode, log_likelihood, route, route_many
 from dllm_fast.evaluation import read_run
+from dllm_fast.routing.options import Options
+from dllm_fast.routing.resolve import resolve
 from tests.scripted import EXAMPLES, watched
 from tests.support import FIXTURES, jsonl, tiny
 
@@ -33,27 +36,51 @@ def test_one_token_labels_at_one_placement_cost_one_pass(family):
     assert placement.text == ("a", "the")[wanted.argmax()]
 
 
-def test_labels_of_several_lengths_are_weighed_against_an_empty_query(family):
+def test_a_label_of_several_tokens_is_weighed_against_an_empty_query(family):
     model, choices = tiny(family), ["a", "a b", "a c", "sci/tech"]  # three share a first token
     result = route(model, "q", SHOTS, choices=choices, max_rows=2)
     lengths = torch.tensor([len(model.tokenizer.encode(" " + choice)) for choice in choices])
     for p in result.placements:
-        gains = [
-            joint(model, "q", p.position, c) - joint(model, "", p.position, c) for c in choices
-        ]
-        wanted = (torch.stack(gains) / lengths).softmax(0).tolist()
+        asked, empty = (
+            torch.stack([joint(model, query, p.position, c) for c in choices])
+            for query in ("q", "")
+        )
+        wanted = (asked - empty + empty / lengths).softmax(0).tolist()
         assert [p.probabilities[c] for c in choices] == pytest.approx(wanted, abs=1e-3)
         assert p.probabilities[p.text] == p.average_confidence == max(p.probabilities.values())
     assert result.winner == max(result.placements, key=lambda p: p.average_confidence)
 
 
 def test_length_does_not_pick_the_class():
-    def forward(ids, positions):  # it likes the token that fills its masks, whatever is asked
-        return torch.linspace(0, 9, 448).expand(*positions.shape, -1) * positions.shape[1]
-
-    model = dataclasses.replace(tiny(), forward=forward)
-    shares = route(model, "q", SHOTS, choices=["a", "sci/tech", "a b"]).winner.probabilities
+    model = dataclasses.replace(tiny(), forward=lambda _, at: torch.zeros(*at.shape, 448))
+    choices = ["a", "sci/tech", "a b"]  # to this model, each further token costs a factor of 448
+    shares = route(model, "q", SHOTS, choices=choices).winner.probabilities
     assert list(shares.values()) == pytest.approx([1 / 3] * 3)
+
+
+@pytest.mark.parametrize("weigh", ["contrast", "bound", "chain", "confident"])
+@pytest.mark.parametrize("pair", [("a", "the"), ("a b", "a c"), ("7", "8"), ("7", "a b")])
+def test_the_odds_of_two_choices_do_not_depend_on_the_others(pair, weigh):
+    def log_odds(*others):
+        shares = decode(tiny(), "q", SHOTS, choices=[*others, *pair], weigh=weigh).probabilities
+        return math.log(shares[pair[0]] / shares[pair[1]])
+
+    for others in (["in"], ["sci/tech"], ["1"], ["123", "a b c d"]):
+        assert log_odds(*others) == pytest.approx(log_odds(), abs=1e-3)
+
+
+def test_a_digit_and_a_word_each_have_their_own_space():
+    tokenizer = tiny().tokenizer
+    for choice in resolve(tiny(), "q", SHOTS, Options(choices=["7", "the"])).choice_tokens.each:
+        written = f"Q: q\nA: {choice.text}"
+        assert [*choice.prompt.query, *choice.ids] == tokenizer.encode(written)
+        assert len(choice.ids) == 1
+
+
+@pytest.mark.parametrize("choice", ["a", "sci/tech"])
+def test_a_single_choice_is_certain(choice):
+    result = route(tiny(), "q", SHOTS, choices=[choice])
+    assert (result.text, result.winner.probabilities) == (choice, {choice: 1.0})
 
 
 @pytest.mark.parametrize("token_budget", [1, None])
@@ -62,8 +89,8 @@ def test_queries_share_the_empty_querys_passes(token_budget):
     results = list(
         route_many(model, ["a", "b", "c"], SHOTS, choices=choices, token_budget=token_budget)
     )
-    assert [result.forward_passes for result in results] == [12, 6, 6]
-    assert sum(map(len, passes)) == 24
+    assert [result.forward_passes for result in results] == [9, 6, 6]
+    assert sum(map(len, passes)) == 21
     assert (max(map(len, passes)) > 3) == (token_budget is None)  # more than one query's rows
     for query, result in zip("abc", results, strict=True):
         alone = route(tiny(), query, SHOTS, choices=choices)
@@ -81,8 +108,9 @@ def test_the_empty_querys_weights_belong_to_their_placements():
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        (dict(choices="yes,no"), "list of two or more"),
-        (dict(choices=["yes", " "]), "list of two or more"),
+        (dict(choices="yes,no"), "list of one or more"),
+        (dict(choices=[]), "list of one or more"),
+        (dict(choices=["yes", " "]), "list of one or more"),
         (dict(choices=["yes", "yes"]), "the same tokens"),
         (dict(query=" \n"), "the query is empty"),
         (dict(weigh="mean"), "unknown weigh 'mean'"),
@@ -142,7 +170,7 @@ def test_the_empty_query_has_nothing_of_the_real_one():
     model, passes = watched(tiny())
     decode(model, "Z", choices=["a", "a b"], template="{input}: {output} ({input})")
     texts = [model.tokenizer.decode(row) for own in passes for row in own]
-    assert sorted(text.count("Z") for text in texts) == [0, 0, 2, 2]
+    assert sorted(text.count("Z") for text in texts) == [0, 2, 2]
 
 
 def test_a_run_keeps_its_way_of_weighing_and_an_older_one_its_own(cli, tmp_path):

@@ -62,7 +62,8 @@ def test_with_no_chat_template_loose_turns_join_the_instruction(pocket):
 def test_choices_are_weighed_against_the_same_chat_with_an_empty_query(pocket):
     greeting, query, prefill = messages = chat("aua")
     for name in ("m", "m:routed"):
-        blank = request_of(pocket, name, messages=messages, choices=["A", "BC"]).choice_tokens.blank
+        plan = request_of(pocket, name, messages=messages, choices=["A", "BC"])
+        blank = plan.choice_tokens.each[1].blank
         wanted = templated(pocket, [greeting, query | {"content": ""}]) + prefill["content"]
         assert pocket.tokenizer.decode(blank.row(0, 1, 1).ids[:-1]) == wanted
 
