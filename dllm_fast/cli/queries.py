@@ -28,6 +28,7 @@ from dllm_fast.formats.records import (
 )
 from dllm_fast.formats.rows import EXAMPLES, Record, as_json, columns_among, fold_key, texts_of
 from dllm_fast.prompts.wording import other_names, with_system
+from dllm_fast.routing.functions import code_digests
 from dllm_fast.routing.options import Options
 from dllm_fast.routing.settings import Settings, stored_settings
 
@@ -137,6 +138,7 @@ class QueryFile:
             "column names": [fold_key(self.keys.input_key), fold_key(self.keys.output_key)],
             "examples": self.examples,
             **stored,
+            **code_digests(self.options, "order", "score", "vote"),
         }
 
     def _routed(

@@ -28,6 +28,7 @@ from dllm_fast.models.model import Model
 from dllm_fast.prompts.room import PromptTooLong
 from dllm_fast.prompts.wording import TEMPLATE
 from dllm_fast.routing.distributed import gather
+from dllm_fast.routing.functions import code_digests
 from dllm_fast.routing.resolve import check_forward
 from dllm_fast.routing.settings import from_flat
 from dllm_fast.search import read_search
@@ -144,6 +145,7 @@ def _manifest(experiment: Experiment, model: Model, ranks: int) -> Manifest:
             **plan.stored(),
             **dataclasses.asdict(plan.conditions),
             **{name: function_name(f) for name, f in functions.items() if callable(f)},
+            **code_digests(options, "order", "score"),  # a vote and a grader are run again instead
             **selection.draw,
             "own_examples": selection.own_digest,
             "attention": experiment.attention,
