@@ -75,6 +75,18 @@ def test_a_large_request_has_an_equal_share_under_a_flood_of_short_ones():
     assert short - 500 < large <= short
 
 
+def test_many_large_requests_together_take_twice_a_short_ones_tokens_and_all_get_a_turn():
+    engine, names = Counted(), range(2, 14)
+    for name in names:
+        engine.add(name, 600, 64)
+    engine.core.step()  # their round is under way
+    tokens = [engine.finish(engine.add(1, 100, 12)) for _ in range(8)]
+    for each in tokens:
+        assert sum(each.values()) <= 3 * each[1] + 600
+    shares = [sum(each.get(name, 0) for each in tokens) for name in names]
+    assert 0 < max(shares) - 600 <= min(shares)
+
+
 def test_several_of_the_largest_requests_leave_room_for_a_short_one():
     engine = Counted()
     large = [job for name in range(2, 7) for job in engine.add(name, 4096, 64, placements=33)]
