@@ -9,11 +9,13 @@ import asyncio
 import contextlib
 import json
 import os
+import random
 import re
 import subprocess
 import sys
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable, Iterator
 from statistics import median, quantiles
 
 import dllm_fast
@@ -23,8 +25,9 @@ from dllm_fast.formats.tables import Table, show
 from dllm_fast.tasks import get_task
 
 TASK = get_task("cipher")
-CHAT = "/v1/chat/completions"
-PARTS = ("delay", "fairness", "throughput", "memory")
+CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
+UNDER_WAY = 0.3  # seconds for heavy requests to be read and to begin
+PARTS = ("delay", "fairness", "throughput", "memory", "templates")
 Row = tuple[str, str]
 
 
@@ -45,13 +48,16 @@ class Client:
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self.reader, self.writer = reader, writer
 
-    async def send(self, path: str, body: dict | None = None) -> bytes:
-        """Returns the reply's head."""
+    def write(self, path: str, body: dict | None = None) -> None:
         data = b"" if body is None else json.dumps(body).encode()
         line = f"{'POST' if data else 'GET'} {path} HTTP/1.1"
         self.writer.write(
             f"{line}\r\nHost: localhost\r\nContent-Length: {len(data)}\r\n\r\n".encode() + data
         )
+
+    async def send(self, path: str, body: dict | None = None) -> bytes:
+        """Returns the reply's head."""
+        self.write(path, body)
         head = await self.reader.readuntil(b"\r\n\r\n")
         if not head.startswith(b"HTTP/1.1 200"):
             raise SystemExit(head.decode())
@@ -179,17 +185,49 @@ def large(gen_length: int) -> dict:
     return workload(16, 1, "pocket:routed")[1][0] | {"gen_length": gen_length}
 
 
+def heavy_requests(masks: int) -> dict[str, tuple[str, list[dict]]]:
+    """Requests within the limits that each load another part of the server, with their path."""
+    text, draw = dict(model="pocket", prompt="ABCDEF", max_tokens=4), random.Random()
+    patterns = ["(?i)" + "[\x00-\U0010ffff]" * count for count in (1990, 1989)]
+    ones = {"type": "array", "items": {"const": 1}, "minItems": 600}
+    forcing = {"anyOf": [ones | {"maxItems": 601 + i} for i in range(100)]}
+    labelling = dict(model="pocket:routed", choices=["A", "B"], positions=[-1], fast=True)
+
+    def own_example() -> dict:  # new each time, so that it must be prefilled
+        turns = ("user", "".join(draw.choices("ABCDEF", k=700))), ("assistant", "A"), ("user", "AB")
+        return labelling | {"messages": [{"role": role, "content": x} for role, x in turns]}
+
+    return {
+        f"one of 17 placements and {masks} masks": (CHAT, [large(masks)]),
+        "two patterns that are slow to compile": (TEXT, [text | {"regex": x} for x in patterns]),
+        "1,024 answers that begin with forced text": (
+            TEXT,
+            [dict(model="pocket", prompt=["A"] * 64, n=16, gen_length=1, schema=forcing)],
+        ),
+        "24 requests with a long example each": (CHAT, [own_example() for _ in range(24)]),
+    }
+
+
 async def fairness(port: int, rounds: int, masks: int) -> list[Row]:
-    short, alone, beside = workload(1, 1)[1], [], []
+    """Time a short request alone, and then while heavy ones are under way. Their clients leave."""
+    short, alone, beside = workload(1, 1)[1], defaultdict(list), defaultdict(list)
     for _ in range(rounds):
-        alone.append(await timed(port, short))
-        async with connect(port) as leaving:
-            await leaving.send(CHAT, large(masks) | {"stream": True})
-            await asyncio.sleep(alone[-1])  # so that it is well under way
-            beside.append(await timed(port, short))
-        await timed(port, short)  # by its end, the large one's last pass is over
-    found = f"{median(beside) / median(alone):.1f}x of {median(alone):.2f} s"
-    return [(f"A short request beside one of 17 placements and {masks} masks, over alone", found)]
+        for name, (path, bodies) in heavy_requests(masks).items():
+            alone[name].append(await timed(port, short))
+            async with contextlib.AsyncExitStack() as stack:
+                for body in bodies:
+                    (await stack.enter_async_context(connect(port))).write(path, body)
+                await asyncio.sleep(UNDER_WAY)
+                beside[name].append(await timed(port, short))
+            await asyncio.sleep(UNDER_WAY)
+            await timed(port, short)  # by its end, the heavy ones' last pass is over
+    return [
+        (
+            f"A short request beside {name}, over alone",
+            f"{median(beside[name]) / median(times):.1f}x of {median(times):.2f} s",
+        )
+        for name, times in alone.items()
+    ]
 
 
 async def against(port: int, other: int, queries: int, rounds: int) -> list[Row]:
@@ -207,21 +245,31 @@ async def against(port: int, other: int, queries: int, rounds: int) -> list[Row]
     return rows
 
 
-async def memory(port: int, requests: int) -> list[Row]:
+def mixed(i: int) -> dict:
     """Short requests of several kinds and lengths, since it is their number that counts."""
     kinds = [{"stream": True, "gen_length": 8}, {}, {"temperature": 1}, {"cache": "examples"}, {}]
+    return kinds[i % 5]
+
+
+def own_template(i: int) -> dict:
+    """Requests that each make the server prefill and keep another shared prompt."""
+    template = f"Row {i:04}: {{input}} {{output}}"
+    return dict(template=template, instruction=TASK.instruction * 4, share_examples=True)
+
+
+async def memory(port: int, requests: int, kind: Callable[[int], dict], name: str) -> list[Row]:
     sizes = []
     for tenth in range(10):
         numbers = range(tenth * requests // 10, (tenth + 1) * requests // 10)
         chats = ([{"role": "user", "content": f"{i:X}" * (1 + i % 3)}] for i in numbers)
         bodies = [
-            dict(model="pocket", messages=chat, gen_length=2) | kinds[i % 5]
+            dict(model="pocket", messages=chat, gen_length=2) | kind(i)
             for i, chat in zip(numbers, chats, strict=True)
         ]
         await crowd(port, bodies, 32)
         async with connect(port) as client:
             sizes.append(await client.metric("process_resident_memory_bytes") / 2**20)
-    label = f"MiB resident after each tenth of {requests:,} requests, a fifth abandoned"
+    label = f"MiB resident after each tenth of {requests:,} requests, {name}"
     return [(label, ", ".join(f"{size:.0f}" for size in sizes))]
 
 
@@ -230,16 +278,17 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--queries", type=int, default=128)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--masks", type=int, default=256, help="of the large request")
-    parser.add_argument("--requests", type=int, default=30_000, help="for memory")
+    parser.add_argument("--requests", type=int, default=5000, help="for memory")
     parser.add_argument("--against", metavar="CHECKOUT", help="compare with another's server")
-    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--only", nargs="*", choices=PARTS, default=PARTS)
     options, rows = parser.parse_args(arguments), []
     with server() as port:
         parts = {
             "delay": lambda: delay(port, options.queries),
             "fairness": lambda: fairness(port, options.rounds, options.masks),
             "throughput": lambda: throughput(port, options.queries, options.rounds),
-            "memory": lambda: memory(port, options.requests),
+            "memory": lambda: memory(port, options.requests, mixed, "a fifth abandoned"),
+            "templates": lambda: memory(port, options.requests, own_template, "a template each"),
         }
         for name in options.only:
             rows += asyncio.run(parts[name]())

@@ -33,7 +33,7 @@ Owners = dict[ScheduledRow, Job]
 MOST_QUERIES = 256  # that `stream` holds at once, with those that wait for an earlier one
 _LOOK_AHEAD = 64  # waiting jobs that one step tries to admit, so that a long queue costs little
 _CPU_CREDIT, _GPU_CREDIT = 32, 256  # `FairQueue`'s least; a smaller pass is hardly quicker
-_CPU_STARTS, _GPU_STARTS = 16, 64  # jobs that a request among others may start in one step
+_CPU_STARTS, _GPU_STARTS = 8, 64  # jobs that a request among others may start in one step
 _LEAST_TURN = 0.005  # seconds that a request may work on the host in one step, before it pauses
 _UNBOUNDED = 2**62
 

@@ -186,7 +186,7 @@ def test_a_request_starts_a_few_of_its_jobs_in_one_step():
     engine = Counted()
     engine.add(2, 3, 2, jobs=1024)
     engine.core.step()
-    assert len(engine.core.running) == 16
+    assert len(engine.core.running) == 8
 
 
 @pytest.mark.parametrize("pattern", ["a{40}[bc]", "[bc]a{40}"])
