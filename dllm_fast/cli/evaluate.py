@@ -10,7 +10,7 @@ from typer import Argument, Option
 
 from dllm_fast.cli.examples import no_room
 from dllm_fast.cli.flags import DecodeOptions, route_arguments
-from dllm_fast.cli.options import AllowCode, KeyOptions, ModelOptions, SearchOptions, TokenBudget
+from dllm_fast.cli.options import AllowCode, KeyOptions, ModelOptions, SearchOptions, TokenBudget, refuse_unasked_placements
 from dllm_fast.cli.progress import progress_bar
 from dllm_fast.cli.report import show_tables
 from dllm_fast.extras import FUNCTION, load_function
@@ -81,6 +81,9 @@ def command(
     arguments = route_arguments(decoding, search)
     grade = None if grader is None else load_function("--grader", grader)[1]
     planned = plan_experiment(task, out, arguments, seed=decoding.seed, grader=grade, **vars(run))
+    if run.examples is not None:
+        shots = len(planned.selection.examples)
+        refuse_unasked_placements(shots, arguments, "the file as --pool, with --shots N")
     if run_experiments([planned], model):
         show_tables(run_tables(read_run(out).summary()))
 

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
@@ -31,6 +31,7 @@ from dllm_fast.prompts.wording import (
 from dllm_fast.search import SEARCHES, get_search
 
 T = TypeVar("T")
+MOST_UNASKED_SHOTS = 32  # each example adds a placement, and makes every placement longer
 AllowCode = Annotated[
     bool, Option("--allow-code-execution", help="Let MBPP run the model's code on this machine.")
 ]
@@ -154,7 +155,11 @@ class ExampleOptions(KeyOptions):
         Option(help="Examples, as JSONL, JSON, CSV, TSV, Parquet or xlsx; - is standard input."),
     ] = None
     shots: Annotated[
-        int | None, Option(help="Draw this many of the examples, by --seed. [default: all]")
+        int | None,
+        Option(
+            help="Draw this many of the examples, by --seed, so that they cover the classes. "
+            f"[default: all, up to {MOST_UNASKED_SHOTS}]"
+        ),
     ] = None
 
     def draw(self, seed: int, arguments: Mapping[str, Any]) -> tuple[Pairs, dict[str, Any]]:
@@ -163,8 +168,31 @@ class ExampleOptions(KeyOptions):
         The arguments are returned too, with the examples' system message in the instruction.
         """
         from dllm_fast.evaluation.selection import warn_of_missing_classes
+        from dllm_fast.tasks.classes import classes_among, covering
         from dllm_fast.tasks.task import permutation
 
+        pairs, systems = self._read(arguments)
+        order, choices = list(range(len(pairs))), arguments.get("choices")
+        if self.shots is None:
+            refuse_unasked_placements(len(pairs), arguments, "--shots N")
+        else:
+            check_int(
+                f"with {len(pairs)} examples to draw from, --shots", self.shots, 0, len(pairs)
+            )
+            order = permutation(len(pairs), f"examples/{seed}")
+            outputs = [pairs[i][-1] for i in order]
+            classes = classes_among(outputs, choices)
+            order = [order[i] for i in covering(outputs, classes, self.shots)]
+            warn_of_missing_classes([pairs[i] for i in order], pairs, choices)
+        return [pairs[i] for i in order], self._with_system(arguments, (systems[i] for i in order))
+
+    def pool(self, arguments: Mapping[str, Any]) -> tuple[Pairs, dict[str, Any]]:
+        """Return what `draw` does, but with all the examples, however many they are."""
+        pairs, systems = self._read(arguments)
+        return pairs, self._with_system(arguments, systems)
+
+    def _read(self, arguments: Mapping[str, Any]) -> tuple[Pairs, list[str]]:
+        """Return every example, and the system message of each."""
         template = arguments.get("template", TEMPLATE)
         blanks = checked_blanks(template, arguments.get("blanks"))
         names = other_names(template, blanks)
@@ -175,17 +203,23 @@ class ExampleOptions(KeyOptions):
         )
         pairs = [example_of(record, key, outputs, names) for record in records]
         check_columns({record.where: pair[0] for record, pair in zip(records, pairs, strict=True)})
-        order = list(range(len(pairs)))
-        if self.shots is not None:
-            check_int(
-                f"with {len(pairs)} examples to draw from, --shots", self.shots, 0, len(pairs)
-            )
-            order = permutation(len(pairs), f"examples/{seed}")[: self.shots]
-            warn_of_missing_classes([pairs[i] for i in order], pairs, arguments.get("choices"))
+        return pairs, [system_of(record, names) for record in records]
+
+    def _with_system(self, arguments: Mapping[str, Any], systems: Iterable[str]) -> dict[str, Any]:
         arguments = dict(arguments)
-        if system := common_system(self.examples, (system_of(records[i], names) for i in order)):
+        if system := common_system(self.examples, systems):
             arguments["instruction"] = with_system(arguments.get("instruction", ""), system)
-        return [pairs[i] for i in order], arguments
+        return arguments
+
+
+def refuse_unasked_placements(shots: int, arguments: Mapping[str, Any], draw: str) -> None:
+    """Refuse to route among all the rows of a large file. `draw` has the flags that pick a few."""
+    if shots > MOST_UNASKED_SHOTS and arguments.get("positions") is None:
+        raise ValueError(
+            f"{shots:,} examples would make {shots + 1:,} long placements of each query, and more "
+            f"than {MOST_UNASKED_SHOTS + 1} must be asked for; give {draw} to draw N of them, or "
+            "use route --fit to learn labels from them all"
+        )
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 
 from rich.console import Console, Group
 from rich.live import Live
@@ -13,37 +14,40 @@ from rich.text import Text
 from dllm_fast.decoding.ending import MASK
 from dllm_fast.formats.tables import printable
 
-_DELAY, _LOG_INTERVAL = 1.0, 60.0  # seconds
+_DELAY, _FIRST_LOG, _LOG_INTERVAL = 1.0, 10.0, 60.0  # seconds
 
 
 @contextmanager
-def progress_bar(label: str) -> Iterator[Callable[..., None]]:
+def progress_bar(label: str, live: bool = True) -> Iterator[Callable[..., None]]:
     """Yield a function that takes the share of the work that is done, and a note to show.
 
-    Work that takes less than a second shows nothing.
+    The share is None where the amount of work is unknown. Work that takes less than a second shows
+    nothing. A command that prints as it goes can't have a `live` bar, so it gets a log's lines.
     """
     console = Console(stderr=True)
     columns = BarColumn(20), TextColumn("{task.description}", markup=False)
     bar = Progress(*columns, console=console, transient=True, redirect_stdout=False)
-    task = bar.add_task(label, total=1)
+    task = bar.add_task(label, total=None)
     first: tuple[float, float] | None = None  # the first time and share; a resumed run's is above 0
-    logged = time.monotonic()
+    next_log = time.monotonic() + _FIRST_LOG
 
-    def update(share: float, note: str = "") -> None:
-        nonlocal first, logged
+    def update(share: float | None, note: str = "") -> None:
+        nonlocal first, next_log
         now = time.monotonic()
-        first = first or (now, share)
+        first = first or (now, share or 0.0)
         start, base = first
-        if now - start < _DELAY or share <= base:
+        if now - start < _DELAY or (share is not None and share <= base):
             return
-        left = round((now - start) * (1 - share) / (share - base))
-        text = f"{label} {share:.0%}{note}, {left // 3600}:{left // 60 % 60:02}:{left % 60:02} left"
-        if console.is_terminal:
-            bar.update(task, completed=share, description=text)
+        text = f"{label}{note}"
+        if share is not None:
+            left = timedelta(seconds=round((now - start) * (1 - share) / (share - base)))
+            text = f"{label} {share:.0%}{note}, {left} left"
+        if live and console.is_terminal:
+            bar.update(task, total=None if share is None else 1, completed=share, description=text)
             bar.start()
-        elif now - logged >= _LOG_INTERVAL:
+        elif now >= next_log:
             print(text, file=sys.stderr, flush=True)
-            logged = now
+            next_log = now + _LOG_INTERVAL
 
     try:
         yield update

@@ -4,7 +4,6 @@ import hashlib
 import json
 import os
 import warnings
-from collections import Counter
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -37,12 +36,11 @@ from dllm_fast.formats.rows import (
 )
 from dllm_fast.prompts.wording import check_columns
 from dllm_fast.tasks import Task
+from dllm_fast.tasks.classes import classes_among, covering
 from dllm_fast.tasks.task import Source, column, has, permutation
 
 PLAIN_COLUMNS = ("input", "output")
 _SHOTS = 4
-_MOST_CLASSES = 20
-_ROWS_A_CLASS = 2  # outputs that recur less often on average are answers, and not labels
 
 # A row as its task reads it, the same row as a file would have it, and the texts of its blanks.
 _RawRow = tuple[Record, Record, dict[str, str]]
@@ -242,7 +240,8 @@ def select(
     """Draw `shots` ordered examples by `example_seed`, and at most `limit` queries by `seed`.
 
     Queries come from `data`, else the task's test split. Examples come from `pool`, else `data`,
-    else the task's train split. Given `examples`, none are drawn. No query has an example's input.
+    else the task's train split. If their outputs are classes, they cover as many as they can.
+    Given `examples`, none are drawn. No query has an example's input.
     A row of `data` that brings its own examples uses them, or the first `shots` of them.
 
     `whole_rows` is for a user's grader, which may read any column and accept any gold. An example
@@ -298,9 +297,10 @@ def select(
             stacklevel=1,
         )
     example_seed = seed if example_seed is None else example_seed
-    drawn = (
-        _draw_examples(shown, shots if None in own else 0, example_seed) if given is None else given
-    )
+    drawn = given
+    if drawn is None:
+        choices = (settings or {}).get("choices")
+        drawn = _draw_examples(shown, shots if None in own else 0, example_seed, choices)
     shared = [row.as_example(shown.name) for row in drawn]
 
     rows = [replace(r, examples=r.examples[:shots]) if r.examples else r for r in table.rows]
@@ -345,19 +345,20 @@ def _count_shots(table: Dataset, asked: int | None, given: list[Query] | None) -
     return shots
 
 
-def _draw_examples(table: Dataset, shots: int, seed: int) -> list[Query]:
-    """Return the first rows of a shuffle as examples, so that more shots only add examples."""
+def _draw_examples(
+    table: Dataset, shots: int, seed: int, choices: Sequence[str] | None
+) -> list[Query]:
+    """Return rows from the start of a shuffle that cover the classes. More shots only add rows."""
     examples: dict[Hashable, Query] = {}
     for index in permutation(len(table.rows), f"examples/{seed}"):
-        if len(examples) == shots:
-            break
         examples.setdefault(_key(table.rows[index].shown), table.rows[index])
     if len(examples) < shots:
         raise ValueError(
             f"shots is {shots}, but {table.name} has only {len(examples)} distinct inputs; "
             "use fewer shots or a larger pool"
         )
-    return list(examples.values())
+    rows, classes = list(examples.values()), classes_among((r.gold for r in table.rows), choices)
+    return [rows[i] for i in covering([row.gold for row in rows], classes, shots)]
 
 
 def _key(given: Input) -> Hashable:
@@ -404,14 +405,12 @@ def warn_of_missing_classes(
     The classes are the `choices`. With no choices they are the outputs of `pool`, provided that
     those are few and recur.
     """
-    counts = Counter(output for *_, output in pool)
-    labels = len(counts) <= _MOST_CLASSES and counts.total() >= _ROWS_A_CLASS * len(counts)
-    classes = list(choices or (counts if labels else ()))
-    shown = {output for *_, output in drawn}
+    outputs = [output for *_, output in pool]
+    classes, shown = classes_among(outputs, choices), {output for *_, output in drawn}
     if drawn and (absent := [name for name in classes if name not in shown]):
+        cure = "use more shots" if set(absent) & set(outputs) else "add examples of them"
         warnings.warn(
             f"the {len(drawn):,} examples miss {len(absent):,} of the {len(classes):,} classes "
-            f"({listing(absent)}), which the model may then seldom answer; use more shots, another "
-            "seed, or examples of your own",
+            f"({listing(absent)}), which the model may then seldom answer; {cure}",
             stacklevel=1,
         )
