@@ -1,6 +1,6 @@
 """Fast Auto-ICL routing for masked-diffusion language models."""
 
-import importlib
+import importlib.util
 from typing import TYPE_CHECKING, Any
 
 from dllm_fast.notices import announce_imports
@@ -8,6 +8,7 @@ from dllm_fast.notices import announce_imports
 if TYPE_CHECKING:
     from dllm_fast import evaluation, ops
     from dllm_fast.checks import SettingError
+    from dllm_fast.classifier.estimator import Classifier
     from dllm_fast.decoding.sampler import Sampler
     from dllm_fast.models.checkpoints.huggingface import adapt
     from dllm_fast.models.checkpoints.loading import load
@@ -26,6 +27,7 @@ __all__ = [
     "Beam",
     "BestFirst",
     "Calibration",
+    "Classifier",
     "Engine",
     "Forward",
     "Model",
@@ -53,6 +55,7 @@ _HOMES = {
     "routing.likelihood": ("log_likelihood",),
     "routing.engine": ("Engine",),
     "checks": ("SettingError",),
+    "classifier.estimator": ("Classifier",),
     "routing.router": ("Router",),
     "models.checkpoints.huggingface": ("adapt",),
     "models.checkpoints.loading": ("load",),
@@ -65,9 +68,12 @@ _HOMES = {
 }
 
 if not TYPE_CHECKING:
+    _NAMES = frozenset(__all__)
+    if importlib.util.find_spec("sklearn") is None:  # `import *` and `help` read every listed name
+        __all__.remove("Classifier")
 
     def __getattr__(name: str) -> Any:
-        if name not in __all__:
+        if name not in _NAMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         home = next((home for home, names in _HOMES.items() if name in names), None)
         with announce_imports():

@@ -8,8 +8,8 @@ from tests.support import ROOT
 # Each may import only those after it.
 LAYERS = (
     *("cli", "harness", "integrations", "serving", "analysis", "evaluation", "diagnostics"),
-    *("routing", "tasks", "engine", "search", "decoding", "prompts", "models", "formats", "ops"),
-    *("environment", "notices", "extras", "declare", "checks"),
+    *("classifier", "routing", "tasks", "engine", "search", "decoding", "prompts", "models"),
+    *("formats", "ops", "environment", "notices", "extras", "declare", "checks"),
 )
 
 MODULES = {

@@ -10,7 +10,14 @@ from typer import Argument, Option
 
 from dllm_fast.cli.examples import no_room
 from dllm_fast.cli.flags import DecodeOptions, route_arguments
-from dllm_fast.cli.options import AllowCode, KeyOptions, ModelOptions, SearchOptions, TokenBudget, refuse_unasked_placements
+from dllm_fast.cli.options import (
+    AllowCode,
+    KeyOptions,
+    ModelOptions,
+    SearchOptions,
+    TokenBudget,
+    refuse_unasked_placements,
+)
 from dllm_fast.cli.progress import progress_bar
 from dllm_fast.cli.report import show_tables
 from dllm_fast.extras import FUNCTION, load_function

@@ -1,8 +1,8 @@
 """Decides whose rows go into the next pass, by deficit round robin over tokens.
 
 Each round gives every request the same credit, which is what the lightest of them needs for a whole
-pass. A request that needs about that much is light, and any other is heavy. A row can't be cut, so a
-heavy request saves up its credit over several rounds. A row's tokens include those of any shared
+pass. A request that needs about that much is light, and any other is heavy. A row can't be cut, so
+a heavy request saves up its credit over several rounds. A row's tokens include those of any shared
 prompt that has to be prefilled for it.
 
 The heavy requests also share one allowance, of twice the light requests' credit. So however many

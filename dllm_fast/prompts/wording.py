@@ -23,6 +23,11 @@ SEPARATOR: str = _Default("\n\n")
 _BRACES = re.compile(r"\{([^{}]+)\}")
 
 
+def is_default(text: str) -> bool:
+    """Return whether a template or a separator was left at its default, and not given."""
+    return isinstance(text, _Default)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Wording:
     template: str = setting(
@@ -53,7 +58,7 @@ class Wording:
     @property
     def has_own_format(self) -> bool:
         """Whether the user gave a template or a separator, even one that equals the default."""
-        return not (isinstance(self.template, _Default) and isinstance(self.separator, _Default))
+        return not (is_default(self.template) and is_default(self.separator))
 
     def for_model(self, model: "Model") -> Self:
         """Return the wording with `chat` decided."""

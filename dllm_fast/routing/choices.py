@@ -69,10 +69,11 @@ def weighing_choices(plan: Plan, priors: Priors) -> Program[Decodes]:
         priors[key] = prior
         weights[:, list(blanks)] -= prior * [1 - 1 / len(x.ids) for x in blanks.values()]
     odds = np.exp(weights - weights.max(1, keepdims=True))
-    return _decodes(plan, choices, odds / odds.sum(1, keepdims=True), passes, min(cached_tokens))
+    probabilities = odds / odds.sum(1, keepdims=True)
+    return chosen_placements(plan, choices, probabilities, passes, min(cached_tokens))
 
 
-def _decodes(
+def chosen_placements(
     plan: Plan, choices: Choices, probabilities: Floats, passes: Floats, cached_tokens: int
 ) -> Decodes:
     """Build the placements. Every score and trace value is the probability of the best choice."""

@@ -119,10 +119,7 @@ def likelihoods(
         _CandidateGroup(model, prompt, position, [candidates[i].ids for i in own], estimator)
         for (prompt, position, _), own in members.items()
     ]
-    # FlashAttention needs each row's keys in one range, so there a row gets slots in the KV cache.
-    # Elsewhere a row reads its shared prompt in place, and holds only its window.
-    net = model.forward
-    cached = estimator.share_examples and isinstance(net, CachingForward) and net.flash
+    cached = estimator.share_examples and needs_slots(model)
     held = max(
         len(group.shared.window if group.shared and not cached else group.row) for group in groups
     )
@@ -142,6 +139,15 @@ def likelihoods(
             found.passes[i] = passes / len(own)
             found.cached_tokens[i] = group.shared.cached_tokens if group.shared else 0
     return found
+
+
+def needs_slots(model: Model) -> bool:
+    """Return whether a row that shares its examples needs slots in the KV cache to be scored.
+
+    FlashAttention needs each row's keys in one range. Any other attention reads a shared prompt in
+    place, so there a row holds only its window.
+    """
+    return isinstance(model.forward, CachingForward) and model.forward.flash
 
 
 class _CandidateGroup:

@@ -73,7 +73,7 @@ def resolve(
         examples, options = with_own(query, examples, options)
         query = tokenize(model, query, examples, options)
     prompt = query.prompt
-    positions = _positions(options.positions, len(prompt.examples))
+    positions = checked_positions(options.positions, len(prompt.examples))
     length = _asked_length(query, options)
 
     shortcuts = Shortcuts({})
@@ -138,7 +138,7 @@ def with_length(plan: Plan, length: int) -> Plan:
     return dataclasses.replace(plan, gen_length=length, steps=steps, schedule=schedule)
 
 
-def _positions(positions: Sequence[int] | None, shots: int) -> tuple[int, ...]:
+def checked_positions(positions: Sequence[int] | None, shots: int) -> tuple[int, ...]:
     """Return the positions in rising order, with negative ones counted from the end."""
     if positions is None:
         return tuple(range(shots + 1))
