@@ -1,4 +1,4 @@
-"""The command in forked processes, which spare each one its imports."""
+"""Ways to run the command: plainly, cut short, or in forked ranks."""
 
 import contextlib
 import os
@@ -7,6 +7,7 @@ import socket
 from typer.testing import CliRunner
 
 from dllm_fast.cli import app
+from dllm_fast.formats.answers import AnswerFile
 from tests.ranks import spawn
 
 
@@ -14,6 +15,18 @@ def run_command(*arguments):
     result = CliRunner().invoke(app, [*map(str, arguments)], catch_exceptions=False)
     assert result.exit_code == 0, result.output
     return result.stdout
+
+
+def stop_after(rows, cli, monkeypatch, *command, after=None):
+    def write(*arguments):
+        written.append(original(*arguments))
+        if len(written) == rows:
+            raise OSError("stopped")
+
+    original, written = AnswerFile.write, []
+    with monkeypatch.context() as patch:
+        patch.setattr(AnswerFile, "write", write)
+        cli(*command, error="stopped", after=after)
 
 
 def _rank(rank, port, command, folder, prepare):

@@ -152,18 +152,24 @@ def one_image_of_each_kind():
 
 @pytest.fixture
 def cli(capsys, monkeypatch):
-    """Runs the command and returns what it printed. With `error`, it must fail with that line."""
+    """Runs the command and returns what it printed. With `error`, it must fail with that line.
+
+    Only a line that starts with `after` may come before the error.
+    """
     from dllm_fast.cli import main
 
     monkeypatch.setattr(warnings, "showwarning", warnings.showwarning)  # `main` replaces it
 
-    def run(*arguments, error=None):
+    def run(*arguments, error=None, after=None):
         capsys.readouterr()
         monkeypatch.setattr(sys, "argv", ["dllm-fast", *map(str, arguments)])
         with pytest.raises(SystemExit) as stop:
             main()
         out, err = capsys.readouterr()
         assert (stop.value.code or 0) == (error is not None), err
+        if after:
+            note, err = err.split("\n", 1)
+            assert note.startswith(after)
         if error:
             assert err.startswith("error: ")
             assert error in err

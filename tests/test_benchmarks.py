@@ -6,6 +6,7 @@ import re
 from functools import partial
 from unittest.mock import Mock
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -17,6 +18,7 @@ from benchmarks import (
     beds,
     caches,
     checkouts,
+    classifier,
     fast,
     host,
     labels,
@@ -214,6 +216,26 @@ def test_the_plain_bound_estimates_the_exact_one():
     torch.manual_seed(0)
     found = likelihood.plain_bound(plain_twin(model.forward), model, context, answer, 240)
     assert found == pytest.approx(log_likelihood(model, Prompt(context), answer), rel=0.03)
+
+
+def test_the_calibration_error_weighs_each_bin_by_its_rows():
+    confidence, right = np.array([0.55, 0.55, 0.55, 1.0]), np.array([True, True, False, False])
+    assert classifier.calibration_error(confidence, right) == pytest.approx((0.35 + 1) / 4)
+
+
+@pytest.mark.slow
+def test_the_classifier_and_its_baseline_get_the_same_pools(tmp_path, capsys):
+    rows = [{"input": f"{y * 8} {i}", "output": y} for y in "AB" for i in range(20)]
+    for stem in (*classifier.SETS.values(), classifier.MANY_CLASSES):
+        jsonl(tmp_path / f"{stem}.jsonl", rows)
+    for _, pools, test in classifier.cases(tmp_path, [16], 4, 2):
+        assert pools[0] != pools[1]
+        assert not {*test} & {*pools[0], *pools[1]}
+    sizes = ["--sizes=16", "--tests=4", "--draws=2", "--rounds=1", "--only", "accuracy", "time"]
+    classifier.main([str(tmp_path), str(tmp_path / "out"), "--model=pocket", *sizes])
+    printed = capsys.readouterr().out
+    assert len(re.findall(r"\d ± .* \d+\.\d ± ", printed)) == 4
+    assert "| Predict 4 rows |" in printed
 
 
 def test_the_label_tables_count_every_query(tmp_path, capsys, monkeypatch):

@@ -70,7 +70,8 @@ def test_commands_succeed(page, cli):
         # GSM8K would need the hub's data sets.
         arguments = ["sudoku" if word == "gsm8k" else word for word in arguments]
         arguments += [FEWER[word] for word in arguments if word in FEWER]
-        assert cli(*arguments, *SMALLER.get(arguments[0], []) * (LLADA in arguments))
+        printed = cli(*arguments, *SMALLER.get(arguments[0], []) * (LLADA in arguments))
+        assert printed or Path(arguments[arguments.index("--out") + 1]).read_bytes()
 
 
 @pytest.mark.slow

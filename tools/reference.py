@@ -44,7 +44,7 @@ def _members(kind: type) -> Iterator[str]:
         if doc and not name.startswith("_"):
             if isinstance(member, property | functools.cached_property):
                 yield f"### `{kind.__name__}.{name}`\n\n{_markdown(doc)}"
-            elif inspect.isroutine(member):
+            elif inspect.isroutine(member) and member.__module__.startswith("dllm_fast"):
                 call = _signature(name, getattr(kind, name))
                 yield f"### `{kind.__name__}.{name}`\n\n`{call}`\n\n{_markdown(doc)}"
 

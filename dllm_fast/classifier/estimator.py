@@ -113,16 +113,16 @@ class Classifier(ClassifierMixin, BaseEstimator):
         classes, targets = read_labels(labels, len(inputs))
         pairs = [(x, str(classes[target])) for x, target in zip(inputs, targets, strict=True)]
         examples, rows, folds = split_pool(pairs, self.shots, self.seed, FOLDS, _room(bare, inputs))
-        inputs, targets = [inputs[i] for i in rows], targets[rows]
+        targets = targets[rows]
         wanted = [0, len(examples) // 2, -1] if self.positions is None else self.positions
         positions = checked_positions(wanted, len(examples))
 
         trial = slice(_TRIAL_ROWS)
-        total, done = len(inputs) + (len(positions) - 1) * len(inputs[trial]), 0
+        total, done = len(rows) + (len(positions) - 1) * len(rows[trial]), 0
 
-        def features_of(describer: Describer, some: Sequence[Input]) -> Iterator[Floats]:
+        def features_of(describer: Describer, some: Sequence[int]) -> Iterator[Floats]:
             nonlocal done
-            for features in self._features(describer, some):
+            for features in self._features(describer, {i: inputs[i] for i in some}):
                 yield features.astype(np.float32)
                 done += 1
                 if progress is not None:
@@ -131,17 +131,17 @@ class Classifier(ClassifierMixin, BaseEstimator):
         def try_position(position: int) -> tuple[Describer, list[Floats]]:
             """Pick the likeliest tokens at a placement, and describe the trial's rows by them."""
             describer = replace(bare, examples=examples, position=position)
-            whole = list(features_of(describer, inputs[:_TOKEN_ROWS]))
+            whole = list(features_of(describer, rows[:_TOKEN_ROWS]))
             tokens = np.argsort(-sum(map(np.exp, whole)), kind="stable")[:_TOKENS]
             describer = replace(describer, tokens=tokens)
-            rest = features_of(describer, inputs[trial][_TOKEN_ROWS:])
+            rest = features_of(describer, rows[trial][_TOKEN_ROWS:])
             return describer, [*(row[tokens] for row in whole), *rest]
 
         trials = [try_position(position) for position in reversed(positions)]  # the last wins a tie
         scores = [cross_validate(np.array(x), targets[trial], folds[trial]) for _, x in trials]
         best = min(range(len(trials)), key=lambda i: scores[i].log_loss)
         (describer, tried), score = trials[best], scores[best]
-        features = np.array([*tried, *features_of(describer, inputs[len(tried) :])])
+        features = np.array([*tried, *features_of(describer, rows[len(tried) :])])
         if len(features) > len(tried):
             score = cross_validate(features, targets, folds)
         readout = fit_readout(features, targets, score.strength)
@@ -150,7 +150,8 @@ class Classifier(ClassifierMixin, BaseEstimator):
     def predict_proba(self, texts: Texts) -> NDArray[np.float64]:
         """Return each text's probability of each of `classes_`, as [texts, classes]."""
         check_is_fitted(self)
-        features = self._features(self._describer, read_texts(texts, self._describer.template))
+        inputs = read_texts(texts, self._describer.template)
+        features = self._features(self._describer, dict(enumerate(inputs)))
         rows = [self._readout.probabilities(row) for row in features]
         return np.reshape(rows, (-1, len(self.classes_)))
 
@@ -193,7 +194,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
             chat=content.chat,
         )
         examples: Pairs = list(content.examples)
-        (position,) = checked_positions([content.position], len(examples))
+        position = content.position
         describer = Describer(
             model, loaded._options(), examples, position, np.array(content.tokens)
         )
@@ -240,8 +241,10 @@ class Classifier(ClassifierMixin, BaseEstimator):
         self.examples_, self.position_ = list(describer.examples), describer.position
         return self
 
-    def _features(self, describer: Describer, inputs: Sequence[Input]) -> Iterator[Floats]:
-        for i, found in enumerate(describer.describe(inputs, self.token_budget)):
+    def _features(self, describer: Describer, inputs: Mapping[int, Input]) -> Iterator[Floats]:
+        """Yield the features of each input. An error names the input by its key."""
+        outcomes = describer.describe(inputs.values(), self.token_budget)
+        for i, found in zip(inputs, outcomes, strict=True):
             if isinstance(found, PromptTooLong):
                 raise PromptTooLong(f"text {i}: {found}") from None
             if not isinstance(found, Described):
@@ -253,7 +256,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
         if self._describer.model.fingerprint:
             return []
         text = self.examples_[0][0] if self.examples_ else "1"
-        return next(self._features(self._describer, [text])).tolist()
+        return next(self._features(self._describer, {0: text})).tolist()
 
     def _difference_from(self, then: saved.SavedModel) -> str | None:
         """Return the first part in which this classifier's model differs from a saved one."""

@@ -21,6 +21,7 @@ from dllm_fast.models.model import Model
 from dllm_fast.prompts.choices import Choice, Choices
 from dllm_fast.prompts.prompt import Prompt, read_input
 from dllm_fast.prompts.sharing import shared_layout
+from dllm_fast.prompts.wording import is_empty
 from dllm_fast.routing.estimators import needs_slots
 from dllm_fast.routing.options import Options
 from dllm_fast.routing.plan import Plan
@@ -82,6 +83,8 @@ class Describer:
 
     def _describing(self, text: object) -> Program[Described]:
         plan, model = self.plan(text), self.model
+        if is_empty(read_input("the text", text, self.template)):
+            raise ValueError("the text is empty, so its label would be a guess; fill or drop it")
         row = plan.prompt.row(self.position, 1, model.mask_id)
         batch_row = BatchRow(np.array(row.ids), np.array(row.answer))
         if shares := plan.sampler.share_examples:

@@ -54,6 +54,8 @@ class SavedClassifier(msgspec.Struct, kw_only=True):
         shapes = {(len(self.weights), len(row)) for row in self.weights}
         if shapes != {(len(self.classes), len(self.tokens))} or len(self.bias) != len(self.classes):
             raise ValueError("its weights don't have a row for each class and a column a token")
+        if not 0 <= self.position <= len(self.examples):
+            raise ValueError(f"its position {self.position} is not among its examples")
 
 
 def write(path: str | os.PathLike[str], saved: SavedClassifier) -> None:

@@ -7,8 +7,8 @@ from typer.core import TyperCommand
 
 # The names of the parameters under each heading. Any other flag goes under the last heading.
 _HEADINGS = {
-    "Options": "model examples queries data out fast chat instruction choices gen_length shots "
-    "limit host port api_key run speedups as_json help",
+    "Options": "model examples queries data out fit fast chat instruction choices gen_length "
+    "shots limit host port api_key run speedups as_json help",
     "Files": "input_key output_key like pool",
     "Prompt and answer": "template blanks separator stop weigh schema regex",
     "Choosing a placement": "positions score vote search width keep after margin checkpoints "

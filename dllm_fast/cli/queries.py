@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 import dllm_fast
 from dllm_fast.cli.examples import check_examples_fit
 from dllm_fast.cli.options import KeyOptions
+from dllm_fast.cli.progress import progress_bar
 from dllm_fast.declare import values_of
 from dllm_fast.formats.answers import AnswerFile, own_columns
 from dllm_fast.formats.records import (
@@ -62,20 +63,25 @@ class QueryFile:
         optional = {"fields": bool(options.blanks), "gen_length": _finds_lengths(options)}
         optional |= {"settings": options.fast, "parsed": options.schema is not None}
         failures = 0
-        for record, outcome in self._routed(self._checked_model(first), records):
-            failures += isinstance(outcome, Exception)
-            print(_line(record, outcome, self.keys.input_key, whole, optional), flush=True)
+        answers = self._routed(self._checked_model(first), records)
+        with progress_bar("Answered", live=False) as progress:
+            for count, (record, outcome) in enumerate(answers, 1):
+                failures += isinstance(outcome, Exception)
+                print(_line(record, outcome, self.keys.input_key, whole, optional), flush=True)
+                if not sys.stdout.isatty():  # on a terminal, the lines show the progress
+                    progress(None, f" {count:,} rows")
         return failures
 
     def write_rows(self, file: AnswerFile) -> int:
         """Write the rows that `file` lacks. Return how many rows failed, earlier ones included."""
         first, records = self._read()
+        total = None  # a pipe's length is unknown
         if self.path.is_file():
-            file.survey(records)
+            total = file.survey(records)
             records = read_query_rows(self.path, self.keys.input_key)
         elif file.is_table:
             held = list(records)  # a pipe can be read only once
-            file.survey(held)
+            total = file.survey(held)
             records = iter(held)
         else:
             file.survey([first])
@@ -85,12 +91,14 @@ class QueryFile:
             failed = ["error" in answer for answer in earlier]
             if failed:
                 print(f"Resuming after {len(failed):,} row(s).", file=sys.stderr)
-            for record, outcome in self._routed(model, records):
-                failed.append(isinstance(outcome, Exception))
-                if isinstance(outcome, Exception):
-                    file.write(record, {"error": str(outcome)})
-                else:
-                    file.write(record, {name: of(outcome) for name, of in columns.items() if of})
+            with progress_bar("Answered") as progress:
+                for record, outcome in self._routed(model, records):
+                    failed.append(isinstance(outcome, Exception))
+                    if isinstance(outcome, Exception):
+                        file.write(record, {"error": str(outcome)})
+                    else:
+                        file.write(record, {n: of(outcome) for n, of in columns.items() if of})
+                    progress(total and len(failed) / total, f" ({len(failed):,} rows)")
         return sum(failed)
 
     def _read(self) -> tuple[Record, Iterator[Record]]:
@@ -118,6 +126,14 @@ class QueryFile:
 
     def _identity(self, model: "Model") -> dict[str, Any]:
         """Return everything that decides a row's answer, under the names that a refusal uses."""
+        return {
+            "model": model.fingerprint or model.name,
+            "dtype": model.dtype,
+            "column names": [fold_key(self.keys.input_key), fold_key(self.keys.output_key)],
+            **self._settings(model),
+        }
+
+    def _settings(self, model: "Model") -> dict[str, Any]:
         from dllm_fast.routing.resolve import resolve
 
         # The plan shows what `fast` picks. Without examples here, positions are among a row's own.
@@ -132,14 +148,8 @@ class QueryFile:
         stored["positions"] = positions
         if self.options.fast:
             stored["gen_length"] = self.options.gen_length
-        return {
-            "model": model.fingerprint or model.name,
-            "dtype": model.dtype,
-            "column names": [fold_key(self.keys.input_key), fold_key(self.keys.output_key)],
-            "examples": self.examples,
-            **stored,
-            **code_digests(self.options, "order", "score", "vote"),
-        }
+        functions = code_digests(self.options, "order", "score", "vote")
+        return {"examples": self.examples, **stored, **functions}
 
     def _routed(
         self, model: "Model", records: Iterable[Record]
@@ -153,7 +163,7 @@ class QueryFile:
                 query, fault = None, None  # `route_many` fails a None, which keeps rows in step
                 columns.update(template_columns([record], self.options))  # a pipe's come late
                 try:
-                    query = as_query(record, self.keys, self.options, columns)
+                    query = self._query(record, columns)
                 except ValueError as error:
                     fault = error
                 under_way.append((record, fault))
@@ -162,11 +172,19 @@ class QueryFile:
         budget = self.token_budget
         if budget is None and not self.path.is_file():
             budget = 1  # whoever writes to a pipe may be waiting for each answer
-        for outcome in dllm_fast.route_many(
-            model, queries(), self.examples, token_budget=budget, **self.arguments
-        ):
+        for outcome in self._answers(model, queries(), budget):
             record, fault = under_way.popleft()
             yield record, fault or outcome
+
+    def _query(self, record: Record, columns: Collection[str]) -> dict[str, Any]:
+        return as_query(record, self.keys, self.options, columns)
+
+    def _answers(
+        self, model: "Model", queries: Iterable[Any], token_budget: int | None
+    ) -> Iterator["Outcome"]:
+        return dllm_fast.route_many(
+            model, queries, self.examples, token_budget=token_budget, **self.arguments
+        )
 
 
 def template_columns(records: Iterable[Record], options: Options) -> set[str]:

@@ -2,15 +2,17 @@
 
 import json
 import sys
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Context, Option
 
 import dllm_fast
 from dllm_fast.cli.examples import check_examples_fit
+from dllm_fast.cli.fit import Fitting, LabelledFile
 from dllm_fast.cli.flags import DecodeOptions
-from dllm_fast.cli.like import route_setup
+from dllm_fast.cli.like import RouteSetup, route_setup
 from dllm_fast.cli.options import ExampleOptions, LikeRun, ModelOptions, SearchOptions, TokenBudget
 from dllm_fast.cli.progress import live_answer
 from dllm_fast.cli.queries import QueryFile
@@ -41,6 +43,13 @@ def command(
             "If it is cut short, the same command resumes."
         ),
     ] = None,
+    fit: Annotated[
+        bool,
+        Option(
+            "--fit",
+            help="Learn labels from all of --examples, and give each query one of those labels.",
+        ),
+    ] = False,
     token_budget: TokenBudget = None,
     like: LikeRun = None,
     as_json: Annotated[bool, Option("--json", help="Print the whole result as JSON.")] = False,
@@ -57,35 +66,51 @@ def command(
     if out is not None and as_json:
         raise ValueError("choose --out for plain answers, or --json for whole results")
     file = None if out is None else AnswerFile(out)
-    setup = route_setup(
-        like, context, model, examples, decoding, search, queries, query is not None
-    )
-    arguments, keys, pairs, load_model = setup
-    score = str(arguments.get("score") or Settings.score)
+    fitting = None
+    if fit:
+        if like is not None:
+            raise ValueError("--like repeats a run's method, so --fit can't apply; drop one")
+        fitting = Fitting.read(examples, decoding, search, token_budget)
+        setup = RouteSetup(fitting.as_choices, examples, [], model.load)
+    else:
+        is_lone = query is not None
+        setup = route_setup(like, context, model, examples, decoding, search, queries, is_lone)
 
     if queries is not None:
-        rows = QueryFile(queries, keys, load_model, pairs, arguments, token_budget)
+        arguments, keys, pairs, load_model = setup
+        common = queries, keys, load_model, pairs, arguments, token_budget
+        rows = QueryFile(*common) if fitting is None else LabelledFile(*common, fitting)
         failures = rows.print_lines(as_json) if file is None else rows.write_rows(file)
         if failures:
             raise ValueError(f"{failures} of the queries failed; their lines hold an error")
     elif query is not None:
-        loaded = load_model()
-        check_examples_fit(loaded, pairs, arguments)
-        with live_answer("Decoding") as (progress, on_pass):
-            result = dllm_fast.route(
-                loaded, query, pairs, progress=progress, on_pass=on_pass, **arguments
-            )
+        result = _routed(query, setup) if fitting is None else fitting.label(model.load(), query)
         if as_json:
             print(json.dumps({"query": query, **result.to_dict()}))
         else:
-            fields = "\n".join(f"{name}: {text}" for name, text in result.fields.items())
-            print(printable(fields or result.text, keep="\n\t"), end="\n\n")
-            automatic = arguments.get("gen_length") == "auto"
-            show(_placements(result, score, automatic))
-            if result.winner.finish_reason == "length":
-                cure = "; lengthen the --blank" if result.fields else "; raise --gen-length"
-                cure = "" if automatic or like else cure  # the flag would not help, or is refused
-                print(f"The answer ran out of masks, so it may be cut short{cure}.")
+            _print_answer(result, setup.arguments, adjustable=like is None)
+
+
+def _routed(query: str, setup: RouteSetup) -> "dllm_fast.RouteResult":
+    arguments, _, pairs, load_model = setup
+    model = load_model()
+    check_examples_fit(model, pairs, arguments)
+    with live_answer("Decoding") as (progress, on_pass):
+        return dllm_fast.route(model, query, pairs, progress=progress, on_pass=on_pass, **arguments)
+
+
+def _print_answer(
+    result: "dllm_fast.RouteResult", arguments: Mapping[str, Any], adjustable: bool
+) -> None:
+    """Print the answer and its placements. The length is `adjustable` if a flag may set it."""
+    fields = "\n".join(f"{name}: {text}" for name, text in result.fields.items())
+    print(printable(fields or result.text, keep="\n\t"), end="\n\n")
+    automatic = arguments.get("gen_length") == "auto"
+    show(_placements(result, str(arguments.get("score") or Settings.score), automatic))
+    if result.winner.finish_reason == "length":
+        cure = "; lengthen the --blank" if result.fields else "; raise --gen-length"
+        cure = cure if adjustable and not automatic else ""
+        print(f"The answer ran out of masks, so it may be cut short{cure}.")
 
 
 def _placements(result: "dllm_fast.RouteResult", score: str, automatic: bool) -> Table:

@@ -57,14 +57,18 @@ class AnswerFile:
         self._queries = hashlib.sha256()
         self._held: list[list[Any]] = []  # the rows of a format that is written at once
 
-    def survey(self, records: Iterable[Record]) -> None:
-        """Learn the columns, and refuse now what the format couldn't hold at the end."""
-        for count, record in enumerate(records, 2):  # a sheet's first row is the header
+    def survey(self, records: Iterable[Record]) -> int:
+        """Learn the columns, and refuse now what the format couldn't hold. Count the rows."""
+        count = 0
+        for count, record in enumerate(records, 1):
             self._columns |= dict.fromkeys(_by_column(record.cells))
             self._queries.update(_digest(record).encode())
             if self._suffix == ".xlsx":
                 cells = (part for cell in record.cells for part in cell)
-                check_sheet_holds(record.where, count, len(self._columns), cells)
+                check_sheet_holds(
+                    record.where, count + 1, len(self._columns), cells
+                )  # and a header
+        return count
 
     @contextmanager
     def open(

@@ -12,8 +12,8 @@ from dllm_fast import route
 from dllm_fast.cli import progress, queries
 from dllm_fast.cli.examples import check_examples_fit
 from dllm_fast.evaluation import read_run
-from dllm_fast.formats.answers import AnswerFile
 from dllm_fast.formats.rows import Record
+from tests.commands import stop_after
 from tests.formats.chats import chat
 from tests.scripted import EXAMPLES, saying
 from tests.support import MODEL, jsonl, text_of, tiny
@@ -154,18 +154,6 @@ def test_a_row_is_checked_against_its_own_examples_alone(cli, tmp_path, too_long
     assert [row["position"] for row in rows] == [None, 1 if too_long else 2]
 
 
-def stop_after(rows, cli, monkeypatch, *command):
-    def write(*arguments):
-        written.append(original(*arguments))
-        if len(written) == rows:
-            raise OSError("stopped")
-
-    original, written = AnswerFile.write, []
-    with monkeypatch.context() as patch:
-        patch.setattr(AnswerFile, "write", write)
-        cli(*command, error="stopped")
-
-
 def test_the_same_command_resumes_and_no_other(cli, monkeypatch, tmp_path):
     data = jsonl(tmp_path / "q.jsonl", [{"input": x, "output": y} for x, y in EXAMPLES[:2]])
     command = ["route", "--queries", data, *MODEL, "--temperature=1", "--token-budget=1", "--out"]
@@ -183,6 +171,16 @@ def test_the_same_command_resumes_and_no_other(cli, monkeypatch, tmp_path):
         cli(*command, flag, error=f"this command differs in its {cause}")
     cli(*command)
     assert out.read_bytes() == whole.read_bytes()
+
+
+def test_a_file_is_not_resumed_under_an_order_that_has_changed(cli, monkeypatch, tmp_path):
+    rule, source = tmp_path / "rule.py", "def rule(confidence, tokens, masked): return {}confidence"
+    rule.write_text(source.format(""))
+    command = ["route", "--queries", jsonl(tmp_path / "q.jsonl", [{"input": x} for x in "ab"])]
+    command += [*MODEL, f"--order={rule}:rule", "--out", tmp_path / "out.csv"]
+    stop_after(1, cli, monkeypatch, *command)
+    rule.write_text(source.format("-"))
+    cli(*command, error="this command differs in its order function")
 
 
 def test_answers_to_a_pipe_resume_if_it_brings_the_same_rows(cli, monkeypatch, tmp_path):
