@@ -24,15 +24,27 @@ def command(
     ] = None,
     limit: Annotated[int | None, Option(help="At most this many queries a run.")] = None,
     seed: Annotated[int, Option(help="Fixes the examples and samples.")] = 0,
+    table_2: Annotated[
+        bool, Option("--table-2", help="Only the main runs, which give the paper's Table 2.")
+    ] = False,
+    fast: Annotated[
+        bool,
+        Option("--fast", help="Decode every placement as route --fast would. Answers may change."),
+    ] = False,
+    math500: Annotated[
+        bool, Option("--math500", help="Run MATH-500 in place of MATH's 5,000 problems.")
+    ] = False,
     quick: Annotated[bool, Option("--quick", help="The whole grid at toy sizes.")] = False,
     dry_run: Annotated[
-        bool, Option("--dry-run", help="Only print the passes and estimated GPU-hours.")
+        bool, Option("--dry-run", help="Only print the estimated GPU-hours of each choice.")
     ] = False,
     token_budget: TokenBudget = None,
     allow_code_execution: AllowCode = False,
 ) -> None:
-    """Run the paper's whole grid, and write the page. Runs under torchrun too."""
-    from dllm_fast.analysis import paper
+    """Run the paper's experiments, and write a page about them. Runs under torchrun too."""
+    from dllm_fast.analysis import estimate, paper
+    from dllm_fast.analysis.flops import read_size
+    from dllm_fast.analysis.grid import MAIN, Grid
 
     files = {}
     for entry in data or ():
@@ -40,9 +52,13 @@ def command(
         if not (equals and path):
             raise ValueError(f"--data takes TASK=FILE, got {entry!r}")
         files[task] = Path(path)
-    cells = paper.plan([task.strip() for task in tasks.split(",")], files, limit, quick)
+    names = [task.strip() for task in tasks.split(",")]
+    grid = Grid(names, files, limit, quick=quick, table_2=table_2, fast=fast, math500=math500)
     if dry_run:
-        show(paper.estimate(cells, model.name, model.revision))
+        size = read_size(model.name, model.revision)
+        show(estimate.parts_table(grid, model.name, size))
+        print()
+        show(estimate.choices_table(grid, size))
         return
 
     # A missing extra, or a file in the page's place, must fail before the runs.
@@ -52,6 +68,7 @@ def command(
 
     page, figures = out / "report.html", out / "figures"
     check_destinations(page, figures)
+    cells = grid.cells()
     how = {"allow_code_execution": allow_code_execution, "token_budget": token_budget}
     experiments = [cell.experiment(out, route_arguments(machine), seed, **how) for cell in cells]
     if run_experiments(experiments, model):
@@ -60,8 +77,10 @@ def command(
         if not cells:
             raise ValueError("no run of the grid fits the model's context")
         runs = [read_run(out / cell.name) for cell in cells]
-        main = [run for run, cell in zip(runs, cells, strict=True) if cell.part == paper.MAIN]
-        beside = [paper.accuracy_beside_paper(main), paper.ratio_beside_paper(runs)]
+        main = [run for run, cell in zip(runs, cells, strict=True) if cell.part == MAIN]
+        beside = [paper.accuracy_beside_paper(main)]
+        if not table_2:
+            beside.append(paper.ratio_beside_paper(runs))
         cause = "the examples and the answer's masks exceed the model's context"
         if unfit:
             rows = [(name,) for name in unfit]

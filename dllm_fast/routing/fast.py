@@ -11,7 +11,7 @@ from dllm_fast.routing.options import Options
 from dllm_fast.routing.query import TokenizedQuery
 from dllm_fast.search import Beam, Calibration, Search
 
-_SHORT = 64  # answer positions
+SHORT, BLOCK_LENGTH = 64, 32  # answer positions
 _LONG_OPENING = 64  # tokens
 
 
@@ -22,7 +22,7 @@ class Case(NamedTuple):
     repeats: bool  # there are examples or a long instruction, and the user's cache can share them
     decodes: bool  # the answer is decoded, and not picked among choices
     unscheduled: bool  # the user gave no `steps`
-    long: bool  # the answer is one run of text that may pass `_SHORT` positions
+    long: bool  # the answer is one run of text that may pass `SHORT` positions
     races: bool  # there are several placements, and nothing needs them all to finish
 
 
@@ -32,7 +32,7 @@ RULE: list[tuple[Callable[[Case], bool], dict[str, Any]]] = [
     (lambda c: c.caches and c.repeats, dict(share_examples=True)),
     # Fast-dLLM's published setting for LLaDA and Dream. Blocks fill from the left, so a decode can
     # stop where its text ends.
-    (lambda c: c.long, dict(block_length=32, stop_early=True)),
+    (lambda c: c.long, dict(block_length=BLOCK_LENGTH, stop_early=True)),
     (lambda c: c.long and c.unscheduled, dict(threshold=0.9)),
     (lambda c: c.long and c.caches, dict(cache="nested")),
     # A short answer stays whole, with its query in the window: blocks, a narrower window and a
@@ -80,7 +80,7 @@ def pick_shortcuts(
         repeats=cache_can_share and bool(prompt.examples or len(prompt.opening) >= _LONG_OPENING),
         decodes=decodes,
         unscheduled=options.steps is None,
-        long=free_text and all(size > _SHORT for size in sizes if isinstance(size, int)),
+        long=free_text and all(size > SHORT for size in sizes if isinstance(size, int)),
         races=placements > 1 and not (in_full or options.needs_every_placement),
     )
     picked: dict[str, Any] = {}

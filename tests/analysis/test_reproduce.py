@@ -1,14 +1,16 @@
 """The grid, its estimate, and `dllm-fast reproduce` on a tiny checkpoint."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
 import pytest
 
-from dllm_fast.analysis import paper
+from dllm_fast.analysis import estimate, paper
 from dllm_fast.analysis.figures.style import Chart
 from dllm_fast.analysis.flops import count_flops, read_size
+from dllm_fast.analysis.grid import MAIN, Cell, Grid
 from dllm_fast.evaluation import read_run
 from tests.analysis.runs import grades, make_run
 from tests.commands import on_two_ranks, run_command
@@ -43,6 +45,10 @@ def files(tmp_path_factory):
     for task, row in ROWS.items():
         (folder / f"{task}.jsonl").write_text("\n".join(json.dumps(row(n)) for n in range(1, 41)))
     return {task: folder / f"{task}.jsonl" for task in ROWS}
+
+
+def parts(grid, model):
+    return estimate.parts_table(grid, model, read_size(model)).rows
 
 
 def quick(files, out, tasks):
@@ -84,13 +90,36 @@ def test_report_prints_the_sensitivity_and_sweeps_of_the_grids_runs(whole):
 
 @pytest.mark.slow
 def test_the_estimate_counts_the_passes_that_were_run(whole, files):
-    cells = paper.plan(list(paper.TABLE_1), files, quick=True)
-    spent = 0
-    for cell in cells:
+    grid, spent = Grid(list(paper.TABLE_1), files, quick=True), 0
+    for cell in grid.cells():
         for record in read_run(whole / cell.name).records:
             extra = ("static_seconds" in record) + ("attention" in record) * (cell.shots + 1)
             spent += record["forward_passes"] + extra * cell.gen_length
-    assert paper.estimate(cells, str(FIXTURES / "tiny-llada")).rows[-1][4] == f"{spent:,}"
+    assert parts(grid, str(FIXTURES / "tiny-llada"))[-1][4] == f"{spent:,}"
+
+
+@pytest.mark.slow
+def test_table_2_runs_alone_with_fast_and_math_500(files, tmp_path):
+    flags = "--table-2", "--fast", "--math500", f"--data=math500={files['math']}"
+    run_command(*quick({}, tmp_path, ["math", "sudoku"]), *flags)
+    found = records(tmp_path)
+    assert {name for name, _ in found} == {
+        f"{x}-4shot-len4-set0-fast" for x in ("math500", "sudoku")
+    }
+    run = read_run(tmp_path / "sudoku-4shot-len4-set0-fast")
+    assert run.settings["sampler"]["share_examples"]
+    assert all(
+        placement["finished"] for record in run.records for placement in record["placements"]
+    )
+    page = (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert page.count("<td>Measured here: tiny-llada, with fast</td>") == 2
+    assert "<td>math</td><td>The paper&#39;s: LLaDA</td><td>23.6</td>" in page
+
+
+@pytest.mark.slow
+def test_the_fast_grid_has_its_sweep_of_shots(files, tmp_path):
+    run_command(*quick(files, tmp_path, ["gsm8k"]), "--fast")
+    assert {"shots-gsm8k", "sensitivity-gsm8k"} <= {x.stem for x in tmp_path.glob("figures/*")}
 
 
 @pytest.mark.slow
@@ -114,8 +143,8 @@ def test_a_second_call_does_only_what_is_missing(whole, files, tmp_path):
 def test_a_run_that_does_not_fit_is_named_on_the_page_and_fails_the_command(
     files, tmp_path, monkeypatch
 ):
-    cells = [paper.Cell(paper.MAIN, "countdown", files["countdown"], 1, n) for n in (1, 4000)]
-    monkeypatch.setattr(paper, "plan", lambda *_: cells)
+    cells = [Cell(MAIN, "countdown", files["countdown"], 1, n) for n in (1, 4000)]
+    monkeypatch.setattr(Grid, "cells", lambda *_: cells)
     monkeypatch.setattr("dllm_fast.analysis.page.charts", lambda runs: [])
     with pytest.raises(ValueError, match=f"the page lacks {cells[1].name}, in which"):
         run_command(*quick(files, tmp_path, ["countdown"]))
@@ -146,16 +175,23 @@ def llada_8b(tmp_path):
 
 def test_a_dry_run_needs_no_weights_or_data_and_writes_nothing(llada_8b, tmp_path):
     text = run_command("reproduce", "--model", llada_8b, "--out", tmp_path / "out", "--dry-run")
-    total = paper.estimate(paper.plan(list(paper.TABLE_1), {}), llada_8b).rows[-1]
+    total = parts(Grid(list(paper.TABLE_1)), llada_8b)[-1]
     assert [*filter(None, total)] in [line.split() for line in text.splitlines()]
+    cheapest = Grid(list(paper.TABLE_1), table_2=True, fast=True, math500=True)
+    assert re.search(rf"The whole grid +{total[-1]} ", text)
+    assert re.search(rf"--table-2 --math500 +[\d.]+ +{parts(cheapest, llada_8b)[-1][-1]}", text)
     assert not (tmp_path / "out").exists()
 
 
 def test_gpu_hours_follow_from_the_models_size(llada_8b):
     # 4 x 160 + 60 + 256 = 956 tokens. A pass is 956 x (13.96 + 0.50) + 256 x 1.04 GFLOP = 14.09
     # TFLOP. 1,319 x 5 x 257 + (3 + 20 x 5) x 256 passes, at 500 TFLOP/s, are 13.5 hours.
-    main = paper.estimate(paper.plan(["gsm8k"], {}), llada_8b).rows[0]
+    main = parts(Grid(["gsm8k"]), llada_8b)[0]
     assert main == ("Main runs", "gsm8k", "1", "1,319", "1,721,283", "13.5")
+    # With fast, 8 of 86 passes compute 316 tokens, at 4.83 TFLOP, and the others 32, at 0.50.
+    # 1,319 x 5 x 87 + 3 x 86 passes of 0.90 TFLOP are 0.29 hours.
+    main = parts(Grid(["gsm8k"], fast=True), llada_8b)[0]
+    assert main == ("Main runs", "gsm8k", "1", "1,319", "574,023", "0.3")
 
 
 def test_a_masked_lms_size_is_read_too(tmp_path):
@@ -170,7 +206,7 @@ def test_a_folder_with_no_config_is_refused_in_one_line(tmp_path):
 
 
 def test_the_full_grid_has_no_run_twice_and_its_main_runs_first():
-    cells = paper.plan([*paper.TABLE_1, "gsm8k"], {})
+    cells = Grid([*paper.TABLE_1, "gsm8k"]).cells()
     assert len({cell.name for cell in cells}) == len(cells) == 5 * (5 + 4) + 3
     assert [(c.task, c.limit) for c in cells[:5]] == [(task, None) for task in paper.TABLE_1]
 
@@ -181,6 +217,7 @@ def test_the_full_grid_has_no_run_twice_and_its_main_runs_first():
         (["--tasks=custom"], "unknown task of the paper 'custom'"),
         (["--data=gsm8k"], "--data takes TASK=FILE"),
         (["--tasks=sudoku", "--data=math=x.jsonl"], "--data names 'math'"),
+        (["--math500", "--data=math=x.jsonl"], "give its file as --data math500=FILE"),
         (["--limit=0"], "--limit must be an integer"),
         (["--tasks=mbpp"], "pass --allow-code-execution"),
     ],

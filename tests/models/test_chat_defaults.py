@@ -10,7 +10,7 @@ import pytest
 
 import dllm_fast
 from dllm_fast import Model, Prompt, Sampler, decode, log_likelihood, route, route_many
-from dllm_fast.analysis.paper import Cell
+from dllm_fast.analysis.grid import Cell
 from dllm_fast.evaluation import evaluate
 from dllm_fast.models.checkpoints.chatting import with_chat_defaults
 from dllm_fast.models.checkpoints.layouts import LLADA
