@@ -1,14 +1,15 @@
 """`Classifier` against sentence embeddings with a cross-validated logistic regression.
 
 Each data set keeps the same test rows, and both sides get the same pools from its other rows.
-Accuracies are kept in a folder, so the same command resumes.
+Where few are left, the draws overlap, so their deviation understates that between fresh pools.
+Accuracies are kept in a folder, so the same command resumes; after a change of code, use another.
 """
 
 import argparse
 import json
 import multiprocessing
 import random
-import resource
+import re
 import time
 import warnings
 from collections import defaultdict
@@ -165,7 +166,10 @@ def _fit_alone(name: str, pool: Rows) -> tuple[float, float]:
     classifier = Classifier(dllm_fast.load(name, "cpu"))
     start = time.perf_counter()
     classifier.fit(*zip(*pool, strict=True))
-    return time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    seconds = time.perf_counter() - start
+    # getrusage would give the parent's peak, which a new process inherits.
+    (peak,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+    return seconds, int(peak) / 1024
 
 
 def scaling_table(name: str, data: Path, size: int) -> Table:
@@ -197,9 +201,10 @@ def main(arguments: list[str] | None = None) -> None:
     data, size, tests = options.data, max(options.sizes), options.tests
     model, baseline = dllm_fast.load(options.model, "cpu"), Embeddings(options.baseline)
     news = shuffled(data, SETS["AG News"])
+    out = options.out / f"{Path(options.model).name} against {Path(options.baseline).name}"
     every = cases(data, options.sizes, tests, options.draws)
     parts = {
-        "accuracy": lambda: accuracy_table(model, baseline, every, options.out),
+        "accuracy": lambda: accuracy_table(model, baseline, every, out),
         "time": lambda: time_table(
             model, baseline, news[tests:][:size], news[:tests], options.rounds
         ),

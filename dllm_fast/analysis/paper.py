@@ -52,7 +52,7 @@ def ratio_beside_paper(runs: Sequence[Run]) -> Table:
     for found in sensitivities(runs):
         task = found.runs[0].settings["task"]
         size = str(len(found.runs)), f"{found.queries:,}"
-        theirs = TABLE_1[_SUBSETS.get(task, task)]
+        theirs = TABLE_1[_SUBSETS.get(task) or task]
         rows.append((task, f"{theirs:.3f}", found.ratio_text, *size))
     return Table(
         "r = example sensitivity / position sensitivity, beside the paper's Table 1",

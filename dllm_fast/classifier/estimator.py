@@ -16,9 +16,9 @@ from dllm_fast.checks import check_int
 from dllm_fast.classifier import saved
 from dllm_fast.classifier.features import Described, Describer
 from dllm_fast.classifier.pool import read_labels, read_texts, split_pool
-from dllm_fast.classifier.readout import FOLDS, Readout, cross_validate, fit_readout
+from dllm_fast.classifier.readout import Readout, cross_validate, fit_readout
 from dllm_fast.decoding.history import Floats
-from dllm_fast.formats.rows import Input, Pairs
+from dllm_fast.formats.rows import Input, Pairs, texts_of
 from dllm_fast.models.identity import differing_part
 from dllm_fast.models.model import Model
 from dllm_fast.prompts.choices import Choices
@@ -40,7 +40,7 @@ _PROBE_TOLERANCE = 0.05  # the mean change of a log-probability that rounding ca
 class Classifier(ClassifierMixin, BaseEstimator):
     """Learns to label texts from a pool of labelled ones. It needs the `labels` extra.
 
-    A few rows of the pool become a prompt's examples, which are computed once. Each other row takes
+    A few rows of the pool become a prompt's examples, which are computed once. Each row then takes
     one pass, and a logistic regression learns its label from the model's prediction at the mask.
     This is a scikit-learn estimator, so it works in `cross_val_score` and in a `Pipeline`.
 
@@ -57,7 +57,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
     Attributes:
         classes_: The sorted labels, in the order of the columns of `predict_proba`.
         cv_accuracy_: The share of the pool that was labelled right in five-fold cross-validation.
-            It is NaN if no class has two rows besides the examples.
+            The examples are not among the rows that are tested. It is NaN if no row could be.
         examples_: The (input, output) pairs in the prompt.
         position_: The number of those examples that stand before a text.
 
@@ -108,11 +108,12 @@ class Classifier(ClassifierMixin, BaseEstimator):
             progress: Called after each row with the share of the model's work that is done.
         """
         check_int("seed", self.seed, 0)
-        bare = Describer(self.model, self._options(), examples=[], position=0)
+        options = self._options()
         inputs = read_texts(texts, self.template)
         classes, targets = read_labels(labels, len(inputs))
+        bare = Describer(self.model, options, [], position=0, columns=tuple(texts_of(inputs[0])))
         pairs = [(x, str(classes[target])) for x, target in zip(inputs, targets, strict=True)]
-        examples, rows, folds = split_pool(pairs, self.shots, self.seed, FOLDS, _room(bare, inputs))
+        examples, rows, folds = split_pool(pairs, self.shots, self.seed, _room(bare, inputs))
         targets = targets[rows]
         wanted = [0, len(examples) // 2, -1] if self.positions is None else self.positions
         positions = checked_positions(wanted, len(examples))
@@ -138,14 +139,13 @@ class Classifier(ClassifierMixin, BaseEstimator):
             return describer, [*(row[tokens] for row in whole), *rest]
 
         trials = [try_position(position) for position in reversed(positions)]  # the last wins a tie
-        scores = [cross_validate(np.array(x), targets[trial], folds[trial]) for _, x in trials]
-        best = min(range(len(trials)), key=lambda i: scores[i].log_loss)
-        (describer, tried), score = trials[best], scores[best]
+        score = cross_validate([np.array(x) for _, x in trials], targets[trial], folds[trial])
+        describer, tried = trials[score.candidate]
         features = np.array([*tried, *features_of(describer, rows[len(tried) :])])
         if len(features) > len(tried):
-            score = cross_validate(features, targets, folds)
+            score = cross_validate([features], targets, folds)
         readout = fit_readout(features, targets, score.strength)
-        return self._set_fitted(describer, readout, classes, float(score.accuracy))
+        return self._set_fitted(describer, readout, classes, score.accuracy)
 
     def predict_proba(self, texts: Texts) -> NDArray[np.float64]:
         """Return each text's probability of each of `classes_`, as [texts, classes]."""
@@ -174,6 +174,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
             chat=bool(options.for_model(model).chat),
             examples=[(x if isinstance(x, str) else dict(x), y) for x, y in describer.examples],
             position=describer.position,
+            columns=list(describer.columns),
             classes=self.classes_.tolist(),
             cv_accuracy=None if math.isnan(accuracy) else accuracy,
             tokens=describer.tokens.tolist(),
@@ -194,10 +195,8 @@ class Classifier(ClassifierMixin, BaseEstimator):
             chat=content.chat,
         )
         examples: Pairs = list(content.examples)
-        position = content.position
-        describer = Describer(
-            model, loaded._options(), examples, position, np.array(content.tokens)
-        )
+        tokens, columns = np.array(content.tokens), tuple(content.columns)
+        describer = Describer(model, loaded._options(), examples, content.position, tokens, columns)
         readout = Readout(np.array(content.weights), np.array(content.bias))
         accuracy = math.nan if content.cv_accuracy is None else content.cv_accuracy
         loaded._set_fitted(describer, readout, np.array(content.classes), accuracy)
@@ -255,7 +254,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
         """Return the features of a fixed text, if no fingerprint can recognise the model."""
         if self._describer.model.fingerprint:
             return []
-        text = self.examples_[0][0] if self.examples_ else "1"
+        text = dict.fromkeys(self._describer.columns, "1")
         return next(self._features(self._describer, {0: text})).tolist()
 
     def _difference_from(self, then: saved.SavedModel) -> str | None:

@@ -20,8 +20,9 @@ from dllm_fast.models.forward.packed_batch import BatchRow, Ints
 from dllm_fast.models.model import Model
 from dllm_fast.prompts.choices import Choice, Choices
 from dllm_fast.prompts.prompt import Prompt, read_input
+from dllm_fast.prompts.room import DROP_EXAMPLES, PromptTooLong
 from dllm_fast.prompts.sharing import shared_layout
-from dllm_fast.prompts.wording import is_empty
+from dllm_fast.prompts.wording import check_columns, is_empty
 from dllm_fast.routing.estimators import needs_slots
 from dllm_fast.routing.options import Options
 from dllm_fast.routing.plan import Plan
@@ -45,6 +46,7 @@ class Describer:
     Attributes:
         options: The wording, and the settings that only concern the machine.
         tokens: The ids whose log-probabilities are the features. None takes the whole vocabulary.
+        columns: The template's fields that every text must fill.
     """
 
     model: Model
@@ -52,6 +54,7 @@ class Describer:
     examples: Pairs
     position: int
     tokens: Ints | None = None
+    columns: tuple[str, ...] = ("input",)
 
     @property
     def template(self) -> str:
@@ -59,6 +62,7 @@ class Describer:
 
     def prompt(self, text: object) -> Prompt:
         given = read_input("the text", text, self.template)
+        check_columns({"the pool": dict.fromkeys(self.columns, ""), "the text": given})
         # With no examples, each text would decide for itself whether a space precedes its mask.
         keep_space = None if self.examples else False
         return Prompt._from_wording(self.model, given, self.examples, self.options, keep_space)
@@ -72,7 +76,10 @@ class Describer:
         options = replace(self.options, positions=[self.position], sampler=sampler)
         prompt = self.prompt(text)
         mask = Choices((Choice("", (model.mask_id,), prompt, None),), asked=True)
-        return resolve(model, TokenizedQuery(prompt, mask), (), options)
+        try:
+            return resolve(model, TokenizedQuery(prompt, mask), (), options)
+        except PromptTooLong as error:  # a classifier picks its own examples
+            raise PromptTooLong(str(error).replace(DROP_EXAMPLES, "fit with fewer shots")) from None
 
     def describe(
         self, texts: Iterable[object], token_budget: int | None

@@ -1,4 +1,4 @@
-"""Checks a pool of labelled texts, picks its examples, and deals the other rows into folds."""
+"""Checks a pool of labelled texts, picks its examples, and deals its rows into folds."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dllm_fast.checks import check_int
+from dllm_fast.classifier.readout import FOLDS, NEVER_HELD
 from dllm_fast.formats.rows import Input, Pairs, texts_of
 from dllm_fast.models.forward.packed_batch import Ints
 from dllm_fast.prompts.prompt import read_input
@@ -19,10 +20,17 @@ MOST_CLASSES = 1000
 _FEWEST_SHOTS, _MOST_SHOTS = 4, 32
 
 
-def read_texts(texts: Iterable[Any], template: str) -> list[Input]:
+def _flattened(values: Any) -> Any:
+    """Return the cells of a table or an array that has one column, and anything else as it is."""
+    is_column = getattr(values, "shape", ())[1:] == (1,)
+    return np.asarray(values)[:, 0] if is_column else values
+
+
+def read_texts(texts: Any, template: str) -> list[Input]:
     """Return each text, or each row of a table with the columns that the template names."""
+    texts = _flattened(texts)
     if hasattr(texts, "columns"):  # iterating over a DataFrame would give its columns' names
-        texts = texts.to_dict("records")  # type: ignore[attr-defined]
+        texts = texts.to_dict("records")
     if isinstance(texts, str | bytes | Mapping) or not isinstance(texts, Iterable):
         raise ValueError(f"texts must be a list of texts, got {type(texts).__name__}")
     inputs = {f"text {i}": read_input(f"text {i}", x, template) for i, x in enumerate(texts)}
@@ -35,6 +43,7 @@ def read_texts(texts: Iterable[Any], template: str) -> list[Input]:
 
 def read_labels(labels: Iterable[Any], count: int) -> tuple[NDArray[Any], Ints]:
     """Return the sorted classes, and the index of each label among them."""
+    labels = _flattened(labels)
     if isinstance(labels, str | bytes | Mapping) or not isinstance(labels, Iterable):
         raise ValueError(f"labels must be a list of labels, got {type(labels).__name__}")
     values = [x.item() if isinstance(x, np.generic) else x for x in labels]
@@ -58,26 +67,22 @@ def read_labels(labels: Iterable[Any], count: int) -> tuple[NDArray[Any], Ints]:
 
 
 class Split(NamedTuple):
-    """A pool's examples, and the rows from which the readout learns."""
+    """A pool's examples, and the order and the folds of its rows."""
 
     examples: Pairs
-    rows: list[int]  # indices into the pool, shuffled
+    rows: list[int]  # every index into the pool, shuffled
     folds: Ints  # of each of those rows
 
 
-def split_pool(
-    pairs: Pairs, shots: int | None, seed: int, folds: int, fits: Callable[[Pairs], bool]
-) -> Split:
-    """Pick examples that cover the classes, and deal the other rows evenly into `folds`.
+def split_pool(pairs: Pairs, shots: int | None, seed: int, fits: Callable[[Pairs], bool]) -> Split:
+    """Pick examples that cover the classes, and deal the rows evenly into folds.
 
-    By default there is an example of each class, and fewer if they don't all pass `fits`. An
-    example would see its own label, so the readout learns from it only if its class has no other
-    row.
+    By default there is an example of each class, and fewer if they don't all pass `fits`.
     """
     order = permutation(len(pairs), f"classifier/{seed}")
     keys = [tuple(texts_of(given).values()) for given, _ in pairs]
     labels = [label for _, label in pairs]
-    candidates = _short_rows_first([*{keys[i]: i for i in order}.values()], keys, labels)
+    candidates = _candidates(order, keys, labels)
 
     def draw(count: int) -> list[int]:
         return [candidates[i] for i in covering([labels[i] for i in candidates], {*labels}, count)]
@@ -91,22 +96,28 @@ def split_pool(
         check_int(f"with {len(candidates):,} distinct texts, shots", shots, 0, len(candidates))
     drawn = draw(shots)
 
+    # An example sees its own label, so it would flatter a test. A class that has no other row is
+    # held out all the same, since it then counts as wrong. Copies of a text share their fold.
     shown = {keys[i] for i in drawn}
-    taught = {labels[i] for i in order if keys[i] not in shown}
-    rows = [i for i in order if keys[i] not in shown or labels[i] not in taught]
-    # Copies of a text share a fold, or the readout would be tested on rows that it has seen.
-    by_class = dict.fromkeys(keys[i] for i in sorted(rows, key=labels.__getitem__))
-    fold_of = {key: rank % folds for rank, key in enumerate(by_class)}
-    return Split([pairs[i] for i in drawn], rows, np.array([fold_of[keys[i]] for i in rows]))
+    unshown_classes = {labels[i] for i in order if keys[i] not in shown}
+    tested = [i for i in order if keys[i] not in shown or labels[i] not in unshown_classes]
+    by_class = dict.fromkeys(keys[i] for i in sorted(tested, key=labels.__getitem__))
+    fold_of = {key: rank % FOLDS for rank, key in enumerate(by_class)}
+    folds = np.array([fold_of.get(keys[i], NEVER_HELD) for i in order])
+    return Split([pairs[i] for i in drawn], order, folds)
 
 
-def _short_rows_first(
-    rows: Sequence[int], keys: Sequence[tuple[str, ...]], labels: Sequence[str]
+def _candidates(
+    order: Sequence[int], keys: Sequence[tuple[str, ...]], labels: Sequence[str]
 ) -> list[int]:
-    """Order rows as candidates for examples, which every pass attends to.
+    """Return one row for each distinct text, with the best to show as examples first.
 
-    The shorter half goes first, and a class's only row goes last.
+    A text that recurs goes last, since its copies may disagree on its label. So does a class's only
+    row, which teaches least. Of the others the shorter half goes first, as every pass reads them.
     """
-    lengths = {i: sum(map(len, keys[i])) for i in rows}
-    median, sizes = np.median([*lengths.values()]), Counter(labels[i] for i in rows)
-    return sorted(rows, key=lambda i: (sizes[labels[i]] == 1, lengths[i] > median))
+    copies, sizes = Counter(keys), Counter(labels)
+    lengths = {i: sum(map(len, keys[i])) for i in {keys[i]: i for i in order}.values()}
+    median = np.median([*lengths.values()])
+    return sorted(
+        lengths, key=lambda i: (copies[keys[i]] > 1, sizes[labels[i]] == 1, lengths[i] > median)
+    )

@@ -7,6 +7,7 @@ from drowning the rest, which matters most when the classes are many. A logistic
 Every step is linear, so the whole readout folds into one matrix.
 """
 
+import math
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -19,7 +20,7 @@ from sklearn.linear_model import LogisticRegression
 from dllm_fast.decoding.history import Floats
 from dllm_fast.models.forward.packed_batch import Ints
 
-FOLDS = 5
+FOLDS, NEVER_HELD = 5, -1  # the fold of a row that is only ever learned from
 # The candidates for scikit-learn's C, where a row has a mean squared length of 1.
 _STRENGTHS = tuple(np.geomspace(1, 3000, 8))
 _UNTRIED_STRENGTH = 30.0  # for a pool that is too small to cross-validate
@@ -39,11 +40,11 @@ class Readout(NamedTuple):
 
 
 class Validation(NamedTuple):
-    """How the best strength did on rows that were held out."""
+    """What cross-validation chose, and how well such a choice does."""
 
-    log_loss: float
-    accuracy: float  # NaN if no row could be held out
+    candidate: int
     strength: float
+    accuracy: float  # NaN if no row could be held out
 
 
 def fit_readout(features: Floats, targets: Ints, strength: float) -> Readout:
@@ -51,29 +52,35 @@ def fit_readout(features: Floats, targets: Ints, strength: float) -> Readout:
     return next(_readouts(features, targets, [strength]))
 
 
-def cross_validate(features: Floats, targets: Ints, folds: Ints) -> Validation:
-    """Find the strength with the least log loss on held-out folds, which also calibrates it.
+def cross_validate(candidates: Sequence[Floats], targets: Ints, folds: Ints) -> Validation:
+    """Choose among sets of features, and a strength, by the log loss on held-out folds.
 
-    A held-out row whose class has no other row counts as wrong, and adds nothing to the loss.
+    The log loss also calibrates the probabilities. The first candidate wins a tie. For the
+    accuracy, each fold is scored under the choice that the other folds would make, so that the
+    choice doesn't flatter it. A row whose class has no row in another fold counts as wrong.
     """
-    losses, right, scored = np.zeros(len(_STRENGTHS)), np.zeros(len(_STRENGTHS)), 0
-    for fold in np.unique(folds):
-        held = folds == fold
-        classes, train_targets = np.unique(targets[~held], return_inverse=True)
-        known = held & np.isin(targets, classes)
-        if not known.any():
-            continue
-        golds = np.searchsorted(classes, targets[known])
-        scored += len(golds)
-        for i, readout in enumerate(_readouts(features[~held], train_targets, _STRENGTHS)):
-            found = readout.probabilities(features[known])
-            of_golds = found[np.arange(len(golds)), golds]
-            losses[i] -= np.log(np.maximum(of_golds, _LEAST_PROBABILITY)).sum()
-            right[i] += (found.argmax(1) == golds).sum()
-    if not scored:
-        return Validation(np.inf, np.nan, _UNTRIED_STRENGTH)
-    best = losses.argmin()
-    return Validation(losses[best] / scored, right[best] / len(targets), _STRENGTHS[best])
+    scores = []  # [folds, candidates x strengths, 2]
+    for fold in range(FOLDS):
+        train = folds != fold
+        classes, train_targets = np.unique(targets[train], return_inverse=True)
+        if (test := ~train & np.isin(targets, classes)).any():
+            golds = np.searchsorted(classes, targets[test])
+            fits = ((x, _readouts(x[train], train_targets, _STRENGTHS)) for x in candidates)
+            scores.append([_score(fit, x[test], golds) for x, own in fits for fit in own])
+    if not scores:
+        return Validation(0, _UNTRIED_STRENGTH, math.nan)
+    losses, right = np.array(scores).transpose(2, 0, 1)
+    candidate, strength = divmod(int(losses.sum(0).argmin()), len(_STRENGTHS))
+    chosen_by_others = (losses.sum(0) - losses).argmin(1)
+    hits = right[np.arange(len(right)), chosen_by_others].sum()
+    return Validation(candidate, _STRENGTHS[strength], float(hits / (folds != NEVER_HELD).sum()))
+
+
+def _score(readout: Readout, features: Floats, golds: Ints) -> tuple[float, int]:
+    """Return the summed log loss of some rows, and how many of them are right."""
+    found = readout.probabilities(features)
+    of_golds = np.maximum(found[np.arange(len(golds)), golds], _LEAST_PROBABILITY)
+    return -np.log(of_golds).sum(), (found.argmax(1) == golds).sum()
 
 
 def _readouts(features: Floats, targets: Ints, strengths: Sequence[float]) -> Iterator[Readout]:

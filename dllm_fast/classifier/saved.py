@@ -44,6 +44,7 @@ class SavedClassifier(msgspec.Struct, kw_only=True):
     chat: bool
     examples: list[tuple[str | dict[str, str], str]]
     position: int
+    columns: list[str]
     classes: list[Label]
     cv_accuracy: float | None
     tokens: list[int]

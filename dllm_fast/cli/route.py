@@ -126,7 +126,7 @@ def _placements(result: "dllm_fast.RouteResult", score: str, automatic: bool) ->
             if placement.finish_reason == "length":
                 text += " [out of masks]"
             rows.append((label, f"{value:.4f} {bar}", text))
-        else:
+        elif placement.forward_passes or result.winner.probabilities is None:
             rows.append((label, "unfinished", ""))
     notes = [f"* chosen; {result.forward_passes} forward passes"]
     if automatic or "gen_length" in result.settings:

@@ -291,9 +291,14 @@ def select(
         shown = reader.read_split(task.train, graded=False)
     given = shown.rows if examples is not None and None in own else None
     shots = _count_shots(table, shots, given)
-    if None not in own and (shown is not table or example_seed is not None):
+    if None not in own and shown is not table:
+        raise ValueError(
+            f"every row of {table.name} brings its own examples, so those of {shown.name} would "
+            "not be used; drop one of the two"
+        )
+    if None not in own and example_seed is not None:
         warnings.warn(
-            f"every row of {table.name} brings its own examples, so no others are used",
+            f"every row of {table.name} brings its own examples, so example_seed draws none",
             stacklevel=1,
         )
     example_seed = seed if example_seed is None else example_seed

@@ -37,7 +37,7 @@ def test_it_labels_new_texts_and_says_what_to_expect():
     assert probabilities.sum(1) == pytest.approx(1)
     assert fitted.cv_accuracy_ == 1
     assert {label for _, label in fitted.examples_} == set(LABELS)
-    assert shares == pytest.approx(np.arange(1, 61) / 60)  # 20 rows at three placements
+    assert shares == pytest.approx(np.arange(1, 73) / 72)  # 24 rows at three placements
     assert fitted.predict_proba([]).shape == (0, 3)
 
 
@@ -85,6 +85,15 @@ def test_copies_of_a_row_do_not_flatter_the_estimate():
     assert fitted.cv_accuracy_ < 0.75
 
 
+def test_the_examples_and_the_commonest_text_get_their_own_labels():
+    texts, labels = [*TEXTS, *["OK"] * 30], [*LABELS, *["sum"] * 30]
+    fitted = Classifier(pocket(), positions=[-1]).fit(texts, labels)
+    assert "OK" not in dict(fitted.examples_)
+    assert fitted.score(texts, labels) == 1
+    texts, labels = TEXTS[:6] * 3, LABELS[:6] * 3  # so the examples must be texts that recur
+    assert fitted.fit(texts, labels).score(texts, labels) == 1
+
+
 def test_the_pool_picks_the_placement_at_which_the_model_sees_the_text(monkeypatch):
     """This model reads only a row's first token, which is the text's if the text leads."""
     monkeypatch.setattr(estimator, "_TRIAL_ROWS", 10)
@@ -111,7 +120,7 @@ def test_each_text_takes_one_row_and_the_examples_are_computed_once(monkeypatch)
     assert len(prefills) == 1
     model, passes = watched(pocket())
     assert Classifier(model, positions=[-1]).fit(TEXTS, LABELS).predict(NEW).tolist() == GOLDS
-    assert sum(map(len, passes)) == len(TEXTS) - 4 + len(NEW)
+    assert sum(map(len, passes)) == len(TEXTS) + len(NEW)
 
 
 @pytest.mark.parametrize("position", [0, 2, 4])
@@ -143,6 +152,14 @@ def test_a_table_fills_the_templates_other_columns():
 
     classifier = Classifier(pocket(), template="{input} {note} {output}", positions=[-1])
     assert classifier.fit(table(TEXTS), LABELS).predict(table(NEW)).tolist() == GOLDS
+    with pytest.raises(ValueError, match="the text has no 'note'"):
+        classifier.set_params(shots=0).fit(table(TEXTS), LABELS).predict(NEW)
+
+
+def test_a_table_of_one_column_is_a_list():
+    table = pd.DataFrame({"text": TEXTS, "label": LABELS})
+    fitted = Classifier(pocket(), positions=[-1]).fit(table[["text"]], table[["label"]])
+    assert fitted.predict(np.array(NEW)[:, None]).tolist() == GOLDS
 
 
 def test_examples_leave_room_for_the_longest_text():
@@ -151,7 +168,7 @@ def test_examples_leave_room_for_the_longest_text():
     fitted = Classifier(model, chat=False).fit(texts, labels)
     assert len(fitted.examples_) < 3
     assert fitted.predict(texts[-1:]).tolist() == ["word"]
-    with pytest.raises(ValueError, match=r"text \d+: .* drop examples"):
+    with pytest.raises(ValueError, match=r"text \d+: .* fit with fewer shots"):
         Classifier(model, chat=False, shots=4).fit(texts, labels)
     with pytest.raises(ValueError, match=r"text 1: .*; shorten the query$"):
         fitted.predict(["A", "A" * 200])
@@ -166,8 +183,12 @@ def test_examples_leave_room_for_the_longest_text():
         ([], [], "got 0 texts"),
         (["a", " "], ["x", "y"], "text 1 is empty"),
         (["a", math.nan], ["x", "y"], "text 1 is NaN"),
-        ([["a"], ["b"]], ["x", "y"], "text 0 must be text"),
-        (pd.DataFrame({"text": ["a"]}), ["x"], "text 0 is a mapping, so it needs an 'input'"),
+        ([["a", "b"], ["b", "c"]], ["x", "y"], "text 0 must be text"),
+        (
+            pd.DataFrame({"text": ["a"], "id": [1]}),
+            ["x"],
+            "text 0 is a mapping, so it needs an 'input'",
+        ),
         (["a", "b"], ["x", None], "label 1 must be text or a whole number, got None"),
         (["a", "b"], ["x", " "], "label 1 must be text"),
         (["a", "b"], [1, math.nan], "label 1 must be text or a whole number, got nan"),
