@@ -21,7 +21,7 @@ KERNELS = (
     scan.scan_kernel,
     draw.draw_kernel,
     finish.unmask_kernel,
-    finish.confidence_kernel,
+    finish.sample_kernel,
     finish.log_probability_kernel,
 )
 WIDE_LOAD = r"LDG(STS)?\.E[.\w]*\.128"

@@ -23,10 +23,11 @@ PYBIND11_MODULE(_cpu, module) {
   module.def("best_isa", [] { return static_cast<int>(cpu::best_isa()); });
   module.def("workspace_bytes", cpu::workspace_bytes);
   module.def(
-      "confidence",
-      [](const LogitsTuple& logits, uintptr_t confidence, uintptr_t token, int threads, int isa) {
-        cpu::confidence(to_logits(logits), pointer<float>(confidence), pointer<int64_t>(token),
-                        threads, cpu::Isa{isa});
+      "sample",
+      [](const LogitsTuple& logits, const SamplingTuple& sampling, const PerRowTuple& step,
+         const SamplesTuple& out, int threads, int isa) {
+        cpu::sample(to_logits(logits), to_sampling(sampling), to_per_row(step), to_samples(out),
+                    threads, cpu::Isa{isa});
       },
       WithoutGil());
   module.def(

@@ -15,12 +15,12 @@ static void check(const char* error) {
 PYBIND11_MODULE(_cuda, module) {
   module.def("workspace_bytes", cuda::workspace_bytes);
   module.def(
-      "confidence",
-      [](const LogitsTuple& logits, uintptr_t confidence, uintptr_t token, uintptr_t workspace,
-         uintptr_t stream) {
-        check(cuda::confidence(to_logits(logits), pointer<float>(confidence),
-                               pointer<int64_t>(token), pointer<void>(workspace),
-                               pointer<CUstream_st>(stream)));
+      "sample",
+      [](const LogitsTuple& logits, const SamplingTuple& sampling, const PerRowTuple& step,
+         const SamplesTuple& out, uintptr_t workspace, uintptr_t stream) {
+        check(cuda::sample(to_logits(logits), to_sampling(sampling), to_per_row(step),
+                           to_samples(out), pointer<void>(workspace),
+                           pointer<CUstream_st>(stream)));
       },
       WithoutGil());
   module.def(

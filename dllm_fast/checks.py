@@ -45,8 +45,9 @@ def _bad_value(name: str, message: str) -> ValueError:
     return SettingError(name, message) if name.isidentifier() else ValueError(message)
 
 
+# The ops run these checks at every call. `int` and `float` come first, since an ABC's test is slow.
 def check_int(name: str, value: Any, low: int, high: int | None = None) -> None:
-    whole = isinstance(value, Integral) and not isinstance(value, bool)
+    whole = isinstance(value, (int, Integral)) and not isinstance(value, bool)
     if whole and low <= value and (high is None or value <= high):
         return
     span = f"of at least {low}" if high is None else f"from {low} to {high:,}"
@@ -57,7 +58,7 @@ def check_real(
     name: str, value: object, low: float, high: float = float("inf"), *, open_low: bool = False
 ) -> None:
     """Require a finite number in [low, high], or in (low, high] if `open_low`."""
-    if isinstance(value, Real) and not isinstance(value, bool):
+    if isinstance(value, (float, int, Real)) and not isinstance(value, bool):
         number = float(value)
         if (low < number if open_low else low <= number) and number <= min(high, 1e300):
             return

@@ -10,20 +10,21 @@ from torch import Tensor
 
 from dllm_fast.checks import check_choice
 from dllm_fast.ops import native, reference
-from dllm_fast.ops.step import Step
+from dllm_fast.ops.step import Samples, Sampling, Step
 
 BACKENDS = ("torch", "cpu", "triton", "cuda")
 _DEFAULTS = {"cpu": "cpu", "cuda": "triton"}  # by device type; any other gets "torch"
 
 
 class Backend(Protocol):
-    """What implements the three ops. Each method writes its results into tensors that it is given.
+    """What implements the ops. Each method writes its results into tensors that it is given.
 
     Logits are [B, G, V] with a contiguous vocabulary, and B and G are positive. The backends are
     `native.Cpu`, `native.Cuda`, and the modules `triton_ops` and `reference`.
     """
 
-    def confidence(self, logits: Tensor, out: Tensor, token: Tensor) -> None: ...
+    def sample(self, logits: Tensor, sampling: Sampling, step: int | Tensor, out: Samples) -> None:
+        """Write contiguous [B, G] results. `sampling.rank_tempered` is set if any row draws."""
 
     def log_probability(self, logits: Tensor, tokens: Tensor, out: Tensor) -> None:
         """Write log p of `tokens` to `out`, both contiguous [B, G, K]. A bad id gets NaN."""

@@ -10,7 +10,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from dllm_fast.ops.step import DTYPES, ORDERS, Step
+from dllm_fast.ops.step import DTYPES, ORDERS, Samples, Sampling, Step
 
 ISAS = ("portable", "avx2", "avx512")  # a CPU that runs one runs those before it
 
@@ -19,10 +19,27 @@ def _logits(logits: Tensor) -> tuple[int, ...]:
     return logits.data_ptr(), DTYPES.index(logits.dtype), *logits.shape, *logits.stride()[:2]
 
 
-def _per_row(values: int | Tensor) -> tuple[int, int, int]:
+def _per_row(values: float | Tensor) -> tuple[float, int, int]:
     if isinstance(values, Tensor):
         return 0, values.data_ptr(), values.stride(0)
     return values, 0, 0
+
+
+def _sampling(sampling: Sampling) -> tuple[object, ...]:
+    return (
+        _per_row(sampling.temperature),
+        _per_row(sampling.top_p),
+        _per_row(sampling.top_k),
+        sampling.rank_tempered,
+        _per_row(sampling.seed),
+        _per_row(sampling.offset),
+        sampling.top_k_first,
+    )
+
+
+def _samples(out: Samples) -> tuple[int, int, int]:
+    entropy = 0 if out.entropy is None else out.entropy.data_ptr()
+    return out.token.data_ptr(), out.probability.data_ptr(), entropy
 
 
 def _guidance(step: Step) -> tuple[float, ...]:
@@ -33,7 +50,7 @@ def _guidance(step: Step) -> tuple[float, ...]:
 
 def _step(step: Step) -> tuple[object, ...]:
     """Return the fields of the C++ `Step`, in order, with a tuple for each nested struct."""
-    rule, sampling = step.rule, step.sampling
+    rule = step.rule
     return (
         *((x.data_ptr(), *x.stride()) for x in (step.tokens, step.unmask_step, step.trace)),
         _per_row(step.k),
@@ -41,19 +58,12 @@ def _step(step: Step) -> tuple[object, ...]:
         (
             ORDERS.index(rule.order),
             rule.block_length,
-            rule.threshold,
+            _per_row(rule.threshold),
             rule.mask_id,
             rule.suppressed,
             2 ** len(rule.deferred) - 1,  # a bit for each deferred id; those ids come first
         ),
-        (
-            1 / sampling.scale if sampling.temperature else 0.0,
-            sampling.top_p,
-            sampling.top_k,
-            sampling.rank_tempered,
-            _per_row(sampling.seed),
-            _per_row(sampling.offset),
-        ),
+        _sampling(step.sampling),
         _guidance(step),
     )
 
@@ -73,10 +83,9 @@ class Cpu:
     extension: ModuleType
     isa: int  # the instruction set to use, as an index into ISAS
 
-    def confidence(self, logits: Tensor, out: Tensor, token: Tensor) -> None:
-        self.extension.confidence(
-            _logits(logits), out.data_ptr(), token.data_ptr(), torch.get_num_threads(), self.isa
-        )
+    def sample(self, logits: Tensor, sampling: Sampling, step: int | Tensor, out: Samples) -> None:
+        arguments = _logits(logits), _sampling(sampling), _per_row(step), _samples(out)
+        self.extension.sample(*arguments, torch.get_num_threads(), self.isa)
 
     def log_probability(self, logits: Tensor, tokens: Tensor, out: Tensor) -> None:
         arguments = _logits(logits), tokens.data_ptr(), tokens.shape[2], out.data_ptr()
@@ -99,11 +108,11 @@ class Cuda:
 
     extension: ModuleType
 
-    def confidence(self, logits: Tensor, out: Tensor, token: Tensor) -> None:
+    def sample(self, logits: Tensor, sampling: Sampling, step: int | Tensor, out: Samples) -> None:
         workspace = _workspace(self.extension, logits)
+        arguments = _logits(logits), _sampling(sampling), _per_row(step), _samples(out)
         with torch.cuda.device_of(logits):
-            addresses = (x.data_ptr() for x in (out, token, workspace))
-            self.extension.confidence(_logits(logits), *addresses, _stream(logits))
+            self.extension.sample(*arguments, workspace.data_ptr(), _stream(logits))
 
     def log_probability(self, logits: Tensor, tokens: Tensor, out: Tensor) -> None:
         workspace = _workspace(self.extension, logits)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dllm_fast.ops.step import Rule, Sampling, Step
+from dllm_fast.ops.step import Rule, Samples, Sampling, Step
 
 _CHUNK = 2**24  # logits that are sorted at a time
 
@@ -31,6 +31,10 @@ class _Summary(NamedTuple):
     def confidence(self) -> Tensor:
         return torch.where(self.max.isfinite(), 1 / (1 + self.tail), math.nan)
 
+    @property
+    def entropy(self) -> Tensor:
+        return self.tail.log1p() - self.weighted / (1 + self.tail)
+
     def doubt(self, lead: Tensor, order: str) -> Tensor:
         """Return how far each position falls short of certainty. The least doubt goes first.
 
@@ -39,7 +43,7 @@ class _Summary(NamedTuple):
         """
         mass = 1 + self.tail
         if order == "entropy":
-            return self.tail.log1p() - self.weighted / mass
+            return self.entropy
         if order != "margin":  # -log p
             return self.tail.log1p() - lead
         # 1 - margin. A token that trails the mask has a negative margin.
@@ -86,33 +90,53 @@ def _scramble(z: Tensor) -> Tensor:
     return z ^ _top_bits(z, 33)
 
 
-def _column(values: int | Tensor, step: Step) -> Tensor:
-    """Return an int or a [B] tensor as one number for each row, [B, 1]."""
+def _column(values: float | Tensor, like: Tensor) -> Tensor:
+    """Return a number or a [B] tensor as one number for each row of `like`, [B, 1]."""
     if isinstance(values, Tensor):
         return values[:, None]
-    return step.tokens.new_full((len(step.tokens), 1), values)
+    dtype = torch.float32 if isinstance(values, float) else torch.int64
+    return like.new_full((len(like), 1), values, dtype=dtype)
 
 
-def _noise(step: Step) -> Tensor:
-    """Return 64 random bits for each position, [B, G]: a hash of the seed, step and position."""
-    seed = step.sampling.seed
-    offset = _column(step.sampling.offset, step)
-    rows, positions = (torch.arange(n, device=step.tokens.device) for n in step.tokens.shape)
-    row_index = 0 if isinstance(seed, Tensor) else rows[:, None]  # tells apart rows of one seed
-    stream = _scramble(_scramble(_column(seed, step)) + row_index)
-    return _scramble(stream + (_column(step.step, step).clamp(min=0) << 32) + offset + positions)
+def _noise(sampling: Sampling, step: int | Tensor, tokens: Tensor) -> Tensor:
+    """Return 64 random bits for each of `tokens`, [B, G]: a hash of the seed, step and position."""
+    seed, offset, now = (_column(x, tokens) for x in (sampling.seed, sampling.offset, step))
+    rows, positions = (torch.arange(n, device=tokens.device) for n in tokens.shape)
+    # The row's index tells apart the rows that share one seed.
+    row_index = 0 if isinstance(sampling.seed, Tensor) else rows[:, None]
+    stream = _scramble(_scramble(seed) + row_index)
+    return _scramble(stream + (now.clamp(min=0) << 32) + offset + positions)
+
+
+def _of_rows(sampling: Sampling, rows: Tensor) -> Sampling:
+    """Return the settings of these rows of the batch, with each tensor as [rows, 1]."""
+    return Sampling._make(x[rows, None] if isinstance(x, Tensor) else x for x in sampling)
+
+
+def _scale(sampling: Sampling) -> float | Tensor:
+    """Return the factor on the logits for a draw: 1 / temperature, finite and above 0."""
+    temperature = sampling.temperature
+    if isinstance(temperature, Tensor):
+        return torch.where(temperature > 0, 1 / temperature.clamp(1e-30, 1e30), 1)
+    return 1 / min(max(temperature, 1e-30), 1e30) if temperature else 1.0
 
 
 def _cutoff(allowed: Tensor, sampling: Sampling) -> Tensor:
     """Return the least logit that top-p and top-k keep, [rows, 1]."""
-    cutoff = torch.full_like(allowed[:, :1], -math.inf)
-    if sampling.top_p < 1:
+    cutoff, top_k = torch.full_like(allowed[:, :1], -math.inf), sampling.top_k
+    if isinstance(top_k, Tensor):
+        count = top_k.where(top_k > 0, allowed.shape[-1]).clamp(max=allowed.shape[-1])
+        cutoff = allowed.sort(descending=True).values.gather(-1, count - 1)
+    elif top_k:
+        cutoff = allowed.topk(top_k).values[:, -1:]
+    if sampling.has_top_p:
         ranked = allowed.sort(descending=True).values
-        mass = ((ranked - ranked[:, :1]) * sampling.scale).exp().cumsum(-1)
+        weights = ((ranked - ranked[:, :1]) * _scale(sampling)).exp()
+        if sampling.top_k_first:
+            weights = weights.masked_fill(ranked < cutoff, 0)
+        mass = weights.cumsum(-1)
         kept = (mass[:, :-1] <= sampling.top_p * mass[:, -1:]).sum(-1, keepdim=True)
-        cutoff = ranked.gather(-1, kept)
-    if sampling.top_k:
-        cutoff = cutoff.maximum(allowed.topk(sampling.top_k).values[:, -1:])
+        cutoff = cutoff.maximum(ranked.gather(-1, kept))
     return cutoff
 
 
@@ -132,7 +156,8 @@ def _guided(logits: Tensor, unconditional: Tensor, guidance: float) -> Tensor:
 
 def _ranking(logits: Tensor, dropped: Tensor, rule: Rule, sampling: Sampling) -> Tensor:
     kept = _without(logits.masked_fill(dropped, -math.inf), rule.suppressed)
-    return (kept - kept.amax(-1, keepdim=True)) * sampling.rank_scale
+    scale = _scale(sampling) if sampling.rank_tempered else 1
+    return (kept - kept.amax(-1, keepdim=True)) * scale
 
 
 def ranking_logits(
@@ -141,8 +166,8 @@ def ranking_logits(
     """Return the logits whose softmax ranks the positions of one answer, [G, V]."""
     if unconditional is not None:
         logits = _guided(logits.float(), unconditional, guidance)
-    filtered = sampling.top_p < 1 or sampling.top_k
-    if not (filtered or rule.banned or rule.deferred or sampling.rank_scale != 1):
+    rescaled = sampling.rank_tempered and sampling.temperature not in (0, 1)
+    if not (sampling.filtered or rule.suppressed or rescaled):
         return logits
     logits = logits.float()
     cutoff = _cutoff(_without(logits, (rule.mask_id, *rule.banned)), sampling)
@@ -154,12 +179,14 @@ def _draw(logits: Tensor, uniform: Tensor, rule: Rule, sampling: Sampling) -> _C
     allowed = _without(logits, (rule.mask_id, *rule.banned))
     dropped = logits < _cutoff(allowed, sampling)
     best, token = allowed.max(-1, keepdim=True)
-    if sampling.temperature:
+    if sampling.tempered:
         # The inverse CDF, in a form that no rounding can land on a token of no weight.
-        weights = ((allowed - best) * sampling.scale).exp().masked_fill(dropped, 0)
+        weights = ((allowed - best) * _scale(sampling)).exp().masked_fill(dropped, 0)
         mass = weights.cumsum(-1)
         reached = (weights > 0) & (mass - weights <= uniform[:, None] * mass[:, -1:])
-        token = torch.where(reached, _ids(mass), 0).amax(-1, keepdim=True)
+        drawn = torch.where(reached, _ids(mass), 0).amax(-1, keepdim=True)
+        temperature = sampling.temperature
+        token = drawn.where(temperature > 0, token) if isinstance(temperature, Tensor) else drawn
 
     ranking = _ranking(logits, dropped, rule, sampling)
     row = _summarize(ranking)
@@ -171,11 +198,12 @@ def _draw(logits: Tensor, uniform: Tensor, rule: Rule, sampling: Sampling) -> _C
     return _Choice(token[:, 0], lead.exp() / (1 + row.tail), doubt)
 
 
-def _draw_all(logits: Tensor, step: Step) -> _Choice:
-    uniform = (_top_bits(_noise(step), 24) | 1) * 2.0**-24
-    rows = max(1, _CHUNK // logits.shape[-1])
-    chunks = zip(logits.flatten(0, 1).split(rows), uniform.flatten().split(rows), strict=True)
-    drawn = [_draw(x, u, step.rule, step.sampling) for x, u in chunks]
+def _draw_all(logits: Tensor, noise: Tensor, rule: Rule, sampling: Sampling) -> _Choice:
+    uniform = (_top_bits(noise, 24) | 1) * 2.0**-24
+    rows = torch.arange(len(logits), device=logits.device)[:, None].expand_as(uniform)
+    size = max(1, _CHUNK // logits.shape[-1])
+    chunks = zip(*(x.flatten(0, 1).split(size) for x in (logits, uniform, rows)), strict=True)
+    drawn = [_draw(x, u, rule, _of_rows(sampling, b)) for x, u, b in chunks]
     return _Choice(*(torch.cat(parts).view_as(uniform) for parts in zip(*drawn, strict=True)))
 
 
@@ -191,26 +219,40 @@ def _commit(step: Step, choice: _Choice, eligible: Tensor, last: Tensor) -> None
 
     The positions that `last` marks go after all other eligible positions.
     """
-    rule = step.rule
-    passed = (choice.probability >= rule.threshold) & ~last
-    doubt = _noise(step) & (2**30 - 1) if rule.order == "random" else choice.doubt
+    threshold, doubt = _column(step.rule.threshold, last), choice.doubt
+    passed = (choice.probability >= threshold) & ~last
+    if step.rule.order == "random":
+        doubt = _noise(step.sampling, step.step, step.tokens) & (2**30 - 1)
     # The groups are 0 for passed, 1 for ordinary, 2 for last and 3 for not eligible. Two stable
     # sorts order the positions by group, then by doubt, and then from left to right.
     group = torch.where(eligible, 1 + last.long() - passed.long(), 3)
     order = doubt.masked_fill(group != 1, 0).argsort(stable=True)
     rank = order.gather(1, group.gather(1, order).argsort(stable=True)).argsort()
-    min_commits = _column(step.k, step).clamp(min=int(rule.threshold <= 1))
+    min_commits = _column(step.k, last).maximum(threshold <= 1)
     chosen = eligible & (passed | (rank < min_commits))
 
-    now = _column(step.step, step).clamp(min=0)
+    now = _column(step.step, last).clamp(min=0)
     step.tokens.copy_(torch.where(chosen, choice.token, step.tokens))
     step.unmask_step.copy_(torch.where(chosen, now, step.unmask_step))
 
 
-def confidence(logits: Tensor, out: Tensor, token: Tensor) -> None:
-    row = _summarize(logits.float())
-    out.copy_(row.confidence)
-    token.copy_(row.argmax.masked_fill(out.isnan(), 0))
+def sample(logits: Tensor, sampling: Sampling, step: int | Tensor, out: Samples) -> None:
+    logits = logits.float()
+    row = _summarize(logits)
+    token, probability, entropy = row.argmax, row.confidence, row.entropy
+    if sampling.tempered:
+        drawn = _draw_all(logits, _noise(sampling, step, token), Rule("entropy"), sampling)
+        tempered = _column(sampling.temperature, token) > 0
+        token = drawn.token.where(tempered, token)
+        probability = drawn.probability.where(tempered, probability)
+        # A negative doubt is the logarithm of a tiny one.
+        entropy = drawn.doubt.where(drawn.doubt > 0, drawn.doubt.exp()).where(tempered, entropy)
+
+    no_softmax = row.confidence.isnan()
+    out.token.copy_(token.masked_fill(no_softmax, 0))
+    out.probability.copy_(probability.masked_fill(no_softmax, math.nan))
+    if out.entropy is not None:
+        out.entropy.copy_(entropy.masked_fill(no_softmax, math.nan))
 
 
 def log_probability(logits: Tensor, tokens: Tensor, out: Tensor) -> None:
@@ -235,7 +277,7 @@ def unmask_step(logits: Tensor, step: Step) -> None:
 
     best, token = _without(logits, (rule.mask_id, *rule.banned)).max(-1)
     if step.sampling.needs_draw:
-        choice = _draw_all(logits, step)
+        choice = _draw_all(logits, _noise(step.sampling, step.step, token), rule, step.sampling)
     else:
         ranked = _summarize(_without(logits, rule.suppressed)) if rule.suppressed else whole
         lead = best - ranked.max

@@ -25,10 +25,17 @@ def _step(logits: Tensor, settings: dict[str, Any], backend: str) -> list[Tensor
     return [tokens.cpu(), when.cpu()]
 
 
+def _sample(logits: Tensor, backend: str) -> list[Tensor]:
+    """Sample one row greedily and one with a temperature."""
+    temperature = torch.tensor([0, 0.7], device=logits.device)
+    results = ops.sample(logits, temperature, top_k=50, seed=0, entropy=True, backend=backend)
+    return [x.cpu().double() for x in results if x is not None]
+
+
 def find_fault(backend: str, device: torch.device) -> str | None:
     """Return a description of the first thing that a backend gets wrong, or None.
 
-    Probabilities are compared with float64, and steps with the reference backend on the CPU.
+    Probabilities are compared with float64, and draws with the reference backend on the CPU.
     """
     generator = torch.Generator().manual_seed(0)
     for dtype, settings in zip(DTYPES, _SETTINGS, strict=True):
@@ -38,6 +45,7 @@ def find_fault(backend: str, device: torch.device) -> str | None:
             confidence, token = (x.cpu() for x in ops.confidence(logits.to(device), backend))
             log_p = ops.log_probability(logits.to(device), argmax.to(device), backend).cpu()
             step = _step(logits.to(device), settings, backend)
+            samples = _sample(logits.to(device), backend)
         except Exception as error:  # a backend that claims a device and then fails is a finding
             return f"{type(error).__name__}: {error}"
         if not (
@@ -48,4 +56,6 @@ def find_fault(backend: str, device: torch.device) -> str | None:
             return f"log_probability of {dtype} logits"
         if not all(map(torch.equal, step, _step(logits, settings, "torch"))):
             return f"the {settings['order']} step on {dtype} logits"
+        if not all(map(torch.allclose, samples, _sample(logits, "torch"))):
+            return f"sample of {dtype} logits"
     return None

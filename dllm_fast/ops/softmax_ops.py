@@ -9,7 +9,15 @@ from torch import Tensor
 
 from dllm_fast.checks import check_int
 from dllm_fast.ops.backends import get_backend
-from dllm_fast.ops.step import as_rows, check_logits, check_storage, check_tensor
+from dllm_fast.ops.step import (
+    Samples,
+    Sampling,
+    as_rows,
+    check_logits,
+    check_storage,
+    check_tensor,
+    detached,
+)
 
 
 def confidence(logits: Tensor, backend: str | None = None) -> tuple[Tensor, Tensor]:
@@ -28,7 +36,7 @@ def confidence(logits: Tensor, backend: str | None = None) -> tuple[Tensor, Tens
     (tensor([0.5000]), tensor([2]))
     """
     check_logits(logits)
-    return torch.ops.dllm_fast.confidence(logits.detach(), backend)
+    return torch.ops.dllm_fast.confidence.default(detached(logits), backend)
 
 
 def log_probability(logits: Tensor, tokens: Tensor, backend: str | None = None) -> Tensor:
@@ -57,7 +65,7 @@ def log_probability(logits: Tensor, tokens: Tensor, backend: str | None = None) 
     several = isinstance(tokens, Tensor) and tokens.ndim == logits.ndim
     shape = (*rows, tokens.shape[-1]) if several else rows
     check_tensor("tokens", tokens, shape, torch.int64, logits.device)
-    return torch.ops.dllm_fast.log_probability(logits.detach(), tokens, backend)
+    return torch.ops.dllm_fast.log_probability.default(detached(logits), tokens, backend)
 
 
 def _confidence_outputs(logits: Tensor, backend: str | None = None) -> tuple[Tensor, Tensor]:
@@ -71,7 +79,9 @@ def _confidence(logits: Tensor, backend: str | None) -> tuple[Tensor, Tensor]:
     if out.numel():
         check_storage("logits", logits)
         rows = as_rows(logits)
-        implementation.confidence(rows, out.view(rows.shape[:2]), token.view(rows.shape[:2]))
+        batch, length, _ = rows.shape
+        greedy = Samples(token.view(batch, length), out.view(batch, length))
+        implementation.sample(rows, Sampling(), 0, greedy)
     return out, token
 
 

@@ -31,7 +31,7 @@ class Rule(NamedTuple):
 
     order: str = "confidence"
     block_length: int = MAX_LENGTH
-    threshold: float = NO_THRESHOLD
+    threshold: float | Tensor = NO_THRESHOLD  # or [B] float32
     mask_id: int = -1
     banned: tuple[int, ...] = ()
     deferred: tuple[int, ...] = ()
@@ -51,29 +51,41 @@ class Rule(NamedTuple):
 
 
 class Sampling(NamedTuple):
-    """How a position gets its token. The fields are arguments of `unmask_step`."""
+    """How a position gets its token. The fields are arguments of `unmask_step` and `sample`."""
 
-    temperature: float = 0.0
-    top_p: float = 1.0  # 1 keeps every token
-    top_k: int = 0  # and so does 0; any other is less than the vocabulary
+    temperature: float | Tensor = 0.0  # or [B] float32
+    top_p: float | Tensor = 1.0  # or [B] float32; 1 keeps every token
+    top_k: int | Tensor = 0  # or [B] int64; 0 keeps every token; an int is less than the vocabulary
     rank_tempered: bool = False
     seed: int | Tensor = 0  # or [B] int64
     offset: int | Tensor = 0  # or [B] int64
+    top_k_first: bool = False
+
+    @property
+    def tempered(self) -> bool:
+        """Whether any row may have a temperature. A tensor is not read, since that would wait."""
+        return isinstance(self.temperature, Tensor) or self.temperature > 0
+
+    @property
+    def has_top_p(self) -> bool:
+        return isinstance(self.top_p, Tensor) or self.top_p < 1
+
+    @property
+    def filtered(self) -> bool:
+        return self.has_top_p or isinstance(self.top_k, Tensor) or self.top_k > 0
 
     @property
     def needs_draw(self) -> bool:
         """Whether a temperature or a filter is set, so that the greedy scan is not enough."""
-        return self.temperature > 0 or self.top_p < 1 or self.top_k > 0
+        return self.tempered or self.filtered
 
-    @property
-    def scale(self) -> float:
-        """The factor on the logits for a draw: 1 / temperature, finite and above 0 in float32."""
-        return 1 / min(max(self.temperature, 1e-30), 1e30) if self.temperature else 1.0
 
-    @property
-    def rank_scale(self) -> float:
-        """The factor on the logits for the softmax that ranks positions."""
-        return self.scale if self.rank_tempered else 1.0
+class Samples(NamedTuple):
+    """Each position's token, the token's probability and, if it was asked for, the entropy."""
+
+    token: Tensor
+    probability: Tensor
+    entropy: Tensor | None = None
 
 
 class Step(NamedTuple):
@@ -111,6 +123,11 @@ def check_tensor(
     else:
         return
     raise ValueError(f"{name} must be a {list(shape)} {dtype} tensor on {device}, got {got}")
+
+
+def detached(x: Tensor) -> Tensor:
+    """Return `x.detach()`, but without its microsecond where no gradient is recorded."""
+    return x.detach() if x.requires_grad else x
 
 
 def as_rows(logits: Tensor) -> Tensor:
@@ -181,9 +198,9 @@ def check_storage(name: str, x: Tensor) -> tuple[int, int, _Layout]:
     return start, start + extent, layout
 
 
-def check_memory(written: Mapping[str, Tensor], read: Mapping[str, Tensor | None]) -> None:
+def check_memory(written: Mapping[str, Tensor], read: Mapping[str, object]) -> None:
     """Check each tensor's storage, and that no written tensor overlaps itself or another tensor."""
-    seen = [(name, *check_storage(name, x)) for name, x in read.items() if x is not None]
+    seen = [(name, *check_storage(name, x)) for name, x in read.items() if isinstance(x, Tensor)]
     for name, x in written.items():
         start, end, layout = check_storage(name, x)
         if _overlaps_itself(layout):

@@ -9,7 +9,7 @@ import torch
 import triton
 from torch import Tensor
 
-from dllm_fast.ops.step import MAX_SUPPRESSED, ORDERS, Rule, Step
+from dllm_fast.ops.step import MAX_SUPPRESSED, ORDERS, Rule, Samples, Sampling, Step
 from dllm_fast.ops.triton_kernels import draw, finish, scan
 
 INTERPRETED = not isinstance(scan.scan_kernel.jitted, triton.JITFunction)  # TRITON_INTERPRET=1
@@ -45,8 +45,11 @@ def _strided(x: Tensor) -> tuple[Tensor, int, int]:
     return x, strides[0], strides[1]
 
 
-def _per_row(values: int | Tensor, unused: Tensor) -> tuple[Tensor, int, int]:
-    """Return an int or a [B] tensor as a kernel's `PerRow`. `unused` stands in as a pointer."""
+def _per_row(values: float | Tensor, unused: Tensor) -> tuple[Tensor, int, float]:
+    """Return a number or a [B] tensor as a kernel's `PerRow`.
+
+    `unused` has the setting's dtype, and stands in as the pointer.
+    """
     return (values, values.stride(0), -1) if isinstance(values, Tensor) else (unused, 0, values)
 
 
@@ -75,12 +78,50 @@ def _scan(
     return shared, splits
 
 
-def confidence(logits: Tensor, out: Tensor, token: Tensor) -> None:
+def _step_arguments(step: Step, splits: int) -> tuple:
+    """Return the arguments that follow the scan's in both the draw and the step's finish."""
+    rule, sampling = step.rule, step.sampling
+    return (
+        len(rule.deferred),
+        ORDERS.index(rule.order),
+        rule.block_length,
+        *_per_row(rule.threshold, step.trace),
+        int(step.unconditional is not None),
+        splits,
+        *_strided(step.unmask_step),
+        *_per_row(step.step, step.tokens),
+        *_per_row(sampling.seed, step.tokens),
+        *_per_row(sampling.offset, step.tokens),
+    )
+
+
+def _draw(logits: Tensor, step: Step, shared: tuple, commits: bool) -> None:
+    """Launch the draw. It makes its own sums, and needs only the runner-up from the scan."""
+    sampling = step.sampling
+    arguments = (
+        *shared,
+        *_per_row(sampling.temperature, step.trace),
+        *_per_row(sampling.top_p, step.trace),
+        *_per_row(sampling.top_k, step.tokens),
+        *map(int, (sampling.rank_tempered, sampling.top_k_first, commits)),
+    )
+    grid = step.trace.numel(), 1
+    draw.draw_kernel.launch(grid, _DRAW_WARPS, logits, arguments, _slots(step.rule))
+
+
+def sample(logits: Tensor, sampling: Sampling, step: int | Tensor, out: Samples) -> None:
+    token, probability, entropy = out
+    rule, drawn = Rule("confidence" if entropy is None else "entropy"), sampling.tempered
     with torch.cuda.device_of(logits):
-        (workspace, *_), splits = _scan(logits, None, 0.0, Rule(), "confidence")
-        grid = (out.numel() - 1) // _POSITIONS + 1, 1
-        arguments = workspace, out, token, out.numel(), splits
-        finish.confidence_kernel.launch(grid, _POSITIONS // _WARP, workspace, arguments)
+        shared, splits = _scan(logits, None, 0.0, rule, "margin" if drawn else rule.order)
+        if drawn:  # as in a step, whose tensors the draw then leaves alone
+            as_step = Step(token, token, probability, 0, step, rule, sampling)
+            _draw(logits, as_step, shared + _step_arguments(as_step, splits), commits=False)
+        workspace, rows = shared[0], token.numel()
+        outputs = token, probability, probability if entropy is None else entropy
+        arguments = workspace, *outputs, rows, splits, ORDERS.index(rule.order), int(drawn)
+        grid = (rows - 1) // _POSITIONS + 1, 1
+        finish.sample_kernel.launch(grid, _POSITIONS // _WARP, workspace, arguments)
 
 
 def log_probability(logits: Tensor, tokens: Tensor, out: Tensor) -> None:
@@ -94,31 +135,14 @@ def log_probability(logits: Tensor, tokens: Tensor, out: Tensor) -> None:
 
 
 def unmask_step(logits: Tensor, step: Step) -> None:
-    rule, sampling = step.rule, step.sampling
-    batch, length, _ = logits.shape
-    drawn = sampling.needs_draw
-    slots = _slots(rule)
-    order = "confidence" if rule.order == "random" else rule.order
-    if drawn:  # a draw makes its own sums, and needs only the runner-up from the scan
-        order = "margin"
+    rule, drawn = step.rule, step.sampling.needs_draw
+    order = "margin" if drawn else "confidence" if rule.order == "random" else rule.order
     with torch.cuda.device_of(logits):
         shared, splits = _scan(logits, step.unconditional, step.guidance, rule, order)
-        shared += (
-            len(rule.deferred),
-            ORDERS.index(rule.order),
-            rule.block_length,
-            rule.threshold,
-            int(step.unconditional is not None),
-            splits,
-            *_strided(step.unmask_step),
-            *_per_row(step.step, step.tokens),
-            *_per_row(sampling.seed, step.tokens),
-            *_per_row(sampling.offset, step.tokens),
-        )
+        shared += _step_arguments(step, splits)
         if drawn:
-            scales = int(sampling.temperature > 0), sampling.scale, sampling.rank_scale
-            arguments = *shared, *scales, sampling.top_p, sampling.top_k
-            draw.draw_kernel.launch((batch * length, 1), _DRAW_WARPS, logits, arguments, slots)
+            _draw(logits, step, shared, commits=True)
         outputs = *_strided(step.tokens), *_strided(step.trace)
         arguments = *shared, *outputs, *_per_row(step.k, step.tokens), rule.fallback_id, int(drawn)
-        finish.unmask_kernel.launch((batch, 1), _POSITIONS // _WARP, logits, arguments, slots)
+        grid = len(step.tokens), 1
+        finish.unmask_kernel.launch(grid, _POSITIONS // _WARP, logits, arguments, _slots(rule))

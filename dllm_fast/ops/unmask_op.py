@@ -6,29 +6,35 @@ step to a backend.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from dllm_fast.checks import check_choice, check_int, check_real
 from dllm_fast.ops.backends import get_backend
+from dllm_fast.ops.settings import (
+    SAMPLING_SCHEMA,
+    pack_int,
+    pack_real,
+    pack_sampling,
+    unpack,
+    unpack_sampling,
+)
 from dllm_fast.ops.step import (
     MAX_LENGTH,
-    MAX_SEED,
     MAX_SUPPRESSED,
     NO_THRESHOLD,
     ORDERS,
     Rule,
-    Sampling,
     Step,
     as_rows,
     check_logits,
     check_memory,
     check_tensor,
+    detached,
 )
 
-_MAX_COUNT = 2**31 - 1
-_MAX_OFFSET = 2**30
 _MAX_FLOAT = torch.finfo(torch.float32).max
 
 
@@ -41,15 +47,15 @@ def unmask_step(
     *,
     order: str = "confidence",
     block_length: int | None = None,
-    threshold: float | None = None,
+    threshold: float | Tensor | None = None,
     mask_id: int | None = None,
     banned: Sequence[int] = (),
     deferred: Sequence[int] = (),
     trace: Tensor | None = None,
     backend: str | None = None,
-    temperature: float = 0.0,
-    top_p: float | None = None,
-    top_k: int | None = None,
+    temperature: float | Tensor = 0.0,
+    top_p: float | Tensor | None = None,
+    top_k: int | Tensor | None = None,
     rank_tempered: bool = False,
     seed: int | Tensor | None = None,
     offset: int | Tensor = 0,
@@ -59,6 +65,10 @@ def unmask_step(
     """Commit a token at the `k` best masked positions of each row, in place.
 
     Ties go to the lowest token id and the lowest position. Nothing waits for the device.
+
+    `threshold`, `temperature` and `top_p` may each be a [B] float32 tensor, with a value for each
+    row, and `top_k` a [B] int64 tensor. A row with a threshold above 1, a `top_p` of 1 or a `top_k`
+    of 0 goes without that setting.
 
     Args:
         logits: [B, G, V] in float32, bfloat16 or float16, with G at most 4,096.
@@ -114,66 +124,45 @@ def unmask_step(
         )
     shape, device = logits.shape, logits.device
     if trace is None:
-        trace = logits.new_empty(shape[:2], dtype=torch.float32)
+        trace = logits.new_empty(*shape[:2], dtype=torch.float32)
     check_tensor("tokens", tokens, shape[:2], torch.int64, device)
     check_tensor("unmask_step", unmask_step, shape[:2], torch.int64, device)
     check_tensor("trace", trace, shape[:2], torch.float32, device)
     check_choice("order", order, ORDERS)
     if block_length is not None:
         check_int("block_length", block_length, 1)
-    if threshold is not None:
-        check_real("threshold", threshold, 0, 1)
     _check_ids(mask_id, banned, deferred, shape[2])
-    _check_sampling(temperature, top_p, top_k, rank_tempered)
+    if not isinstance(rank_tempered, bool):
+        raise ValueError(f"rank_tempered must be True or False, got {rank_tempered!r}")
     if guidance != 0:
         check_real("guidance", guidance, 0, _MAX_FLOAT)
     if guidance or unconditional is not None:
         check_tensor("unconditional", unconditional, shape, logits.dtype, device)
-    if seed is None and (temperature or order == "random"):
-        seed = torch.randint(MAX_SEED, shape[:1], device=device)
 
     torch.ops.dllm_fast.unmask_step.default(  # torch passes these on to `_run`
-        _detached(logits),
+        detached(logits),
         tokens,
         unmask_step,
         trace,
-        *_per_row("k", k, _MAX_COUNT, logits),
-        *_per_row("step", step, _MAX_COUNT, logits),
+        *pack_int("k", k, logits),
+        *pack_int("step", step, logits),
         order,
         min(block_length or MAX_LENGTH, MAX_LENGTH),
-        NO_THRESHOLD if threshold is None else threshold,
+        *(
+            (None, NO_THRESHOLD)
+            if threshold is None
+            else pack_real("threshold", threshold, logits, 1)
+        ),
         -1 if mask_id is None else mask_id,
         list(banned),
         list(deferred),
         backend,
-        temperature,
-        1.0 if top_p is None else top_p,
-        0 if top_k is None or top_k >= shape[2] else top_k,
         rank_tempered,
-        *((None, 0) if seed is None else _per_row("seed", seed, MAX_SEED, logits)),
-        *_per_row("offset", offset, _MAX_OFFSET, logits),
-        _detached(unconditional) if guidance and unconditional is not None else None,
+        detached(unconditional) if guidance and unconditional is not None else None,
         guidance,
+        *pack_sampling(logits, temperature, top_p, top_k, seed, offset, order == "random"),
     )
     return trace
-
-
-def _detached(x: Tensor) -> Tensor:
-    return x.detach() if x.requires_grad else x
-
-
-def _check_sampling(
-    temperature: float, top_p: float | None, top_k: int | None, rank_tempered: bool
-) -> None:
-    """Check the sampling settings. Defaults are skipped, since a check costs a microsecond."""
-    if temperature != 0:
-        check_real("temperature", temperature, 0)
-    if top_p is not None:
-        check_real("top_p", top_p, 0, 1, open_low=True)
-    if top_k is not None:
-        check_int("top_k", top_k, 1)
-    if not isinstance(rank_tempered, bool):
-        raise ValueError(f"rank_tempered must be True or False, got {rank_tempered!r}")
 
 
 def _check_ids(
@@ -194,17 +183,6 @@ def _check_ids(
         )
 
 
-def _per_row(
-    name: str, value: int | Tensor, high: int, logits: Tensor
-) -> tuple[Tensor | None, int]:
-    """Check a value that is an int or a [B] tensor, and return it as the op's two arguments."""
-    if isinstance(value, Tensor):
-        check_tensor(name, value, logits.shape[:1], torch.int64, logits.device)
-        return value, 0
-    check_int(name, value, 0, high)
-    return None, value
-
-
 def _run(
     logits: Tensor,
     tokens: Tensor,
@@ -216,56 +194,36 @@ def _run(
     step: int,
     order: str,
     block_length: int,
+    thresholds: Tensor | None,
     threshold: float,
     mask_id: int,
     banned: list[int],
     deferred: list[int],
     backend: str | None,
-    temperature: float,
-    top_p: float,
-    top_k: int,
     rank_tempered: bool,
-    seeds: Tensor | None,
-    seed: int,
-    offsets: Tensor | None,
-    offset: int,
     unconditional: Tensor | None,
     guidance: float,
+    *settings: Any,
 ) -> None:
-    """Run the registered op on real tensors, after the checks that need their memory or values.
-
-    An op's schema has no unions. So a value that may differ by row arrives as two arguments, such
-    as `ks` and `k`, and the int counts only if the tensor is None.
-    """
+    """Run the registered op on real tensors, after the checks that need their memory or values."""
     implementation = get_backend(backend, logits.device)
     if not trace.numel():
         return
+    sampling = unpack_sampling(*settings, rank_tempered=rank_tempered)
+    read = dict(logits=logits, unconditional=unconditional, k=ks, step=steps, threshold=thresholds)
     check_memory(
-        written=dict(tokens=tokens, unmask_step=unmask_step, trace=trace),
-        read=dict(
-            logits=logits, unconditional=unconditional, k=ks, step=steps, seed=seeds, offset=offsets
-        ),
+        dict(tokens=tokens, unmask_step=unmask_step, trace=trace), read | sampling._asdict()
     )
-    if steps is not None and steps.is_cpu and int(steps.min()) < 0:
-        raise ValueError(f"step must be at least 0, since -1 marks a mask; got {int(steps.min())}")
-    if offsets is not None and offsets.is_cpu and int(offsets.min()) < 0:
-        raise ValueError(f"offset must be at least 0, got {int(offsets.min())}")
 
+    threshold = unpack("threshold", thresholds, threshold)
     arguments = Step(
         tokens,
         unmask_step,
         trace,
-        k if ks is None else ks,
-        step if steps is None else steps,
+        unpack("k", ks, k),
+        unpack("step", steps, step),
         Rule(order, block_length, threshold, mask_id, tuple(banned), tuple(deferred)),
-        Sampling(
-            temperature,
-            top_p,
-            top_k,
-            rank_tempered,
-            seed if seeds is None else seeds,
-            offset if offsets is None else offsets,
-        ),
+        sampling,
         None if unconditional is None else as_rows(unconditional),
         guidance,
     )
@@ -277,10 +235,9 @@ def _run(
 torch.library.define(
     "dllm_fast::unmask_step",
     "(Tensor logits, Tensor(a!) tokens, Tensor(b!) unmask_step, Tensor(c!) trace, Tensor? ks,"
-    " SymInt k, Tensor? steps, SymInt step, str order, SymInt block_length, float threshold,"
-    " SymInt mask_id, SymInt[] banned, SymInt[] deferred, str? backend, float temperature,"
-    " float top_p, SymInt top_k, bool rank_tempered, Tensor? seeds, SymInt seed, Tensor? offsets,"
-    " SymInt offset, Tensor? unconditional, float guidance) -> ()",
+    " SymInt k, Tensor? steps, SymInt step, str order, SymInt block_length, Tensor? thresholds,"
+    " float threshold, SymInt mask_id, SymInt[] banned, SymInt[] deferred, str? backend,"
+    f" bool rank_tempered, Tensor? unconditional, float guidance, {SAMPLING_SCHEMA}) -> ()",
 )
 torch.library.impl("dllm_fast::unmask_step", "default", _run)
 torch.library.register_fake("dllm_fast::unmask_step", lambda *arguments: None)

@@ -1,6 +1,8 @@
 cmake_minimum_required(VERSION 3.24)
-project(unmask LANGUAGES CXX)
+project(examples LANGUAGES CXX)
 
 find_package(dllm_fast REQUIRED)
-add_executable(unmask unmask.cpp)
-target_link_libraries(unmask PRIVATE dllm_fast::cpu)
+foreach(name sample unmask)
+  add_executable(${name} ${name}.cpp)
+  target_link_libraries(${name} PRIVATE dllm_fast::cpu)
+endforeach()

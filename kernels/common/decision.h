@@ -22,10 +22,19 @@ DLLM_INLINE int64_t order_key(int32_t rank, int32_t position) {
   return rank * (int64_t{1} << 32) + position;
 }
 
-// The token that a position gets if it is committed, and the position's rank.
+// The token that a position gets if it is committed, and the position's rank. The rank follows from
+// the token's probability and the position's doubt. Each is NaN if the rank did not need it.
 struct Choice {
   int32_t token, rank;
+  float probability = kNaN, doubt = kNaN;
 };
+
+// Writes a choice as the result of `sample` for the i-th position of the batch.
+DLLM_INLINE void report(const Choice& choice, const Samples& out, int64_t i) {
+  out.token[i] = choice.token;
+  out.probability[i] = choice.probability;
+  if (out.entropy) out.entropy[i] = choice.doubt;
+}
 
 // Everything that a step needs to know of one position. `confidence` goes into the trace.
 struct Decision {
@@ -64,17 +73,26 @@ DLLM_INLINE float log_probability_of(const Summary<Real>& summary, const Row<T>&
   return static_cast<float>(lead - log1p(summary.tail));
 }
 
-// Returns whether the probability of a token reaches the threshold. `lead` is as for `doubt`.
-template <class Real>
-DLLM_INLINE bool passes(const Summary<Real>& row, Real lead, const Rule& rule) {
-  return static_cast<float>(exponential(lead) / (1 + row.tail)) >= rule.threshold;
+DLLM_INLINE float threshold_of(const Rule& rule, int64_t b) {
+  return at(rule.thresholds, b, rule.threshold);
 }
 
-// Returns the decision for a position that takes its likeliest allowed token. `scanned` is the
-// summary of the position's logits without the held-out ids.
+// Returns the choice of a token whose logit is `lead`, as for `doubt`, at a position of row b. The
+// position's doubt is that of the token whose logit is `judged`.
+template <class Real>
+DLLM_INLINE Choice choose(int32_t token, const Summary<Real>& row, Real lead, Real judged,
+                          const Rule& rule, int64_t b) {
+  const auto probability = static_cast<float>(exponential(lead) / (1 + row.tail));
+  if (probability >= threshold_of(rule, b)) return {token, kPassed, probability};
+  const auto value = static_cast<float>(doubt(row, judged, rule.order));
+  return {token, ordinal(value), probability, value};
+}
+
+// Returns the decision for a position of row b that takes its likeliest allowed token. `scanned` is
+// the summary of the position's logits without the held-out ids.
 template <class Real, class T>
 DLLM_INLINE Decision greedy_decision(const Summary<Real>& scanned, const Row<T>& row,
-                                     const Step& step) {
+                                     const Step& step, int64_t b) {
   const Rule& rule = step.rule;
   // `ranked` adds the mask, and ranks the position. `whole` adds every id, and gives the trace.
   const Summary<Real> ranked = merge(scanned, held_entry<Real>(row, rule.mask_id));
@@ -97,8 +115,7 @@ DLLM_INLINE Decision greedy_decision(const Summary<Real>& scanned, const Row<T>&
   if (best.index != scanned.index) return {confidence, {best.index, kLast}};
 
   const Real lead = Real(scanned.max) - Real(ranked.max);
-  if (passes(ranked, lead, rule)) return {confidence, {best.index, kPassed}};
-  return {confidence, {best.index, ordinal(static_cast<float>(doubt(ranked, lead, rule.order)))}};
+  return {confidence, choose(best.index, ranked, lead, lead, rule, b)};
 }
 
 // Returns the trace of a guided position. This is the confidence of the unguided logits, or NaN if
@@ -121,7 +138,7 @@ DLLM_INLINE int32_t open_block_end(int32_t first_masked, int32_t length, const R
 
 // Returns how many positions of row b are committed whether or not they pass the threshold.
 DLLM_INLINE int64_t min_commits(const Step& step, int64_t b) {
-  const int64_t k = at(step.k, b), least = step.rule.threshold <= 1;
+  const int64_t k = at(step.k, b), least = threshold_of(step.rule, b) <= 1;
   return k < least ? least : k;
 }
 

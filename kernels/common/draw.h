@@ -7,24 +7,16 @@
 //
 // Each device has its own `Reader`, in cpu/reader.h and cuda/reader.cuh, for the passes over a row:
 //   kth_largest(held, max, k)               returns the cut-off of top-k
-//   nucleus(held, summary, softmax, top_p)  returns that of top-p, or softmax.cutoff if higher
+//   nucleus(held, summary, softmax, share)  returns that of top-p, or softmax.cutoff if higher
 //   weigh(held, softmax, rank_scale)        returns the Sums at rank_scale, and records masses
 //   piece_mass(i), piece_size(), kPieces    describe the pieces that `weigh` has recorded
 //   find(held, softmax, piece, target)      returns the id where the mass passes target, or -1
 #pragma once
 
 #include "common/decision.h"
+#include "common/settings.h"
 
 namespace dllm_fast {
-
-DLLM_INLINE bool filters_by_count(const Sampling& sampling, int64_t vocab) {
-  return 0 < sampling.top_k && sampling.top_k < vocab;
-}
-
-// Returns whether a temperature or a filter is set, so that `greedy_decision` is not enough.
-DLLM_INLINE bool needs_draw(const Sampling& sampling, int64_t vocab) {
-  return sampling.temperature > 0 || sampling.top_p < 1 || filters_by_count(sampling, vocab);
-}
 
 // An unnormalised softmax. A logit weighs exp((logit - from) * scale), or 0 below the cut-off.
 struct Softmax {
@@ -34,6 +26,11 @@ struct Softmax {
   DLLM_INLINE Real weight(float logit) const {
     return logit < cutoff ? 0 : exponential((Real(logit) - from) * scale);
   }
+};
+
+// The mass that top-p must exceed: the share `top_p` of the mass of the logits from `floor` up.
+struct Share {
+  float top_p, floor;
 };
 
 // The sums of exp(d) and of d exp(d), where d = (logit - from) * scale.
@@ -81,25 +78,27 @@ DLLM_INLINE float log_doubt(const Summary<Real>& others, Order order) {
   return static_cast<float>(others.max + log(factor));
 }
 
-// Returns the rank of a position whose token was drawn. `lead` is the drawn token's scaled logit,
-// less the best token's.
+// Returns the choice of a token that was drawn at a position of row b. `lead` is the token's scaled
+// logit, less the best token's.
 template <class Real>
-DLLM_INLINE int32_t rank_of_draw(const Summary<Real>& others, float lead, const Rule& rule) {
+DLLM_INLINE Choice choose_drawn(int32_t token, const Summary<Real>& others, float lead,
+                                const Rule& rule, int64_t b) {
   const Summary<Real> ranked = merge(single<Real>(0, 0), others);
-  if (passes(ranked, Real(lead) - ranked.max, rule)) return kPassed;
   // Margin and entropy describe the row, whichever token was drawn.
   const Real judged = rule.order == Order::kConfidence ? lead : 0;
-  const auto value = static_cast<float>(doubt(ranked, judged - ranked.max, rule.order));
-  return ordinal(value > 1e-30f ? value : log_doubt(others, rule.order));
+  Choice choice = choose(token, ranked, Real(lead) - ranked.max, judged - ranked.max, rule, b);
+  if (choice.rank != kPassed && !(choice.doubt > 1e-30f)) {
+    choice.rank = ordinal(log_doubt(others, rule.order));
+  }
+  return choice;
 }
 
-// Returns a position's token and rank. `scanned` is as for `greedy_decision`, and its `second` must
-// be filled in.
+// Returns the choice at `position` of row b. `scanned` is as for `greedy_decision`, and its
+// `second` must be filled in.
 template <class Real, class T, class Reader>
 DLLM_INLINE Choice draw(Reader& reader, const Row<T>& row, const Summary<Real>& scanned,
-                        const Step& step, float uniform) {
+                        const Step& step, int64_t b, int64_t position) {
   const Rule& rule = step.rule;
-  const Sampling& sampling = step.sampling;
   // A deferred id can be drawn, so it counts for the filters; it only stays out of the ranking.
   HeldOut banned(step);
   Summary<Real> allowed = scanned;
@@ -109,21 +108,21 @@ DLLM_INLINE Choice draw(Reader& reader, const Row<T>& row, const Summary<Real>& 
     allowed = merge(allowed, held_entry<Real>(row, rule.suppressed[slot].value));
   }
   // With no softmax, or no token that is allowed, there is nothing to draw from.
-  const Decision greedy = greedy_decision(scanned, row, step);
+  const Decision greedy = greedy_decision(scanned, row, step, b);
   if (greedy.confidence != greedy.confidence || allowed.max == -kInf) return greedy.choice;
 
-  const bool drawn = sampling.temperature > 0;
-  const float scale = drawn ? 1 / fminf(fmaxf(sampling.temperature, 1e-30f), 1e30f) : 1;
-  const float rank_scale = sampling.rank_tempered ? scale : 1;
+  const RowSettings settings = settings_of(step, b, row.vocab);
+  const float scale = settings.scale, rank_scale = settings.rank_scale;
   Softmax softmax{allowed.max, scale, -kInf};
-  if (sampling.top_p < 1 && best_suffices(allowed, scale, sampling.top_p)) {
+  if (settings.top_p < 1 && best_suffices(allowed, scale, settings.top_p)) {
     softmax.cutoff = allowed.max;
   } else {
-    if (filters_by_count(sampling, row.vocab)) {
-      softmax.cutoff = reader.kth_largest(banned, allowed.max, sampling.top_k);
+    if (settings.top_k > 0) {
+      softmax.cutoff = reader.kth_largest(banned, allowed.max, settings.top_k);
     }
-    if (sampling.top_p < 1) {
-      softmax.cutoff = reader.nucleus(banned, allowed, softmax, sampling.top_p);
+    if (settings.top_p < 1) {
+      const Share share{settings.top_p, step.sampling.top_k_first ? softmax.cutoff : -kInf};
+      softmax.cutoff = reader.nucleus(banned, allowed, softmax, share);
     }
   }
 
@@ -138,7 +137,7 @@ DLLM_INLINE Choice draw(Reader& reader, const Row<T>& row, const Summary<Real>& 
   }
 
   int32_t token = allowed.index;
-  if (drawn) {
+  if (settings.tempered) {
     // The pieces' masses leave out the deferred ids and the best token.
     const auto weight_in = [&](int piece, int32_t id) {
       const int32_t place = id - piece * reader.piece_size();
@@ -155,7 +154,7 @@ DLLM_INLINE Choice draw(Reader& reader, const Row<T>& row, const Summary<Real>& 
     };
     Real target = 0;
     for (int piece = 0; piece < Reader::kPieces; ++piece) target += mass_of(piece);
-    target *= uniform;
+    target *= noise_of(step, b, position).uniform;
     const int piece = pick(Reader::kPieces, target, mass_of);
     const int32_t found = piece < 0 ? -1 : reader.find(banned, softmax, piece, target);
     if (found >= 0) token = found;
@@ -166,7 +165,7 @@ DLLM_INLINE Choice draw(Reader& reader, const Row<T>& row, const Summary<Real>& 
     const float mask = fminf((row[rule.mask_id] - scanned.max) * rank_scale, -kLowest);
     others = merge(others, single<Real>(mask, 2));
   }
-  return {token, rank_of_draw(others, (row[token] - scanned.max) * rank_scale, rule)};
+  return choose_drawn(token, others, (row[token] - scanned.max) * rank_scale, rule, b);
 }
 
 }  // namespace dllm_fast

@@ -82,4 +82,9 @@ DLLM_INLINE int64_t at(const PerRow& values, int64_t b) {
   return values.data ? values.data[b * values.stride] : values.value;
 }
 
+template <class T>
+DLLM_INLINE T at(const Column<T>& column, int64_t b, T shared) {
+  return column.data ? column.data[b * column.stride] : shared;
+}
+
 }  // namespace dllm_fast

@@ -24,7 +24,7 @@ struct Noise {
   int32_t random_rank;  // the position's rank in Order::kRandom
 };
 
-DLLM_INLINE Noise noise_of(const Step& step, int64_t b, int32_t position) {
+DLLM_INLINE Noise noise_of(const Step& step, int64_t b, int64_t position) {
   const Sampling& sampling = step.sampling;
   const uint64_t stream = scramble(scramble(at(sampling.seed, b)) + (sampling.seed.data ? 0 : b));
   const uint64_t when = static_cast<uint64_t>(step_number(step, b)) << 32;

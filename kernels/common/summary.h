@@ -80,9 +80,4 @@ DLLM_INLINE float confidence_of(const Summary<Real>& row) {
   return has_softmax(row) ? static_cast<float>(1 / (1 + row.tail)) : kNaN;
 }
 
-template <class Real>
-DLLM_INLINE int32_t token_of(const Summary<Real>& row) {
-  return has_softmax(row) ? row.index : 0;
-}
-
 }  // namespace dllm_fast

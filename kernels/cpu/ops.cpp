@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <atomic>
 
+#include "common/settings.h"
 #include "cpu/path.h"
 
 namespace dllm_fast::cpu {
@@ -85,7 +86,19 @@ void confidence(const Logits& logits, float* confidence, int64_t* token, int thr
   for_each_row(logits, threads, [&](int64_t b, int64_t position) {
     const Summary<double> summary = path_for(isa).summarize(logits, b, position);
     confidence[b * logits.length + position] = confidence_of(summary);
-    token[b * logits.length + position] = token_of(summary);
+    token[b * logits.length + position] = has_softmax(summary) ? summary.index : 0;
+  });
+}
+
+void sample(const Logits& logits, const Sampling& sampling, const PerRow& number,
+            const Samples& out, int threads, Isa isa) {
+  const Step step = step_for_sample(sampling, number, out);
+  if (!out.entropy && !may_draw(step, logits.vocab)) {  // the summary is then all that is needed
+    return confidence(logits, out.probability, out.token, threads, isa);
+  }
+  for_each_row(logits, threads, [&](int64_t b, int64_t position) {
+    const Decision decision = path_for(isa).decide(logits, step, b, position, /*eligible=*/true);
+    report(decision.choice, out, b * logits.length + position);
   });
 }
 

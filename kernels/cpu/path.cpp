@@ -1,9 +1,9 @@
 // The functions of a `Path`, compiled once for each instruction set.
 //
-// `decide_row` is the heart of unmask_step. It calls `scan` (cpu/scan.h) to summarise a position's
-// logits, `greedy_decision` (common/decision.h) for the token and rank, and `draw` (common/draw.h)
-// under a temperature or a filter. Only the first read of the logits comes from memory: guidance
-// and a draw follow at once, while the logits are still in the core's cache.
+// `decide_row` is the heart of unmask_step and of sample. It calls `scan` (cpu/scan.h) to summarise
+// a position's logits, `greedy_decision` (common/decision.h) for the token and rank, and `draw`
+// (common/draw.h) under a temperature or a filter. Only the first read of the logits comes from
+// memory: guidance and a draw follow at once, while the logits are still in the core's cache.
 #include "cpu/path.h"
 
 #include "cpu/attention_task.h"
@@ -23,9 +23,9 @@ Summary<double> summarize(const Logits& logits, int64_t b, int64_t position) {
 }
 
 template <class T>
-Decision decide_row(const Row<T>& row, const Step& step, int64_t b, int32_t position,
+Decision decide_row(const Row<T>& row, const Step& step, int64_t b, int64_t position,
                     bool eligible) {
-  const bool drawn = needs_draw(step.sampling, row.vocab);
+  const bool drawn = settings_of(step, b, row.vocab).needs_draw();
   // Only a summary that ranks the position by entropy needs the weighted sum.
   const auto summary_of = [&](const Row<T>& row, bool ranks) {
     const bool weighted = ranks && step.rule.order == Order::kEntropy;
@@ -33,22 +33,21 @@ Decision decide_row(const Row<T>& row, const Step& step, int64_t b, int32_t posi
   };
 
   Summary<double> scanned = summary_of(row.unguided(), eligible && !drawn && !row.unconditional);
-  Decision decision = greedy_decision(scanned, row.unguided(), step);
+  Decision decision = greedy_decision(scanned, row.unguided(), step, b);
   if (!eligible) return decision;
   if (row.unconditional) {
     scanned = summary_of(row, !drawn);
-    const Decision guided = greedy_decision(scanned, row, step);
+    const Decision guided = greedy_decision(scanned, row, step, b);
     decision = {with_guided(decision.confidence, guided.confidence), guided.choice};
   }
   if (drawn) {
     Reader<T> reader(row);
-    const float uniform = noise_of(step, b, position).uniform;
-    decision.choice = draw(reader, row, scanned, step, uniform);
+    decision.choice = draw(reader, row, scanned, step, b, position);
   }
   return decision;
 }
 
-Decision decide(const Logits& logits, const Step& step, int64_t b, int32_t position,
+Decision decide(const Logits& logits, const Step& step, int64_t b, int64_t position,
                 bool eligible) {
   const FlushSubnormals flush;
   return with_dtype(logits.dtype, [&](auto element) {

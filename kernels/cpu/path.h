@@ -15,7 +15,7 @@ struct Path {
   Summary<double> (*summarize)(const Logits& logits, int64_t b, int64_t position);
   // Returns one position's confidence, token and rank. The token and rank mean nothing unless the
   // position is eligible.
-  Decision (*decide)(const Logits& logits, const Step& step, int64_t b, int32_t position,
+  Decision (*decide)(const Logits& logits, const Step& step, int64_t b, int64_t position,
                      bool eligible);
   void (*round)(const Activations& x, const Rounded& out, int64_t row, float* workspace);
   void (*rope)(const Projections& x, int64_t token);

@@ -27,10 +27,11 @@ class Reader {
   }
 
   float nucleus(const HeldOut& held, const Summary<double>& summary, const Softmax& softmax,
-                float top_p) {
-    const float scale = softmax.scale;
-    const double total =
-        scale == 1 ? 1 + summary.tail : weigh(held, {softmax.from, scale, -kInf}, scale).mass;
+                const Share& share) {
+    const float scale = softmax.scale, top_p = share.top_p;
+    const double total = scale == 1 && share.floor == -kInf
+                             ? 1 + summary.tail
+                             : weigh(held, {softmax.from, scale, share.floor}, scale).mass;
     if (top_p * total < 1) return summary.max;
     // What weighs less than (1 - top_p) total / vocab can't add up to the share that is dropped.
     const double bound = softmax.from + log((1 - top_p) * total / row_.vocab) / scale;

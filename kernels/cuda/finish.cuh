@@ -9,14 +9,14 @@ namespace dllm_fast::cuda {
 
 inline constexpr int kFinishThreads = 256;
 
-// Writes the confidence and the best token. The grid has a thread for each position.
-__global__ void __launch_bounds__(kFinishThreads)
-    confidence_kernel(Partials partials, float* confidence, int64_t* token) {
+// Writes the results of `sample`. The grid has a thread for each position.
+__global__ void __launch_bounds__(kFinishThreads) sample_kernel(Workspace workspace, Samples out) {
   const int64_t row = int64_t{blockIdx.x} * kFinishThreads + threadIdx.x;
-  if (row >= partials.rows) return;
-  const Summary<float> summary = partials.merged(row);
-  confidence[row] = confidence_of(summary);
-  token[row] = token_of(summary);
+  if (row >= workspace.own.rows) return;
+  if (workspace.drawn) return report(workspace.drawn[row], out, row);
+  const Summary<float> summary = workspace.own.merged(row);
+  const Choice best = choose(summary.index, summary, 0.f, 0.f, Rule{Order::kEntropy}, 0);
+  report(has_softmax(summary) ? best : Choice{0, kLast}, out, row);
 }
 
 // Writes log p. The grid has a thread for each token, of which a position has `count`.
@@ -46,12 +46,13 @@ __global__ void __launch_bounds__(kFinishThreads, /*blocks for each SM, so no sp
   for (int32_t i = threadIdx.x; i < length; i += kFinishThreads) {
     const bool eligible = i < end && at(step.unmask_step, b, i) < 0;
     const Row<T> row = row_of<T>(logits, step.guidance, b, i);
-    Decision decision = greedy_decision(workspace.own.merged(b * length + i), row.unguided(), step);
+    const int64_t place = b * length + i;
+    Decision decision = greedy_decision(workspace.own.merged(place), row.unguided(), step, b);
     if (eligible && row.unconditional) {
-      const Decision guided = greedy_decision(workspace.guided.merged(b * length + i), row, step);
+      const Decision guided = greedy_decision(workspace.guided.merged(place), row, step, b);
       decision = {with_guided(decision.confidence, guided.confidence), guided.choice};
     }
-    if (eligible && workspace.drawn) decision.choice = workspace.drawn[b * length + i];
+    if (eligible && workspace.drawn) decision.choice = workspace.drawn[place];
     at(step.trace, b, i) = decision.confidence;
     tokens[i] = decision.choice.token;
     ranks[i] = eligible ? final_rank(decision.choice.rank, step, b, i) : kIneligible;

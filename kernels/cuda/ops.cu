@@ -18,8 +18,12 @@ int32_t piece_of(const Logits& logits) {
   return static_cast<int32_t>(ceil_div(logits.vocab, kMaxSplits * kScanTile) * kScanTile);
 }
 
-// Divides `memory` into a workspace. `order` says which fields the scan's summaries must hold.
-Workspace lay_out(void* memory, const Logits& logits, Order order, bool guided, bool drawn) {
+// Divides `memory` into the workspace of a step.
+Workspace lay_out(void* memory, const Logits& logits, const Step& step) {
+  // The order says which fields the scan's summaries hold. A draw makes its own sums, and needs of
+  // the scan only the runner-up.
+  const bool drawn = may_draw(step, logits.vocab), guided = step.guidance.unconditional;
+  const Order order = drawn ? Order::kMargin : step.rule.order;
   const int64_t rows = logits.batch * logits.length;
   const auto splits = static_cast<int32_t>(ceil_div(logits.vocab, piece_of(logits)));
   float* const own = static_cast<float*>(memory);
@@ -47,15 +51,19 @@ auto scan_for(Order order) {
   return scan_kernel<T, Order::kConfidence, kGuided>;
 }
 
+// Launches all that comes before the finish.
 template <class T>
-const char* scan(const Logits& logits, const Step& step, const Workspace& workspace,
-                 cudaStream_t stream) {
+const char* scan_and_draw(const Logits& logits, const Step& step, const Workspace& workspace,
+                          cudaStream_t stream) {
   const Guidance& guidance = step.guidance;
   const HeldOut held(step);
   const Order order = workspace.guided.order;
   const auto kernel = guidance.unconditional ? scan_for<T, true>(order) : scan_for<T, false>(order);
-  return launch(kernel, dim3(workspace.own.rows, workspace.own.splits), kScanThreads, stream,
-                logits, guidance, held, tiles_of(held), piece_of(logits), workspace);
+  const int64_t rows = workspace.own.rows;
+  const char* error = launch(kernel, dim3(rows, workspace.own.splits), kScanThreads, stream, logits,
+                             guidance, held, tiles_of(held), piece_of(logits), workspace);
+  if (error || !workspace.drawn) return error;
+  return launch(draw_kernel<T>, dim3(rows), kDrawThreads, stream, logits, step, workspace);
 }
 
 }  // namespace
@@ -66,44 +74,42 @@ size_t workspace_bytes(int64_t batch, int64_t length) {
 
 const char* confidence(const Logits& logits, float* confidence, int64_t* token, void* memory,
                        cudaStream_t stream) {
-  const Workspace workspace = lay_out(memory, logits, Order::kConfidence, false, false);
+  return sample(logits, {}, {}, {token, confidence}, memory, stream);
+}
+
+const char* sample(const Logits& logits, const Sampling& sampling, const PerRow& number,
+                   const Samples& out, void* memory, cudaStream_t stream) {
+  const Step step = step_for_sample(sampling, number, out);
+  const Workspace workspace = lay_out(memory, logits, step);
   const int64_t rows = workspace.own.rows;
   if (rows == 0) return nullptr;
   const char* error = with_dtype(logits.dtype, [&](auto element) {
-    return scan<decltype(element)>(logits, {}, workspace, stream);
+    return scan_and_draw<decltype(element)>(logits, step, workspace, stream);
   });
   if (error) return error;
-  return launch(confidence_kernel, dim3(ceil_div(rows, kFinishThreads)), kFinishThreads, stream,
-                workspace.own, confidence, token);
+  return launch(sample_kernel, dim3(ceil_div(rows, kFinishThreads)), kFinishThreads, stream,
+                workspace, out);
 }
 
 const char* log_probability(const Logits& logits, const int64_t* tokens, int64_t count, float* out,
                             void* memory, cudaStream_t stream) {
-  const Workspace workspace = lay_out(memory, logits, Order::kConfidence, false, false);
+  const Workspace workspace = lay_out(memory, logits, {});
   const int64_t total = workspace.own.rows * count;
   if (total == 0) return nullptr;
   return with_dtype(logits.dtype, [&](auto element) {
     using T = decltype(element);
-    if (const char* error = scan<T>(logits, {}, workspace, stream)) return error;
+    if (const char* error = scan_and_draw<T>(logits, {}, workspace, stream)) return error;
     return launch(log_probability_kernel<T>, dim3(ceil_div(total, kFinishThreads)), kFinishThreads,
                   stream, logits, workspace.own, tokens, count, out);
   });
 }
 
 const char* unmask_step(const Logits& logits, const Step& step, void* memory, cudaStream_t stream) {
-  // A draw makes its own sums, and needs of the scan only the runner-up.
-  const bool drawn = needs_draw(step.sampling, logits.vocab);
-  const Workspace workspace = lay_out(memory, logits, drawn ? Order::kMargin : step.rule.order,
-                                      step.guidance.unconditional, drawn);
-  const int64_t rows = workspace.own.rows;
-  if (rows == 0) return nullptr;
+  const Workspace workspace = lay_out(memory, logits, step);
+  if (workspace.own.rows == 0) return nullptr;
   return with_dtype(logits.dtype, [&](auto element) {
     using T = decltype(element);
-    const char* error = scan<T>(logits, step, workspace, stream);
-    if (!error && drawn) {
-      error = launch(draw_kernel<T>, dim3(rows), kDrawThreads, stream, logits, step, workspace);
-    }
-    if (error) return error;
+    if (const char* error = scan_and_draw<T>(logits, step, workspace, stream)) return error;
     return launch(unmask_kernel<T>, dim3(logits.batch), kFinishThreads, stream, logits, step,
                   workspace);
   });

@@ -29,12 +29,12 @@ class Reader {
   __device__ float piece_mass(int piece) const { return shared_.pieces[piece]; }
 
   __device__ float kth_largest(const HeldOut& held, float max, int32_t k) const {
-    return bisect<true>(held, {max, 1, -kInf}, k - 0.5f);
+    return bisect<true>(held, {max, 1, -kInf}, k - 0.5f, -kInf);
   }
 
   __device__ float nucleus(const HeldOut& held, const Summary<float>&, const Softmax& softmax,
-                           float top_p) const {
-    return bisect<false>(held, softmax, top_p);
+                           const Share& share) const {
+    return bisect<false>(held, softmax, share.top_p, share.floor);
   }
 
   __device__ Sums<float> weigh(const HeldOut& held, const Softmax& softmax, float rank_scale) {
@@ -94,13 +94,14 @@ class Reader {
 
   // Returns the cut-off of top-k if kCount is set, and otherwise that of top-p. This is the
   // greatest logit from softmax.cutoff to softmax.from such that the logits at or above it number
-  // more than `goal`, or hold more than that share of the mass.
+  // more than `goal`, or hold more than that share of the mass from `floor` up.
   //
   // A pass weighs the row above seven pivots, which is as much arithmetic as its loads can hide,
   // and keeps an eighth of the bracket of ordinals. Most ordinals lie near 0, so a wide bracket is
   // at first cut evenly by value, within 16 of its top. bfloat16 then takes about three passes.
   template <bool kCount>
-  __device__ float bisect(const HeldOut& held, const Softmax& softmax, float goal) const {
+  __device__ float bisect(const HeldOut& held, const Softmax& softmax, float goal,
+                          float floor) const {
     const int zero_bits = row_.zero_bits();
     const auto logit_at = [&](int32_t key) { return from_ordinal(key * (1 << zero_bits)); };
     int32_t low = ordinal(softmax.cutoff) >> zero_bits,
@@ -110,7 +111,7 @@ class Reader {
       const bool by_value = pass < 3 && width << zero_bits > 1 << 25;  // over four binades
       const float top = logit_at(high - 1), span = fminf(top - logit_at(low), 16 / softmax.scale);
       int32_t keys[kWays];
-      float pivots[kWays], sums[kWays] = {};  // sums[0] is of the whole row
+      float pivots[kWays], sums[kWays] = {};  // sums[0] is of all logits from `floor` up
 #pragma unroll
       for (int j = 1; j < kWays; ++j) {
         const int32_t key = by_value ? ordinal(top - span * (1 - float(j) / kWays)) >> zero_bits
@@ -120,7 +121,7 @@ class Reader {
       }
       for_each(held, [&](float x) {
         const float weight = kCount ? 1 : exponential((x - softmax.from) * softmax.scale);
-        if constexpr (!kCount) sums[0] += weight;
+        if (!kCount && x >= floor) sums[0] += weight;
 #pragma unroll
         for (int j = 1; j < kWays; ++j) {
           if (x >= pivots[j]) sums[j] += weight;

@@ -1,4 +1,4 @@
-"""The step op from its documentation: float64, a sort, Python loops, nothing shared with it."""
+"""The ops from their documentation: float64, a sort, Python loops, nothing shared with them."""
 
 import math
 
@@ -23,6 +23,10 @@ def random_numbers(seed, b, step, place):
     return (bits >> 40 | 1) / 2**24, bits % 2**30
 
 
+def _of_row(b, *settings):
+    return (x[b].item() if isinstance(x, torch.Tensor) else x for x in settings)
+
+
 def _without(logits, ids):
     return logits.index_fill(0, torch.tensor(ids), -math.inf) if ids else logits
 
@@ -33,12 +37,14 @@ def _first_above(sums, level, tolerance):
     return int((sums <= level).sum())
 
 
-def cutoff_of(allowed, temperature=0, top_p=None, top_k=None, tolerance=0):
+def cutoff_of(allowed, temperature=0, top_p=None, top_k=None, tolerance=0, top_k_first=False):
     """The least logit that the filters keep."""
     if top_p is None and top_k is None:
         return -math.inf
     ranked = allowed.sort(descending=True).values
     cutoff = ranked[top_k - 1] if top_k and top_k < len(ranked) else -math.inf
+    if top_k_first:
+        ranked = ranked[ranked >= cutoff]
     if top_p is not None and top_p < 1:
         sums = (ranked / (temperature or 1)).softmax(0).cumsum(0)
         cutoff = max(cutoff, ranked[_first_above(sums, top_p, tolerance)])
@@ -55,6 +61,35 @@ def _doubt(ranking, token, order):
         return float(rest.sum() + rest.max())
     others = p.index_fill(0, torch.tensor(top), 0)
     return float(-torch.xlogy(others, others).sum() - p[top] * torch.log1p(-others.sum()))
+
+
+def oracle_sample(
+    logits,
+    temperature=0,
+    top_p=None,
+    top_k=None,
+    top_k_first=False,
+    seed=0,
+    step=0,
+    offset=0,
+    tolerance=0,
+):
+    """Each position's token, its probability and the entropy."""
+
+    def position(b, i):
+        row = logits[b, i].cpu().double()
+        heat, share, count, now, start = _of_row(b, temperature, top_p, top_k, step, offset)
+        token = int(row.argmax())
+        if heat:
+            cutoff = cutoff_of(row, heat, share, count, tolerance, top_k_first)
+            row = row.masked_fill(row < cutoff, -math.inf) / heat
+            uniform = random_numbers(seed, b, now, start + i)[0]
+            token = _first_above(row.softmax(0).cumsum(0), uniform, tolerance)
+        return token, float(row.softmax(0)[token]), _doubt(row, token, "entropy")
+
+    results = [[position(b, i) for i in range(logits.shape[1])] for b in range(len(logits))]
+    token, probability, entropy = torch.tensor(results, dtype=torch.float64).unbind(-1)
+    return token.long(), probability, entropy
 
 
 def oracle_step(
@@ -91,7 +126,7 @@ def oracle_step(
     )
     size, masks = block_length or logits.shape[1], [] if mask_id is None else [mask_id]
 
-    def candidate(b, i):
+    def candidate(b, i, threshold, temperature, top_p, top_k):
         uniform, turn = random_numbers(seed, b, steps[b], offsets[b] + i)
         row = _without(logits[b, i], banned)
         cutoff = cutoff_of(_without(row, masks), temperature, top_p, top_k, tolerance)
@@ -110,8 +145,10 @@ def oracle_step(
 
     for b in range(len(logits)):
         masked = [i for i, t in enumerate(when[b].tolist()) if t < 0]
-        ranked = sorted(candidate(b, i) for i in masked if i // size == masked[0] // size)
-        count = max(ks[b], sum(group == 0 for group, *_ in ranked), threshold is not None)
+        own = list(_of_row(b, threshold, temperature, top_p, top_k))
+        ranked = sorted(candidate(b, i, *own) for i in masked if i // size == masked[0] // size)
+        has_threshold = own[0] is not None and own[0] <= 1
+        count = max(ks[b], sum(group == 0 for group, *_ in ranked), has_threshold)
         if 0 < count < len(ranked):
             before, after = ranked[count - 1][1], ranked[count][1]
             if abs(after - before) < 10 * tolerance * after:

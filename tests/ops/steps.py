@@ -49,6 +49,11 @@ def step(backend, *arguments, wanted=None, **settings):
     return tokens, when
 
 
+def one_or_each(rng, batch, values):
+    """One of `values` for the whole batch, or a tensor with one for each row."""
+    return rng.choice([rng.choice(values), torch.tensor(rng.choices(values, k=batch))])
+
+
 def random_case(rng, most_rows=3, most_positions=9, vocabs=(11, 300, 1025, 4100)):
     """Logits, and the arguments of `step` that every kind of step takes."""
     batch, length = rng.randint(1, most_rows), rng.randint(1, most_positions)
@@ -63,7 +68,7 @@ def random_case(rng, most_rows=3, most_positions=9, vocabs=(11, 300, 1025, 4100)
         k=rng.choice([rng.randint(0, 4), torch.tensor(rng.choices(range(12), k=batch))]),
         now=rng.choice([3, torch.tensor(rng.choices(range(3, 99), k=batch))]),
         block_length=rng.choice([None, None, 1, 4, 5000]),
-        threshold=rng.choice([None, None, 0.3, 0.9]),
+        threshold=rng.choice([None, None, one_or_each(rng, batch, [0.3, 0.9])]),
         mask_id=rng.choice([None, mask_id, mask_id]),
         banned=ids[:cut],
         deferred=ids[cut:],

@@ -10,7 +10,7 @@ import torch
 
 from dllm_fast.ops.step import DTYPES, ORDERS
 from tests.ops.oracle import TooClose, cutoff_of, noise, random_numbers
-from tests.ops.steps import bit_tolerance, foresee, orders, random_case, run, step
+from tests.ops.steps import bit_tolerance, foresee, one_or_each, orders, random_case, run, step
 
 dtypes = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 
@@ -42,9 +42,9 @@ def random_settings(dtype, order, count):
         logits, arguments = random_case(rng, 2, 5, vocabs=(11, 300, 1025, 8200))
         seeds = torch.tensor([rng.randint(-(2**63), 2**63 - 1) for _ in logits])
         arguments |= dict(
-            temperature=rng.choice([0, 0.3, 0.7, 1, 2]),
-            top_p=rng.choice([None, None, 0.4, 0.95]),
-            top_k=rng.choice([None, None, 2, 7, 200]),
+            temperature=one_or_each(rng, len(logits), [0.0, 0.3, 0.7, 1.0, 2.0]),
+            top_p=rng.choice([None, one_or_each(rng, len(logits), [1.0, 0.4, 0.95])]),
+            top_k=rng.choice([None, one_or_each(rng, len(logits), [2, 7, 200])]),
             rank_tempered=rng.random() < 0.5,
             seed=rng.choice([rng.getrandbits(63), seeds]),
             offset=rng.choice([0, 17, 9 * torch.arange(1, len(logits) + 1)]),
@@ -63,6 +63,25 @@ def random_settings(dtype, order, count):
 def test_random_settings_match_float64(backend, dtype, order):
     for logits, settings, wanted in random_settings(dtype, order, 2 if backend.emulated else 30):
         step(backend, logits, order=order, wanted=wanted, **settings)
+
+
+@orders
+def test_each_row_takes_the_step_that_its_own_settings_give_it_alone(backend, order):
+    """The rows are greedy with no commit, greedy, drawn, and only filtered."""
+    logits, seeds = 3 * noise(10, 4, 3, 300), torch.arange(4)
+    alone = [{}, dict(threshold=1), dict(temperature=2, top_p=0.9), dict(top_k=2, threshold=0.5)]
+    together = dict(
+        threshold=torch.tensor([math.inf, 1, 1.5, 0.5]),
+        temperature=torch.tensor([0, 0, 2.0, 0]),
+        top_p=torch.tensor([1, 1, 0.9, 1]),
+        top_k=torch.tensor([0, 300, 0, 2]),
+    )
+    k = torch.tensor([0, 0, 2, 0])
+    tokens, when = step(backend, logits, k=k, order=order, seed=seeds, **together)
+    assert (when == 0).sum(1).tolist() == [0, 1, 2, 3]
+    for b, settings in enumerate(alone):
+        own = run(backend, logits[[b]], k=k[[b]], order=order, seed=seeds[[b]], **settings)
+        assert own[0].equal(tokens[[b]])
 
 
 @functools.cache

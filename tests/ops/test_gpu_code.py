@@ -16,7 +16,7 @@ from dllm_fast.ops.step import DTYPES, ORDERS
 from tests.support import ROOT
 
 architectures = pytest.mark.parametrize("arch", [80, 90])
-KERNELS = dict(scan=18, draw=3, unmask=3, confidence=1, probability=3)
+KERNELS = dict(scan=18, draw=3, unmask=3, sample=1, probability=3)
 needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="no nvcc")
 
 
@@ -33,7 +33,7 @@ def assert_lean(name, code, atomic, wide_load):
 
 def census(names):
     return collections.Counter(
-        re.search("(scan|draw|unmask|confidence|probability)_k", n)[1] for n in names
+        re.search("(scan|draw|unmask|sample|probability)_k", n)[1] for n in names
     )
 
 
@@ -47,12 +47,16 @@ def test_every_triton_specialisation(arch):
             tokens, when = torch.zeros(2, 2, 3, dtype=torch.int64)
             ops.confidence(logits, "triton")
             ops.log_probability(logits, tokens, "triton")
+            each = dict(temperature=torch.ones(2), top_p=torch.ones(2), top_k=torch.ones(2).long())
+            for settings in ({}, dict(entropy=True), dict(temperature=1, top_k_first=True), each):
+                ops.sample(logits, backend="triton", **settings)
             # Only guidance may cost a compilation of its own.
             for settings in (
                 {},
                 dict(k=torch.ones(2).long(), step=16, block_length=1, threshold=0.5, mask_id=16),
                 dict(temperature=1, top_k=1),
                 dict(top_p=0.5, seed=2**40, offset=1),
+                dict(threshold=torch.ones(2), **each),
                 dict(unconditional=logits, guidance=1),
             ):
                 ops.unmask_step(logits, tokens, when, order=order, backend="triton", **settings)

@@ -3,13 +3,15 @@
 import subprocess
 import sys
 
+import numpy
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from dllm_fast import ops
-from dllm_fast.ops import backends
-from tests.ops.oracle import noise, oracle_step
+from dllm_fast.ops import backends, reference
+from dllm_fast.ops.step import Rule, Samples, Sampling, Step
+from tests.ops.oracle import noise, oracle_sample, oracle_step
 from tests.support import gpu_backends, needs_cuda, needs_gpu
 
 
@@ -36,14 +38,17 @@ def test_opcheck(target):
     name, device = target
     logits, tokens, when = fresh(device)
     step = logits, tokens, when, torch.zeros(2, 6, device=device), tokens[:, 0] - 3, 0, None, 4
-    rule = "margin", 4, 0.9, 5, [1], [2], name
-    greedy = 0.0, 1.0, 0, False, None, 0, None, 0, None, 0.0
-    sampling = 0.7, 0.9, 50, True, tokens[:, 0] + 1, 0, tokens[:, 1] + 2, 0, logits.flip(1), 1.5
+    rule = "margin", 4, None, 0.9, 5, [1], [2], name
+    greedy = None, 0.0, None, 1.0, None, 0, None, 0, None, 0
+    shares, counts = torch.tensor([0.7, 0.9], device=device), tokens[:, 0] + 1
+    each_row = shares, 0.0, shares, 0.0, counts, 0, counts, 0, counts, 0
     for op, arguments in (
         ("confidence", (logits, name)),
         ("log_probability", (logits, tokens, name)),
-        ("unmask_step", (*step, *rule, *greedy)),
-        ("unmask_step", (*step, *rule, *sampling)),
+        ("sample", (logits, False, name, False, None, 0, *greedy)),
+        ("sample", (logits, True, name, True, counts, 0, *each_row)),
+        ("unmask_step", (*step, *rule, False, None, 0.0, *greedy)),
+        ("unmask_step", (*step, *rule, True, logits.flip(1), 1.5, *each_row)),
     ):
         verdicts = torch.library.opcheck(getattr(torch.ops.dllm_fast, op), arguments)
         assert set(verdicts.values()) == {"SUCCESS"}
@@ -54,18 +59,20 @@ def test_a_whole_graph_compiles_and_new_steps_do_not_recompile(target):
     name, device = target
     torch._dynamo.reset()
     counter = CompileCounterWithBackend("inductor")
-    settings = dict(mask_id=5, temperature=0.7, top_k=9, seed=1)
+    settings = dict(temperature=torch.tensor([0.7, 0], device=device), top_k=9, seed=1)
 
     @torch.compile(fullgraph=True, backend=counter)
     def step(logits, tokens, when, now):
-        trace = ops.unmask_step(logits, tokens, when, 1, now, backend=name, **settings)
+        trace = ops.unmask_step(logits, tokens, when, 1, now, mask_id=5, backend=name, **settings)
+        drawn = ops.sample(logits, step=now, entropy=True, backend=name, **settings).token
         confidence, best = ops.confidence(logits, name)
-        return trace, confidence, ops.log_probability(logits, best, name).exp()
+        return drawn, trace, confidence, ops.log_probability(logits, best, name).exp()
 
     logits, tokens, when = fresh(device)
     for now in range(6):
-        wanted = oracle_step(logits, tokens, when, 1, now, **settings)
-        trace, *others = step(logits, tokens, when, now)
+        wanted = oracle_step(logits, tokens, when, 1, now, mask_id=5, **settings)
+        drawn, trace, *others = step(logits, tokens, when, now)
+        assert drawn.cpu().equal(oracle_sample(logits, step=now, **settings)[0])
         assert (tokens.tolist(), when.tolist()) == (wanted[0].tolist(), wanted[1].tolist())
         torch.testing.assert_close(others, [trace, trace])
     assert counter.frame_count <= 2  # the first step's number is a constant, later ones a symbol
@@ -90,6 +97,32 @@ def test_a_cuda_graph_replays_a_whole_decode(name, settings):
 
 
 @gpu_backends
+def test_a_cuda_graph_samples_with_the_settings_of_each_replay(name):
+    logits, temperature = fresh("cuda")[0], torch.zeros(2, device="cuda")
+    ops.sample(logits, temperature, seed=1, backend=name)  # Triton compiles here
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        token = ops.sample(logits, temperature, seed=1, backend=name).token
+    for values in ([0, 2.0], [0.7, 0]):
+        temperature.copy_(torch.tensor(values))
+        graph.replay()
+        assert token.cpu().equal(oracle_sample(logits, temperature, seed=1)[0])
+
+
+def test_the_reference_reads_no_tensor_on_the_host():
+    """A tensor on "meta" has no values, so whatever would wait for a device fails here."""
+    logits, tokens, when = fresh("meta")
+    reals, ints = logits[:, 0, 0], torch.ones(2, dtype=torch.int64, device="meta")
+    sampling = Sampling(reals, reals, ints, True, ints, ints, top_k_first=True)
+    out = Samples(tokens, logits[..., 1], logits[..., 2])
+    reference.sample(logits, sampling, ints, out)
+    rule = Rule(threshold=reals)
+    reference.unmask_step(logits, Step(tokens, when, out.probability, ints, ints, rule, sampling))
+    with pytest.raises(RuntimeError, match="meta"):
+        bool(reals[0] > 0)
+
+
+@gpu_backends
 def test_work_is_queued_on_the_tensors_device_and_current_stream(name):
     device = torch.device("cuda", torch.cuda.device_count() - 1)
     source, stream = fresh(device)[0], torch.cuda.Stream(device)
@@ -109,9 +142,46 @@ def test_the_cpu_kernel_allocates_nothing_of_vocabulary_size():
     with torch.profiler.profile(profile_memory=True) as profile:
         ops.confidence(logits)
         ops.log_probability(logits, tokens + 1)
+        ops.sample(logits, entropy=True, **sampling)
         ops.unmask_step(logits, tokens, when)
         ops.unmask_step(logits, tokens, when, unconditional=logits, guidance=1, **sampling)
     assert 0 < max(event.cpu_memory_usage for event in profile.events()) < 1000
+
+
+BAD_SAMPLING = [
+    (dict(step=-1), "step must be"),
+    (dict(step=torch.tensor([0, -1])), "step must be at least 0"),
+    (dict(temperature=-1), "temperature"),
+    (dict(temperature=torch.tensor([1, torch.nan])), "temperature must be finite.*row 1 has nan"),
+    (dict(temperature=torch.ones(2, 1)), r"temperature must be a \[2\] .* got \[2, 1\]"),
+    (dict(temperature=[0.5, 1]), r"temperature must be a \[2\] torch.float32 tensor.*got list"),
+    (dict(temperature=numpy.ones(2)), "temperature must be a finite number.*got array"),
+    (dict(top_p=0), "top_p"),
+    (dict(top_p=torch.tensor([0, 0.5])), "top_p must be above 0.*row 0 has 0"),
+    (dict(top_p=torch.ones(2).double()), "top_p must be .*float32 .* got .*float64"),
+    (dict(top_k=0), "top_k"),
+    (dict(top_k=torch.tensor([5, -1])), "top_k must be at least 0, where 0 keeps every token"),
+    (dict(seed=2**63), "seed must be"),
+    (dict(seed=torch.zeros(2)), r"seed must be a \[2\] torch.int64"),
+    (dict(offset=-1), "offset"),
+    (dict(offset=torch.tensor([0, -1])), "offset must be at least 0"),
+    (dict(offset=torch.zeros(3).long()), r"offset must be a \[2\]"),
+    (dict(backend="gpu"), "unknown backend 'gpu'"),
+    (dict(backend="triton"), "needs CUDA tensors"),
+]
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        *BAD_SAMPLING,
+        (dict(logits=torch.zeros(9)), r"\[B, G, V\] or \[B, V\], got \[9\]"),
+        (dict(entropy="no"), "entropy must be True or False"),
+    ],
+)
+def test_bad_arguments_of_sample_are_named(change, cause):
+    with pytest.raises(ValueError, match=cause):
+        ops.sample(**dict(logits=fresh("cpu")[0]) | change)
 
 
 @pytest.mark.parametrize(
@@ -133,22 +203,12 @@ def test_the_cpu_kernel_allocates_nothing_of_vocabulary_size():
         (dict(mask_id=300), "mask_id"),
         (dict(banned=range(4), deferred=range(4, 9)), "at most 8"),
         (dict(mask_id=1, banned=[1]), "must differ"),
-        (dict(step=-1), "step must be"),
-        (dict(step=torch.tensor([0, -1])), "step must be at least 0"),
-        (dict(temperature=-1), "temperature"),
-        (dict(top_p=0), "top_p"),
-        (dict(top_k=0), "top_k"),
+        (dict(threshold=torch.tensor([0.5, -1])), "threshold must be at least 0; row 1 has -1"),
         (dict(rank_tempered="yes"), "rank_tempered"),
-        (dict(seed=2**63), "seed must be"),
-        (dict(seed=torch.zeros(2)), r"seed must be a \[2\] torch.int64"),
-        (dict(offset=-1), "offset"),
-        (dict(offset=torch.tensor([0, -1])), "offset must be at least 0"),
-        (dict(offset=torch.zeros(3).long()), r"offset must be a \[2\]"),
+        *BAD_SAMPLING,
         (dict(guidance=float("inf")), "guidance"),
         (dict(guidance=1), "unconditional must be a .* got NoneType"),
         (dict(guidance=1, unconditional=torch.zeros(2, 6, 300).half()), "unconditional.*float16"),
-        (dict(backend="gpu"), "unknown backend 'gpu'"),
-        (dict(backend="triton"), "needs CUDA tensors"),
     ],
 )
 def test_bad_arguments_are_named(change, cause):
@@ -206,11 +266,15 @@ def test_a_tensor_whose_storage_was_freed_is_refused(name):
         ops.unmask_step(guidance=1, **arguments)
 
 
-def test_confidence_refuses_freed_storage_too():
-    logits = torch.zeros(3, 9)
+def test_the_other_ops_refuse_freed_storage_too():
+    logits, temperature = torch.zeros(3, 9), torch.ones(3)
+    temperature.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match=r"temperature has shape .* freed or resized"):
+        ops.sample(logits, temperature)
     logits.untyped_storage().resize_(0)
-    with pytest.raises(ValueError, match=r"logits has shape .* freed or resized"):
-        ops.confidence(logits)
+    for op in (ops.confidence, ops.sample):
+        with pytest.raises(ValueError, match=r"logits has shape .* freed or resized"):
+            op(logits)
 
 
 @pytest.mark.parametrize("output", range(3), ids=["tokens", "unmask_step", "trace"])
@@ -230,11 +294,14 @@ def test_inference_tensors_are_welcome():
     assert (when == 0).sum() == 2
 
 
-def test_without_a_seed_torchs_generator_decides():
+@pytest.mark.parametrize("op", ["sample", "unmask_step"])
+def test_without_a_seed_torchs_generator_decides(op):
     def draw(seed=None):
         logits, tokens, when = fresh("cpu")
         if seed is not None:
             torch.manual_seed(seed)
+        if op == "sample":
+            return ops.sample(logits, torch.tensor([2.0, 0])).token.tolist()
         ops.unmask_step(logits, tokens, when, 6, temperature=2)
         return tokens.tolist()
 

@@ -15,18 +15,21 @@ from dllm_fast.ops.triton_kernels.finish import (
     noise_of,
     open_block,
     ordinal,
-    passes,
     per_row,
+    probability_of,
 )
 from dllm_fast.ops.triton_kernels.scan import (
-    CHOICE_PLANE,
     CONFIDENCE,
+    DOUBT_PLANE,
     ENTROPY,
     GUIDED_PLANE,
     INF,
     LOWEST,
     MARGIN,
     MAX_SPLITS,
+    PROBABILITY_PLANE,
+    RANK_PLANE,
+    TOKEN_PLANE,
     Ids,
     Kernel,
     Row,
@@ -96,11 +99,13 @@ def _add(tally: "tuple[tensor, tensor]", x: tensor, weights: tensor) -> "tuple[t
 
 
 @triton.jit
-def _bisect(row: "Row", held: "Ids", softmax: "Softmax", goal: tensor, COUNT: constexpr) -> tensor:
+def _bisect(
+    row: "Row", held: "Ids", softmax: "Softmax", goal: tensor, floor: tensor, COUNT: constexpr
+) -> tensor:
     """Return the cut-off of top-k if COUNT is set, and otherwise the cut-off of top-p.
 
     This is the greatest logit, from the softmax's cut-off to its origin, such that the logits at or
-    above it number more than `goal`, or hold more than that share of the mass.
+    above it number more than `goal`, or hold more than that share of the mass from `floor` up.
 
     A pass weighs the row above seven pivots, and keeps an eighth of the bracket of ordinals. Most
     ordinals lie near 0, so a wide bracket is at first cut evenly by value, within 16 of its top.
@@ -128,7 +133,7 @@ def _bisect(row: "Row", held: "Ids", softmax: "Softmax", goal: tensor, COUNT: co
             weights = 1.0 if COUNT else exp((x - origin) * scale)
             tallies = [_add(tally, x, weights) for tally in tallies]
             if not COUNT:
-                total += _by_thread(weights)
+                total = _add((floor, total), x, weights)[1]
         target = goal if COUNT else goal * tl.sum(total, 0)
         for j in tl.static_range(len(ways)):
             key, enough = _key_of(tallies[j][0], zero_bits), tl.sum(tallies[j][1], 0) > target
@@ -185,7 +190,13 @@ def _find(row: "Row", held: "Ids", softmax: "Softmax", piece: tensor, target: te
 
 @triton.jit
 def _cutoff(
-    row: "Row", banned: "Ids", allowed: "Summary", scale: tensor, top_p: tensor, top_k: tensor
+    row: "Row",
+    banned: "Ids",
+    allowed: "Summary",
+    scale: tensor,
+    top_p: tensor,
+    top_k: tensor,
+    top_k_first: tensor,
 ) -> tensor:
     """Return the least logit that top-k and top-p keep."""
     peak, _, tail, second = allowed
@@ -195,9 +206,10 @@ def _cutoff(
     if not ((top_p < 1) & (scale >= 1) & (top_p * most < 1)):
         cutoff = tl.full([], -INF, tl.float32)
         if top_k > 0:
-            cutoff = _bisect(row, banned, (peak, 1.0, cutoff), top_k - 0.5, True)
+            cutoff = _bisect(row, banned, (peak, 1.0, cutoff), top_k - 0.5, cutoff, True)
         if top_p < 1:
-            cutoff = _bisect(row, banned, (peak, scale, cutoff), top_p, False)
+            floor = tl.where(top_k_first != 0, cutoff, -INF)
+            cutoff = _bisect(row, banned, (peak, scale, cutoff), top_p, floor, False)
     return cutoff
 
 
@@ -215,8 +227,10 @@ def _token(
 
 
 @triton.jit
-def _rank(others: "Summary", lead: tensor, threshold: tensor, order: tensor) -> tensor:
-    """Return the rank of a position whose token was drawn.
+def _judge(
+    others: "Summary", lead: tensor, threshold: tensor, order: tensor
+) -> "tuple[tensor, tensor, tensor]":
+    """Return the rank, the token's probability and the doubt of a position whose token was drawn.
 
     `others` summarises all but the best token, whose logit is taken as 0. `lead` is the drawn
     token's logit on that scale.
@@ -224,12 +238,13 @@ def _rank(others: "Summary", lead: tensor, threshold: tensor, order: tensor) -> 
     ranked = merge(single(tl.zeros_like(lead), tl.full([], 0, tl.int32), order), others, order)
     # Margin and entropy describe the row, whichever token was drawn.
     doubt = doubt_of(ranked, tl.where(order == CONFIDENCE, lead, 0.0) - ranked[0], order)
+    key, probability = doubt, probability_of(ranked, lead - ranked[0])
     if not doubt > 1e-30:  # its logarithm takes over, which is negative and so keeps the order
         peak, _, tail, extra = others
         factor = tl.where(order == MARGIN, 2.0, 1.0) + tail
         factor = tl.where(order == ENTROPY, factor * (1 - peak) - extra, factor)
-        doubt = tl.where(peak == -INF, peak, peak + tl.log(factor))
-    return tl.where(passes(ranked, lead - ranked[0], threshold), PASSED, ordinal(doubt))
+        key = tl.where(peak == -INF, peak, peak + tl.log(factor))
+    return tl.where(probability >= threshold, PASSED, ordinal(key)), probability, doubt
 
 
 @Kernel
@@ -256,6 +271,8 @@ def draw_kernel(
     deferred: tl.int32,
     order: tl.int32,
     block_length: tl.int32,
+    thresholds: tensor,
+    thresholds_stride: tl.int64,
     threshold: tl.float32,
     guided: tl.int32,
     splits: tl.int32,
@@ -271,26 +288,47 @@ def draw_kernel(
     offsets: tensor,
     offsets_stride: tl.int64,
     offset: tl.int64,
-    tempered: tl.int32,  # whether the token is drawn, or only the filters apply
-    scale: tl.float32,
-    rank_scale: tl.float32,
+    temperatures: tensor,
+    temperatures_stride: tl.int64,
+    temperature: tl.float32,
+    top_ps: tensor,
+    top_ps_stride: tl.int64,
     top_p: tl.float32,
-    top_k: tl.int32,
+    top_ks: tensor,
+    top_ks_stride: tl.int64,
+    top_k: tl.int64,
+    rank_tempered: tl.int32,
+    top_k_first: tl.int32,
+    commits: tl.int32,  # 1 for `unmask_step`, and 0 for `sample`
     SLOTS: constexpr,
 ) -> None:
     """Draw the token of one position in each program of a (rows) grid.
 
-    A program returns at once unless its position may be committed.
+    In `unmask_step`, a program returns at once unless its position may be committed.
     """
     b, position = place_of(length)
-    unmask_step += b * unmask_b
-    if tl.load(unmask_step + position * unmask_g) >= 0:
-        return
-    if position >= open_block(unmask_step, unmask_g, length, block_length, 512)[1]:
-        return
+    if commits:
+        own_steps = unmask_step + b * unmask_b
+        if tl.load(own_steps + position * unmask_g) >= 0:
+            return
+        if position >= open_block(own_steps, unmask_g, length, block_length, 512)[1]:
+            return
+
+    temperature = per_row((temperatures, temperatures_stride, temperature), b)
+    tempered = temperature > 0
+    scale = tl.where(tempered, tl.div_rn(1.0, tl.clamp(temperature, 1e-30, 1e30)), 1.0)
+    rank_scale = tl.where(rank_tempered != 0, scale, 1.0)
+    filtered = tempered | (commits != 0)  # a greedy row of `sample` ignores the filters
+    top_p = tl.where(filtered, per_row((top_ps, top_ps_stride, top_p), b), 1.0)
+    top_k = per_row((top_ks, top_ks_stride, top_k), b)
+    top_k = tl.where(filtered & (top_k > 0) & (top_k < vocab), top_k, 0).to(tl.int32)
 
     rows, split = tl.num_programs(0).to(tl.int64), tl.arange(0, MAX_SPLITS)
     workspace += tl.program_id(0)
+    # A greedy row among drawn ones is not read again, except for an entropy, which the scan lacks.
+    if not (tempered | (top_p < 1) | (top_k > 0) | (order == ENTROPY)):
+        tl.store(workspace + TOKEN_PLANE * rows, -1)  # the finish then takes the best token
+        return
     scanned = load_merged(
         workspace + guided * GUIDED_PLANE * rows, split, split < splits, rows, MARGIN
     )
@@ -311,7 +349,7 @@ def draw_kernel(
             allowed = merge(allowed, single(gather(row, held[i], True), held[i], MARGIN), MARGIN)
     if not (tl.abs(allowed[0]) < INF) & (allowed[2] == allowed[2]):
         return  # there is no softmax, which the finish sees for itself
-    cutoff = _cutoff(row, banned, allowed, scale, top_p, top_k)
+    cutoff = _cutoff(row, banned, allowed, scale, top_p, top_k, top_k_first)
 
     # The best token is set apart, and the others are weighed relative to the runner-up. Their sums
     # then keep all their digits, however far ahead the best token is.
@@ -339,6 +377,10 @@ def draw_kernel(
     mask = gather(row, mask_id, mask_id >= 0)
     mask = tl.where(mask >= cutoff, tl.minimum((mask - best) * rank_scale, -LOWEST), -INF)
     others = merge(others, single(mask, tl.full([], 2, tl.int32), order), order)
-    rank = _rank(others, (gather(row, token, True) - best) * rank_scale, threshold, order)
-    tl.store(workspace + CHOICE_PLANE * rows, tl.where(is_seen(token, vocab, held), rank, LAST))
-    tl.store(workspace + (CHOICE_PLANE + 1) * rows, token)
+    lead = (gather(row, token, True) - best) * rank_scale
+    threshold = per_row((thresholds, thresholds_stride, threshold), b)
+    rank, probability, doubt = _judge(others, lead, threshold, order)
+    tl.store(workspace + RANK_PLANE * rows, tl.where(is_seen(token, vocab, held), rank, LAST))
+    tl.store(workspace + TOKEN_PLANE * rows, token)
+    tl.store(workspace + PROBABILITY_PLANE * rows, probability.to(tl.int32, bitcast=True))
+    tl.store(workspace + DOUBT_PLANE * rows, doubt.to(tl.int32, bitcast=True))

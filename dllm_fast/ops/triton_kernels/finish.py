@@ -8,15 +8,18 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from dllm_fast.ops.triton_kernels.scan import (
-    CHOICE_PLANE,
     CONFIDENCE,
+    DOUBT_PLANE,
     ENTROPY,
     GUIDED_PLANE,
     INF,
     LOWEST,
     MARGIN,
     MAX_SPLITS,
+    PROBABILITY_PLANE,
     RANDOM,
+    RANK_PLANE,
+    TOKEN_PLANE,
     Ids,
     Kernel,
     Row,
@@ -34,7 +37,7 @@ from dllm_fast.ops.triton_kernels.scan import (
 # values, which lie beyond every float's ordinal.
 PASSED, LAST, INELIGIBLE = constexpr(-(2**31)), constexpr(2**31 - 2), constexpr(2**31 - 1)
 
-# An integer for each row, as (pointer, stride, value). A value of -1 says to read the pointer.
+# A number for each row, as (pointer, stride, value). A value of -1 says to read the pointer.
 PerRow = tuple[tensor, tensor, tensor]
 
 
@@ -78,8 +81,8 @@ def doubt_of(row: "Summary", lead: tensor, order: tensor) -> tensor:
 
 
 @triton.jit
-def passes(row: "Summary", lead: tensor, threshold: tensor) -> tensor:
-    return tl.div_rn(exp(lead), 1 + row[2]) >= threshold
+def probability_of(row: "Summary", lead: tensor) -> tensor:
+    return tl.div_rn(exp(lead), 1 + row[2])
 
 
 @triton.jit
@@ -127,16 +130,33 @@ def _scanned(
 
 
 @Kernel
-def confidence_kernel(
-    workspace: tensor, confidence: tensor, token: tensor, rows: tl.int64, splits: tl.int32
+def sample_kernel(
+    workspace: tensor,
+    tokens: tensor,
+    probabilities: tensor,
+    entropies: tensor,
+    rows: tl.int64,
+    splits: tl.int32,
+    order: tl.int32,  # ENTROPY if the entropy is wanted
+    drawn: tl.int32,  # whether the draw has left its choices in the workspace
 ) -> None:
-    """Write each row's confidence and best token. The grid is (rows / POSITIONS)."""
+    """Write the results of `sample`. The grid is (rows / POSITIONS)."""
     row = tl.program_id(0).to(tl.int64) * POSITIONS + tl.arange(0, POSITIONS)
     valid = row < rows
-    summary = _scanned(workspace + row, valid, rows, splits, CONFIDENCE)
-    value = confidence_of(summary)
-    tl.store(confidence + row, value, mask=valid)
-    tl.store(token + row, tl.where(value == value, summary[1], 0), mask=valid)
+    summary = _scanned(workspace + row, valid, rows, splits, tl.where(drawn != 0, MARGIN, order))
+    token, probability = summary[1], confidence_of(summary)
+    entropy = doubt_of(summary, 0.0, ENTROPY)
+    has_softmax = probability == probability
+    if drawn:
+        choice = tl.load(workspace + TOKEN_PLANE * rows + row, mask=valid & has_softmax, other=-1)
+        has_draw, floats = choice >= 0, (workspace + row).to(tl.pointer_type(tl.float32))
+        token = tl.where(has_draw, choice, token)
+        probability = tl.load(floats + PROBABILITY_PLANE * rows, mask=has_draw, other=probability)
+        entropy = tl.load(floats + DOUBT_PLANE * rows, mask=has_draw, other=entropy)
+    tl.store(tokens + row, tl.where(has_softmax, token, 0), mask=valid)
+    tl.store(probabilities + row, probability, mask=valid)
+    if order == ENTROPY:
+        tl.store(entropies + row, tl.where(has_softmax, entropy, probability), mask=valid)
 
 
 @Kernel
@@ -191,7 +211,8 @@ def _greedy_decision(
             best, token = tl.where(takes, entry[0], best), tl.where(takes, entry[1], token)
 
     lead = scanned[0] - tl.maximum(ranked[0], LOWEST)
-    rank = tl.where(passes(ranked, lead, threshold), PASSED, ordinal(doubt_of(ranked, lead, order)))
+    passed = probability_of(ranked, lead) >= threshold
+    rank = tl.where(passed, PASSED, ordinal(doubt_of(ranked, lead, order)))
     confidence = confidence_of(whole)
     token = tl.where((confidence == confidence) & (best > -INF), token, -1)
     return confidence, token, tl.where(token == scanned[1], rank, LAST)
@@ -245,6 +266,8 @@ def unmask_kernel(
     deferred: tl.int32,  # how many of id0..7 are deferred; the rest are banned
     order: tl.int32,
     block_length: tl.int32,
+    thresholds: tensor,
+    thresholds_stride: tl.int64,
     threshold: tl.float32,
     guided: tl.int32,
     splits: tl.int32,
@@ -275,10 +298,11 @@ def unmask_kernel(
 ) -> None:
     """Rank the positions of one row of the batch, and commit the best. The grid is (B)."""
     b, rows = tl.program_id(0).to(tl.int64), tl.num_programs(0).to(tl.int64) * length
+    threshold = per_row((thresholds, thresholds_stride, threshold), b)
     count = tl.maximum(per_row((ks, ks_stride, k), b), tl.where(threshold <= 1, 1, 0))
     now = tl.maximum(per_row((steps, steps_stride, step), b), 0)
     workspace += b * length
-    ranks, choices = workspace + CHOICE_PLANE * rows, workspace + (CHOICE_PLANE + 1) * rows
+    ranks, choices = workspace + RANK_PLANE * rows, workspace + TOKEN_PLANE * rows
     unmask_step += b * unmask_b
     start, end = open_block(unmask_step, unmask_g, length, block_length, POSITIONS)
     held = (mask_id, id0, id1, id2, id3, id4, id5, id6, id7)[: 1 + SLOTS]
@@ -292,7 +316,7 @@ def unmask_kernel(
         own_order = tl.where(guided != 0, CONFIDENCE, scan_order)
         scanned = _scanned(workspace + i, valid, rows, splits, own_order)
         confidence, token, rank = _greedy_decision(
-            scanned, (own, own, weight, False, vocab), valid, held, deferred, threshold, own_order
+            scanned, (own, own, weight, False, vocab), valid, held, deferred, threshold, order
         )
         if guided:
             unconditional_row = unconditional + b * unconditional_b + i * unconditional_g
@@ -308,9 +332,9 @@ def unmask_kernel(
             )
             confidence = tl.where(eligible & (mixed != mixed), mixed, confidence)
         if drawn:
-            has_draw = eligible & (token >= 0)
-            rank = tl.load(ranks + i, mask=has_draw, other=LAST)
-            token = tl.load(choices + i, mask=has_draw, other=-1)
+            choice = tl.load(choices + i, mask=eligible & (token >= 0), other=-1)
+            rank = tl.load(ranks + i, mask=choice >= 0, other=rank)
+            token = tl.where(choice >= 0, choice, token)
         if order == RANDOM:
             place = per_row((offsets, offsets_stride, offset), b) + i
             random_rank = noise_of((seeds, seeds_stride, seed), b, now, place) & 0x3FFFFFFF

@@ -19,12 +19,14 @@ LOWEST = constexpr(-3.4028234663852886e38)
 NO_INDEX = constexpr(2**31 - 1)
 
 # The workspace is [PLANES, rows] of 32-bit words. Its planes are the FIELDS of each piece's
-# summary, those again for the guided row, and then each position's rank and token.
+# summary, those again for the guided row, and then each position's choice.
 FIELDS = constexpr(4)
 MAX_SPLITS = constexpr(8)
 GUIDED_PLANE = constexpr(FIELDS.value * MAX_SPLITS.value)
-CHOICE_PLANE = constexpr(2 * GUIDED_PLANE.value)
-PLANES = CHOICE_PLANE.value + 2
+RANK_PLANE, TOKEN_PLANE, PROBABILITY_PLANE, DOUBT_PLANE = (
+    constexpr(2 * GUIDED_PLANE.value + i) for i in range(4)
+)
+PLANES = DOUBT_PLANE.value + 1
 
 # (max, index, tail, extra), where extra is the runner-up for the margin order and the weighted tail
 # for entropy. `order` is a constant in the scan, and a run-time value after it.

@@ -1,4 +1,4 @@
-// Fused confidence, likelihood and unmasking for masked-diffusion decoders.
+// Fused confidence, sampling, likelihood and unmasking for masked-diffusion decoders.
 //
 // The caller owns every buffer and checks every argument. Nothing here allocates or synchronises.
 // Strides count elements. `dllm_fast.ops` documents the same operations for Python.
@@ -45,6 +45,14 @@ struct PerRow {
   int64_t stride = 1;
 };
 
+// A setting with a value for each row of the batch, data[row * stride]. If `data` is null, all rows
+// share the plain setting of the same name.
+template <class T>
+struct Column {
+  const T* data = nullptr;
+  int64_t stride = 1;
+};
+
 // A token id, or -1 for none. This is a struct so that the entries which a short list such as
 // {4, 5} leaves out are none. As plain integers they would be token 0.
 struct OptionalId {
@@ -68,6 +76,7 @@ struct Rule {
   // position that predicts it goes last.
   OptionalId suppressed[kMaxSuppressed] = {};
   uint32_t deferred = 0;
+  Column<float> thresholds = {};
 };
 
 // How a position gets its token. By default a position takes its likeliest token.
@@ -86,6 +95,17 @@ struct Sampling {
   PerRow seed = {0};
   // Where the logits begin in the answer, if they cover only a window of it.
   PerRow offset = {0};
+  // Whether top_p is a share of what top_k keeps, as in diffusers, and not of the whole softmax.
+  bool top_k_first = false;
+  Column<float> temperatures = {}, top_ps = {};
+  Column<int64_t> top_ks = {};
+};
+
+// The results of `sample`, each a contiguous [batch, length] array.
+struct Samples {
+  int64_t* token;
+  float* probability;
+  float* entropy = nullptr;  // in nats; null if it is not wanted
 };
 
 // Classifier-free guidance. Tokens and the order of positions come from
@@ -108,11 +128,16 @@ struct Step {
   Guidance guidance = {};
 };
 
-// The namespaces `cpu` and `cuda` have the same three operations.
+// The namespaces `cpu` and `cuda` have the same four operations.
 //
 // `confidence` writes each position's largest probability and its token to two contiguous
 // [batch, length] arrays. A position whose logits hold a NaN, a +inf or nothing but -inf has no
 // softmax, and gets confidence NaN and token 0.
+//
+// `sample` picks each position's token, with the random numbers that `unmask_step` has at `step`.
+// The probability and the entropy are those of the softmax that the token is drawn from, whatever
+// `rank_tempered` says. A row at temperature 0 ignores the filters, and gets what `confidence`
+// gives. A position with no softmax gets token 0 and NaN.
 //
 // `log_probability` writes log p of `count` tokens at each position. `tokens` and `out` are
 // contiguous [batch, length, count]. A position with no softmax gets NaN, and so does an id outside
@@ -134,6 +159,9 @@ size_t workspace_bytes(int64_t batch, int64_t length);
 void confidence(const Logits& logits, float* confidence, int64_t* token, int threads,
                 Isa isa = best_isa());
 
+void sample(const Logits& logits, const Sampling& sampling, const PerRow& step, const Samples& out,
+            int threads, Isa isa = best_isa());
+
 void log_probability(const Logits& logits, const int64_t* tokens, int64_t count, float* out,
                      int threads, Isa isa = best_isa());
 
@@ -150,6 +178,9 @@ size_t workspace_bytes(int64_t batch, int64_t length);
 
 [[nodiscard]] const char* confidence(const Logits& logits, float* confidence, int64_t* token,
                                      void* workspace, CUstream_st* stream);
+
+[[nodiscard]] const char* sample(const Logits& logits, const Sampling& sampling, const PerRow& step,
+                                 const Samples& out, void* workspace, CUstream_st* stream);
 
 [[nodiscard]] const char* log_probability(const Logits& logits, const int64_t* tokens,
                                           int64_t count, float* out, void* workspace,
