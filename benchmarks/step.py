@@ -20,6 +20,7 @@ from dllm_fast import environment, ops
 from dllm_fast.ops.backends import get_backend
 
 LLADA_STEP = 5, 256, 126464
+LLADA2_STEP = 4, 32, 157184
 CPU_STEP = 5, 64, 126464
 SWEPT_WARPS, SWEPT_SPLITS = (1, 2, 4, 8), (2, 4, 8)
 
@@ -105,6 +106,16 @@ class Bench:
         noise = torch.randn(*shape, device=self.device, generator=self.generator)
         return noise.mul_(self.spread).bfloat16()
 
+    def one_likely_token(self) -> Tensor:
+        """Return the logits with one token at each position raised to a p of 0.6 to 0.99."""
+        rows, vocab = self.logits.shape[:2], self.logits.shape[2]
+        options: dict[str, Any] = dict(device=self.device, generator=self.generator)
+        odds = (0.6 + 0.39 * torch.rand(*rows, 1, **options)).logit()
+        likely = self.logits.float().logsumexp(-1, keepdim=True) + odds
+        return self.logits.scatter(
+            -1, torch.randint(vocab, (*rows, 1), **options), likely.bfloat16()
+        )
+
     def step(self, backend: str, **settings: Any) -> Work:
         settings |= dict(mask_id=self.logits.shape[2] - 128, trace=self.trace, seed=0)
         return partial(
@@ -145,6 +156,23 @@ def against_bandwidth(device: str, shape: Sequence[int]) -> Iterator[Figure]:
             target = 0.9 if bench.on_gpu and name in ("confidence", *orders) else None
             yield Figure(f"{backend}, {name}, microseconds", 1e6 * seconds)
             yield Figure(f"{backend}, {name}, share of the bandwidth", share, at_least=target)
+
+
+def sample_against_bandwidth(device: str, shape: Sequence[int]) -> Iterator[Figure]:
+    """`ops.sample`, greedy, and its time with the entropy over that of `ops.confidence`."""
+    bench = Bench(shape, device)
+    logits, bandwidth = bench.one_likely_token(), bench.bandwidth()
+    for backend in backends_on(device):
+        greedy = partial(ops.sample, logits, backend=backend)
+        works = {"greedy": greedy, "entropy": partial(greedy, entropy=True)}
+        works["confidence"] = partial(ops.confidence, logits, backend)
+        seconds = bench.seconds(works, 30)
+        share = logits.nbytes / seconds["greedy"] / bandwidth
+        target = 0.85 if bench.on_gpu else None
+        yield Figure(f"{backend}, greedy, share of the bandwidth", share, at_least=target)
+        ratio = seconds["entropy"] / seconds["confidence"]
+        name = f"{backend}, with the entropy, over ops.confidence"
+        yield Figure(name, ratio, at_most=1.3, seconds=seconds["entropy"])
 
 
 def against_rivals(device: str, shape: Sequence[int]) -> Iterator[Figure]:

@@ -9,6 +9,7 @@ import sys
 # Those of the extras and of `dev` that the code imports, and two that a GPU's image may lack.
 ABSENT = ["transformers", "msgspec", "torchao", "datasets", "math_verify", "lm_eval", "peft"]
 ABSENT += ["fastapi", "uvicorn", "prometheus_client", "openai", "openpyxl", "pyarrow", "matplotlib"]
+ABSENT += ["diffusers"]
 
 
 def main():
@@ -17,7 +18,7 @@ def main():
 
     from benchmarks.gpu_suite import DEFAULT, STAGES, toy
 
-    for admitted in (None, "transformers", "msgspec", "torchao"):
+    for admitted in (None, "transformers", "msgspec", "torchao", "diffusers"):
         sys.modules.pop(admitted, None)
         for stage in [x for x in STAGES if all(sys.modules.get(n, 1) for n in x.needs)]:
             STAGES.remove(stage)

@@ -9,6 +9,7 @@ from typing import Any
 
 import dllm_fast
 from dllm_fast import evaluation, harness, ops
+from dllm_fast.integrations import diffusers
 
 _SECTION = re.compile(r"^(\w+):\n((?:    .*\n?)+)", re.MULTILINE)
 _ENTRY = re.compile(r"^    (\w+): (.*(?:\n        .*)*)", re.MULTILINE)
@@ -51,7 +52,7 @@ def _members(kind: type) -> Iterator[str]:
 
 def page() -> str:
     parts = ["# API reference", "Generated from the docstrings by `make docs`."]
-    for module in (dllm_fast, ops, evaluation, harness):
+    for module in (dllm_fast, ops, diffusers, evaluation, harness):
         for name in sorted(module.__all__, key=lambda name: (name[0].isupper(), name)):
             if inspect.ismodule(value := getattr(module, name)):
                 continue
