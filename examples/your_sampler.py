@@ -14,7 +14,7 @@ x, answer, mask_id = (
     tokenizer.mask_token_id,
 )
 
-unmask_step = torch.full_like(x[:, answer], -1)
+unmask_step = torch.where(x[:, answer] == mask_id, -1, 0)  # only a -1 is ever overwritten
 with torch.no_grad():
     for step in range(2):
         logits = net(x).logits[:, answer]
