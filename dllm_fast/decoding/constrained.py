@@ -6,7 +6,7 @@ the matcher along them, so a pass whose proposals are allowed never computes a m
 
 import math
 from collections.abc import Iterator, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -106,6 +106,7 @@ class ConstrainedSequence(DecodeSequence):
         self._grammar, self._matcher = plan.grammar, Matcher(plan.grammar)
         self._cells = np.full((2, self._length), [[pool.mask_id], [-1]])
         self._reason: str | None = None  # why it has ended
+        self._stopped_in_text = False
         self._opening = 0  # tokens that are forced before the first pass
         self._proposals: list[int] = []  # of a pass that has not been read yet
         self._sure: list[bool] = []  # whether each of those passes the threshold
@@ -192,24 +193,39 @@ class ConstrainedSequence(DecodeSequence):
         if not self.masks_left:  # the final pass only scores
             self.progress += 1
             return
-        tokens, ending = self._matcher.tokens, self._plan.ending
-        if self._is_free() and ending.reached(tokens):
-            self._reason = "stop"
-        end = ending.end_ids[:1] if self._reason else ()
-        self._write([*tokens, *end][: self._length], launched.operands.step)
-        self.parses = bool(self._reason) and not self._is_free()
+        self._stop_in_free_text()
+        end = self._plan.ending.end_ids[:1] if self._reason else ()
+        self._write([*self._matcher.tokens, *end][: self._length], launched.operands.step)
         self.stopped = bool(self._reason and self.masks_left)
         self.progress = self._plan.total if self.stopped else self._length - self.masks_left
-        self._recorder.cut_off = not (self._reason or self.masks_left)
 
-    def _is_free(self) -> bool:
-        """Return whether the answer is plain text, given in place of an optional object."""
-        return self._grammar.shape.or_text and not self._matcher.text.lstrip().startswith("{")
+    def has_ended(self) -> bool:
+        return self._reason is not None
 
-    @property
+    def _stop_in_free_text(self) -> None:
+        """End the answer at a stop string in the free text that may precede a tool call."""
+        calls, ending = self._grammar.shape.calls, self._plan.ending
+        if calls and ending.stop and ending.reached(self._matcher.tokens):
+            text = self._matcher.text
+            free = calls.before_call(text)
+            if free == text or any(string in free for string in ending.stop):
+                self._reason, self._stopped_in_text = "stop", True
+
+    @cached_property
     def answer(self) -> Answer:
-        if self._is_free():
-            return super().answer
-        text, columns = self._matcher.text, range(len(self._matcher.tokens))
-        text = self._grammar.trimmed(text) if self._reason else text.strip()
-        return Answer(text, columns, self._reason or "length", {})
+        shape, text = self._grammar.shape, self._matcher.text
+        if self._stopped_in_text or (
+            shape.or_text and shape.calls and shape.calls.start(text) is None
+        ):
+            answer = self._plan.ending.read(self._cells[0].tolist())
+        else:
+            text = self._grammar.trimmed(text) if self._reason else text.strip()
+            answer = Answer(text, range(len(self._matcher.tokens)), self._reason or "length", {})
+        if shape.parse is None:
+            return answer
+        if answer.reason == "length":
+            return answer._replace(parse_error="the answer ran out of masks before it ended")
+        try:
+            return answer._replace(parsed=(shape.parse(answer.text),))
+        except ValueError as error:
+            return answer._replace(parse_error=str(error))

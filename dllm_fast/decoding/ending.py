@@ -24,10 +24,8 @@ class Answer(NamedTuple):
     columns: Sequence[int]  # the answer positions whose tokens spell the text
     reason: str  # why the answer ends: "eos", "stop" or "length"
     fields: dict[str, str]  # each blank's text
-
-    @property
-    def empty(self) -> bool:
-        return not any(self.fields.values() or [self.text])
+    parsed: tuple[Any, ...] = ()  # its value under a schema, alone in a tuple, since it may be None
+    parse_error: str | None = None  # why it has no such value
 
 
 @dataclass(frozen=True)

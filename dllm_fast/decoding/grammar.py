@@ -2,13 +2,12 @@
 
 An answer has two matchers. One reads the answer's tokens, and says which tokens may come next. The
 other reads the answer's bytes, and finds the bytes that are forced. llguidance can force tokens
-itself, but it has no bound on how many, and where a tokenizer normalizes the text it then allows
-only a token that it refuses.
+itself, but it knows no spelling, it has no bound on how many it forces, and where a tokenizer
+normalizes the text it then allows only a token that it refuses.
 """
 
 import functools
 import json
-import re
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -19,6 +18,8 @@ from numpy.typing import NDArray
 from dllm_fast.checks import SettingError
 from dllm_fast.decoding.ending import Ending
 from dllm_fast.decoding.shapes import AnswerShape, Mismatch
+from dllm_fast.decoding.spelling import SOLE_BYTE, Speller, Spelling, spelling_of
+from dllm_fast.decoding.vocabulary import byte_vocabulary, token_vocabulary
 from dllm_fast.extras import require
 from dllm_fast.models.tokens import decode
 
@@ -27,28 +28,6 @@ _SPARE_TOKENS = 8  # spelled beyond those that fit, since later bytes can change
 # Limits on one step. By llguidance's estimate they allow 15 ms in the lexer and 3 ms in the parser.
 LIMITS = {"step_lexer_fuel": 200_000, "step_max_items": 50_000, "verbose_errors": False}
 HEADER = '%llguidance {"no_forcing": true}\n'
-_SOLE_BYTE = {1 << byte: byte for byte in range(256)}  # each byte, by the mask that allows only it
-_NOISE = re.compile(
-    r"^at \d+\(\d+\): (failed to compile JSON schema: )?|\n +\d+ \|.*|<non-verbose/>", re.DOTALL
-)
-
-
-@functools.lru_cache(maxsize=4)
-def _vocabulary(tokenizer: Any, end_id: int) -> Any:
-    """Convert a tokenizer for llguidance. For 126,000 tokens this holds the GIL for seconds."""
-    convert = require("llguidance.hf", "schema").from_tokenizer
-    try:
-        return convert(tokenizer, eos_token=end_id)
-    except ValueError as error:
-        raise ValueError(
-            f"schema and regex can't use this model's tokenizer, a {type(tokenizer).__name__}: "
-            f"they need a fast one whose tokens spell bytes, as WordPiece's don't ({error!s:.100})"
-        ) from None
-
-
-@functools.cache
-def _byte_vocabulary() -> Any:
-    return require("llguidance", "schema").LLTokenizer("byte")
 
 
 def _matcher(vocabulary: Any, lark: str) -> Any:
@@ -76,15 +55,14 @@ class Grammar:
         end_ids: tuple[int, ...],
         stop: tuple[str, ...],
         lead: bool,
+        spelling: Spelling,
     ) -> None:
-        self.shape, self.vocabulary = shape, _vocabulary(tokenizer, end_ids[0])
+        self.shape, self.vocabulary = shape, token_vocabulary(tokenizer, end_ids[0])
         self.barred = {mask_id, *end_ids}  # the tokenizer may not mark these as special
-        self.by_token = _matcher(self.vocabulary, shape.lark(lead))
-        self.by_byte = _matcher(_byte_vocabulary(), shape.lark(lead))
-        self._exact = _matcher(_byte_vocabulary(), shape.lark(False)) if lead else self.by_byte
-        for matcher in (self._exact, self.by_token):  # a grammar that nothing matches fails here
-            matcher.compute_bitmask()
-            self.check(matcher)
+        self.spelling, self._lead = spelling, lead
+        self.by_token, self.by_byte = self._compile(shape)
+        if self.by_token.is_error():
+            self.by_token, self.by_byte = self.after_error(self.by_token)
         # End tokens, and tokens that open a stop string, end the value wherever it may end.
         self.enders = set(end_ids)
         if stop:
@@ -92,55 +70,103 @@ class Grammar:
             stops = _matcher(self.vocabulary, f"start: STOP\nSTOP: ({strings}) /(?s:.*)/")
             self.enders |= set(np.flatnonzero(_allowed(stops)).tolist()) - {mask_id}
 
-    def check(self, matcher: Any) -> None:
-        """Raise a `SettingError` if llguidance has put this matcher in its error state."""
-        if matcher.is_error():
-            cause = " ".join(_NOISE.sub("", matcher.get_error()).split())
-            if cause == "NoExtensionBias":
-                cause = "it leads to a point where no token matches"
-            setting = self.shape.setting
-            raise SettingError(setting, f"{setting} can't be enforced: {cause:.300}")
+    def _compile(self, shape: AnswerShape) -> tuple[Any, Any]:
+        """Return a matcher of tokens and one of bytes."""
+        lark = shape.lark(self._lead, {frozenset(keys): keys for keys in self.spelling.key_orders})
+        by_token = _matcher(self.vocabulary, lark)
+        by_token.compute_bitmask()  # a grammar that nothing matches fails here
+        return by_token, _matcher(byte_vocabulary(), lark)
 
-    def spells(self, token: int) -> bool:
-        """Return whether `token` spells any bytes, and is neither the mask nor an end token.
+    @functools.cached_property
+    def _looser(self) -> tuple[Any, Any] | None:
+        return self.shape.looser and self._compile(self.shape.looser)
+
+    def after_error(self, matcher: Any) -> tuple[Any, Any]:
+        """Return the matchers of a looser grammar, or if there is none raise for `matcher`."""
+        if self._looser is None:
+            raise self.error(matcher)
+        return self._looser
+
+    def error(self, matcher: Any) -> SettingError:
+        """Return our own account of why llguidance has put this matcher in its error state."""
+        theirs, setting = matcher.get_error().partition("\n")[0].lower(), self.shape.setting
+        if "noextension" in theirs:
+            cause = "it leads to a point where no token matches"
+        elif any(word in theirs for word in ("too ", "fuel", "limit", "max")):
+            cause = "it is too complex; simplify it"
+        else:
+            cause = "lookarounds, backreferences, inner anchors and (?a) are not supported"
+        return SettingError(setting, f"{setting} can't be enforced: {cause}")
+
+    def bytes_of(self, token: int) -> bytes:
+        """Return the bytes that `token` spells. The mask and the end tokens spell none.
 
         A head may have more rows than the tokenizer has tokens, and ids may have gaps.
         """
         known = token < self.vocabulary.vocab_size and token not in self.barred
-        return known and bool(self.vocabulary.decode_bytes([token]))
+        return self.vocabulary.decode_bytes([token]) if known else b""
+
+    @functools.cached_property
+    def _without_lead(self) -> Any:
+        """The matcher of a whole answer. Only to a pattern does a space at its start matter."""
+        if self._lead and self.shape.json is None:
+            return _matcher(byte_vocabulary(), self.shape.lark(False))
+        return self.by_byte
 
     def matches(self, text: str) -> bool:
-        matcher, spelled = self._exact.deep_copy(), list(text.encode())
+        """Return whether the grammar allows `text`, whatever the validator would say."""
+        matcher, spelled = self._without_lead.deep_copy(), list(text.encode())
         return matcher.try_consume_tokens(spelled) == len(spelled) and matcher.is_accepting()
 
     def warn_of_mismatches(self, outputs: Sequence[str]) -> None:
         for i, output in enumerate(outputs):
-            spellings = map(self.shape.respaced, {output, output.strip()})
-            if output and not any(map(self.matches, spellings)):
-                rule = ", whose keys an answer has in their order, and no others"
+            if output and (cause := _mismatch(self, output)) is not None:
                 warnings.warn(
                     f"example {i}'s output {output!r:.80} doesn't match the {self.shape.setting}"
-                    f"{rule if self.shape.parse and '{' in output else ''}; answers may suffer",
+                    f"{cause}; answers may suffer",
                     Mismatch,
                     stacklevel=1,
                 )
 
     def trimmed(self, text: str) -> str:
         """Strip a finished value as other answers are stripped, unless it would cease to match."""
+        if self.shape.json is not None:
+            return text.strip()
         shorter = (x for x in (text.strip(), text.removeprefix(" ")) if x != text)
         return next(filter(self.matches, shorter), text)
+
+
+@functools.lru_cache(maxsize=256)  # every query of a file asks again
+def _mismatch(grammar: Grammar, output: str) -> str | None:
+    """Return the end of a warning if no answer could be like `output`."""
+    if (parse := grammar.shape.parse) is None:
+        return None if grammar.matches(output) or grammar.matches(output.strip()) else ""
+    try:
+        parse(output)
+    except ValueError as error:
+        return f" ({error})"
+    rule = ", under which an answer has only the listed keys, in one order if all are required"
+    return None if grammar.matches(output.strip()) else rule
 
 
 _cached = functools.lru_cache(maxsize=64)(Grammar)
 
 
-def compiled(shape: AnswerShape, tokenizer: Any, ending: Ending, query: Sequence[int]) -> Grammar:
-    """Return the grammar. An answer may start with a space if `query` ends in visible text."""
+def compiled(
+    shape: AnswerShape, tokenizer: Any, ending: Ending, query: Sequence[int], outputs: Sequence[str]
+) -> Grammar:
+    """Return the grammar for a query, and for examples with these `outputs`.
+
+    An answer may start with a space if `query` ends in visible text.
+    """
     if tokenizer is None or not ending.end_ids:
         raise ValueError(f"{shape.setting} needs a model with a tokenizer and eos_ids")
     lead = bool(decode(tokenizer, query[-1:])[-1:].strip())
-    end_ids = (*ending.end_ids, *ending.marks)
-    return _cached(shape, tokenizer, ending.mask_id, end_ids, tuple(ending.stop), lead)
+    end_ids, spelling = (*ending.end_ids, *ending.marks), Spelling()
+    if shape.json is not None:
+        gaps, orders = spelling_of(tuple(outputs))
+        spelling = Spelling(gaps, frozenset(filter(shape.json.is_another_order, orders)))
+    return _cached(shape, tokenizer, ending.mask_id, end_ids, tuple(ending.stop), lead, spelling)
 
 
 class Matcher:
@@ -149,7 +175,13 @@ class Matcher:
     def __init__(self, grammar: Grammar) -> None:
         self._grammar, self._vocabulary = grammar, grammar.vocabulary
         self._by_token, self._by_byte = grammar.by_token.deep_copy(), grammar.by_byte.deep_copy()
+        self._is_loose = False
+        self._spelled = bytearray()  # the bytes of `tokens`
         self._ahead = b""  # forced bytes that `_by_byte` has read, and no token has spelled yet
+        # The speller reads the JSON, which in a reply that may call a tool begins with the call.
+        shape = grammar.shape
+        self._json_start = None if shape.json is None or shape.or_text else 0
+        self._speller = Speller(grammar.spelling)
         self.tokens: list[int] = []
 
     @property
@@ -166,15 +198,48 @@ class Matcher:
 
     def take(self, token: int) -> bool:
         """Append `token` if the grammar allows it, and return whether it did."""
-        wanted = [token] if self._grammar.spells(token) else []
-        taken = wanted[: self._by_token.try_consume_tokens(wanted)]
-        self._grammar.check(self._by_token)
-        spelled = self._vocabulary.decode_bytes(taken)
+        if not (spelled := self._grammar.bytes_of(token)):
+            return False
+        taken = self._by_token.try_consume_tokens([token])
+        if self._by_token.is_error():
+            self._loosen()
+            return self.take(token)
+        if not taken:
+            return False
+        if not (self._ahead.startswith(spelled) or spelled.startswith(self._ahead)):
+            self._by_byte.rollback(len(self._ahead))  # the model spells it another way
+            self._reread()
         if unread := spelled[len(self._ahead) :]:
-            self._by_byte.consume_tokens(list(unread))
+            self._read(unread)
         self._ahead = self._ahead[len(spelled) :]
-        self.tokens += taken
-        return bool(taken)
+        self._spelled += spelled
+        self.tokens.append(token)
+        if self._json_start is None and (calls := self._grammar.shape.calls) and b":" in spelled:
+            if (start := calls.start(text := self.text)) is not None:
+                self._json_start = len(text[:start].encode())
+                self._reread()
+        return True
+
+    def _read(self, data: bytes) -> None:
+        self._by_byte.consume_tokens(list(data))
+        if self._json_start is not None:
+            self._speller.read(data)
+
+    def _reread(self) -> None:
+        """Forget the forced bytes, and have the speller read the answer from its start."""
+        self._ahead, self._speller = b"", Speller(self._grammar.spelling)
+        if self._json_start is not None:
+            self._speller.read(self._spelled[self._json_start :])
+
+    def _loosen(self) -> None:
+        """Go on under a looser grammar, after llguidance has met a limit or a dead end."""
+        if self._is_loose:
+            raise self._grammar.error(self._by_token)
+        looser, self._is_loose = self._grammar.after_error(self._by_token), True
+        self._by_token, self._by_byte = (matcher.deep_copy() for matcher in looser)
+        self._by_token.consume_tokens(self.tokens)
+        self._by_byte.consume_tokens(list(self._spelled))
+        self._reread()
 
     def force(self, most: int, to_the_end: bool = True) -> Iterator[None]:
         """Append up to `most` forced tokens, but not the last if the next text may merge with it.
@@ -187,11 +252,14 @@ class Matcher:
         matcher = self._by_byte
         while len(self._ahead) < MOST_FORCED and not matcher.is_stopped() and not self._fills(most):
             yield
-            byte = _SOLE_BYTE.get(int.from_bytes(matcher.compute_bitmask(), "little"))
-            if byte is None:
+            allowed = int.from_bytes(matcher.compute_bitmask(), "little")
+            forced = SOLE_BYTE.get(allowed, b"")
+            if not forced and self._json_start is not None:
+                forced = self._speller.next_bytes(allowed, matcher)
+            if not forced:
                 break
-            matcher.consume_token(byte)
-            self._ahead += bytes([byte])
+            self._read(forced)
+            self._ahead += forced
         if not self._ahead:
             return
         if matcher.is_stopped():
@@ -200,8 +268,8 @@ class Matcher:
             tokens = self._vocabulary.tokenize_partial(self._ahead, self.tokens[-1:])[0]
         for token in tokens[:most]:
             yield
-            if not self.take(token):
-                return
+            if not (self._ahead.startswith(self._grammar.bytes_of(token)) and self.take(token)):
+                return  # the tokenizer has changed the text, or has no token for it
 
     def _fills(self, room: int) -> bool:
         """Return whether the forced bytes are known to spell more tokens than there is room for."""
@@ -213,7 +281,9 @@ class Matcher:
     def allowed(self, vocab: int) -> NDArray[np.bool_]:
         """Return a mask [vocab] of the tokens that `take` or `ends_at` would accept."""
         grammar, allowed = self._grammar, _allowed(self._by_token, vocab)
-        grammar.check(self._by_token)
+        if self._by_token.is_error():
+            self._loosen()
+            return self.allowed(vocab)
         allowed[[token for token in grammar.barred if token < vocab]] = False
         if self._by_token.is_accepting():
             allowed[[token for token in grammar.enders if token < vocab]] = True

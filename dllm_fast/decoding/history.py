@@ -9,6 +9,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from dllm_fast.decoding.flaws import Flaw
+
 Floats = NDArray[np.float64]
 
 
@@ -41,8 +43,7 @@ class History:
     masked_confidence: Floats | None = None  # [steps so far]; runs of version 1 have none
     answer_confidence: float | None = None  # known once the answer's end is
     stopped: bool = False
-    cut_off: bool = False  # it ran out of masks before its grammar let it end
-    empty: bool = False  # it has finished, and its answer has no text
+    flaw: Flaw | None = None  # known once the decode has finished
 
     @functools.cached_property
     def steps(self) -> Steps:
@@ -91,7 +92,7 @@ class TraceRecorder:
     def __init__(self, length: int, total: int, by_tokens: bool) -> None:
         self.total, self.by_tokens = total, by_tokens
         self.passes = self.steps = 0
-        self.stopped = self.cut_off = False
+        self.stopped = False
         self._unmask_step = np.full(length, -1)
         self._token_confidence = np.ones(length)
         self._means = np.empty((2, total))  # for each step: over the answer, and over its masks
@@ -136,14 +137,13 @@ class TraceRecorder:
             by_tokens=self.by_tokens,
             masked_confidence=masked_means,
             stopped=self.stopped,
-            cut_off=self.cut_off,
         )
 
-    def closed(self, columns: Sequence[int]) -> History:
+    def closed(self, columns: Sequence[int], flaw: Flaw | None) -> History:
         """Return a finished decode's history. Its answer is in `columns`, and scores 0 if empty."""
         history, confidence = self.history, 0.0
-        if columns:
+        if columns and flaw != "empty":
             means = self.trace.take(columns, 1).mean(1, dtype=np.float64)
             means = np.append(means, means[-1]) if self.stopped else means
             confidence = float(np.average(means, weights=history.steps.weight))
-        return dataclasses.replace(history, answer_confidence=confidence, empty=not columns)
+        return dataclasses.replace(history, answer_confidence=confidence, flaw=flaw)

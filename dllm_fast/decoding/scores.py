@@ -102,21 +102,6 @@ class RunningShortfall:
         return self.lost
 
 
-def penalty(empty: bool, cut_off: bool) -> float:
-    """Return what is added to a finished placement's shortfall when placements are compared.
-
-    A shortfall is at most 1. So an empty answer loses to any other, except to an answer that ran
-    out of masks before its grammar let it end.
-    """
-    return 4.0 if cut_off else 2.0 if empty else 0.0
-
-
-def least_penalised(penalties: Mapping[int, float]) -> list[int]:
-    """Return the positions that may win, whatever the score or the vote."""
-    least = min(penalties.values())
-    return [position for position, own in penalties.items() if own == least]
-
-
 def best(shortfalls: Mapping[int, float]) -> int:
     """Return the position with the least shortfall. The larger position wins a tie (Eq. 7)."""
     return min(shortfalls, key=lambda position: (shortfalls[position], -position))

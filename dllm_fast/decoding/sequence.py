@@ -4,12 +4,14 @@ Under a fixed schedule the host knows each sequence's progress. So nothing here 
 until someone asks for the sequence's tokens or its trace.
 """
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from dllm_fast.decoding.ending import Answer, Ending
+from dllm_fast.decoding.flaws import Flaw
 from dllm_fast.decoding.grammar import Grammar
 from dllm_fast.decoding.history import TraceRecorder
 from dllm_fast.decoding.sampler import Sampler
@@ -61,7 +63,6 @@ class DecodeSequence:
         self.forward_passes = 0  # rows sent through the model, guided and recomputed ones too
         self.progress = 0  # in the weights that `History` describes
         self.stopped = False  # it ended before all of its masks were filled
-        self.parses = False  # it has ended, and matches its grammar
         self._settled = 0  # leading tokens that were committed when `stop_early` last looked
         self._last_whole_pass: int | None = None  # the latest that computed the whole row
         self._last_wide_pass = 0  # the latest that computed at least the query and the answer
@@ -208,10 +209,24 @@ class DecodeSequence:
             return np.full((2, self._length), [[self._pool.mask_id], [-1]])
         return self._pool.read_cells(self._cell, self._length)
 
-    @property
+    @functools.cached_property
     def answer(self) -> Answer:
         """The answer of a finished sequence."""
         return self._plan.ending.read(self.cells()[0].tolist())
+
+    @property
+    def flaw(self) -> Flaw | None:
+        """What is wrong with the answer of a finished sequence, if anything is."""
+        text, columns, reason, fields, _, parse_error = self.answer
+        if self._plan.grammar is not None and reason == "length":
+            return "cut_off"
+        has_text = self._plan.ending.decode is None or any(fields.values() or [text])
+        return "invalid" if parse_error else None if columns and has_text else "empty"
+
+    def has_ended(self) -> bool:
+        """Return whether the committed tokens already hold the end of the answer."""
+        tokens, ending = self.cells()[0].tolist(), self._plan.ending
+        return not set(tokens).isdisjoint(ending.end_ids) or ending.reached(tokens)
 
     def partial(self) -> str:
         """Return the text so far."""

@@ -6,23 +6,18 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from dllm_fast.checks import blaming, check_unicode
-from dllm_fast.decoding.keywords import MAX_DEPTH, enforceable
-from dllm_fast.decoding.patterns import MAX_PATTERN, SPACE, in_rust
-
-MAX_SCHEMA = 100_000  # characters
+from dllm_fast.decoding import schemas
+from dllm_fast.decoding.json_grammar import JsonGrammar, KeyOrders
+from dllm_fast.decoding.patterns import MAX_PATTERN, in_rust
+from dllm_fast.decoding.tool_calls import CallFinder
+from dllm_fast.decoding.validation import validated
 
 
 class Mismatch(UserWarning):
     """Warns that an example's output doesn't match the schema or the pattern."""
-
-
-class OrText(NamedTuple):
-    """A schema for an optional tool call. It also allows any text that doesn't open with {."""
-
-    schema: Any
 
 
 @dataclass(frozen=True)
@@ -30,30 +25,26 @@ class AnswerShape:
     """A checked schema or pattern. Shapes that are equal share their compiled grammars."""
 
     setting: str  # "schema" or "regex"
-    rule: str  # the right-hand side of a rule in llguidance's dialect of Lark
-    or_text: bool = False
+    rules: str  # in llguidance's dialect of Lark; they define `value`, or for a pattern `VALUE`
+    identity: object  # what it was made of, which decides all the fields below
     given: Any = field(default=None, compare=False)  # as a run stores it
+    # Returns the value of a finished answer, or raises a `ValueError` that says why it has none.
     parse: Callable[[str], Any] | None = field(default=None, compare=False)
+    json: JsonGrammar | None = field(default=None, compare=False)  # the rules that `rules` use
+    calls: CallFinder | None = field(default=None, compare=False)  # if the answer may call tools
+    or_text: bool = False  # free text may precede such a call, or replace it
+    # Takes over if llguidance can't follow the rules. It leaves more to the validator.
+    looser: "AnswerShape | None" = field(default=None, compare=False)
 
-    def lark(self, lead: bool) -> str:
+    def lark(self, lead: bool, key_orders: KeyOrders | None = None) -> str:
         """Return the grammar in Lark. With `lead`, the answer may start with a space."""
-        space = '" "? ' if lead else ""
-        if self.setting == "regex":  # one lexeme, since the lexer never gives a space back
-            return f"start: VALUE\nVALUE: {space}{self.rule}"
-        start = f"{space}value"
-        if self.or_text:
-            start = f"/[{SPACE}]*([^{{{SPACE}](?s:.*))?/ | /[{SPACE}]+/? value"
-        return f"start: {start}\nvalue: {self.rule}"
-
-    def respaced(self, text: str) -> str:
-        """Return JSON with the spacing that an answer would have, and other text unchanged."""
-        try:
-            return json.dumps(json.loads(text), ensure_ascii=False) if self.parse else text
-        except (ValueError, RecursionError):
-            return text
+        space = '" "? ' if lead and not self.or_text else ""
+        if self.json is None:  # one lexeme, since the lexer never gives a space back
+            return f"start: WHOLE\nWHOLE: {space}VALUE\n{self.rules}"
+        return f"start: {space}value\n{self.rules}\n{self.json.lark(key_orders or {})}"
 
 
-SchemaLike = Mapping[str, Any] | bool | type | OrText | AnswerShape
+SchemaLike = Mapping[str, Any] | bool | type | AnswerShape
 
 
 def read_schema(path: str | Path) -> Any:
@@ -70,30 +61,29 @@ def read_schema(path: str | Path) -> Any:
 def schema_shape(schema: SchemaLike) -> AnswerShape:
     if isinstance(schema, AnswerShape):
         return schema
-    or_text = isinstance(schema, OrText)
-    given: Any = schema.schema if isinstance(schema, OrText) else schema
-    parse = json.loads
-    if isinstance(given, type) and hasattr(given, "model_json_schema"):
-        given, parse = given.model_json_schema(), given.model_validate_json
-    if not isinstance(given, Mapping | bool):
+    if isinstance(schema, type) and hasattr(schema, "model_json_schema"):
+        from dllm_fast.decoding import pydantic_models  # pydantic is optional
+
+        return _json_shape(schemas.as_text(pydantic_models.schema_of(schema)), schema)
+    if not isinstance(schema, Mapping | bool):
         raise ValueError(
-            f"schema must be a JSON schema, as a dict, or a pydantic model, got {given!r:.80}"
+            f"schema must be a JSON schema, as a dict, or a pydantic model, got {schema!r:.80}"
         )
-    try:
-        plain = dict(given) if isinstance(given, Mapping) else given
-        text = json.dumps(plain, ensure_ascii=False, allow_nan=False)
-    except RecursionError:
-        raise ValueError(f"schema is nested more than {MAX_DEPTH} levels deep") from None
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"schema is not JSON: {error}") from None
-    _check_size("schema", text, MAX_SCHEMA)
-    return AnswerShape("schema", f"%json {enforceable(text)}", or_text, json.loads(text), parse)
+    return _json_shape(schemas.as_text(schema if isinstance(schema, bool) else dict(schema)))
 
 
-def _check_size(setting: str, text: str, most: int) -> None:
-    if len(text) > most:
-        raise ValueError(f"{setting} has {len(text):,} characters, and the limit is {most:,}")
-    check_unicode(setting, text)
+@functools.lru_cache(maxsize=64)  # every query of a file asks again
+def _json_shape(text: str, model: type | None = None) -> AnswerShape:
+    schema, grammar = schemas.read(text), JsonGrammar()
+    parse = functools.partial(validated, schema)
+    if model is not None:
+        from dllm_fast.decoding import pydantic_models
+
+        parse = functools.partial(pydantic_models.validated, model)
+    rule = grammar.add(schema, any_letter=model is not None)
+    looser = AnswerShape("schema", "value: any", None, json=JsonGrammar())
+    rules, given = f"value: {rule}", json.loads(text)
+    return AnswerShape("schema", rules, (text, model), given, parse, grammar, looser=looser)
 
 
 @blaming("regex")
@@ -103,14 +93,16 @@ def regex_shape(pattern: str) -> AnswerShape:
     return _checked_pattern(pattern)
 
 
-@functools.lru_cache(maxsize=64)  # every query of a file asks again
+@functools.lru_cache(maxsize=64)
 def _checked_pattern(pattern: str) -> AnswerShape:
-    _check_size("regex", pattern, MAX_PATTERN)
+    if len(pattern) > MAX_PATTERN:
+        raise ValueError(f"regex has {len(pattern):,} characters, and the limit is {MAX_PATTERN:,}")
+    check_unicode("regex", pattern)
     try:  # compiling it takes up to a minute, to fold the case of wide classes
         re._parser.parse(pattern)  # type: ignore[attr-defined]
     except (re.error, OverflowError, RecursionError) as error:
         raise ValueError(f"regex {pattern!r:.80} is not valid: {error}") from None
     try:
-        return AnswerShape("regex", f"/{in_rust(pattern)}/", given=pattern)
+        return AnswerShape("regex", f"VALUE: /{in_rust(pattern)}/", pattern, given=pattern)
     except ValueError as error:
         raise ValueError(f"regex {error}") from None

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from dllm_fast.decoding.constrained import ConstrainedSequence
-from dllm_fast.decoding.scores import SCORES, RunningShortfall, penalty
+from dllm_fast.decoding.flaws import Flaw, penalty
+from dllm_fast.decoding.scores import SCORES, RunningShortfall
 from dllm_fast.decoding.sequence import DecodePlan, DecodeSequence, FirstSlots
 from dllm_fast.decoding.token_pool import ScheduledRow, TokenPool
 from dllm_fast.engine.jobs import Passes
@@ -121,6 +122,9 @@ class DecodeWork:
         for position, row in rows.items():
             yield from ([] for _ in self.sequences[position].read_pass())
             self.sequences[position].advance(row)
+            if self.decode_plan.grammar is not None and self.finished(position):
+                self.flaw(position)  # it runs the validator, while the engine may still pause
+                yield []
 
     @property
     def fraction_done(self) -> float:
@@ -148,13 +152,10 @@ class DecodeWork:
         if upto is not None:
             return self._score.curve(history).at(upto)
         lost = self._shortfalls[position].update(history)
-        if self.finished(position):
-            return lost + penalty(self.is_empty(position), history.cut_off)
-        return lost
+        return lost + penalty(self.flaw(position)) if self.finished(position) else lost
 
-    def is_empty(self, position: int) -> bool:
-        answer = self.sequences[position].answer
-        return not answer.columns or (self.decode_plan.ending.decode is not None and answer.empty)
+    def flaw(self, position: int) -> Flaw | None:
+        return self.sequences[position].flaw
 
     def leap(self, positions: Sequence[int], progress: int) -> None:
         """Do nothing, since a live decode has to run every pass."""

@@ -13,7 +13,8 @@ import numpy as np
 
 from dllm_fast.checks import check_choice
 from dllm_fast.declare import function_name, is_function
-from dllm_fast.decoding.scores import SCORES, least_penalised, penalty
+from dllm_fast.decoding.flaws import Flaw, least_flawed
+from dllm_fast.decoding.scores import SCORES
 from dllm_fast.models import identity
 from dllm_fast.routing.settings import defaults
 from dllm_fast.search import SEARCHES, Conditions
@@ -88,7 +89,8 @@ class StoredPlacement(TypedDict):
     position: int
     finished: bool
     text: str
-    empty: NotRequired[bool | None]  # before version 5, an empty answer could win like any other
+    flaw: NotRequired[Flaw | None]  # before version 5, an empty answer could win like any other
+    parse_error: NotRequired[str | None]
     answer_length: int
     finish_reason: NotRequired[str | None]
     probabilities: NotRequired[dict[str, float] | None]
@@ -213,20 +215,17 @@ def is_constrained(settings: Json) -> bool:
     return settings["schema"] is not None or settings["regex"] is not None
 
 
-def is_cut_off(placement: StoredPlacement, settings: Json) -> bool:
-    """Return whether an answer ran out of room before it matched the run's schema or pattern."""
-    return is_constrained(settings) and placement.get("finish_reason") == "length"
+def flaw_of(placement: StoredPlacement, settings: Json) -> Flaw | None:
+    """Return an answer's flaw. Runs before version 5 store none, and knew only answers cut off."""
+    cut_off = is_constrained(settings) and placement.get("finish_reason") == "length"
+    return "cut_off" if cut_off else placement.get("flaw")
 
 
 def contenders(record: ScoredRecord, settings: Json) -> list[StoredPlacement]:
     """Return the placements that may win, which are those that `route` chooses among."""
     placements = record["placements"]
-    penalties = {
-        p["position"]: penalty(bool(p.get("empty")), is_cut_off(p, settings))
-        for p in placements
-        if p["finished"]
-    }
-    return [placements[position] for position in least_penalised(penalties)]
+    flaws = {p["position"]: flaw_of(p, settings) for p in placements if p["finished"]}
+    return [placements[position] for position in least_flawed(flaws)]
 
 
 def winner(record: ScoredRecord) -> StoredPlacement:

@@ -19,8 +19,8 @@ from dllm_fast.evaluation.schema import (
     StoredPlacement,
     Trace,
     confidence,
+    flaw_of,
     is_constrained,
-    is_cut_off,
 )
 from dllm_fast.routing.results import Placement
 
@@ -52,7 +52,7 @@ def stored_placement(placement: Placement) -> StoredPlacement:
     stored = {name: getattr(placement, name) for name in _COPIED}
     stored |= {f"{name}_confidence": placement.scores.get(name) for name in SCORES}
     stored |= {"fields": placement.fields or None, "answer": None, "correct": None}
-    stored["empty"] = not any(placement.fields.values() or [placement.text])
+    stored["flaw"] = placement._flaw
     return cast(StoredPlacement, stored)
 
 
@@ -134,8 +134,7 @@ def history(placement: StoredPlacement, trace: Trace, settings: Json) -> History
         masked_confidence=masked,
         answer_confidence=placement.get("answer_confidence"),
         stopped=bool(unmask_step.min() < 0),
-        cut_off=is_cut_off(placement, settings),
-        empty=bool(placement.get("empty")),
+        flaw=flaw_of(placement, settings),
     )
 
 
@@ -144,8 +143,8 @@ def restore(stored: StoredPlacement, trace: Trace, settings: Json) -> Placement:
     values: Json = {name: stored.get(name) for name in _COPIED}
     values["fields"] = values["fields"] or {}
     values["scores"] = {n: x for n in SCORES if (x := confidence(stored, n)) is not None}
-    if settings["schema"] is not None and not is_cut_off(stored, settings):
-        values["_parse"] = json.loads
+    if settings["schema"] is not None and flaw_of(stored, settings) is None:
+        values["_parsed"] = (json.loads(stored["text"]),)
     # A choice's steps are stored padded to the length of the longest choice.
     length = stored["answer_length"] if values["probabilities"] else None
     values["unmask_step"] = trace["unmask_step"][:length]

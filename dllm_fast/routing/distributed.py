@@ -58,7 +58,7 @@ def route_across(
                 "search",
                 "with a group, search must be 'exhaustive': the ranks exchange no running scores",
             )
-        shape = plan.grammar and plan.grammar.shape
+        shape = plan.grammar and repr(plan.grammar.shape.given)  # the order of its keys counts
         identity = plan.prompt, plan.conditions, plan.choice_tokens, plan.weigh, shape
         if not (positions := plan.positions[rank::ranks]):
             return identity, None

@@ -74,7 +74,7 @@ def _placement(plan: Plan, work: DecodeWork, position: int) -> tuple[Placement, 
         return dataclasses.replace(placement, **so_far), None
 
     answer = sequence.answer
-    history = recorder.closed(() if work.is_empty(position) else answer.columns)
+    history = recorder.closed(answer.columns, sequence.flaw)
     scores = {
         name: 1 - score.shortfall(history)
         for name, score in SCORES.items()
@@ -91,9 +91,11 @@ def _placement(plan: Plan, work: DecodeWork, position: int) -> tuple[Placement, 
         fields=answer.fields,
         scores=scores,
         finish_reason=answer.reason,
+        parse_error=answer.parse_error,
         _pieces=Pieces(_answer_only(tokens, answer.columns, plan.model.mask_id), ending.decode),
         _leads=ending.leads,
-        _parse=plan.grammar.shape.parse if plan.grammar and sequence.parses else None,
+        _parsed=answer.parsed,
+        _flaw=history.flaw,
     )
     return finished, history
 

@@ -1,14 +1,14 @@
 """`Placement`: the answer, the trace and the scores of one placement, as users get them."""
 
-import functools
 import json
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from dllm_fast.decoding.flaws import Flaw
 from dllm_fast.formats.notebook import PlacementView, Token, render
 
 
@@ -36,6 +36,8 @@ class Placement:
         probabilities: With `choices`, the probability of each.
         fields: With `blanks`, each one's text, up to its own end. `text` then joins them with the
             template's text between them, and `finish_reason` is "length" if any of them is full.
+        parse_error: With `schema`, why there is no `parsed`: the answer ran out of masks, or it
+            fails the schema. Else None.
     """
 
     position: int
@@ -53,11 +55,13 @@ class Placement:
     finish_reason: str | None = None
     probabilities: dict[str, float] | None = field(default=None, repr=False)
     fields: dict[str, str] = field(default_factory=dict, repr=False)
+    parse_error: str | None = field(default=None, repr=False)
     # For the notebook's view: each token's text, and the fixed text between blanks.
     _pieces: Iterable[str] = field(default=(), repr=False, compare=False)
     _leads: dict[int, str] = field(default_factory=dict, repr=False, compare=False)
     _cached_tokens: int = field(default=0, repr=False, compare=False)  # prefilled by another call
-    _parse: Callable[[str], Any] | None = field(default=None, repr=False, compare=False)
+    _parsed: tuple[Any, ...] = field(default=(), repr=False, compare=False)  # as in `Answer`
+    _flaw: Flaw | None = field(default=None, repr=False, compare=False)
     _settings: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
 
     @property
@@ -65,13 +69,10 @@ class Placement:
         """What `fast=True` chose, as arguments that give this answer without it; else empty."""
         return dict(self._settings)
 
-    @functools.cached_property
+    @property
     def parsed(self) -> Any:
-        """With `schema`, the JSON value or the model's instance. None if the answer didn't end.
-
-        A pydantic model's own validators run when this is first read, and may raise.
-        """
-        return self._parse and self._parse(self.text)
+        """With `schema`, the valid JSON value or the model's instance. None with a `parse_error`."""
+        return self._parsed[0] if self._parsed else None
 
     @property
     def gen_length(self) -> int:
@@ -80,11 +81,15 @@ class Placement:
 
     def to_dict(self) -> dict[str, Any]:
         """The attributes, ready for JSON."""
-        public = {f.name: getattr(self, f.name) for f in fields(self) if f.name[0] != "_"}
+        names = (f.name for f in fields(self) if f.name[0] != "_" and f.name != "parse_error")
+        public = {name: getattr(self, name) for name in names}
         return public | {"trace": self.trace.tolist()} | self._json()
 
     def _json(self) -> dict[str, Any]:
-        return {"parsed": json.loads(self.text)} if self._parse else {}
+        """Return `parsed` as JSON, or `parse_error`, or with no schema neither."""
+        if self.parse_error:
+            return {"parse_error": self.parse_error}
+        return {"parsed": json.loads(self.text)} if self._parsed else {}
 
     def _repr_html_(self) -> str:
         view = self._view()

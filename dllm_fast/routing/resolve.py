@@ -211,7 +211,8 @@ def _grammar(model: Model, query: TokenizedQuery, shape: AnswerShape, ending: En
             raise ValueError(
                 f"{shape.setting} is for an answer in one piece, so blanks can't apply"
             )
-        return compiled(shape, model.tokenizer, ending, query.prompt.query)
+        outputs = [*query.outputs, *query.replies]
+        return compiled(shape, model.tokenizer, ending, query.prompt.query, outputs)
 
 
 def _check_can_end(model: Model, prompt: Prompt, sampler: Sampler) -> None:

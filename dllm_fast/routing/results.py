@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from dllm_fast.decoding.flaws import least_flawed
 from dllm_fast.decoding.history import History
-from dllm_fast.decoding.scores import SCORES, best, elect, least_penalised, penalty
+from dllm_fast.decoding.scores import SCORES, best, elect
 from dllm_fast.formats.notebook import render
 from dllm_fast.routing.placement import Placement
 from dllm_fast.routing.settings import as_json, extractor
@@ -37,6 +38,11 @@ class RouteResult:
     def parsed(self) -> Any:
         """With `schema`, the winner's JSON value, or the model's instance."""
         return self.winner.parsed
+
+    @property
+    def parse_error(self) -> str | None:
+        """With `schema`, why the winner has no `parsed`. None if it has."""
+        return self.winner.parse_error
 
     @property
     def fields(self) -> dict[str, str]:
@@ -91,8 +97,8 @@ class Decodes(NamedTuple):
 def choose(decodes: Decodes, plan: "Plan") -> RouteResult:
     """Pick the winner among the finished placements, by the plan's score and its vote."""
     placements, histories = decodes
-    penalties = {p: penalty(h.empty, h.cut_off) for p, h in histories.items()}
-    histories = {position: histories[position] for position in least_penalised(penalties)}
+    flaws = {position: history.flaw for position, history in histories.items()}
+    histories = {position: histories[position] for position in least_flawed(flaws)}
     if callable(score := plan.score):
         values = {position: own_score(score, placements[position]) for position in histories}
         if plan.vote is None:

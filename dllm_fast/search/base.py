@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Protocol, Self
 
+from dllm_fast.decoding.flaws import Flaw
 from dllm_fast.decoding.sampler import Decoding, complete_sampler
 
 Rounds = Iterator[list[int]]
@@ -27,8 +28,8 @@ class Scoreboard(Protocol):
         A finished placement's shortfall is 1 - score, plus its `penalty`.
         """
 
-    def is_empty(self, position: int) -> bool:
-        """Return whether a finished placement's answer is empty."""
+    def flaw(self, position: int) -> Flaw | None:
+        """Return what is wrong with a finished placement's answer, if anything is."""
 
     def leap(self, positions: Sequence[int], progress: int) -> None:
         """Skip to `progress` if the passes up to it are already known, as in a replay."""

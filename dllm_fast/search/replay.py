@@ -4,7 +4,8 @@ import bisect
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from dllm_fast.decoding.scores import SCORES, best, penalty
+from dllm_fast.decoding.flaws import Flaw, penalty
+from dllm_fast.decoding.scores import SCORES, best
 from dllm_fast.search.base import Search
 
 if TYPE_CHECKING:
@@ -24,7 +25,7 @@ class Replay:
     def __init__(self, histories: Histories, score: str) -> None:
         rule, self._histories = SCORES[score], histories
         self.curves = {p: rule.curve(history) for p, history in histories.items()}
-        self._penalty = {p: penalty(h.empty, h.cut_off) for p, h in histories.items()}
+        self._penalty = {p: penalty(h.flaw) for p, h in histories.items()}
         self.finals = {p: rule.shortfall(h) + self._penalty[p] for p, h in histories.items()}
         self.room = len(histories)
         self.positions: Sequence[int] = sorted(histories)
@@ -44,8 +45,8 @@ class Replay:
         added = self._penalty[position] if self.finished(position) else 0
         return self.curves[position].at(self.progress(position)) + added
 
-    def is_empty(self, position: int) -> bool:
-        return self._histories[position].empty
+    def flaw(self, position: int) -> Flaw | None:
+        return self._histories[position].flaw
 
     def leap(self, positions: Sequence[int], progress: int) -> None:
         for p in positions:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import takewhile
 
 from dllm_fast.checks import check_int, check_real
+from dllm_fast.decoding.flaws import needs_another
 from dllm_fast.decoding.scores import SCORES
 from dllm_fast.search.base import Conditions, Rounds, Scoreboard, Search
 
@@ -26,14 +27,14 @@ def advance_to(board: Scoreboard, positions: Sequence[int], progress: int) -> Ro
 
 
 def finish(board: Scoreboard, kept: Sequence[int], dropped: Sequence[int]) -> Rounds:
-    """Finish the `kept` placements. While every answer is empty, finish the `dropped` in turn.
+    """Finish the `kept` placements. While no answer is sound, finish the `dropped` in turn.
 
     A model is very sure of the padding after an empty answer, so a search tends to keep just those.
     """
     board.keep(kept)
     yield from advance_to(board, kept, board.total)
     for position in dropped:
-        if not all(board.is_empty(p) for p in board.positions if board.finished(p)):
+        if not needs_another(board.flaw(p) for p in board.positions if board.finished(p)):
             return
         board.keep([position])
         yield from advance_to(board, [position], board.total)

@@ -6,7 +6,7 @@ from typing import Any
 
 from dllm_fast.models.forward.shared_prompts import Requester
 from dllm_fast.serving.errors import ApiError
-from dllm_fast.serving.fields import SALTS, SETTINGS, Api, StreamOptions, read_fields
+from dllm_fast.serving.fields import LOGPROBS, SALTS, SETTINGS, Api, StreamOptions, read_fields
 from dllm_fast.serving.messages import Conversation, Message
 from dllm_fast.serving.structure import Structure
 
@@ -35,6 +35,7 @@ class Body:
     stream: bool = False
     diffusing: bool = False
     include_usage: bool
+    logprobs: int | None  # how many alternatives come with the answer's log probability, if it does
     requester: Requester
     fields: dict[str, Any]  # as they were sent, for a reply that repeats them
 
@@ -42,6 +43,11 @@ class Body:
     def query_field(self) -> str:
         """The name of the field that holds the queries."""
         return _QUERY_FIELD[self.api]
+
+    @property
+    def logprobs_field(self) -> str:
+        """The name of the field that asked for log probabilities."""
+        return next(name for name in ("logprobs", "include", "top_logprobs") if name in self.fields)
 
     def field_of(self, setting: str) -> str | None:
         """Return the field of this request that a setting came from, or None if none did."""
@@ -75,10 +81,19 @@ def read_body(data: bytes, api: Api, address: str = "") -> Body:
         structure=_structure(fields, queries[0]),
         max_tokens=next(filter(None, caps), None),
         include_usage=bool(fields.get("stream_options", StreamOptions()).include_usage),
+        logprobs=_logprobs(fields, api),
         requester=_requester(fields, address),
         fields=fields,
         **{name: fields[name] for name in _COPIED & fields.keys()},
     )
+
+
+def _logprobs(fields: dict[str, Any], api: Api) -> int | None:
+    """Read the fields that ask for log probabilities, which each route spells in its own way."""
+    if api == "completions":
+        return None if fields.get("logprobs", False) is False else int(fields["logprobs"])
+    top = fields.get("top_logprobs", 0)
+    return top if top or fields.get("logprobs") or LOGPROBS in fields.get("include", ()) else None
 
 
 def _requester(fields: dict[str, Any], address: str) -> Requester:
@@ -132,6 +147,8 @@ def _conversation(asked: str | list[Any], fields: dict[str, Any], name: str) -> 
         return Conversation.of(messages)
     except ValueError as error:
         raise ApiError(str(error), name) from None
+    except RecursionError:
+        raise ApiError("a call's arguments are nested too deeply", name) from None
 
 
 def _prompts(prompt: Any) -> list[Any]:

@@ -8,6 +8,7 @@ import msgspec
 
 from dllm_fast.serving.bodies import Body
 from dllm_fast.serving.errors import ApiError
+from dllm_fast.serving.logprobs import completion_logprobs, token_entries
 from dllm_fast.serving.replies import Json, Update, Usage
 
 _DONE = b"data: [DONE]\n\n"
@@ -31,11 +32,12 @@ class CompletionsWriter:
         """Return the body of a reply that isn't streamed, from the last update of each choice."""
         choices = []
         for update in updates:
-            message: Json = {"role": "assistant", "content": update.text, "refusal": None}
-            if update.tool is not None:
-                message |= {"content": None, "tool_calls": [_call(update)]}
-            content = {"message": message} if self._chat else {"text": update.text}
-            choices.append(_choice(update, content))
+            text = update.now.content
+            message: Json = {"role": "assistant", "content": text, "refusal": None}
+            if update.now.tool is not None:
+                message |= {"content": text or None, "tool_calls": [_call(update)]}
+            content = {"message": message} if self._chat else {"text": text}
+            choices.append(self._choice(update, content))
         return self._envelope("chat.completion", choices) | {"usage": _usage(usage)}
 
     def opening(self) -> Iterator[bytes]:
@@ -43,14 +45,15 @@ class CompletionsWriter:
         return iter(())
 
     def events(self, update: Update) -> Iterator[bytes]:
-        new_text = update.text if self._body.diffusing else update.text[len(update.before) :]
-        delta: Json = {"content": new_text}
-        if update.tool is not None:
-            call = {"function": {"arguments": new_text}} if update.before else _call(update)
-            delta = {"tool_calls": [{"index": 0, **call}]}
-        delta |= {} if update.before else {"role": "assistant"}
+        before, now = update.before, update.now
+        new_text = now.content if self._body.diffusing else update.new_content
+        delta: Json = {"content": new_text} if new_text or now.tool is None else {}
+        if now.tool is not None:
+            more = {"function": {"arguments": update.new_arguments}}
+            delta["tool_calls"] = [{"index": 0, **(more if before.tool else _call(update))}]
+        delta |= {} if any(before) else {"role": "assistant"}
         content = {"delta": delta} if self._chat else {"text": new_text}
-        yield self._chunk([_choice(update, content)], None)
+        yield self._chunk([self._choice(update, content)], None)
 
     def closing(self, usage: Usage) -> Iterator[bytes]:
         if self._body.include_usage:
@@ -60,6 +63,16 @@ class CompletionsWriter:
     def failure(self, error: ApiError) -> Iterator[bytes]:
         yield _event(error.to_dict())
         yield _DONE
+
+    def _choice(self, update: Update, content: Json) -> Json:
+        choice = {"index": update.choice, **content, "logprobs": None, "finish_reason": None}
+        if (outcome := update.outcome) is None:
+            return choice
+        if (top := self._body.logprobs) is not None:
+            in_a_chat = {"content": token_entries(update, top), "refusal": None}
+            choice["logprobs"] = in_a_chat if self._chat else completion_logprobs(update, top)
+        reason = "length" if outcome.cut_short else "tool_calls" if update.now.tool else "stop"
+        return choice | {"finish_reason": reason, **outcome.extras}
 
     def _chunk(self, choices: list[Json], usage: Json | None) -> bytes:
         chunk = self._envelope("chat.completion.chunk", choices)
@@ -71,16 +84,8 @@ class CompletionsWriter:
 
 
 def _call(update: Update) -> Json:
-    function = {"name": update.tool, "arguments": update.text}
+    function = {"name": update.now.tool, "arguments": update.now.arguments}
     return {"id": f"call_{uuid.uuid4().hex}", "type": "function", "function": function}
-
-
-def _choice(update: Update, content: Json) -> Json:
-    choice = {"index": update.choice, **content, "logprobs": None, "finish_reason": None}
-    if (outcome := update.outcome) is None:
-        return choice
-    reason = "length" if outcome.cut_short else "tool_calls" if update.tool else "stop"
-    return choice | {"finish_reason": reason, **outcome.extras}
 
 
 def _usage(usage: Usage) -> Json:

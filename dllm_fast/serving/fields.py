@@ -14,7 +14,10 @@ from dllm_fast.serving.structure import Format, Text, ToolChoice, Tools
 
 MOST_MESSAGES = 256
 MOST_N = 16
+MOST_CHOICES = 128
 MOST_GUIDANCE = 1000  # far more overflows the logits, which would look like the model's fault
+
+LOGPROBS = "message.output_text.logprobs"  # in `include`, this asks for log probabilities
 
 Api = Literal["chat", "completions", "responses"]
 
@@ -29,6 +32,7 @@ class _Reasoning(Struct):
 
 _Cap = Annotated[int, Meta(ge=1)]
 _Count = Annotated[int, Meta(ge=-1, lt=2**31)]
+_Top = Annotated[int, Meta(ge=0, le=MOST_CHOICES)]
 _Short = Annotated[str, Meta(max_length=1024)]
 _Stop = Annotated[str, Meta(max_length=128)]  # a stream looks for each one's start in every pass
 _MESSAGE_COUNT = Meta(min_length=1, max_length=MOST_MESSAGES)
@@ -51,7 +55,7 @@ SETTINGS: dict[str, Any] = {
     },
     "gen_length": Annotated[int, Meta(ge=1, le=MAX_LENGTH)] | Literal["auto"],
     "stop": _Stop | Annotated[list[_Stop | None], Meta(max_length=32)],
-    "choices": Annotated[list[_Short], Meta(max_length=128)],
+    "choices": Annotated[list[_Short], Meta(max_length=MOST_CHOICES)],
     "positions": Annotated[list[int], Meta(max_length=MOST_MESSAGES)],
     "search": Literal[*SEARCHES],
     "vote": Literal["text"],
@@ -78,17 +82,30 @@ _COMPLETIONS: dict[str, Any] = {
 }
 _TOOLS = {"tools": Tools, "tool_choice": Literal["none", "auto", "required"] | ToolChoice}
 _TYPES: dict[Api, dict[str, Any]] = {
-    "chat": _COMPLETIONS | _TOOLS | {"messages": Annotated[list[ChatMessage], _MESSAGE_COUNT]},
-    "completions": _COMPLETIONS | {"prompt": str | list[str | int | list[int]], "suffix": str},
+    "chat": {
+        **_COMPLETIONS,
+        **_TOOLS,
+        "messages": Annotated[list[ChatMessage], _MESSAGE_COUNT],
+        "logprobs": bool,
+        "top_logprobs": _Top,
+    },
+    "completions": {
+        **_COMPLETIONS,
+        "prompt": str | list[str | int | list[int]],
+        "suffix": str,
+        "logprobs": _Top | bool,
+    },
     "responses": {
         **_SHARED,
         **_TOOLS,
         "input": str | Annotated[list[InputItem], _MESSAGE_COUNT],
+        "include": list[Literal[*("reasoning.encrypted_content", LOGPROBS)]],
         "instructions": str,
         "max_output_tokens": _Cap,
         "metadata": dict[str, Any],
         "reasoning": _Reasoning,
         "text": Text,
+        "top_logprobs": _Top,
     },
 }
 
@@ -117,7 +134,7 @@ _IGNORED = {  # hints and labels, which a reply need not heed
 }
 _STORED = {"store", "background", "previous_response_id", "conversation", "prompt"}
 _STATELESS = "; this server stores nothing, so send the whole conversation each time"
-_LIKELIHOODS = (
+LIKELIHOODS = (
     "; a diffusion model has no left-to-right log probabilities, so for lm-eval's likelihoods "
     "run python -m dllm_fast.harness"
 )
@@ -161,7 +178,7 @@ def _is_neutral(name: str, value: object) -> bool:
 
 
 def _unsupported(name: str, api: Api) -> str:
-    advice = _LIKELIHOODS if name in ("echo", "logprobs") else ""
+    advice = LIKELIHOODS if name == "echo" else ""
     if name in _STORED and (api == "responses" or name == "store"):
         advice = _STATELESS
     if name not in _NEUTRAL:

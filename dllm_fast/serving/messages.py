@@ -7,14 +7,26 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Self
 
+import msgspec
 from msgspec import Struct
 
 _Role = Literal["system", "developer", "user", "assistant"]
+_Arguments = Any  # JSON text by the API, though clients also send an object, or nothing
 
 
 class _Function(Struct):
     name: str
-    arguments: str = "{}"  # JSON
+    arguments: _Arguments = None
+
+    def read(self) -> dict[str, Any]:
+        """Return the call with its arguments as an object, which keeps as text what isn't one."""
+        arguments = self.arguments
+        with contextlib.suppress(msgspec.DecodeError, RecursionError):
+            while isinstance(arguments, str):  # some clients encode them twice
+                arguments = msgspec.json.decode(arguments.strip() or "null")
+        if not isinstance(arguments, dict):
+            arguments = {"text": self.arguments} if arguments else {}
+        return {"name": self.name, "arguments": arguments}
 
 
 class _ToolCall(Struct):
@@ -22,11 +34,7 @@ class _ToolCall(Struct):
     id: str = ""
 
     def for_template(self) -> dict[str, Any]:
-        """Return the call with its arguments parsed. Arguments that were cut short stay text."""
-        function = {"name": self.function.name, "arguments": self.function.arguments}
-        with contextlib.suppress(ValueError):
-            function["arguments"] = json.loads(self.function.arguments)
-        return {"id": self.id, "type": "function", "function": function}
+        return {"id": self.id, "type": "function", "function": self.function.read()}
 
 
 class Message(NamedTuple):
@@ -43,11 +51,6 @@ class Message(NamedTuple):
         if self.calls:
             turn["tool_calls"] = [call.for_template() for call in self.calls]
         return turn | {"tool_call_id": self.call_id} if self.role == "tool" else turn
-
-
-def call_opening(name: str) -> str:
-    """Return the text that starts a tool call. The arguments and a closing brace follow it."""
-    return f'{{"name": {json.dumps(name)}, "arguments": '
 
 
 class _Part(Struct):
@@ -90,7 +93,7 @@ class InputItem(Struct):
     content: str | list[_Part] | None = None
     call_id: str = ""
     name: str | None = None
-    arguments: str = "{}"
+    arguments: _Arguments = None
     output: str | list[_Part] | None = None
 
     def __post_init__(self) -> None:
@@ -117,8 +120,7 @@ def _as_text(messages: Sequence[Message]) -> Iterator[Message]:
             name = names.get(message.call_id, "the call")
             yield Message("user", f"Result of {name}: {message.text}")
         else:
-            functions = (call.function for call in message.calls)
-            calls = (f"{call_opening(x.name)}{x.arguments}}}" for x in functions)
+            calls = (json.dumps(call.function.read(), ensure_ascii=False) for call in message.calls)
             yield Message(message.role, "\n".join(filter(None, [message.text, *calls])))
 
 

@@ -11,7 +11,7 @@ import secrets
 from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Any, NamedTuple
 
-from dllm_fast.decoding.sequence import DecodePlan, DecodeSequence
+from dllm_fast.decoding.tool_calls import Parts
 from dllm_fast.engine.decode_work import DecodeWork
 from dllm_fast.engine.jobs import Program, RequestGroup, Work
 from dllm_fast.engine.thread import EngineThread
@@ -19,19 +19,21 @@ from dllm_fast.routing.plan import Plan
 from dllm_fast.routing.programs import routing
 from dllm_fast.routing.results import RouteResult
 from dllm_fast.serving.bodies import Body
+from dllm_fast.serving.errors import ApiError
 
 Json = dict[str, Any]
 
 
 def _settled_text(work: DecodeWork, strip: bool, pattern: bool) -> str:
     """Return the text with which the reply begins, whichever placement wins."""
-    texts = []
+    texts, grammar = [], work.decode_plan.grammar
+    # If the answers that a search kept fail the validator, it goes back to those that it dropped.
+    may_go_back = grammar is not None and grammar.shape.parse is not None
     for position, sequence in work.sequences.items():
-        if position in work.alive or work.finished(position):
-            tokens = sequence.cells()[0].tolist()
-            if work.decode_plan.may_grow and not _has_ended(work.decode_plan, sequence, tokens):
+        if may_go_back or position in work.alive or work.finished(position):
+            if work.decode_plan.may_grow and not sequence.has_ended():
                 return ""  # if this placement wins, all may be decoded again with more room
-            text = work.decode_plan.ending.spelled(tokens, final=False)
+            text = work.decode_plan.ending.spelled(sequence.cells()[0].tolist(), final=False)
             if pattern and text[:1].isspace():
                 return ""  # only the whole answer shows whether the pattern wants that space
             # Mere whitespace may turn out to be an empty answer, which a dropped placement beats.
@@ -39,12 +41,6 @@ def _settled_text(work: DecodeWork, strip: bool, pattern: bool) -> str:
             if not texts[-1]:
                 break
     return os.path.commonprefix(texts)  # noqa: RUF071 (these are not paths)
-
-
-def _has_ended(plan: DecodePlan, sequence: DecodeSequence, tokens: list[int]) -> bool:
-    if plan.grammar is not None:  # a stop string within a value ends nothing
-        return sequence.stopped or sequence.parses
-    return not set(tokens).isdisjoint(plan.ending.end_ids) or plan.ending.reached(tokens)
 
 
 class Outcome(NamedTuple):
@@ -60,10 +56,12 @@ class Outcome(NamedTuple):
         winner, extras = result.winner, Json()
         if winner.probabilities:
             extras["probabilities"] = winner.probabilities
+        cut_short = winner.finish_reason == "length"
+        if winner.parse_error and not cut_short:
+            extras["parse_error"] = winner.parse_error
         if score is not None:
             confidences = [placement.scores.get(str(score)) for placement in result.placements]
             extras["routing"] = {"position": result.position, "confidences": confidences}
-        cut_short = winner.finish_reason == "length"
         return cls(cut_short, winner.answer_length, result._cached_tokens, extras)
 
 
@@ -90,6 +88,14 @@ class Choice:
         result = yield from routing(plan)
         self.text = plan.ending.spelled(result.winner.tokens) if self.continues else result.text
         self.outcome = Outcome.of(result, plan.score)
+
+    def read(self) -> tuple[Parts, Outcome | None]:
+        """Return the content and the call that may be sent so far, and the outcome once it ends."""
+        outcome, text = self.outcome, self.text  # the engine's thread sets the outcome last
+        if (calls := self.plan.grammar and self.plan.grammar.shape.calls) is None:
+            return Parts(text), outcome
+        cut_short = outcome is not None and outcome.cut_short
+        return calls.parts(text, final=outcome is not None, cut_short=cut_short), outcome
 
     def _seeded(self) -> Plan:
         """Return the plan with this choice's own seed.
@@ -122,10 +128,17 @@ class Update(NamedTuple):
     """A change in the text of one choice, or its end."""
 
     choice: int
-    before: str  # the text of the choice's previous update
-    text: str
+    before: Parts  # the choice as of its previous update
+    now: Parts
     outcome: Outcome | None  # set in the choice's last update
-    tool: str | None = None  # the tool that is called; the texts are then its arguments
+
+    @property
+    def new_content(self) -> str:
+        return self.now.content[len(self.before.content) :]
+
+    @property
+    def new_arguments(self) -> str:
+        return self.now.arguments[len(self.before.arguments) :]
 
 
 class Usage(NamedTuple):
@@ -166,24 +179,28 @@ class Reply:
 
     async def updates(self) -> AsyncIterator[Update]:
         """Yield updates until every choice has ended. If any choice fails, the reply fails."""
-        sent = dict.fromkeys(range(len(self.choices)), "")  # the text of each unfinished choice
+        sent = dict.fromkeys(range(len(self.choices)), Parts(""))  # of each unfinished choice
         while sent:
             await self._changed.wait()
             self._changed.clear()
             for index, before in list(sent.items()):
                 if self._futures[index].done():
                     self._futures[index].result()
-                # The engine's thread sets the outcome last, so it is read first.
-                outcome, text = self.choices[index].outcome, self.choices[index].text
-                cut_short = outcome is not None and outcome.cut_short
-                tool, text = self._structure.read(text, final=bool(outcome), cut_short=cut_short)
+                now, outcome = self.choices[index].read()
                 if outcome is not None:
+                    self._check(now, outcome)
                     del sent[index]
-                elif text == before:
+                elif now == before:
                     continue
                 else:
-                    sent[index] = text
-                yield Update(index, before, text, outcome, tool)
+                    sent[index] = now
+                yield Update(index, before, now, outcome)
+
+    def _check(self, answer: Parts, outcome: Outcome) -> None:
+        """Fail the reply if this answer is invalid, and the client asked for no such answer."""
+        if (cause := outcome.extras.get("parse_error")) and self._structure.is_strict(answer.tool):
+            message = f"the model's answer doesn't match the schema: {cause}"
+            raise ApiError(message, status=422, code="invalid_answer")
 
     @property
     def usage(self) -> Usage:

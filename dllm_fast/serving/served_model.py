@@ -23,7 +23,7 @@ from dllm_fast.routing.resolve import check_forward, resolve
 from dllm_fast.routing.settings import NAMES, SAMPLER_NAMES
 from dllm_fast.serving.bodies import Body, Query, read_body
 from dllm_fast.serving.errors import ApiError
-from dllm_fast.serving.fields import Api
+from dllm_fast.serving.fields import LIKELIHOODS, Api
 from dllm_fast.serving.messages import Conversation
 from dllm_fast.serving.prompting import AS_SENT, NO_WORDING, ChatBuilder, PromptBuilder, RawBuilder
 from dllm_fast.serving.structure import ANY_OBJECT, Structure
@@ -83,6 +83,9 @@ class ServedModel:
             options = self._options(body)
             check_forward(self.model, options.sampler)
             plan = self._plan(body, self._builder(body, query, options))
+        if body.logprobs is not None and plan.choices is None:
+            name = body.logprobs_field
+            raise ApiError(f"{name} gives log probabilities only of choices{LIKELIHOODS}", name)
         requester = body.requester
         if plan.sampler.share_examples and self._family(plan.prompt) in self._common_families:
             requester = dataclasses.replace(requester, salt=b"")

@@ -9,6 +9,7 @@ import signal
 import time
 from collections.abc import AsyncIterator, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from types import FrameType
 
 import fastapi
@@ -129,6 +130,9 @@ class Server(uvicorn.Server):
                 try:
                     await self._trials.check(shape)
                 except SettingError as error:
+                    if body.structure.tools and not body.structure.loose:
+                        loosened = replace(body.structure, loose=True)
+                        return await self.plans(replace(body, structure=loosened))
                     raise ApiError(str(error), body.field_of(error.setting)) from None
         return [await run(threads, self.served_model.plan, body, query) for query in body.queries]
 

@@ -1,4 +1,4 @@
-"""Turns a request's response format and tools into a schema, and finds a reply's tool call."""
+"""Turns a request's response format and tools into the shape of its reply, and an instruction."""
 
 import json
 from collections.abc import Mapping
@@ -7,16 +7,16 @@ from typing import Annotated, Any, Literal, Self
 
 from msgspec import Meta, Struct
 
-from dllm_fast.decoding.shapes import OrText, SchemaLike, schema_shape
+from dllm_fast.decoding.schemas import as_text
+from dllm_fast.decoding.shapes import SchemaLike
 from dllm_fast.serving.errors import ApiError
-from dllm_fast.serving.messages import call_opening
+from dllm_fast.serving.tool_shapes import OfferedTool, calls_shape
 
 MOST_TOOLS = 128
 
 Json = dict[str, Any]
 ANY_OBJECT = {"type": "object"}
 _Name = Annotated[str, Meta(pattern=r"\A[A-Za-z0-9_.:-]{1,128}\Z")]
-_REPLY = '{"reply": '
 _HOW_TO_CALL = 'To call a tool, reply with only {"name": NAME, "arguments": {...}}, with no tags.'
 
 
@@ -25,7 +25,7 @@ class _Function(Struct, kw_only=True, omit_defaults=True):
     name: _Name | None = None
     description: str | None = None
     parameters: Json | None = None
-    strict: bool | None = None  # arguments always match
+    strict: bool | None = None
 
 
 class Tool(_Function):
@@ -86,6 +86,8 @@ class Structure:
     tools: tuple[_Function, ...] = ()  # the tools that the reply may call
     required: bool = False  # the reply must call a tool
     purpose: str = ""  # the format's description
+    lenient: bool = False  # the format was asked for without `strict`
+    loose: bool = False  # the tools that aren't strict are left out of the grammar
 
     @classmethod
     def of(cls, fields: Mapping[str, Any]) -> Self:
@@ -105,8 +107,11 @@ class Structure:
         if mode == "required" and not names:
             raise ApiError("tool_choice requires a call, and there are no tools", "tool_choice")
         offered = () if mode == "none" else tuple(tools[name] for name in names)
-        purpose = wanted and (wanted.json_schema or wanted).description
-        return cls(wanted and wanted.read(), offered, mode == "required", purpose or "")
+        if wanted is None:
+            return cls(None, offered, mode == "required")
+        own = wanted.json_schema or wanted
+        lenient = wanted.type == "json_schema" and not own.strict
+        return cls(wanted.read(), offered, mode == "required", own.description or "", lenient)
 
     def __bool__(self) -> bool:
         return bool(self.tools) or self.format is not None
@@ -122,15 +127,21 @@ class Structure:
         return bool(self.tools) and self.format is not None and not self.required
 
     def schema(self) -> SchemaLike | None:
-        """Return the schema of the whole reply. An `$id` keeps a part's references in that part."""
+        """Return the schema of the whole reply."""
         if not self.tools:
             return self.format
-        forms: list[Any] = [*map(_call_schema, self.tools)]
-        if self._wraps:
-            own = {"$id": "urn:reply"}
-            reply = self.format | own if isinstance(self.format, dict) else self.format
-            forms.append(_object(reply=reply))
-        return {"anyOf": forms} if self.requires_json else OrText({"anyOf": forms})
+        offered = tuple(
+            OfferedTool(str(tool.name), as_text(_described(tool)["parameters"]), bool(tool.strict))
+            for tool in self.tools
+        )
+        reply = as_text(self.format) if self.format is not None and self._wraps else None
+        return calls_shape(offered, reply, not self.requires_json, self.loose)
+
+    def is_strict(self, tool: str | None) -> bool:
+        """Return whether a call to this tool, or else the content, must match its schema."""
+        if tool is None:
+            return not self.lenient
+        return any(own.name == tool and own.strict for own in self.tools)
 
     def specifications(self) -> list[Json]:
         """Return the tools in the form that chat templates take."""
@@ -144,41 +155,10 @@ class Structure:
         listed = ["You have these tools:", *lines] if listing else []
         when = "You must call one." if self.required else "If you need none, just answer."
         if self._wraps:
-            when = f"If you need none, reply with {_REPLY}YOUR JSON}}. {self.purpose}".strip()
+            when = f'If you need none, reply with {{"reply": YOUR JSON}}. {self.purpose}'.strip()
         return "\n".join([*listed, f"{_HOW_TO_CALL} {when}"])
-
-    def read(self, text: str, *, final: bool, cut_short: bool) -> tuple[str | None, str]:
-        """Return the tool that `text` calls and its arguments so far, or None and the text.
-
-        Text that may yet become a call is held back, unless it is `final`.
-        """
-        openings = {tool.name: call_opening(str(tool.name)) for tool in self.tools}
-        for name, opening in (openings | ({None: _REPLY} if self._wraps else {})).items():
-            if text.startswith(opening):
-                inner = text[len(opening) :]
-                return name, inner if cut_short else inner.removesuffix("}")
-            if opening.startswith(text) and not final:
-                return None, ""
-        return None, text
 
 
 def _described(tool: _Function) -> Json:
     parameters = tool.parameters or {"type": "object", "properties": {}}
     return {"name": tool.name, "description": tool.description or "", "parameters": parameters}
-
-
-def _call_schema(tool: _Function) -> Json:
-    parameters = {"type": "object"} | _described(tool)["parameters"]
-    try:
-        if parameters["type"] != "object":
-            raise ValueError("its parameters must be the schema of an object")
-        schema_shape(parameters)
-    except ValueError as error:
-        raise ApiError(f"the tool {tool.name}: {error}", "tools") from None
-    arguments = parameters | {"$id": f"urn:tool:{tool.name}"}
-    return _object(name={"const": tool.name}, arguments=arguments)
-
-
-def _object(**properties: object) -> Json:
-    closed = {"required": list(properties), "additionalProperties": False}
-    return {"type": "object", "properties": properties, **closed}

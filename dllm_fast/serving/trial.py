@@ -1,7 +1,7 @@
 """Tries to compile a client's schema or pattern in a child process, where it can be stopped.
 
-llguidance can't be interrupted, and no limit on a grammar's size bounds its time: a `multipleOf` of
-eight digits, or case folding over wide classes, takes far longer than any client would wait.
+llguidance can't be interrupted, and no limit on a grammar's size bounds its time: case folding over
+wide classes takes far longer than any client would wait.
 """
 
 import asyncio
@@ -51,7 +51,7 @@ class GrammarTrials:
                 raise SettingError(
                     shape.setting,
                     f"{shape.setting} can't be compiled within {COMPILE_SECONDS:g} s; simplify it, "
-                    "and look first at (?i) over wide classes and at a large multipleOf",
+                    "and look first at its patterns, and there at (?i) over wide classes",
                 )
             self._passed[digest] = None
         if len(self._passed) > _REMEMBERED:

@@ -1,0 +1,213 @@
+"""Reads a JSON schema: checks it against its draft and our limits, and resolves its references."""
+
+import functools
+import graphlib
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from dllm_fast.checks import check_unicode
+from dllm_fast.decoding.patterns import searcher
+from dllm_fast.extras import require
+
+MAX_SCHEMA = 100_000  # characters
+MAX_DEPTH = 64  # levels of JSON
+
+Json = dict[str, Any]
+
+REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
+# The keywords that hold subschemas. Those of the first group apply them to the same value.
+_IN_PLACE = ("allOf", "anyOf", "oneOf", "not", "if", "then", "else", "dependentSchemas")
+_NESTING = (
+    *(*_IN_PLACE, "dependencies", "$defs", "definitions"),
+    *("properties", "patternProperties", "additionalProperties", "unevaluatedProperties"),
+    *("propertyNames", "prefixItems", "items", "additionalItems", "unevaluatedItems", "contains"),
+)
+_BY_NAME = (
+    *("properties", "patternProperties", "dependentSchemas", "dependencies"),
+    *("$defs", "definitions"),
+)
+
+
+class InvalidSchema(ValueError):
+    """Raised for a schema that breaks the rules of every draft of JSON Schema."""
+
+
+@dataclass(frozen=True, eq=False)
+class Schema:
+    """A checked schema. Get one from `read`, and never change it."""
+
+    text: str  # as it was given
+    root: Json | bool
+    draft: Any  # jsonschema's validator class
+    nodes: list[Json]  # the root and every subschema
+    targets: dict[int, Json | bool]  # what each "$ref" points to, by the id of its subschema
+
+    def keywords(self, node: Json) -> Json:
+        """Return the keywords of a subschema that constrain a value under this draft."""
+        known = self.draft.VALIDATORS
+        if "$ref" in node and "dependencies" in known:  # until draft 7, "$ref" hid its siblings
+            return {"$ref": node["$ref"]}
+        # Draft 4 has no "const", and its exclusive bounds are switches on the others.
+        also = ("const", "exclusiveMinimum", "exclusiveMaximum")
+        return {name: value for name, value in node.items() if name in known or name in also}
+
+
+def as_text(schema: Json | bool) -> str:
+    try:
+        return json.dumps(schema, ensure_ascii=False, allow_nan=False)
+    except RecursionError:
+        raise ValueError(f"schema is nested more than {MAX_DEPTH} levels deep") from None
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"schema is not JSON: {error}") from None
+
+
+def levels(value: Any) -> Iterator[list[Any]]:
+    """Yield the values of a JSON document, one depth at a time."""
+    level = [value]
+    while level:
+        yield level
+        nested = (
+            x.values() if isinstance(x, dict) else x for x in level if type(x) in (dict, list)
+        )
+        level = [inner for values in nested for inner in values]
+
+
+@functools.lru_cache(maxsize=256)  # every query of a file asks again, and every turn of an agent
+def read(text: str) -> Schema:
+    """Return the schema in this JSON text, or raise an error that names the place of a fault."""
+    if len(text) > MAX_SCHEMA:
+        raise ValueError(f"schema has {len(text):,} characters, and the limit is {MAX_SCHEMA:,}")
+    check_unicode("schema", text)
+    root = json.loads(text)
+    if sum(1 for _ in levels(root)) > MAX_DEPTH:
+        raise ValueError(f"schema is nested more than {MAX_DEPTH} levels deep")
+    reader = _Reader(root)
+    return Schema(text, root, reader.draft, reader.nodes, reader.targets)
+
+
+def _step(name: object) -> str:
+    """Return a key or an index as a step of a JSON pointer."""
+    return "/" + str(name)[:60].replace("~", "~0").replace("/", "~1")
+
+
+def _fault(draft: Any, schema: Any, place: str) -> InvalidSchema | None:
+    """Return the first way in which `schema` breaks the rules of `draft`, if there is one."""
+    errors = draft(draft.META_SCHEMA).iter_errors(schema)
+    if (error := next(errors, None)) is None:
+        return None
+    error = require("jsonschema.exceptions", "schema").best_match([error])
+    place += "".join(map(_step, error.absolute_path))
+    return InvalidSchema(f"schema at {place:.200} is not valid: {error.message:.200}")
+
+
+def _draft_of(root: Json | bool) -> Any:
+    """Return the draft that the schema names if it fits, and else the newest draft that fits.
+
+    Many schemas name no draft, or use a form from another draft than the one that they name.
+    """
+    jsonschema = require("jsonschema", "schema")
+    drafts = [getattr(jsonschema, f"Draft{n}Validator") for n in (202012, 201909, 7, 6, 4)]
+    if isinstance(root, dict) and isinstance(name := root.get("$schema"), str):
+        address = name.partition("://")[2].rstrip("#")
+        drafts.sort(
+            key=lambda draft: not draft.META_SCHEMA["$schema"].rstrip("#").endswith(address)
+        )
+    first = None
+    for draft in drafts:
+        if (fault := _fault(draft, root, "#")) is None:
+            return draft
+        first = first or fault
+    assert first is not None
+    raise first
+
+
+def _subschemas(node: Json, keyword: str) -> Iterator[tuple[str, Json]]:
+    """Yield the subschemas under a keyword, each with the steps that lead to it."""
+    value = node.get(keyword)
+    steps: Any = [("", value)]
+    if isinstance(value, list):
+        steps = ((_step(i), inner) for i, inner in enumerate(value))
+    elif isinstance(value, dict) and keyword in _BY_NAME:
+        steps = ((_step(name), inner) for name, inner in value.items())
+    return ((f"/{keyword}{step}", inner) for step, inner in steps if isinstance(inner, dict))
+
+
+class _Reader:
+    """Visits every subschema that a validator may reach, and prepares it in place."""
+
+    def __init__(self, root: Json | bool) -> None:
+        self.draft = _draft_of(root)
+        self.nodes: list[Json] = []
+        self.targets: dict[int, Json | bool] = {}
+        self._places: dict[int, str] = {}  # by a subschema's id
+        self._applied: dict[int, list[int]] = {}  # the subschemas that each applies to its value
+        self._references: list[tuple[Json, str, Any]] = []  # each with its keyword and resolver
+        if not isinstance(root, dict):
+            return
+        referencing = require("referencing.jsonschema", "schema")
+        self._rules = referencing.specification_with(self.draft.META_SCHEMA["$schema"])
+        self._may_be_openapi = "$schema" not in root
+        root.pop("$schema", None)
+        resource = self._rules.create_resource(root)
+        # This registry has no way to fetch anything.
+        self._visit(root, "#", referencing.EMPTY_REGISTRY.resolver_with_root(resource))
+        for reference in self._references:  # which grows as they lead to more subschemas
+            self._follow(*reference)
+        try:
+            graphlib.TopologicalSorter(self._applied).prepare()
+        except graphlib.CycleError as error:
+            place = self._places[error.args[1][0]]
+            raise ValueError(f"schema at {place:.200} refers to itself without end") from None
+
+    def _visit(self, node: Json, place: str, resolver: Any) -> None:
+        if id(node) in self._places:
+            return
+        self.nodes.append(node)
+        self._places[id(node)] = place
+        node.pop("$schema", None)  # jsonschema would change to a validator that has no bounds
+        if self._may_be_openapi and node.get("nullable") is True and "type" in node:
+            types = node["type"]
+            node["type"] = [*(types if isinstance(types, list) else [types]), "null"]
+        known = self.draft.VALIDATORS
+        try:
+            for pattern in [
+                *node.get("patternProperties", ()),
+                *filter(None, [node.get("pattern")]),
+            ]:
+                searcher(pattern)
+        except ValueError as error:
+            raise ValueError(f"schema at {place:.200}: {error}") from None
+        self._references += [(node, x, resolver) for x in REFERENCES if x in node and x in known]
+
+        self._applied[id(node)] = []
+        # The draft's rules have checked only the subschemas that the draft knows.
+        checked = {id(inner) for inner in self._rules.subresources_of(node)}
+        for keyword in filter(node.__contains__, _NESTING):
+            for steps, inner in _subschemas(node, keyword):
+                if id(inner) not in checked and _fault(self.draft, inner, ""):
+                    continue
+                if keyword in _IN_PLACE:
+                    self._applied[id(node)].append(id(inner))
+                own = resolver.in_subresource(self._rules.create_resource(inner))
+                self._visit(inner, place + steps, own)
+
+    def _follow(self, node: Json, keyword: str, resolver: Any) -> None:
+        reference, place = node[keyword], self._places[id(node)]
+        try:
+            target = resolver.lookup(reference)
+        except Exception:  # a pointer that leads into a number or a text raises other errors too
+            raise ValueError(
+                f'schema at {place:.200}: "{keyword}" must point to a part of this schema, as '
+                f'"#/$defs/a" does, since nothing is fetched; got {reference!r:.80}'
+            ) from None
+        contents = target.contents
+        if not isinstance(contents, bool):
+            if id(contents) not in self._places:
+                if fault := _fault(self.draft, contents, reference):
+                    raise fault
+                self._visit(contents, reference, target.resolver)
+            self._applied[id(node)].append(id(contents))
+        if keyword == "$ref":
+            self.targets[id(node)] = contents

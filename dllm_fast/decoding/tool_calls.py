@@ -1,0 +1,92 @@
+"""The form of a tool call: its grammar, and how it is found in a reply.
+
+A call is {"name": NAME, "arguments": {...}}. A reply is free text until it has written such an
+opening with the name of an offered tool. From there on the grammar holds it to that tool's
+parameters, and the reply ends with the call.
+"""
+
+import contextlib
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from dllm_fast.decoding.json_grammar import WHITESPACE
+from dllm_fast.extras import require
+
+_WS = WHITESPACE.replace("(", "(?:")
+# What models write before a call, and what is therefore no part of the reply's content.
+_WRAPPING = rf"(?:<tool_call>{_WS})?(?:```\w{{0,12}}{_WS})?(?:\[{_WS})?"
+_EITHER_KEY = "(?:arguments|parameters)"  # models of Llama's kind write the second
+# Where a reply that calls no tool must be JSON too, it is wrapped, so that it can't pass for a call.
+_REPLY_OPENING = _WS.join([r"\{", '"reply"', ":"])
+
+
+def _opening(names: Sequence[str], key: str = _EITHER_KEY) -> str:
+    """Return a regex of a call up to its arguments."""
+    name = "|".join(name.replace(".", r"\.") for name in names)
+    return _WS.join([r"\{", '"name"', ":", f'"(?P<name>{name})"', ",", f'"{key}"', ":"])
+
+
+def call_rules(arguments: Mapping[str, str], reply: str | None, or_text: bool) -> str:
+    """Return the Lark of a reply, from the rule of each tool's arguments, and of a wrapped value."""
+    forms, lines = ["/(?s:.*)/"] if or_text else [], []
+    for i, (name, rule) in enumerate(arguments.items()):
+        # A lazy lexeme ends at its first match, and wins over free text that could go on.
+        opening = f"(?s:.*){_opening([name])}" if or_text else _opening([name], "arguments")
+        lines.append(f"opening{i}[lazy]: /{opening}/")
+        forms.append(f"opening{i} SPACES? {rule} RBRACE")
+    if reply is not None:
+        forms.append(f"/{_REPLY_OPENING}/ SPACES? {reply} RBRACE")
+    return "\n".join([f"value: {' | '.join(forms)}", *lines, 'SPACES: WS & ~""'])
+
+
+class Parts(NamedTuple):
+    """A reply, divided into its content and its call."""
+
+    content: str
+    tool: str | None = None
+    arguments: str = ""
+
+
+class CallFinder:
+    """Finds a call to one of these tools in a reply. With `wraps`, other replies are wrapped."""
+
+    def __init__(self, names: Sequence[str], wraps: bool = False) -> None:
+        compiled = require("regex", "schema").compile  # which can find the start of a match
+        self._names, self._opening = names, compiled(_opening(names))
+        self._call = compiled(_WRAPPING + _opening(names))
+        self._reply = compiled(_REPLY_OPENING) if wraps else None
+        # Where the arguments come first, only the whole object shows whether it is a call.
+        self._reversed = compiled(rf'{_WRAPPING}(?P<object>\{{){_WS}"arguments"')
+
+    def start(self, text: str) -> int | None:
+        """Return the index of the brace from which the grammar holds `text` to a call."""
+        found = self._opening.search(text)
+        return found and found.start()
+
+    def before_call(self, text: str) -> str:
+        """Return the part of an unfinished reply that can't turn out to belong to a call."""
+        found = (x.search(text, partial=True) for x in (self._call, self._reversed))
+        return text[: min((x.start() for x in found if x), default=None)]
+
+    def parts(self, text: str, *, final: bool = True, cut_short: bool = False) -> Parts:
+        """Divide a reply. Unless it is `final`, leave out whatever later text may change."""
+
+        def value_after(opening: Any) -> str:
+            """Return the rest of the text, without the brace that closes `opening`."""
+            rest = text[opening.end() :].strip()
+            return rest if cut_short else rest.removesuffix("}").rstrip()
+
+        if self._reply and (found := self._reply.match(text, partial=not final)):
+            return Parts("" if found.partial else value_after(found))
+        if found := self._call.search(text):
+            return Parts(text[: found.start()].rstrip(), found["name"], value_after(found))
+        if not final:
+            return Parts(self.before_call(text).rstrip())
+        if found := self._reversed.search(text):
+            with contextlib.suppress(ValueError, RecursionError):
+                call, _ = json.JSONDecoder().raw_decode(text, found.start("object"))
+                if call.get("name") in self._names and isinstance(call["arguments"], dict):
+                    arguments = json.dumps(call["arguments"])
+                    return Parts(text[: found.start()].rstrip(), call["name"], arguments)
+        return Parts(text)
