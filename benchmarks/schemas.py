@@ -1,4 +1,4 @@
-"""How many of a folder's JSON schemas are taken, and whether every `parsed` is valid.
+"""How many of some folders' JSON schemas are taken, and whether every `parsed` is valid.
 
 Each schema is decoded by a model that draws its tokens at random, and leans toward ending its
 strings. Such a model tries what no real one would. Plain jsonschema then judges each `parsed`.
@@ -7,10 +7,9 @@ strings. Such a model tries what no real one would. Plain jsonschema then judges
 import argparse
 import json
 import re
-import time
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 import jsonschema
@@ -21,6 +20,7 @@ import dllm_fast
 from dllm_fast.formats.tables import Table, show
 
 MOST_CHARACTERS = 100_000
+COUNTS = "Schemas", "Taken", "Answers", "Ended", "Parsed", "Invalid", "Unjudged"
 _LEANINGS = {'"': 7.0, ",": 4.0, "}": 3.0, "]": 3.0, "{": 2.0, " ": -4.0, "\n": -4.0, "\t": -4.0}
 
 
@@ -37,52 +37,52 @@ def babbler() -> dllm_fast.Model:
     return dllm_fast.Model(forward=forward, **facts)
 
 
-def is_valid(schema: Any, value: Any) -> bool | None:
-    """Return jsonschema's verdict, or None if it can't read the schema."""
+def verdict(schema: Any, value: Any) -> str | None:
+    """Return "Invalid" if jsonschema rejects the value, or "Unjudged" if it can't tell."""
     draft = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
     formats = jsonschema.FormatChecker(["date", "email", "ipv4", "ipv6", "uuid"])
+    validator = draft(schema, registry=referencing.Registry(), format_checker=formats)
     try:
-        return draft(schema, registry=referencing.Registry(), format_checker=formats).is_valid(value)
-    except Exception:  # such as a pattern in JavaScript's syntax
-        return None
+        return None if validator.is_valid(value) else "Invalid"
+    except Exception:  # such as for a pattern in JavaScript's syntax
+        return "Unjudged"
+
+
+def outcomes(model: dllm_fast.Model, schema: Any, answers: int, length: int) -> Iterator[str]:
+    """Yield a name in `COUNTS` for each time that it applies, or raise if the schema is refused."""
+    prompt = dllm_fast.Prompt([10], [[10]] * (answers - 1))
+    result = dllm_fast.route(model, prompt, gen_length=length, schema=schema)
+    yield "Taken"
+    for placement in result.placements:
+        yield "Answers"
+        if placement.finish_reason != "length":
+            yield "Ended"
+        if "parsed" in placement.to_dict():
+            yield from filter(None, ["Parsed", verdict(schema, placement.parsed)])
 
 
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="each .json file under it is one schema")
-    parser.add_argument("--answers", type=int, default=2, help="for each schema")
+    parser.add_argument("folders", type=Path, nargs="+", help="each .json file is one schema")
+    parser.add_argument("--answers", type=int, default=3, help="for each schema")
     parser.add_argument("--length", type=int, default=256)
     options = parser.parse_args(arguments)
-    model, counts, causes, seconds = babbler(), Counter[str](), Counter[str](), []
-    prompt = dllm_fast.Prompt([10], [[10]] * (options.answers - 1))
-    for path in sorted(options.folder.rglob("*.json")):
-        schema = json.loads(path.read_bytes())
-        if len(json.dumps(schema, ensure_ascii=False)) > MOST_CHARACTERS:
-            continue
-        counts["Schemas within the size limit"] += 1
-        try:
-            began = time.thread_time()
-            dllm_fast.route(model, prompt, gen_length=1, schema=schema)
-            seconds.append(time.thread_time() - began)
-            result = dllm_fast.route(model, prompt, gen_length=options.length, schema=schema)
-        except ValueError as error:
-            causes[re.sub(r"^schema (at \S+ )?|(; )?got .*", "", str(error))[:70]] += 1
-            continue
-        counts["Taken"] += 1
-        for placement in result.placements:
-            counts["Answers"] += 1
-            counts["Answers that ended"] += placement.finish_reason != "length"
-            if "parsed" in placement.to_dict():
-                verdict = is_valid(schema, placement.parsed)
-                counts["Answers with parsed"] += 1
-                counts["Of those, invalid by jsonschema"] += verdict is False
-                counts["Of those, beyond jsonschema"] += verdict is None
-                if verdict is False:
-                    print(f"{path}: {placement.text!r:.200}")
+    model, causes = babbler(), Counter[str]()
+    counts = {folder.name: Counter[str]() for folder in options.folders}
+    for folder in options.folders:
+        for path in sorted(folder.rglob("*.json")):
+            schema, own = json.loads(path.read_bytes()), counts[folder.name]
+            if len(json.dumps(schema, ensure_ascii=False)) > MOST_CHARACTERS:
+                continue
+            own["Schemas"] += 1
+            try:
+                own.update(outcomes(model, schema, options.answers, options.length))
+            except ValueError as error:
+                causes[re.sub(r"^schema (at \S+ )?|(; )?got .*", "", str(error))[:70]] += 1
+    counts["All"] = sum(counts.values(), Counter())
+    rows = [(name, *(str(own[count]) for count in COUNTS)) for name, own in counts.items()]
     notes = [f"Refused, {count}: {cause}" for cause, count in causes.most_common(8)]
-    notes.append(f"To compile: {median(seconds):.3f} s at the median, and {max(seconds):.2f} at most.")
-    rows = [(name, str(count)) for name, count in counts.items()]
-    show(Table(str(options.folder), ("Measure", "Count"), rows, notes))
+    show(Table("Schemas, and the answers under them", ("Folder", *COUNTS), rows, notes))
 
 
 if __name__ == "__main__":

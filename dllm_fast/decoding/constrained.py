@@ -214,9 +214,8 @@ class ConstrainedSequence(DecodeSequence):
     @cached_property
     def answer(self) -> Answer:
         shape, text = self._grammar.shape, self._matcher.text
-        if self._stopped_in_text or (
-            shape.or_text and shape.calls and shape.calls.start(text) is None
-        ):
+        is_free_text = shape.or_text and shape.calls and shape.calls.start(text) is None
+        if is_free_text or self._stopped_in_text:
             answer = self._plan.ending.read(self._cells[0].tolist())
         else:
             text = self._grammar.trimmed(text) if self._reason else text.strip()

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Mapping
 from typing import Literal, get_args
 
-# From the least grave. An invalid answer fails the schema's validator. An empty one has no text. One
-# that is cut off ran out of masks before its grammar let it end.
+# From the least grave. An invalid answer fails the schema's validator. An empty one has no text.
+# One that is cut off ran out of masks before its grammar let it end.
 Flaw = Literal["invalid", "empty", "cut_off"]
 _RANKS: dict[Flaw | None, int] = {flaw: i for i, flaw in enumerate((None, *get_args(Flaw)))}
 

@@ -17,8 +17,8 @@ from numpy.typing import NDArray
 
 from dllm_fast.checks import SettingError
 from dllm_fast.decoding.ending import Ending
+from dllm_fast.decoding.schemas.spelling import SOLE_BYTE, Speller, Spelling, spelling_of
 from dllm_fast.decoding.shapes import AnswerShape, Mismatch
-from dllm_fast.decoding.spelling import SOLE_BYTE, Speller, Spelling, spelling_of
 from dllm_fast.decoding.vocabulary import byte_vocabulary, token_vocabulary
 from dllm_fast.extras import require
 from dllm_fast.models.tokens import decode
@@ -214,11 +214,15 @@ class Matcher:
         self._ahead = self._ahead[len(spelled) :]
         self._spelled += spelled
         self.tokens.append(token)
-        if self._json_start is None and (calls := self._grammar.shape.calls) and b":" in spelled:
-            if (start := calls.start(text := self.text)) is not None:
-                self._json_start = len(text[:start].encode())
-                self._reread()
+        if self._json_start is None and b":" in spelled:  # the opening of a call ends with one
+            self._look_for_a_call()
         return True
+
+    def _look_for_a_call(self) -> None:
+        calls = self._grammar.shape.calls
+        if calls and (start := calls.start(text := self.text)) is not None:
+            self._json_start = len(text[:start].encode())
+            self._reread()
 
     def _read(self, data: bytes) -> None:
         self._by_byte.consume_tokens(list(data))

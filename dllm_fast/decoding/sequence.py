@@ -43,6 +43,11 @@ class DecodePlan:
         """The progress of a finished decode: its steps, and one for the final pass."""
         return self.schedule[-1].step + 1
 
+    @property
+    def validates(self) -> bool:
+        """Whether a finished answer is checked against a schema, which it may fail."""
+        return self.grammar is not None and self.grammar.shape.parse is not None
+
 
 class DecodeSequence:
     """The state of one placement's decode. Its G answer tokens are in `pool`, from `cell` on."""
@@ -220,8 +225,10 @@ class DecodeSequence:
         text, columns, reason, fields, _, parse_error = self.answer
         if self._plan.grammar is not None and reason == "length":
             return "cut_off"
+        if parse_error:
+            return "invalid"
         has_text = self._plan.ending.decode is None or any(fields.values() or [text])
-        return "invalid" if parse_error else None if columns and has_text else "empty"
+        return None if columns and has_text else "empty"
 
     def has_ended(self) -> bool:
         """Return whether the committed tokens already hold the end of the answer."""

@@ -9,11 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from dllm_fast.checks import blaming, check_unicode
-from dllm_fast.decoding import schemas
-from dllm_fast.decoding.json_grammar import JsonGrammar, KeyOrders
-from dllm_fast.decoding.patterns import MAX_PATTERN, in_rust
-from dllm_fast.decoding.tool_calls import CallFinder
-from dllm_fast.decoding.validation import validated
+from dllm_fast.decoding.patterns import in_rust
+from dllm_fast.decoding.schemas.json_grammar import JsonGrammar, KeyOrders
+from dllm_fast.decoding.schemas.reading import as_text, read
+from dllm_fast.decoding.schemas.tool_calls import CallFinder
+from dllm_fast.decoding.schemas.validation import Validator
+
+MAX_PATTERN = 10_000  # characters
 
 
 class Mismatch(UserWarning):
@@ -62,22 +64,24 @@ def schema_shape(schema: SchemaLike) -> AnswerShape:
     if isinstance(schema, AnswerShape):
         return schema
     if isinstance(schema, type) and hasattr(schema, "model_json_schema"):
-        from dllm_fast.decoding import pydantic_models  # pydantic is optional
+        from dllm_fast.decoding.schemas import pydantic_models  # pydantic is optional
 
-        return _json_shape(schemas.as_text(pydantic_models.schema_of(schema)), schema)
+        return json_shape(as_text(pydantic_models.schema_of(schema)), schema)
     if not isinstance(schema, Mapping | bool):
         raise ValueError(
             f"schema must be a JSON schema, as a dict, or a pydantic model, got {schema!r:.80}"
         )
-    return _json_shape(schemas.as_text(schema if isinstance(schema, bool) else dict(schema)))
+    return json_shape(as_text(schema if isinstance(schema, bool) else dict(schema)))
 
 
 @functools.lru_cache(maxsize=64)  # every query of a file asks again
-def _json_shape(text: str, model: type | None = None) -> AnswerShape:
-    schema, grammar = schemas.read(text), JsonGrammar()
-    parse = functools.partial(validated, schema)
+@blaming("schema")
+def json_shape(text: str, model: type | None = None) -> AnswerShape:
+    """Return the shape of a schema's JSON text. If it is a pydantic `model`'s, that validates."""
+    schema, grammar = read(text), JsonGrammar()
+    parse: Callable[[str], Any] = Validator(schema)
     if model is not None:
-        from dllm_fast.decoding import pydantic_models
+        from dllm_fast.decoding.schemas import pydantic_models
 
         parse = functools.partial(pydantic_models.validated, model)
     rule = grammar.add(schema, any_letter=model is not None)

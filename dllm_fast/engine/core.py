@@ -67,7 +67,7 @@ class EngineCore:
         self._queue = FairQueue(_CPU_CREDIT if on_cpu else _GPU_CREDIT, self._runner.prefills)
         self._most_starts = _CPU_STARTS if on_cpu else _GPU_STARTS
         self._pass_seconds = 0.0  # what the latest pass took, for each request that was in it
-        self._host_seconds: defaultdict[RequestGroup, float] = defaultdict(float)  # in this step
+        self._host_seconds: defaultdict[RequestGroup, float] = defaultdict(float)  # not yet paid
         self.waiting, self.running = self._scheduler.waiting, self._scheduler.running
         self._backlogged: dict[RequestGroup, None] = {}  # an ordered set
         self._ended: list[Job] = []
@@ -174,7 +174,7 @@ class EngineCore:
                     with self._guarding(job):
                         self._advance(job)
         self.budget.note_pass()
-        self._host_seconds.clear()
+        self._carry_host_seconds()
         self._account(owners, sizes, time.perf_counter() - began)
 
     def _account(self, owners: Owners, sizes: dict[ScheduledRow, int], seconds: float) -> None:
@@ -306,7 +306,19 @@ class EngineCore:
 
         This work is charged by the clock, since a grammar's cost for a byte varies a thousandfold.
         """
-        return group.is_sole or self._host_seconds[group] < max(_LEAST_TURN, self._pass_seconds)
+        return group.is_sole or self._host_seconds[group] < self._turn
+
+    @property
+    def _turn(self) -> float:
+        return max(_LEAST_TURN, self._pass_seconds)
+
+    def _carry_host_seconds(self) -> None:
+        """Carry over what a request has used beyond its turn, so that it sits out the next turns.
+
+        Some work can't pause, such as validating an answer.
+        """
+        owed = {group: seconds - self._turn for group, seconds in self._host_seconds.items()}
+        self._host_seconds = defaultdict(float, {g: x for g, x in owed.items() if x > 0})
 
     def _batches(self, sizes: dict[ScheduledRow, int]) -> list[list[ScheduledRow]]:
         """Split rows into calls of the forward, and return as many as this step may run."""

@@ -122,9 +122,9 @@ class DecodeWork:
         for position, row in rows.items():
             yield from ([] for _ in self.sequences[position].read_pass())
             self.sequences[position].advance(row)
-            if self.decode_plan.grammar is not None and self.finished(position):
-                self.flaw(position)  # it runs the validator, while the engine may still pause
-                yield []
+            if self.decode_plan.validates and self.finished(position):
+                yield []  # the engine may pause before the validator runs, and not in a search
+                self.flaw(position)
 
     @property
     def fraction_done(self) -> float:

@@ -71,7 +71,7 @@ class Placement:
 
     @property
     def parsed(self) -> Any:
-        """With `schema`, the valid JSON value or the model's instance. None with a `parse_error`."""
+        """With `schema`, the valid JSON value or the model's instance. See also `parse_error`."""
         return self._parsed[0] if self._parsed else None
 
     @property

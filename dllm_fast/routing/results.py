@@ -76,6 +76,7 @@ class RouteResult:
             "text": self.text,
             "fields": self.fields,
             **self.winner._json(),
+            "finish_reason": self.winner.finish_reason,
             "position": self.position,
             "gen_length": self.gen_length,
             "forward_passes": self.forward_passes,

@@ -1,14 +1,17 @@
 """Reads a request's JSON into a `Body`, which has one form for all three routes."""
 
+import functools
 import hashlib
 from dataclasses import dataclass
 from typing import Any
 
+from dllm_fast.decoding.schemas.reading import as_text
+from dllm_fast.decoding.shapes import AnswerShape, json_shape, regex_shape
 from dllm_fast.models.forward.shared_prompts import Requester
 from dllm_fast.serving.errors import ApiError
 from dllm_fast.serving.fields import LOGPROBS, SALTS, SETTINGS, Api, StreamOptions, read_fields
 from dllm_fast.serving.messages import Conversation, Message
-from dllm_fast.serving.structure import Structure
+from dllm_fast.serving.structure import ShapeMaker, Structure
 
 MOST_BYTES = 2**20
 MOST_PROMPTS = 64
@@ -38,6 +41,20 @@ class Body:
     logprobs: int | None  # how many alternatives come with the answer's log probability, if it does
     requester: Requester
     fields: dict[str, Any]  # as they were sent, for a reply that repeats them
+    shape: AnswerShape | None = None  # of the reply, once a child process has made it
+
+    @property
+    def is_constrained(self) -> bool:
+        """Whether the request brings tools, a format, a schema or a pattern."""
+        return bool(self.structure or self.settings.keys() & {"schema", "regex"})
+
+    def shape_maker(self) -> ShapeMaker:
+        """Return what makes the shape of a constrained reply."""
+        if self.structure:
+            return self.structure.shape_maker()
+        if "schema" in self.settings:
+            return functools.partial(json_shape, as_text(self.settings["schema"]))
+        return functools.partial(regex_shape, self.settings["regex"])
 
     @property
     def query_field(self) -> str:

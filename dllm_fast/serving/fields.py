@@ -18,6 +18,7 @@ MOST_CHOICES = 128
 MOST_GUIDANCE = 1000  # far more overflows the logits, which would look like the model's fault
 
 LOGPROBS = "message.output_text.logprobs"  # in `include`, this asks for log probabilities
+_INCLUDABLE = LOGPROBS, "reasoning.encrypted_content"  # a reply has no reasoning to include
 
 Api = Literal["chat", "completions", "responses"]
 
@@ -99,7 +100,7 @@ _TYPES: dict[Api, dict[str, Any]] = {
         **_SHARED,
         **_TOOLS,
         "input": str | Annotated[list[InputItem], _MESSAGE_COUNT],
-        "include": list[Literal[*("reasoning.encrypted_content", LOGPROBS)]],
+        "include": list[Literal[*_INCLUDABLE]],
         "instructions": str,
         "max_output_tokens": _Cap,
         "metadata": dict[str, Any],
@@ -119,7 +120,7 @@ _NEUTRAL: dict[str, list[Any]] = {
     **{name: [[]] for name in ("tools", "functions", "stop_token_ids", "context_management")},
     **{name: ["none", "auto"] for name in ("tool_choice", "function_call")},
     **{name: [{}] for name in ("logit_bias", "chat_template_kwargs")},
-    "include": [[], ["reasoning.encrypted_content"]],
+    "include": [[]],
     "modalities": [["text"]],
     "reasoning_effort": ["none"],
     "response_format": [{"type": "text"}],

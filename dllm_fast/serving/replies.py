@@ -11,7 +11,7 @@ import secrets
 from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Any, NamedTuple
 
-from dllm_fast.decoding.tool_calls import Parts
+from dllm_fast.decoding.schemas.tool_calls import Parts
 from dllm_fast.engine.decode_work import DecodeWork
 from dllm_fast.engine.jobs import Program, RequestGroup, Work
 from dllm_fast.engine.thread import EngineThread
@@ -26,9 +26,8 @@ Json = dict[str, Any]
 
 def _settled_text(work: DecodeWork, strip: bool, pattern: bool) -> str:
     """Return the text with which the reply begins, whichever placement wins."""
-    texts, grammar = [], work.decode_plan.grammar
     # If the answers that a search kept fail the validator, it goes back to those that it dropped.
-    may_go_back = grammar is not None and grammar.shape.parse is not None
+    texts, may_go_back = [], work.decode_plan.validates
     for position, sequence in work.sequences.items():
         if may_go_back or position in work.alive or work.finished(position):
             if work.decode_plan.may_grow and not sequence.has_ended():

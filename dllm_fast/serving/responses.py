@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import msgspec
 
-from dllm_fast.decoding.tool_calls import Parts
+from dllm_fast.decoding.schemas.tool_calls import Parts
 from dllm_fast.serving.bodies import Body
 from dllm_fast.serving.errors import ApiError
 from dllm_fast.serving.logprobs import token_entries
@@ -74,9 +74,8 @@ class ResponsesWriter:
         if not update.before.content:
             added = item | {"content": [], "status": "in_progress"}
             yield self._event("output_item.added", output_index=0, item=added)
-            yield self._event(
-                "content_part.added", **place, part=part | {"text": "", "logprobs": []}
-            )
+            empty = part | {"text": "", "logprobs": []}
+            yield self._event("content_part.added", **place, part=empty)
         if new_text := update.new_content:
             yield self._event("output_text.delta", **place, delta=new_text, logprobs=logprobs)
         if item["status"] != "in_progress":

@@ -10,7 +10,7 @@ from typing import Any
 
 from dllm_fast.checks import SettingError
 from dllm_fast.decoding.sampler import Length, Sampler, given_values
-from dllm_fast.decoding.shapes import AnswerShape, SchemaLike
+from dllm_fast.decoding.shapes import AnswerShape
 from dllm_fast.models.model import Model
 from dllm_fast.ops.step import MAX_LENGTH
 from dllm_fast.prompts.markup import knows_tools
@@ -26,7 +26,7 @@ from dllm_fast.serving.errors import ApiError
 from dllm_fast.serving.fields import LIKELIHOODS, Api
 from dllm_fast.serving.messages import Conversation
 from dllm_fast.serving.prompting import AS_SENT, NO_WORDING, ChatBuilder, PromptBuilder, RawBuilder
-from dllm_fast.serving.structure import ANY_OBJECT, Structure
+from dllm_fast.serving.structure import ANY_OBJECT
 
 MOST_PLACEMENTS = 33
 MOST_WEIGHED = 2048  # tokens of the choices, over all placements
@@ -72,14 +72,9 @@ class ServedModel:
             return bool(chat.prefill)
         return not self.is_routed(body.model)
 
-    def shape(self, body: Body) -> AnswerShape | None:
-        """Return the schema or the pattern that the reply must match. Nothing is compiled."""
-        with _blaming_the_client(body):
-            return self._options(body).shape
-
     def plan(self, body: Body, query: Query) -> Plan:
         """Return the plan for one of the body's queries, or raise the client's `ApiError`."""
-        with _blaming_the_client(body):
+        with blaming_the_client(body):
             options = self._options(body)
             check_forward(self.model, options.sampler)
             plan = self._plan(body, self._builder(body, query, options))
@@ -115,8 +110,8 @@ class ServedModel:
     def _options(self, body: Body) -> Options:
         """Combine the request's settings with the defaults. The request's settings win."""
         own, flags = dict(body.settings), self._defaults
-        if body.structure:
-            own["schema"] = self._schema(body.structure)
+        if body.structure or "schema" in own:
+            own["schema"] = self._schema(body)
         if own.keys() & _ANSWER_FORMS:  # the server's own schema, regex or choices give way
             flags = {name: x for name, x in flags.items() if name not in _ANSWER_FORMS}
             flags |= {} if "choices" in own else {"weigh": None}
@@ -144,11 +139,13 @@ class ServedModel:
             raise ApiError(f"here {name} needs the model {self.routed_name}", name)
         return Options.read(**values | fixed)
 
-    def _schema(self, structure: Structure) -> SchemaLike | None:
+    def _schema(self, body: Body) -> AnswerShape:
         """Return the reply's schema. Any object suits `json_object`, so it keeps a `--schema`."""
-        wanted, flag = structure.schema(), self.options.shape
+        flag, structure = self.options.shape, body.structure
         narrows = flag and isinstance(flag.given, dict) and flag.given.get("type") == "object"
-        return flag if wanted is ANY_OBJECT and narrows else wanted
+        if flag and narrows and structure.format is ANY_OBJECT and not structure.tools:
+            return flag
+        return body.shape or body.shape_maker()()
 
     def _sampler(self, own: Mapping[str, Any]) -> Sampler:
         """Return the request's sampler, without the defaults that can't go with its own fields."""
@@ -248,7 +245,7 @@ class ServedModel:
 
 
 @contextlib.contextmanager
-def _blaming_the_client(body: Body) -> Iterator[None]:
+def blaming_the_client(body: Body) -> Iterator[None]:
     """Turn a `ValueError` into an `ApiError` that names the request's field."""
     try:
         yield

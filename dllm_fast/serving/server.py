@@ -25,6 +25,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from dllm_fast.checks import SettingError
+from dllm_fast.decoding.shapes import AnswerShape
 from dllm_fast.engine.budget import RowTooLarge
 from dllm_fast.engine.thread import EngineThread
 from dllm_fast.routing.plan import Plan
@@ -36,8 +37,8 @@ from dllm_fast.serving.fields import Api
 from dllm_fast.serving.metrics import Metrics
 from dllm_fast.serving.replies import Json, Reply
 from dllm_fast.serving.responses import ResponsesWriter
-from dllm_fast.serving.served_model import ServedModel
-from dllm_fast.serving.trial import GrammarTrials
+from dllm_fast.serving.served_model import ServedModel, blaming_the_client
+from dllm_fast.serving.trial import GrammarTrials, TooSlow
 
 # A client that stalls must hold neither the queue nor the exit.
 BODY_SECONDS = 30.0  # to send its request
@@ -124,17 +125,20 @@ class Server(uvicorn.Server):
     async def plans(self, body: Body) -> list[Plan]:
         """Return a plan for each query. They are made one by one, so that requests take turns."""
         run, threads = asyncio.get_running_loop().run_in_executor, self._preparing
-        if body.structure or body.settings.keys() & {"schema", "regex"}:
-            threads = self._compiling
-            if shape := await run(threads, self.served_model.shape, body):
-                try:
-                    await self._trials.check(shape)
-                except SettingError as error:
-                    if body.structure.tools and not body.structure.loose:
-                        loosened = replace(body.structure, loose=True)
-                        return await self.plans(replace(body, structure=loosened))
-                    raise ApiError(str(error), body.field_of(error.setting)) from None
+        if body.is_constrained:
+            with blaming_the_client(body):
+                body, threads = replace(body, shape=await self._shape(body)), self._compiling
         return [await run(threads, self.served_model.plan, body, query) for query in body.queries]
+
+    async def _shape(self, body: Body) -> AnswerShape:
+        """Return the reply's shape. If that is too slow, tools that aren't strict lose theirs."""
+        setting = "regex" if "regex" in body.settings else "schema"
+        try:
+            return await self._trials.make(body.shape_maker(), setting)
+        except TooSlow:
+            if all(tool.strict for tool in body.structure.tools):
+                raise
+        return await self._trials.make(body.structure.shape_maker(loose=True), setting)
 
     async def _reply(self, api: Api, http: fastapi.Request) -> Response:
         return _ReplyHandler(self, api, http)

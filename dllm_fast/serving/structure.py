@@ -1,20 +1,22 @@
 """Turns a request's response format and tools into the shape of its reply, and an instruction."""
 
+import functools
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 
 from msgspec import Meta, Struct
 
-from dllm_fast.decoding.schemas import as_text
-from dllm_fast.decoding.shapes import SchemaLike
+from dllm_fast.decoding.schemas.reading import as_text
+from dllm_fast.decoding.shapes import AnswerShape, json_shape
 from dllm_fast.serving.errors import ApiError
 from dllm_fast.serving.tool_shapes import OfferedTool, calls_shape
 
 MOST_TOOLS = 128
 
 Json = dict[str, Any]
+ShapeMaker = Callable[[], AnswerShape]  # it can be pickled, and so run in another process
 ANY_OBJECT = {"type": "object"}
 _Name = Annotated[str, Meta(pattern=r"\A[A-Za-z0-9_.:-]{1,128}\Z")]
 _HOW_TO_CALL = 'To call a tool, reply with only {"name": NAME, "arguments": {...}}, with no tags.'
@@ -87,7 +89,6 @@ class Structure:
     required: bool = False  # the reply must call a tool
     purpose: str = ""  # the format's description
     lenient: bool = False  # the format was asked for without `strict`
-    loose: bool = False  # the tools that aren't strict are left out of the grammar
 
     @classmethod
     def of(cls, fields: Mapping[str, Any]) -> Self:
@@ -126,16 +127,18 @@ class Structure:
         """Whether a value is wrapped as {"reply": ...}, so that it can't pass for a tool call."""
         return bool(self.tools) and self.format is not None and not self.required
 
-    def schema(self) -> SchemaLike | None:
-        """Return the schema of the whole reply."""
+    def shape_maker(self, loose: bool = False) -> ShapeMaker:
+        """Return what makes the reply's shape. If `loose`, only strict tools keep their schemas."""
+        content = None if self.format is None else as_text(self.format)
         if not self.tools:
-            return self.format
-        offered = tuple(
-            OfferedTool(str(tool.name), as_text(_described(tool)["parameters"]), bool(tool.strict))
-            for tool in self.tools
-        )
-        reply = as_text(self.format) if self.format is not None and self._wraps else None
-        return calls_shape(offered, reply, not self.requires_json, self.loose)
+            return functools.partial(json_shape, content)
+
+        def offered(tool: _Function) -> OfferedTool:
+            schema = ANY_OBJECT if loose and not tool.strict else _described(tool)["parameters"]
+            return OfferedTool(str(tool.name), as_text(schema), bool(tool.strict))
+
+        tools, reply = tuple(map(offered, self.tools)), content if self._wraps else None
+        return functools.partial(calls_shape, tools, reply, not self.requires_json)
 
     def is_strict(self, tool: str | None) -> bool:
         """Return whether a call to this tool, or else the content, must match its schema."""

@@ -6,12 +6,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from dllm_fast.checks import blaming
-from dllm_fast.decoding import schemas
-from dllm_fast.decoding.json_grammar import JsonGrammar
-from dllm_fast.decoding.schemas import MAX_SCHEMA, InvalidSchema, Schema
+from dllm_fast.decoding.schemas.json_grammar import JsonGrammar
+from dllm_fast.decoding.schemas.reading import MAX_SCHEMA, InvalidSchema, read
+from dllm_fast.decoding.schemas.tool_calls import CallFinder, call_rules
+from dllm_fast.decoding.schemas.validation import Validator, load_json
 from dllm_fast.decoding.shapes import AnswerShape
-from dllm_fast.decoding.tool_calls import CallFinder, call_rules
-from dllm_fast.decoding.validation import load_json, validated
 
 
 class OfferedTool(NamedTuple):
@@ -30,50 +29,54 @@ def _reading(tool: OfferedTool) -> Iterator[None]:
             raise ValueError(f"the tool {tool.name}: {error}") from None
 
 
-@functools.lru_cache(maxsize=64)  # every turn of an agent asks again
+class _ReplyParser(NamedTuple):
+    """Returns the value of a reply's call or of its wrapped content, or raises if it is invalid."""
+
+    finder: CallFinder
+    tools: dict[str, Validator]
+    content: Validator | None
+
+    def __call__(self, text: str) -> Any:
+        content, name, arguments = self.finder.parts(text)
+        if name is None:
+            return self.content and self.content(content)
+        try:
+            return self.tools.get(name, load_json)(arguments)
+        except ValueError as error:
+            raise ValueError(f"the arguments of {name}: {error}") from None
+
+
 @blaming("schema")
-def calls_shape(
-    tools: Sequence[OfferedTool], reply: str | None, or_text: bool, loose: bool
-) -> AnswerShape:
+def calls_shape(tools: Sequence[OfferedTool], reply: str | None, or_text: bool) -> AnswerShape:
     """Return the shape of a call to one of `tools`.
 
     Args:
         tools: A tool that isn't strict takes any object, if its parameters can't be enforced.
         reply: The schema of a wrapped value that may be given in place of a call.
         or_text: Whether free text may precede the call, or replace it.
-        loose: Leaves the parameters of the tools that aren't strict to the validator.
     """
     grammar, room = JsonGrammar(), MAX_SCHEMA
-    checked: dict[str, Schema] = {}
-    arguments = {tool.name: "object" for tool in tools}
     try:
-        wrapped = None if reply is None else schemas.read(reply)
+        wrapped = None if reply is None else read(reply)
         reply_rule = wrapped and grammar.add(wrapped)
     except ValueError as error:
         raise ValueError(f"the reply's format: {error}") from None
+    arguments, validators = {tool.name: "object" for tool in tools}, {}
     for tool in sorted(tools, key=lambda tool: not tool.strict):
         with _reading(tool):
-            if len(tool.parameters) > room:
+            if len(tool.parameters) > room or (schema := read(tool.parameters)).size > room:
                 raise ValueError(f"the tools' schemas may have {MAX_SCHEMA:,} characters in all")
-            room -= len(tool.parameters)
-            checked[tool.name] = schemas.read(tool.parameters)
-            if tool.strict or not loose:
-                arguments[tool.name] = grammar.add(checked[tool.name], as_object=True)
+            room -= schema.size
+            validators[tool.name] = Validator(schema)
+            arguments[tool.name] = grammar.add(schema, as_object=True)
+
     finder = CallFinder(list(arguments), wraps=wrapped is not None)
-
-    def parse(text: str) -> Any:
-        content, name, own = finder.parts(text)
-        if name is None:
-            return wrapped and validated(wrapped, content)
-        try:
-            return validated(checked[name], own) if name in checked else load_json(own)
-        except ValueError as error:
-            raise ValueError(f"the arguments of {name}: {error}") from None
-
+    parse = _ReplyParser(finder, validators, wrapped and Validator(wrapped))
     shape = functools.partial(
         AnswerShape, "schema", identity=(tools, reply), calls=finder, or_text=or_text
     )
     any_arguments = call_rules(dict.fromkeys(arguments, "object"), reply_rule and "any", or_text)
     looser = shape(any_arguments, json=JsonGrammar())
-    rules = call_rules(arguments, reply_rule, or_text)
-    return shape(rules, parse=parse, json=grammar, looser=looser)
+    return shape(
+        call_rules(arguments, reply_rule, or_text), parse=parse, json=grammar, looser=looser
+    )

@@ -3,21 +3,18 @@
 The rules enforce what a grammar can, and ignore every other keyword. So they allow all valid values
 and some invalid ones, which the validator then finds. llguidance's own compiler of schemas allows
 only one order of the keys, and refuses what it can't enforce.
-
-A value often has to match several subschemas at once, through `allOf`, `$ref`, or a union's branch
-and the keywords beside the union. So a rule is made for a list of subschemas, which are merged one
-type at a time.
 """
 
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-from dllm_fast.decoding import json_numbers
-from dllm_fast.decoding.formats import FORMATS
-from dllm_fast.decoding.json_strings import NOTHING, Terminals, repeats
-from dllm_fast.decoding.schemas import Json, Schema
-from dllm_fast.decoding.validation import Allowance
+from dllm_fast.decoding.schemas import json_numbers
+from dllm_fast.decoding.schemas.formats import FORMATS
+from dllm_fast.decoding.schemas.json_strings import NOTHING, Terminals, repeats
+from dllm_fast.decoding.schemas.merging import Merged, Merger, Subschema
+from dllm_fast.decoding.schemas.reading import Json, Schema
+from dllm_fast.decoding.schemas.validation import Allowance
 
 # Between two tokens: a space or two, or up to two new lines and an indent. So it can't run on.
 WHITESPACE = r"([ \t]{0,2}|[ \t]?(\r?\n){1,2}[ \t]{0,80})"
@@ -25,67 +22,17 @@ WHITESPACE = r"([ \t]{0,2}|[ \t]?(\r?\n){1,2}[ \t]{0,80})"
 # Past these limits, a value may be any JSON as far as the grammar goes.
 _MOST_LEVELS = 64
 _MOST_CONTAINERS = 500  # llguidance follows rules by recursion, and a stack holds about 1,500
-_MOST_MERGED = 50_000  # subschemas, in all of one grammar
-_MOST_BRANCHES = 64  # that unions may multiply into; further unions are ignored
 _MATCHING_SECONDS = 1.0  # to find the listed keys that `patternProperties` match
 
 # A rule of llguidance may carry 64 bits. Of an object's, the first say which keys it has had, and
 # the rest count its commas.
 _KEY_BITS, _COMMAS, _MOST_COMMAS = 56, "[56:64]", 255
 
-_TYPES = {"null", "boolean", "integer", "number", "string", "array", "object"}
-_TYPE_OF = {type(None): "null", bool: "boolean", str: "string", list: "array", dict: "object"}
-_UNIONS = ("anyOf", "oneOf")
+# An object with any of these may need keys beyond those that it lists.
 _MAY_ADD_KEYS = ("if", "dependencies", "dependentSchemas", "dependentRequired", "$dynamicRef")
-_ANY: Json = {}
 _OBJECT, _STRING = {"type": "object"}, {"type": "string"}
 
-Subschema = Json | bool
 KeyOrders = Mapping[frozenset[str], tuple[str, ...]]
-
-
-class _Merged(NamedTuple):
-    """Subschemas that apply together, each as the keywords that count."""
-
-    nodes: list[Json]
-    partly: bool  # a union among them is ignored
-
-    def values(self, keyword: str) -> list[Any]:
-        return [node[keyword] for node in self.nodes if keyword in node]
-
-    def bounds(self, noun: str) -> tuple[int, int | None]:
-        """Return the least and the most of "Length", "Items" or "Properties"."""
-        most = min(self.values(f"max{noun}"), default=None)
-        return int(max(self.values(f"min{noun}"), default=0)), None if most is None else int(most)
-
-    @property
-    def types(self) -> set[str]:
-        types = set(_TYPES)
-        for named in self.values("type"):
-            named = {named} if isinstance(named, str) else set(named)
-            types &= named | {"integer"} if "number" in named else named
-        return types
-
-    @property
-    def constants(self) -> list[Any] | None:
-        """The values that `const` and `enum` allow, or None if there is neither."""
-        lists, types = [*([x] for x in self.values("const")), *self.values("enum")], self.types
-        if not lists:
-            return None
-        allowed = [x for x in lists[0] if _type_of(x) in types]
-        for others in lists[1:]:
-            known = {_scalar(x) for x in others}
-            allowed = [x for x in allowed if _scalar(x) in known]
-        return allowed
-
-
-def _type_of(value: Any) -> str:
-    return _TYPE_OF.get(type(value)) or ("number" if value % 1 else "integer")
-
-
-def _scalar(value: Any) -> object:
-    """Return a key that tells scalars apart. All arrays share one, and so do all objects."""
-    return _type_of(value), None if isinstance(value, list | dict) else value
 
 
 class JsonGrammar:
@@ -96,8 +43,7 @@ class JsonGrammar:
         self._rules: dict[str, str] = {}
         # The objects whose keys come in one order: each one's rule, and the text of each member.
         self._records: dict[str, dict[str, str]] = {}
-        self.containers = self.merged = 0
-        self.allowance = Allowance(_MATCHING_SECONDS)
+        self.containers = 0  # arrays and objects, which bound how deeply the rules nest
 
     def add(self, schema: Schema, *, as_object: bool = False, any_letter: bool = False) -> str:
         r"""Add a schema and return its rule, or raise if it allows no value.
@@ -168,7 +114,8 @@ class _Compiler:
 
     def __init__(self, grammar: JsonGrammar, schema: Schema, any_letter: bool) -> None:
         self._grammar, self._terminals = grammar, grammar.terminals
-        self._schema, self._any_letter = schema, any_letter
+        self._merger, self._any_letter = Merger(schema), any_letter
+        self._allowance = Allowance(_MATCHING_SECONDS, schema.patterns)
         self._rules: dict[frozenset[int], str | None] = {}  # by the ids of the subschemas
         self._made: list[Json] = []  # subschemas of our own, kept so that their ids stay theirs
         self._level = 0
@@ -176,67 +123,27 @@ class _Compiler:
 
     def rule(self, subschemas: Iterable[Subschema]) -> str | None:
         """Return the rule of a value that must match all these subschemas."""
-        if (nodes := self._gathered({}, subschemas)) is None:
+        if (nodes := self._merger.gather(subschemas, {})) is None:
             return None
         if not nodes:
             return "any"
         if (key := frozenset(nodes)) in self._rules:
             return self._rules[key]
-        if self._level >= _MOST_LEVELS or self._grammar.merged > _MOST_MERGED:
+        if self._level >= _MOST_LEVELS or self._merger.is_spent:
             return "any"
         self._rules[key] = name = self._grammar.reserve()  # a recursive schema refers to it already
         self._level += 1
-        branches = list(self._branches(nodes))
+        branches = list(self._merger.branches(nodes))
         alone = sum("object" in branch.types for branch in branches) == 1
         forms = [form for branch in branches for form in self._forms(branch, alone) if form]
         self._level -= 1
-        self._rules[key] = (
-            self._grammar.define(name, " | ".join(dict.fromkeys(forms))) if forms else None
-        )
-        return self._rules[key]
+        if not forms:
+            self._rules[key] = None
+            return None
+        return self._grammar.define(name, " | ".join(dict.fromkeys(forms)))
 
-    def _gathered(
-        self, found: dict[int, Json], subschemas: Iterable[Subschema]
-    ) -> dict[int, Json] | None:
-        """Add subschemas to `found`, with all that `allOf` and `$ref` bring. Each is by its id."""
-        found, todo, seen = dict(found), list(subschemas), set(found)
-        for node in todo:
-            if node is False:
-                return None
-            if node is True or id(node) in seen:
-                continue
-            seen.add(id(node))
-            keywords = self._schema.keywords(node)
-            if keywords.get("not", False) in (True, {}):
-                return None
-            todo += keywords.pop("allOf", ())
-            if keywords.pop("$ref", None) is not None:
-                todo.append(self._schema.targets[id(node)])
-            if keywords:
-                found[id(node)] = keywords
-        self._grammar.merged += len(seen)
-        return found
-
-    def _branches(self, nodes: dict[int, Json]) -> Iterator[_Merged]:
-        """Yield the subschemas that apply under each way to pick a branch of every union."""
-        todo: list[tuple[dict[int, Json], set[int], int]] = [(nodes, set(), 1)]
-        for found, picked, ways in todo:
-            unions = (x[name] for x in found.values() for name in _UNIONS if name in x)
-            union = next((x for x in unions if id(x) not in picked), None)
-            if union is None:
-                yield _Merged(list(found.values()), False)
-            elif self._grammar.merged > _MOST_MERGED or _MOST_BRANCHES < ways * len(union) > len(
-                union
-            ):
-                yield _Merged(list(found.values()), True)
-            else:
-                each = (self._gathered(found, [branch]) for branch in union)
-                todo += [
-                    (x, picked | {id(union)}, ways * len(union)) for x in each if x is not None
-                ]
-
-    def _forms(self, merged: _Merged, alone: bool) -> Iterator[str | None]:
-        """Yield an expression for each type of value. An object is `alone` if it has no rival."""
+    def _forms(self, merged: Merged, alone: bool) -> Iterator[str | None]:
+        """Yield an expression for each type of value. `alone` says no other branch has objects."""
         if (constants := merged.constants) is not None:
             yield from self._constants(constants)
             return
@@ -245,11 +152,8 @@ class _Compiler:
             yield '"null"'
         if "boolean" in types:
             yield '"true" | "false"'
-        if "integer" in types and (
-            found := json_numbers.number(merged.nodes, "number" not in types)
-        ):
-            digits = self._grammar.define(self._grammar.reserve(), found[0])
-            yield f"{digits} {found[1]}?" if found[1] else digits
+        if "integer" in types:
+            yield self._number(merged, whole="number" not in types)
         if "string" in types and (conditions := self._string(merged)):
             yield self._terminals.quoted(*conditions)
         for kind in ("array", "object"):
@@ -259,6 +163,12 @@ class _Compiler:
                     yield "object" if kind == "object" else "LBRACKET (any (COMMA any)*)? RBRACKET"
                 else:
                     yield self._array(merged) if kind == "array" else self._object(merged, alone)
+
+    def _number(self, merged: Merged, whole: bool) -> str | None:
+        if (found := json_numbers.number(merged.nodes, whole)) is None:
+            return None
+        digits, exponent = self._grammar.define(self._grammar.reserve(), found[0]), found[1]
+        return f"{digits} {exponent}?" if exponent else digits
 
     def _constants(self, values: list[Any]) -> Iterator[str | None]:
         if texts := [x for x in values if isinstance(x, str)]:
@@ -276,27 +186,26 @@ class _Compiler:
                 yield self._in_any_order(members, len(members), [], 0, None)
 
     def _only(self, value: Any) -> str | None:
+        """Return the rule of one constant."""
         self._made.append(node := {"const": value})
         return self.rule([node])
 
-    def _string(self, merged: _Merged) -> list[str] | None:
+    def _string(self, merged: Merged) -> list[str] | None:
         """Return the terminals that the inside of a string must all match."""
         least, most = merged.bounds("Length")
         if most is not None and least > most:
             return None
-        patterns = [
-            *merged.values("pattern"),
-            *filter(None, map(FORMATS.get, merged.values("format"))),
-        ]
+        patterns = merged.values("pattern")
+        patterns += [FORMATS[name] for name in merged.values("format") if name in FORMATS]
         conditions = [self._terminals.pattern(x, self._any_letter).terminal for x in patterns]
         if least or most is not None or not conditions:
-            conditions.append(
-                '""' if most == 0 else self._terminals.character + repeats(least, most)
-            )
+            characters = self._terminals.character + repeats(least, most)
+            conditions.append('""' if most == 0 else characters)
         return conditions
 
-    def _array(self, merged: _Merged) -> str | None:
+    def _array(self, merged: Merged) -> str | None:
         def parts(node: Json) -> tuple[list[Subschema], Subschema]:
+            """Return the subschemas of the first items, and that of the rest."""
             if isinstance(items := node.get("items", True), list):  # as before draft 2020-12
                 return items, node.get("additionalItems", True)
             return node.get("prefixItems", []), items
@@ -304,9 +213,8 @@ class _Compiler:
         (least, most), each = merged.bounds("Items"), list(map(parts, merged.nodes))
         count, items = max((len(first) for first, _ in each), default=0), []
         for i in range(count + 1):  # the last stands for all the rest
-            if (
-                item := self.rule(first[i] if i < len(first) else rest for first, rest in each)
-            ) is None:
+            item = self.rule(first[i] if i < len(first) else rest for first, rest in each)
+            if item is None:
                 most = i if most is None else min(most, i)
                 break
             items.append(item)
@@ -324,11 +232,16 @@ class _Compiler:
                 tail = self._grammar.define(self._grammar.reserve(), tail) + "?"
         return f"LBRACKET {tail} RBRACKET"
 
-    def _object(self, merged: _Merged, alone: bool) -> str | None:
+    def _object(self, merged: Merged, alone: bool) -> str | None:
+        """Return an object's expression. If every key is required, their order is fixed.
+
+        A fixed order loses no value, and lets the keys be forced. But in a union it would let the
+        first key pick the branch, so it needs the object to be `alone`.
+        """
         required = dict.fromkeys(key for keys in merged.values("required") for key in keys)
         listed = dict.fromkeys(key for keys in merged.values("properties") for key in keys)
-        names = self._gathered({}, [*merged.values("propertyNames"), _STRING])
-        naming = None if names is None else _Merged(list(names.values()), False)
+        names = self._merger.gather([*merged.values("propertyNames"), _STRING], {})
+        naming = None if names is None else Merged(list(names.values()))
         allowed = [] if naming is None else naming.constants  # None allows any key
         keys = listed | required | dict.fromkeys(allowed or ())
         values = {
@@ -357,15 +270,15 @@ class _Compiler:
     def _member(self, key: str, value: str | None) -> str:
         return f"{self._terminals.quoted(self._terminals.constants([key]))} COLON {value}"
 
-    def _of_key(self, merged: _Merged, key: str) -> Iterator[Subschema]:
+    def _of_key(self, merged: Merged, key: str) -> Iterator[Subschema]:
         """Yield the subschemas that the value of a key must match."""
         for node in merged.nodes:
             patterns = node.get("patternProperties", {}).items()
-            own = [x for pattern, x in patterns if self._grammar.allowance.search(pattern, key)]
+            own = [x for pattern, x in patterns if self._allowance.search(pattern, key)]
             own += [node["properties"][key]] if key in node.get("properties", ()) else []
             yield from own or [node.get("additionalProperties", True)]
 
-    def _is_closed(self, merged: _Merged, listed: Json, required: Json) -> bool:
+    def _is_closed(self, merged: Merged, listed: Json, required: Json) -> bool:
         """Return whether the object gets only its listed keys, although it bars no others.
 
         Keys that nobody asked for only use up masks. But where several subschemas describe an
@@ -374,13 +287,13 @@ class _Compiler:
         opening = ("additionalProperties", "patternProperties", "unevaluatedProperties")
         return (
             len(merged.values("properties")) == 1
-            and not (merged.partly or required.keys() - listed.keys())
+            and not (merged.ignores_a_union or required.keys() - listed.keys())
             and not any(merged.values(name) for name in _MAY_ADD_KEYS)
             and all(x is False for name in opening for x in merged.values(name))
             and merged.bounds("Properties")[0] <= len(listed)
         )
 
-    def _other_members(self, merged: _Merged, naming: _Merged, keys: Json) -> Iterator[str]:
+    def _other_members(self, merged: Merged, naming: Merged, keys: Json) -> Iterator[str]:
         """Yield an expression for each kind of member whose key is not listed."""
         terminals, nodes = self._terminals, merged.nodes
         if (conditions := self._string(naming)) is None:

@@ -10,7 +10,7 @@ import re._parser as parser  # type: ignore[import-not-found]
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from dllm_fast.decoding.patterns import in_python, searcher
+from dllm_fast.decoding.schemas.patterns import compile_pattern, in_python
 
 Ranges = tuple[tuple[int, int], ...]  # of code points, in order, with both ends included
 
@@ -21,6 +21,8 @@ _SHORT_ESCAPES = dict(zip('"\\/\b\f\n\r\t', ['"', r"\\", r"\/", *"bfnrt"], stric
 _MOST_REPEATS = 100_000  # a higher bound is left to the validator
 _PROPERTY = re.compile(r"\\[pP](?:\{[\w=]*\}|\w)|\\.", re.DOTALL)
 _FIRST_MARK = 0x10F000  # private characters, which stand for each \p{...} in Python's parser
+_STARTS = (parser.AT, parser.AT_BEGINNING), (parser.AT, parser.AT_BEGINNING_STRING)
+_ENDS = (parser.AT, parser.AT_END), (parser.AT, parser.AT_END_STRING)
 NOTHING = r"/[^\s\S]/"
 
 
@@ -45,9 +47,8 @@ def _common(a: Ranges, b: Ranges) -> Ranges:
 
 def _others(ranges: Ranges) -> Ranges:
     edges = [-1, *(edge for pair in ranges for edge in pair), 0x110000]
-    return _common(
-        tuple((a + 1, b - 1) for a, b in zip(edges[::2], edges[1::2], strict=True)), _ALL
-    )
+    gaps = tuple((a + 1, b - 1) for a, b in zip(edges[::2], edges[1::2], strict=True))
+    return _common(gaps, _ALL)
 
 
 # Serializers write \u for these, and never for a letter or a digit. Since a plain key then has one
@@ -99,10 +100,8 @@ def _spellings(ranges: Ranges, escaped: Ranges = _ESCAPED) -> str:
     forms += [rf"\\u{_hexadecimal(*pair)}" for pair in _common(ranges, ((0, 0xFFFF),))]
     for low, high in _common(ranges, ((0x10000, 0x10FFFF),)):  # as pairs of surrogates
         for (a, b), (c, d) in _split(low - 0x10000, high - 0x10000, 0x400):
-            first, second = (
-                _hexadecimal(0xD800 + a, 0xD800 + b),
-                _hexadecimal(0xDC00 + c, 0xDC00 + d),
-            )
+            first = _hexadecimal(0xD800 + a, 0xD800 + b)
+            second = _hexadecimal(0xDC00 + c, 0xDC00 + d)
             forms.append(rf"\\u{first}\\u{second}")
     return f"({'|'.join(forms)})" if forms else NOTHING[1:-1]
 
@@ -185,12 +184,10 @@ class _Translator:
         """Translate a row of items. Unless they are anchored, text may come `before` or `after`."""
         items = [item for item in parsed if item[0] not in (parser.ASSERT, parser.ASSERT_NOT)]
         self.exact &= len(items) == len(parsed)
-        if before and items and items[0][1] in (parser.AT_BEGINNING, parser.AT_BEGINNING_STRING):
-            if items[0][0] is parser.AT:
-                items, before = items[1:], False
-        if after and items and items[-1][1] in (parser.AT_END, parser.AT_END_STRING):
-            if items[-1][0] is parser.AT:
-                items, after = items[:-1], False
+        if before and items and items[0] in _STARTS:
+            items, before = items[1:], False
+        if after and items and items[-1] in _ENDS:
+            items, after = items[:-1], False
         if not items:
             return self._anything if before or after else '""'
         last = len(items) - 1
@@ -202,18 +199,15 @@ class _Translator:
             self._check_flags(value[1])
             return self._sequence(value[3], before, after)
         if kind is parser.BRANCH:
-            return self._terminals.name(
-                " | ".join(self._sequence(x, before, after) for x in value[1])
-            )
+            branches = (self._sequence(branch, before, after) for branch in value[1])
+            return self._terminals.name(" | ".join(branches))
         if kind in (parser.MAX_REPEAT, parser.MIN_REPEAT):
             least, most, inner = value
             own = f"({self._sequence(inner, False, False)}){repeats(least, most)}" if most else '""'
-            self.exact &= least <= _MOST_REPEATS and (
-                most <= _MOST_REPEATS or most is parser.MAXREPEAT
-            )
+            self.exact &= (least if most is parser.MAXREPEAT else most) <= _MOST_REPEATS
         elif kind in (parser.LITERAL, parser.NOT_LITERAL, parser.IN, parser.ANY):
             own = self._terminals.name(f"/{_spellings(self._characters(kind, value))}/")
-        else:  # an anchor inside, a word's edge, a backreference, or a repeat that gives nothing back
+        else:  # an anchor inside, a word's edge, a backreference or a possessive repeat
             own, self.exact = '""' if kind is parser.AT else self._anything, False
         return " ".join([*[self._anything] * before, own, *[self._anything] * after])
 
@@ -235,7 +229,7 @@ class _Translator:
             if ranges is not _WORD or not self._any_letter:
                 return ranges
         elif kind is parser.LITERAL and 0 <= value - _FIRST_MARK < len(self._properties):
-            matches = searcher(self._properties[value - _FIRST_MARK]).match
+            matches = compile_pattern(self._properties[value - _FIRST_MARK]).match
             ranges = _of(filter(matches, map(chr, range(128))))
         else:
             return ((value, value),) if kind is parser.LITERAL else ()

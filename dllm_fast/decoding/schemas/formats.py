@@ -22,7 +22,7 @@ HEX = "[0-9A-Fa-f]"
 
 
 def _ipv6() -> str:
-    """An address has eight groups. :: stands for one or more, and an IPv4 address for the last two."""
+    """Of the eight groups, :: stands for one or more, and an IPv4 address for the last two."""
     group = f"{HEX}{{1,4}}"
     forms = [f"({group}:){{6}}({group}:{group}|{_IPV4})"]
     for before in range(8):

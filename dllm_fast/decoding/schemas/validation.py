@@ -5,21 +5,19 @@ unions that refer to one another. So here every step is charged to an allowance,
 the user's reaches Python's `re`, which can't be stopped.
 """
 
-import contextlib
 import functools
 import json
 import math
 import pickle
-import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from fractions import Fraction
 from typing import Any
 
-from dllm_fast.decoding.formats import FORMATS
-from dllm_fast.decoding.patterns import searcher
-from dllm_fast.decoding.schemas import Json, Schema, levels
+from dllm_fast.decoding.schemas.formats import FORMATS
+from dllm_fast.decoding.schemas.patterns import compile_pattern
+from dllm_fast.decoding.schemas.reading import IN_EVERY_DRAFT, Json, Schema, levels
 from dllm_fast.extras import require
 
 # The allowance of processor time. Ordinary schemas use less than a tenth of it.
@@ -28,10 +26,10 @@ _LONGEST_STEP = 0.02  # a step that takes longer was interrupted by the garbage 
 
 
 class Allowance:
-    """The processor time that is left for one check."""
+    """The processor time that is left for one check, and the patterns that may use it up."""
 
-    def __init__(self, seconds: float) -> None:
-        self._left, self._clock = seconds, time.thread_time()
+    def __init__(self, seconds: float, patterns: Mapping[str, Any]) -> None:
+        self._left, self._patterns, self._clock = seconds, patterns, time.thread_time()
 
     def spend(self, most: float = _LONGEST_STEP) -> None:
         """Charge the time since the last call, up to `most`. Raise if none is left."""
@@ -42,10 +40,11 @@ class Allowance:
 
     def search(self, pattern: str, text: str) -> bool:
         """Return whether a schema's pattern occurs in `text`."""
+        search = self._patterns[pattern].search
         while True:  # the package's own clock counts every thread's time, so it may stop too soon
             self.spend()
             try:
-                return bool(searcher(pattern).search(text, concurrent=False, timeout=self._left))
+                return bool(search(text, concurrent=False, timeout=self._left))
             except TimeoutError:
                 self.spend(math.inf)
 
@@ -67,37 +66,48 @@ def load_json(text: str) -> Any:
         raise ValueError("the answer is nested too deeply") from None
 
 
-def validated(schema: Schema, text: str) -> Any:
-    """Return the value of a JSON text, or raise a `ValueError` that says why it is not valid."""
-    value = load_json(text)
-    seconds = SECONDS + SECONDS_A_CHARACTER * len(text)
-    validator = _validator(schema)
-    _allowance.set(Allowance(seconds))
-    try:
-        if _has_key_patterns(schema):
-            validator = _validator.__wrapped__(schema, _with_keys_listed(schema, value))
-        error = next(validator.iter_errors(value), None)
-    except TimeoutError:
-        raise ValueError(
-            f"checking the answer against the schema took over {seconds:.1f} s"
-        ) from None
-    except RecursionError:
-        raise ValueError("the answer or the schema is nested too deeply to be checked") from None
-    if error is None:
-        return value
-    error = require("jsonschema.exceptions", "schema").best_match([error])
-    raise ValueError(f"at {error.json_path:.200}: {error.message:.300}")
+class Validator:
+    """Checks answers against one schema. It can be pickled."""
 
+    def __init__(self, schema: Schema) -> None:
+        self._root, self._draft, self._patterns = schema.root, schema.draft, schema.patterns
+        self._with_key_patterns = [node for node in schema.nodes if node.get("patternProperties")]
 
-@functools.lru_cache(maxsize=256)
-def _validator(schema: Schema, root: Json | None = None) -> Any:
-    nothing_to_fetch = require("referencing", "schema").Registry()
-    return _bounded(schema.draft)(root or schema.root, registry=nothing_to_fetch)
+    def __call__(self, text: str) -> Any:
+        """Return the value of a JSON text, or raise a `ValueError` that says why it is invalid."""
+        value, seconds = load_json(text), SECONDS + SECONDS_A_CHARACTER * len(text)
+        bounded, nothing_to_fetch = _bounded(self._draft), require("referencing", "schema").Registry
+        token = _allowance.set(Allowance(seconds, self._patterns))
+        try:
+            root = self._with_keys_listed(value) if self._with_key_patterns else self._root
+            error = next(bounded(root, registry=nothing_to_fetch()).iter_errors(value), None)
+        except TimeoutError:
+            raise ValueError(f"checking it against the schema took over {seconds:.1f} s") from None
+        except RecursionError:
+            raise ValueError("the answer or the schema is nested too deeply to check") from None
+        finally:
+            _allowance.reset(token)
+        if error is None:
+            return value
+        error = require("jsonschema.exceptions", "schema").best_match([error])
+        raise ValueError(f"at {error.json_path:.200}: {error.message:.300}")
 
+    def _with_keys_listed(self, value: Any) -> Json:
+        """Return a copy of the schema that lists the value's keys in place of `patternProperties`.
 
-@functools.lru_cache(maxsize=256)
-def _has_key_patterns(schema: Schema) -> bool:
-    return any("patternProperties" in node for node in schema.nodes)
+        The two mean the same for this value. Three keywords would give those patterns to `re`.
+        """
+        objects = (x for level in levels(value) for x in level if isinstance(x, dict))
+        keys, search = {key for x in objects for key in x}, _allowance.get().search
+        root, nodes = pickle.loads(pickle.dumps((self._root, self._with_key_patterns)))  # a copy
+        for node in nodes:
+            patterns = node["patternProperties"]
+            node["patternProperties"] = _Unlisted(patterns)
+            for pattern, inner in patterns.items():
+                matching = [key for key in keys if search(pattern, key)]
+                node["properties"] = dict.fromkeys(matching, True) | node.get("properties", {})
+                node.setdefault("allOf", []).append({"properties": dict.fromkeys(matching, inner)})
+        return root
 
 
 class _Unlisted(dict[str, Any]):
@@ -110,33 +120,13 @@ class _Unlisted(dict[str, Any]):
         return self._hidden[key]
 
 
-def _with_keys_listed(schema: Schema, value: Any) -> Json:
-    """Return a copy of the schema that lists the value's keys in place of `patternProperties`.
-
-    The two mean the same for this value. Three keywords would give those patterns to `re`.
-    """
-    objects = (x for level in levels(value) for x in level if isinstance(x, dict))
-    keys, search = {key for x in objects for key in x}, _allowance.get().search
-    root, nodes = pickle.loads(pickle.dumps((schema.root, schema.nodes)))  # a quick deep copy
-    for node in nodes:
-        if patterns := node.get("patternProperties"):
-            node["patternProperties"] = _Unlisted(patterns)
-            for pattern, inner in patterns.items():
-                matching = [key for key in keys if search(pattern, key)]
-                node["properties"] = dict.fromkeys(matching, True) | node.get("properties", {})
-                node.setdefault("allOf", []).append({"properties": dict.fromkeys(matching, inner)})
-    return root
-
-
 def _canonical(value: Any) -> Any:
     """Return a key that two JSON values share only if they are equal, as 1 and 1.0 are."""
     if isinstance(value, dict):
         return frozenset((key, _canonical(inner)) for key, inner in value.items())
-    return (
-        tuple(map(_canonical, value))
-        if isinstance(value, list)
-        else (value, value is True, value is False)
-    )
+    if isinstance(value, list):
+        return tuple(map(_canonical, value))
+    return (bool, value) if isinstance(value, bool) else value  # to Python, True equals 1
 
 
 def _pattern(pattern: str, value: Any) -> str | None:
@@ -144,8 +134,13 @@ def _pattern(pattern: str, value: Any) -> str | None:
     return f"does not match {pattern!r}" if fails else None
 
 
+@functools.cache
+def _compiled_format(name: str) -> Any:
+    return compile_pattern(FORMATS[name])
+
+
 def _format(name: str, value: Any) -> str | None:
-    fails = name in FORMATS and _pattern(FORMATS[name], value)
+    fails = isinstance(value, str) and name in FORMATS and not _compiled_format(name).match(value)
     return f"is not a {name!r}" if fails else None
 
 
@@ -188,7 +183,8 @@ def _bounded(draft: Any) -> Any:
 
         return run
 
-    keywords = draft.VALIDATORS | {name: as_keyword(check) for name, check in _OURS.items()}
+    keywords = {name: jsonschema.Draft7Validator.VALIDATORS[name] for name in IN_EVERY_DRAFT}
+    keywords |= draft.VALIDATORS | {name: as_keyword(check) for name, check in _OURS.items()}
     bounded = jsonschema.validators.extend(draft, {k: charged(v) for k, v in keywords.items()})
     bounded.evolve = charged(bounded.evolve)  # the `unevaluated` keywords follow references alone
     return bounded

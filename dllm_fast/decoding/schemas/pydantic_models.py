@@ -11,8 +11,8 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic.json_schema import GenerateJsonSchema
 
-from dllm_fast.decoding.formats import DATE, HEX, MINUTE, SCHEME, SECOND, ZONE
-from dllm_fast.decoding.schemas import Json
+from dllm_fast.decoding.schemas.formats import DATE, HEX, MINUTE, SCHEME, SECOND, ZONE
+from dllm_fast.decoding.schemas.reading import Json
 
 _DECIMAL = r"^[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?$"
 _AMOUNT = r"[0-9]+(\.[0-9]+)?"

@@ -1,14 +1,13 @@
 """Reads a JSON schema: checks it against its draft and our limits, and resolves its references."""
 
-import functools
 import graphlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from dllm_fast.checks import check_unicode
-from dllm_fast.decoding.patterns import searcher
+from dllm_fast.decoding.schemas.patterns import compile_pattern, unrolled_size
 from dllm_fast.extras import require
 
 MAX_SCHEMA = 100_000  # characters
@@ -16,7 +15,9 @@ MAX_DEPTH = 64  # levels of JSON
 
 Json = dict[str, Any]
 
-REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
+IN_EVERY_DRAFT = ("const", "dependencies")  # people write these whichever draft they name
+
+_REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
 # The keywords that hold subschemas. Those of the first group apply them to the same value.
 _IN_PLACE = ("allOf", "anyOf", "oneOf", "not", "if", "then", "else", "dependentSchemas")
 _NESTING = (
@@ -28,6 +29,12 @@ _BY_NAME = (
     *("properties", "patternProperties", "dependentSchemas", "dependencies"),
     *("$defs", "definitions"),
 )
+# These constrain nothing. One of another type is a common slip, so it is dropped and not refused.
+_ANNOTATIONS = {
+    **dict.fromkeys(("title", "description", "$comment"), str),
+    **dict.fromkeys(("deprecated", "readOnly", "writeOnly"), bool),
+    "examples": list,
+}
 
 
 class InvalidSchema(ValueError):
@@ -38,23 +45,25 @@ class InvalidSchema(ValueError):
 class Schema:
     """A checked schema. Get one from `read`, and never change it."""
 
-    text: str  # as it was given
     root: Json | bool
+    size: int  # its characters, and what the repeats of its patterns add to them
     draft: Any  # jsonschema's validator class
     nodes: list[Json]  # the root and every subschema
     targets: dict[int, Json | bool]  # what each "$ref" points to, by the id of its subschema
+    patterns: dict[str, Any]  # each one compiled
 
     def keywords(self, node: Json) -> Json:
         """Return the keywords of a subschema that constrain a value under this draft."""
         known = self.draft.VALIDATORS
-        if "$ref" in node and "dependencies" in known:  # until draft 7, "$ref" hid its siblings
+        if "$ref" in node and "dependentSchemas" not in known:  # up to draft 7 it hid its siblings
             return {"$ref": node["$ref"]}
-        # Draft 4 has no "const", and its exclusive bounds are switches on the others.
-        also = ("const", "exclusiveMinimum", "exclusiveMaximum")
+        # Draft 4's exclusive bounds are switches on the others, so it has no validators for them.
+        also = (*IN_EVERY_DRAFT, "exclusiveMinimum", "exclusiveMaximum")
         return {name: value for name, value in node.items() if name in known or name in also}
 
 
 def as_text(schema: Json | bool) -> str:
+    """Return a schema as JSON text, which can be a cache's key, or raise if it isn't JSON."""
     try:
         return json.dumps(schema, ensure_ascii=False, allow_nan=False)
     except RecursionError:
@@ -74,7 +83,6 @@ def levels(value: Any) -> Iterator[list[Any]]:
         level = [inner for values in nested for inner in values]
 
 
-@functools.lru_cache(maxsize=256)  # every query of a file asks again, and every turn of an agent
 def read(text: str) -> Schema:
     """Return the schema in this JSON text, or raise an error that names the place of a fault."""
     if len(text) > MAX_SCHEMA:
@@ -83,8 +91,18 @@ def read(text: str) -> Schema:
     root = json.loads(text)
     if sum(1 for _ in levels(root)) > MAX_DEPTH:
         raise ValueError(f"schema is nested more than {MAX_DEPTH} levels deep")
-    reader = _Reader(root)
-    return Schema(text, root, reader.draft, reader.nodes, reader.targets)
+    _drop_bad_annotations(root)
+    reader = _Reader(root, len(text))
+    return Schema(root, reader.size, reader.draft, reader.nodes, reader.targets, reader.patterns)
+
+
+def _drop_bad_annotations(root: Any) -> None:
+    nodes = [root] if isinstance(root, dict) else []
+    for node in nodes:
+        for name, kind in _ANNOTATIONS.items():
+            if name in node and not isinstance(node[name], kind):
+                del node[name]
+        nodes += (inner for _, _, inner in _subschemas(node))
 
 
 def _step(name: object) -> str:
@@ -111,9 +129,7 @@ def _draft_of(root: Json | bool) -> Any:
     drafts = [getattr(jsonschema, f"Draft{n}Validator") for n in (202012, 201909, 7, 6, 4)]
     if isinstance(root, dict) and isinstance(name := root.get("$schema"), str):
         address = name.partition("://")[2].rstrip("#")
-        drafts.sort(
-            key=lambda draft: not draft.META_SCHEMA["$schema"].rstrip("#").endswith(address)
-        )
+        drafts.sort(key=lambda draft: address not in draft.META_SCHEMA["$schema"])
     first = None
     for draft in drafts:
         if (fault := _fault(draft, root, "#")) is None:
@@ -123,22 +139,24 @@ def _draft_of(root: Json | bool) -> Any:
     raise first
 
 
-def _subschemas(node: Json, keyword: str) -> Iterator[tuple[str, Json]]:
-    """Yield the subschemas under a keyword, each with the steps that lead to it."""
-    value = node.get(keyword)
-    steps: Any = [("", value)]
-    if isinstance(value, list):
-        steps = ((_step(i), inner) for i, inner in enumerate(value))
-    elif isinstance(value, dict) and keyword in _BY_NAME:
-        steps = ((_step(name), inner) for name, inner in value.items())
-    return ((f"/{keyword}{step}", inner) for step, inner in steps if isinstance(inner, dict))
+def _subschemas(node: Json) -> Iterator[tuple[str, str, Json]]:
+    """Yield a schema's own subschemas, each after its keyword and the steps that lead to it."""
+    for keyword in filter(node.__contains__, _NESTING):
+        value = node[keyword]
+        steps: Iterable[tuple[str, Any]] = [("", value)]
+        if isinstance(value, list):
+            steps = ((_step(i), inner) for i, inner in enumerate(value))
+        elif isinstance(value, dict) and keyword in _BY_NAME:
+            steps = ((_step(name), inner) for name, inner in value.items())
+        yield from ((keyword, f"/{keyword}{x}", inner) for x, inner in steps if type(inner) is dict)
 
 
 class _Reader:
     """Visits every subschema that a validator may reach, and prepares it in place."""
 
-    def __init__(self, root: Json | bool) -> None:
-        self.draft = _draft_of(root)
+    def __init__(self, root: Json | bool, size: int) -> None:
+        self.draft, self.size = _draft_of(root), size
+        self.patterns: dict[str, Any] = {}
         self.nodes: list[Json] = []
         self.targets: dict[int, Json | bool] = {}
         self._places: dict[int, str] = {}  # by a subschema's id
@@ -149,7 +167,6 @@ class _Reader:
         referencing = require("referencing.jsonschema", "schema")
         self._rules = referencing.specification_with(self.draft.META_SCHEMA["$schema"])
         self._may_be_openapi = "$schema" not in root
-        root.pop("$schema", None)
         resource = self._rules.create_resource(root)
         # This registry has no way to fetch anything.
         self._visit(root, "#", referencing.EMPTY_REGISTRY.resolver_with_root(resource))
@@ -170,28 +187,37 @@ class _Reader:
         if self._may_be_openapi and node.get("nullable") is True and "type" in node:
             types = node["type"]
             node["type"] = [*(types if isinstance(types, list) else [types]), "null"]
-        known = self.draft.VALIDATORS
-        try:
-            for pattern in [
-                *node.get("patternProperties", ()),
-                *filter(None, [node.get("pattern")]),
-            ]:
-                searcher(pattern)
-        except ValueError as error:
-            raise ValueError(f"schema at {place:.200}: {error}") from None
-        self._references += [(node, x, resolver) for x in REFERENCES if x in node and x in known]
+        for pattern in {*node.get("patternProperties", ()), node.get("pattern")} - {None}:
+            self._compile(pattern, place)
+        references = (x for x in _REFERENCES if x in node and x in self.draft.VALIDATORS)
+        self._references += [(node, keyword, resolver) for keyword in references]
 
         self._applied[id(node)] = []
         # The draft's rules have checked only the subschemas that the draft knows.
         checked = {id(inner) for inner in self._rules.subresources_of(node)}
-        for keyword in filter(node.__contains__, _NESTING):
-            for steps, inner in _subschemas(node, keyword):
-                if id(inner) not in checked and _fault(self.draft, inner, ""):
-                    continue
-                if keyword in _IN_PLACE:
-                    self._applied[id(node)].append(id(inner))
-                own = resolver.in_subresource(self._rules.create_resource(inner))
-                self._visit(inner, place + steps, own)
+        for keyword, steps, inner in _subschemas(node):
+            if id(inner) not in checked and (fault := _fault(self.draft, inner, place + steps)):
+                if keyword in (*self.draft.VALIDATORS, *IN_EVERY_DRAFT):
+                    raise fault
+                continue
+            if keyword in _IN_PLACE:
+                self._applied[id(node)].append(id(inner))
+            own = resolver.in_subresource(self._rules.create_resource(inner))
+            self._visit(inner, place + steps, own)
+
+    def _compile(self, pattern: str, place: str) -> None:
+        if pattern in self.patterns:
+            return
+        self.size += max(0, unrolled_size(pattern) - len(pattern))
+        try:
+            if self.size > MAX_SCHEMA:
+                raise ValueError(
+                    f"with the repeats of {pattern!r:.80} written out, the schema has more than "
+                    f"the limit of {MAX_SCHEMA:,} characters"
+                )
+            self.patterns[pattern] = compile_pattern(pattern)
+        except ValueError as error:
+            raise ValueError(f"schema at {place:.200}: {error}") from None
 
     def _follow(self, node: Json, keyword: str, resolver: Any) -> None:
         reference, place = node[keyword], self._places[id(node)]

@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from fractions import Fraction
 
-from dllm_fast.decoding.schemas import Json
+from dllm_fast.decoding.schemas.reading import Json
 
 # llguidance holds a bound as a float, and its work on `multipleOf` grows with the step's digits.
 # The validator alone checks the numbers beyond these.
@@ -22,14 +22,11 @@ def constant(number: float) -> str:
     exact = Fraction(repr(abs(number)))
     places = next(n for n in range(400) if (exact * 10**n).denominator == 1)
     digits = str(exact * 10**places).zfill(places + 1)
-    plain = (
-        rf"{digits[:-places]}\.{digits[-places:]}0{{0,16}}"
-        if places
-        else rf"{digits}(\.0{{1,16}})?"
-    )
-    short = (
-        repr(abs(number)).replace(".", r"\.").replace("e+", r"[eE]\+?").replace("e-0", "[eE]-0?")
-    )
+    plain = rf"{digits}(\.0{{1,16}})?"
+    if places:
+        plain = rf"{digits[:-places]}\.{digits[-places:]}0{{0,16}}"
+    short = repr(abs(number)).replace(".", r"\.")
+    short = short.replace("e+", r"[eE]\+?").replace("e-0", "[eE]-0?")
     return f"{'-' * (number < 0)}({plain}|{short})"
 
 
@@ -68,10 +65,10 @@ def number(nodes: Sequence[Json], whole: bool) -> tuple[str, str] | None:
     """
     low, (high, open_high) = _bound(nodes, "minimum", 1), _bound(nodes, "maximum", -1)
     high, step = -high, _step(nodes)
-    spacing = step and Fraction(str(step))
-    if _is_empty(
-        low, (high, open_high), Fraction((spacing or 1).numerator) if whole else spacing or None
-    ):
+    spacing = Fraction(str(step)) if step else None
+    if whole:  # the whole multiples of 3/2 are those of 3
+        spacing = Fraction(spacing.numerator if spacing else 1)
+    if _is_empty(low, (high, open_high), spacing):
         return None
     schema: Json = {"type": "integer" if whole else "number"}
     if math.isfinite(low[0]):

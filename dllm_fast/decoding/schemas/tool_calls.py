@@ -10,14 +10,14 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from dllm_fast.decoding.json_grammar import WHITESPACE
+from dllm_fast.decoding.schemas.json_grammar import WHITESPACE
 from dllm_fast.extras import require
 
 _WS = WHITESPACE.replace("(", "(?:")
 # What models write before a call, and what is therefore no part of the reply's content.
 _WRAPPING = rf"(?:<tool_call>{_WS})?(?:```\w{{0,12}}{_WS})?(?:\[{_WS})?"
 _EITHER_KEY = "(?:arguments|parameters)"  # models of Llama's kind write the second
-# Where a reply that calls no tool must be JSON too, it is wrapped, so that it can't pass for a call.
+# If a reply that calls no tool must be JSON too, it is wrapped, so that it can't pass for a call.
 _REPLY_OPENING = _WS.join([r"\{", '"reply"', ":"])
 
 
@@ -28,7 +28,7 @@ def _opening(names: Sequence[str], key: str = _EITHER_KEY) -> str:
 
 
 def call_rules(arguments: Mapping[str, str], reply: str | None, or_text: bool) -> str:
-    """Return the Lark of a reply, from the rule of each tool's arguments, and of a wrapped value."""
+    """Return a reply's Lark, given the rules of each tool's arguments and of a wrapped value."""
     forms, lines = ["/(?s:.*)/"] if or_text else [], []
     for i, (name, rule) in enumerate(arguments.items()):
         # A lazy lexeme ends at its first match, and wins over free text that could go on.

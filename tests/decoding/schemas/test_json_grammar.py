@@ -1,0 +1,153 @@
+"""The grammar allows every ordinary spelling of a valid value, and what it enforces is exact."""
+
+import contextlib
+import datetime
+import itertools
+import json
+import random
+import re
+from fractions import Fraction
+
+import jsonschema
+import pytest
+
+from tests.decoding.schemas import draws
+from tests.decoding.schemas.support import TEXT, WHOLE, answer, grammar, record
+
+
+def is_valid(schema, value):
+    checker = jsonschema.FormatChecker(draws.FORMATS)
+    return jsonschema.Draft202012Validator(schema, format_checker=checker).is_valid(value)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_valid_value_is_allowed_in_any_ordinary_spelling_and_an_invalid_one_in_none(seed):
+    rng, barred = random.Random(seed), 0
+    for _ in range(30):
+        schema, value = draws.schema_and_value(rng)
+        compiled = grammar(schema)
+        assert is_valid(schema, value)
+        for text in {draws.spelling(rng, value) for _ in range(4)}:
+            assert compiled.matches(text), (schema, text)
+            assert compiled.shape.parse(text) == value
+        for other in (draws.changed(rng, value) for _ in range(6)):
+            if not is_valid(schema, other):
+                assert not compiled.matches(text := draws.spelling(rng, other)), (schema, text)
+                barred += 1
+    assert barred > 60
+
+
+A = {"properties": {"a": WHOLE}}
+AB = {"properties": {"a": WHOLE, "b": WHOLE}}
+DRAFT_4 = {"$schema": "http://json-schema.org/draft-04/schema#"}
+MANY = {"properties": {f"k{i}": WHOLE for i in range(400)}}
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        (A, '{"a": 1}', '{"a": 1, "b": 2}'),
+        (A | {"additionalProperties": True}, '{"b": 2, "a": 1}', r'{"\u0061": "x"}'),
+        (A | {"required": ["b"]}, '{"b": 2}', "{}"),
+        (AB, '{"b": 1, "a": 2}', '{"a": 1, "a": 2}'),
+        (AB | {"minProperties": 2}, '{"b": 1, "a": 2}', '{"a": 1}'),
+        (AB | {"maxProperties": 1}, '{"b": 1}', '{"b": 1, "a": 2}'),
+        (MANY, '{"k399": 1, "k7": 2}', '{"k400": 1}'),
+        ({"allOf": [A, {"properties": {"b": {}}}]}, '{"a": 1, "b": 2}', '{"a": ""}'),
+        ({"anyOf": [record(a=WHOLE, b=WHOLE), record(b=TEXT)]}, '{"b": 1, "a": 2}', '{"b": 1}'),
+        ({"propertyNames": {"pattern": "^[a-z]+$"}}, '{"ab": 1}', '{"a1": 1}'),
+        ({"propertyNames": {"enum": ["a", "b"]}}, '{"b": 1}', '{"c": 1}'),
+        ({"anyOf": [{"not": {}}, TEXT]}, '"a"', "1"),
+        (TEXT | {"nullable": True}, "null", "1"),
+        (WHOLE | {"format": "uint", "minimum": 0}, "7", "-7"),
+        (DRAFT_4 | {"const": 1}, "1", "2"),
+        (DRAFT_4 | {"minimum": 1, "exclusiveMinimum": True}, "1.5", "1"),
+        ({"items": [WHOLE, TEXT], "additionalItems": False}, '[1, "a"]', '[1, "a", 2]'),
+        ({"enum": [2**64 + 1]}, "18446744073709551617", "18446744073709551616"),
+        ({"type": "number", "minimum": 0}, "1e-07", "-1e-07"),
+        ({"const": "\x01\x7f"}, r'"\u0001\u007f"', r'"\u0001"'),
+        (TEXT | {"maxLength": 1}, r'"\ud83d\ude00"', r'"\ud83d"'),
+        ({"pattern": r"^\d[\w/]\p{Lu}{$"}, '"1/É{"', '"٣/É{"'),
+        ({"pattern": r"^(?<n>[\w-.])[^]\u{1F600}$"}, r'"-\n😀"', r'",\n😀"'),
+        ({"pattern": "^(?!-)[a-z-]+$"}, '"a-b"', '"a b"'),
+        ({"format": "date-time"}, '"2024-02-29T23:59:59.5Z"', '"2024-02-28T23:59:60Z"'),
+        ({"items": {"$ref": "#"}, "type": "array"}, "[[], [[]]]", "[[1]]"),
+        (True, "[null]", "nothing"),
+        (True, f"[\n{' ' * 80}1]", f"[\n{' ' * 81}1]"),
+        (True, "[\n\n1]", "[\n\n\n1]"),
+    ],
+    ids=lambda x: x[:24] if isinstance(x, str) else "",
+)
+def test_what_a_schema_allows(schema, good, bad):
+    before = repr(schema)
+    compiled = grammar(schema)
+    assert (compiled.matches(good), compiled.matches(bad), repr(schema)) == (True, False, before)
+    assert compiled.shape.parse(good) == json.loads(good)
+
+
+@pytest.mark.parametrize("kind", ["integer", "number"])
+def test_bounds_are_exact_at_their_edges(kind):
+    edges = [-100, -10.5, -1, -0.25, 0, 0.001, 0.5, 1, 9.99, 10, 1234.5]
+    near = {Fraction(str(x)) + Fraction(step, 1000) for x in edges for step in range(-2, 3)}
+    near |= {Fraction(int(x) + step) for x in edges for step in (-1, 0, 1)}
+    rng = random.Random(0)
+    for low, high in rng.sample([*itertools.combinations(edges, 2)], 25):
+        names = (
+            rng.choice(["minimum", "exclusiveMinimum"]),
+            rng.choice(["maximum", "exclusiveMaximum"]),
+        )
+        schema = {"anyOf": [{"type": "null"}, {"type": kind, names[0]: low, names[1]: high}]}
+        matches = grammar(schema).matches
+        for value in (int(x) if x.denominator == 1 else float(x) for x in near):
+            assert matches(repr(value)) == is_valid(schema, value), (schema, value)
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        *('^[^"]*$', r"^[^\\]*$", r"^[^\n]*$", r'^[^<>:"/\\|?*]+$', "^.$", "^..$", r"^\S+$"),
+        *("^[ -~]+$", "^[^é]$", "^(a|\\\\)n$", "u", "^a|b$", r"^\x01$", r"^[\t/]{2}$", "^$", ""),
+    ],
+)
+def test_a_pattern_speaks_of_characters_and_not_of_their_escapes(pattern):
+    matches = grammar(TEXT | {"pattern": pattern}).matches
+    letters = ["", *'abnu"\\/\n\t\x01é😀']
+    for text in map("".join, itertools.product(letters, repeat=2)):
+        wanted = bool(re.search(pattern.replace("$", r"\Z"), text))
+        assert {matches(json.dumps(text, ensure_ascii=x)) for x in (True, False)} == {wanted}, text
+
+
+def test_a_date_is_one_of_the_calendar():
+    def exists(text):
+        with contextlib.suppress(ValueError):
+            return datetime.date.fromisoformat(text)
+
+    years = "0000", "0004", "0100", "1000", "1900", "2000", "2010", "2023", "2024"
+    days = "01-31", "02-00", "02-19", "02-28", "02-29", "02-30", "04-31", "12-29", "13-01"
+    texts = [f"{year}-{day}" for year in years for day in days]
+    matches = grammar(TEXT | {"format": "date"}).matches
+    assert [text for text in texts if matches(f'"{text}"')] == [*filter(exists, texts)]
+
+
+def chained(links, **more):
+    """Arrays within arrays, through so many references."""
+    defined = {i: {"items": {"$ref": f"#/$defs/{i + 1}"}} | more for i in range(links)}
+    return {"$ref": "#/$defs/0", "$defs": defined | {links: {}}}
+
+
+@pytest.mark.parametrize(
+    ("schema", "text"),
+    [
+        (chained(1200, type="array"), "[[[]]]"),
+        ({"allOf": [{"anyOf": [{"minimum": i}, {"maximum": i}]} for i in range(40)]}, "7"),
+        ({"prefixItems": [{}] * 3000}, "[1, 2]"),
+        ({"items": WHOLE, "maxItems": 10**9}, "[1, 2]"),
+        (TEXT | {"maxLength": 2**31}, '"a"'),
+        ({"type": "number", "maximum": 1e308, "multipleOf": 1e-12}, "2.5"),
+        ({"pattern": "^[ab]*a[ab]{400}$|^c$"}, '"c"'),
+        (record(**{f"k{i}": WHOLE for i in range(1500)}) | {"type": ["object", "null"]}, "null"),
+    ],
+    ids=range(8),
+)
+def test_a_schema_that_is_too_much_for_a_grammar_is_still_decoded(schema, text):
+    assert answer(schema, text).parsed == json.loads(text)

@@ -1,0 +1,72 @@
+"""The model's own spelling is kept, and a spelling that the examples show costs no passes."""
+
+import json
+import random
+import warnings
+
+import pytest
+
+from dllm_fast import route
+from dllm_fast.decoding.shapes import Mismatch
+from tests.decoding.schemas import draws
+from tests.decoding.schemas.support import TEXT, WHOLE, answer, record
+from tests.support import tiny
+
+PEOPLE = record(people={"type": "array", "items": TEXT})
+LAYOUTS = [{}, {"separators": (",", ":")}, {"indent": 2}, {"indent": "\t", "ensure_ascii": False}]
+
+
+def shown(values, **layout):
+    return [(f"q{i}", json.dumps(value, **layout)) for i, value in enumerate(values)]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS, ids=str)
+@pytest.mark.parametrize("people", [["Zoë", "Sarah"], []], ids=len)
+@pytest.mark.parametrize("examples", [[], [["Malmö"], ["Tom", "Ann"]], [[]]], ids=len)
+def test_a_list_keeps_its_items_and_its_letters(layout, people, examples):
+    wish = json.dumps({"people": people}, **layout)
+    examples = shown([{"people": own} for own in examples], **layout)
+    assert answer(PEOPLE, wish, '{"people": []}', examples=examples).text == wish
+
+
+@pytest.mark.parametrize("layout", LAYOUTS, ids=str)
+def test_what_the_examples_spell_alike_takes_no_pass(layout):
+    schema = record(größe={"enum": [1, 2]}, inner=record(a={"enum": [3, 4]}))
+    wish = json.dumps({"größe": 2, "inner": {"a": 4}}, **layout)
+    examples = shown([{"größe": 1, "inner": {"a": 3}}], **layout)
+    taught, untaught = answer(schema, wish, examples=examples), answer(schema, wish)
+    assert taught.text == untaught.text == wish
+    assert taught.forward_passes <= 6 < untaught.forward_passes
+
+
+def test_where_the_examples_disagree_the_model_decides():
+    examples = [("a", '{"n": 1}'), ("b", '{"n":1}')]
+    for wish in ('{"n": 2}', '{"n":2}'):
+        assert answer(record(n=WHOLE), wish, examples=examples).text == wish
+
+
+def test_required_keys_come_in_the_examples_order_and_optional_ones_in_any():
+    schema, wish = record(end=WHOLE, start=WHOLE), '{"start": 3, "end": 9}'
+    assert answer(schema, wish, examples=shown([{"start": 1, "end": 2}])).text == wish
+    assert answer(schema | {"required": []}, wish, '{"start": 3}').text == wish
+
+
+@pytest.mark.slow
+def test_forcing_a_spelling_never_changes_a_value():
+    rng = random.Random(0)
+    for _ in range(40):
+        (schema, value), layout = draws.schema_and_value(rng), rng.choice(LAYOUTS)
+        wish = json.dumps(value, **layout)
+        examples = shown([value, draws.changed(rng, value)][rng.randrange(2) :], **layout)
+        with warnings.catch_warnings(action="ignore", category=Mismatch):
+            found = answer(schema, wish, examples=examples, gen_length=len(wish.encode()) + 2)
+        assert found.parsed == value, (schema, examples)
+
+
+def test_an_example_that_does_not_match_draws_a_warning_that_says_why():
+    examples = [("x", '{\n  "a": 1\n}'), ("y", '{"a": "one"}'), ("z", '{"a": 1, "b": 2}')]
+    with warnings.catch_warnings(record=True, action="always", category=Mismatch) as caught:
+        route(tiny(), "q", examples, 1, schema=record(a=WHOLE))
+    second, third = (str(warning.message) for warning in caught)
+    assert second.startswith("example 1") and "at $.a: 'one' is not of type" in second
+    assert third.startswith("example 2") and "only the listed keys" in third
