@@ -19,9 +19,11 @@ from dllm_fast.decoding.schemas.validation import Allowance
 # Between two tokens: a space or two, or up to two new lines and an indent. So it can't run on.
 WHITESPACE = r"([ \t]{0,2}|[ \t]?(\r?\n){1,2}[ \t]{0,80})"
 
-# Past these limits, a value may be any JSON as far as the grammar goes.
+# What lies past these limits is left to the validator.
 _MOST_LEVELS = 64
 _MOST_CONTAINERS = 500  # llguidance follows rules by recursion, and a stack holds about 1,500
+_MOST_POSITIONS = 64  # of a tuple, whose later items may be any JSON
+_MOST_PATTERNS = 8  # of one string
 _MATCHING_SECONDS = 1.0  # to find the listed keys that `patternProperties` match
 
 # A rule of llguidance may carry 64 bits. Of an object's, the first say which keys it has had, and
@@ -153,7 +155,7 @@ class _Compiler:
         if "boolean" in types:
             yield '"true" | "false"'
         if "integer" in types:
-            yield self._number(merged, whole="number" not in types)
+            yield json_numbers.number(self._terminals, merged)
         if "string" in types and (conditions := self._string(merged)):
             yield self._terminals.quoted(*conditions)
         for kind in ("array", "object"):
@@ -163,12 +165,6 @@ class _Compiler:
                     yield "object" if kind == "object" else "LBRACKET (any (COMMA any)*)? RBRACKET"
                 else:
                     yield self._array(merged) if kind == "array" else self._object(merged, alone)
-
-    def _number(self, merged: Merged, whole: bool) -> str | None:
-        if (found := json_numbers.number(merged.nodes, whole)) is None:
-            return None
-        digits, exponent = self._grammar.define(self._grammar.reserve(), found[0]), found[1]
-        return f"{digits} {exponent}?" if exponent else digits
 
     def _constants(self, values: list[Any]) -> Iterator[str | None]:
         if texts := [x for x in values if isinstance(x, str)]:
@@ -198,6 +194,7 @@ class _Compiler:
         patterns = merged.values("pattern")
         patterns += [FORMATS[name] for name in merged.values("format") if name in FORMATS]
         conditions = [self._terminals.pattern(x, self._any_letter).terminal for x in patterns]
+        del conditions[_MOST_PATTERNS:]
         if least or most is not None or not conditions:
             characters = self._terminals.character + repeats(least, most)
             conditions.append('""' if most == 0 else characters)
@@ -206,9 +203,10 @@ class _Compiler:
     def _array(self, merged: Merged) -> str | None:
         def parts(node: Json) -> tuple[list[Subschema], Subschema]:
             """Return the subschemas of the first items, and that of the rest."""
-            if isinstance(items := node.get("items", True), list):  # as before draft 2020-12
-                return items, node.get("additionalItems", True)
-            return node.get("prefixItems", []), items
+            first, rest = node.get("prefixItems", []), node.get("items", True)
+            if isinstance(rest, list):  # as before draft 2020-12
+                first, rest = rest, node.get("additionalItems", True)
+            return first[:_MOST_POSITIONS], rest if len(first) <= _MOST_POSITIONS else True
 
         (least, most), each = merged.bounds("Items"), list(map(parts, merged.nodes))
         count, items = max((len(first) for first, _ in each), default=0), []

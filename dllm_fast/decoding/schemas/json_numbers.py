@@ -1,84 +1,133 @@
-"""Writes the grammar of a JSON number. llguidance turns the bounds and the step into a regex."""
+"""Writes the grammar of JSON numbers.
+
+Bounds become regexes over the digits. llguidance has such regexes too, but for fractions they are
+wrong at the edges: they let 0 through an exclusive minimum of 0, and bar 2.0 from [2, 2].
+"""
 
 import json
 import math
-from collections.abc import Sequence
+from decimal import Decimal
 from fractions import Fraction
+from typing import NamedTuple
 
-from dllm_fast.decoding.schemas.reading import Json
+from dllm_fast.decoding.schemas.json_strings import Terminals
+from dllm_fast.decoding.schemas.merging import Merged
 
-# llguidance holds a bound as a float, and its work on `multipleOf` grows with the step's digits.
-# The validator alone checks the numbers beyond these.
-_SMALLEST, _LARGEST = 1e-9, 2**53
-_MOST_STEP_DIGITS = 4
+# The validator alone checks the bounds and the steps beyond these.
+_SMALLEST, _LARGEST = 1e-20, 1e20
+_MOST_MULTIPLES = 1000  # of a step within 1, or of 1 within a step
 
-Bound = tuple[float, bool]  # a number, and whether it is itself excluded
+_WHOLE, _FRACTION = "(0|[1-9][0-9]*)", r"(\.[0-9]+)?"
+
+
+class _Bound(NamedTuple):
+    """A lower bound. An upper bound is held as the lower bound of the negated number."""
+
+    number: Fraction
+    is_exclusive: bool
+
+    def first_multiple(self, step: Fraction) -> Fraction:
+        return (self.number // step + (self.is_exclusive or self.number % step != 0)) * step
+
+
+def _digits(number: Fraction) -> tuple[str, str]:
+    """Return the digits before and after the point, without a sign or trailing zeros."""
+    decimal = Decimal(abs(number.numerator)) / number.denominator
+    whole, _, fraction = f"{decimal:f}".partition(".")
+    return whole, fraction.rstrip("0")
+
+
+def _equal(number: Fraction) -> str:
+    """Return a regex of the plain spellings of a magnitude."""
+    whole, fraction = _digits(number)
+    return rf"{whole}\.{fraction}0*" if fraction else rf"{whole}(\.0+)?"
+
+
+def _above(number: Fraction) -> str:
+    """Return a regex of the greater magnitudes. One has more digits, or first differs upward."""
+    whole, fraction = _digits(number)
+    forms = [f"[1-9][0-9]{{{len(whole)},}}{_FRACTION}", rf"{whole}\.{fraction}0*[1-9][0-9]*"]
+    for i, digit in enumerate(map(int, whole)):
+        rest = f"[0-9]{{{len(whole) - i - 1}}}{_FRACTION}"
+        forms += [f"{whole[:i]}[{digit + 1}-9]{rest}"] * (digit < 9)
+    for i, digit in enumerate(map(int, fraction)):
+        forms += [rf"{whole}\.{fraction[:i]}[{digit + 1}-9][0-9]*"] * (digit < 9)
+    return "|".join(forms)
 
 
 def constant(number: float) -> str:
     """Return a regex of the usual spellings of a number."""
     if isinstance(number, int):
         return str(number)
-    exact = Fraction(repr(abs(number)))
-    places = next(n for n in range(400) if (exact * 10**n).denominator == 1)
-    digits = str(exact * 10**places).zfill(places + 1)
-    plain = rf"{digits}(\.0{{1,16}})?"
-    if places:
-        plain = rf"{digits[:-places]}\.{digits[-places:]}0{{0,16}}"
     short = repr(abs(number)).replace(".", r"\.")
     short = short.replace("e+", r"[eE]\+?").replace("e-0", "[eE]-0?")
-    return f"{'-' * (number < 0)}({plain}|{short})"
+    return f"{'-' * (number < 0)}({_equal(Fraction(repr(number)))}|{short})"
 
 
-def _bound(nodes: Sequence[Json], name: str, sign: int) -> Bound:
-    """Return the tightest bound of one side, times `sign`, so that the highest is the tightest."""
-    exclusive, bounds = f"exclusive{name.title()}", [(-math.inf, False)]
-    for node in nodes:
+def _bound(merged: Merged, name: str, sign: int) -> _Bound | None:
+    """Return the tightest "minimum", or with a `sign` of -1 the tightest "maximum"."""
+    exclusive, bounds = f"exclusive{name.title()}", []
+    for node in merged.nodes:
         if name in node:
-            bounds.append((sign * node[name], node.get(exclusive) is True))
+            bounds.append((node[name], node.get(exclusive) is True))  # as in draft 4
         if type(node.get(exclusive)) in (int, float):
-            bounds.append((sign * node[exclusive], True))
-    usable = (x for x in bounds if not x[0] or _SMALLEST <= abs(x[0]) <= _LARGEST)
-    return max(usable, default=(-math.inf, False))
+            bounds.append((node[exclusive], True))
+    usable = ((x, is_open) for x, is_open in bounds if not x or _SMALLEST <= abs(x) <= _LARGEST)
+    return max((_Bound(sign * Fraction(str(x)), is_open) for x, is_open in usable), default=None)
 
 
-def _step(nodes: Sequence[Json]) -> float | None:
-    steps = (node["multipleOf"] for node in nodes if "multipleOf" in node)
-    usable = (x for x in steps if len(repr(x).replace(".", "").lstrip("0")) <= _MOST_STEP_DIGITS)
-    return next((x for x in usable if x >= 10**-_MOST_STEP_DIGITS), None)
+def _within(terminals: Terminals, bound: _Bound, own_sign: str, other_sign: str) -> str:
+    """Return the terminal of the numbers that meet a bound, whose positive side has `own_sign`."""
+    above, equal = _above(bound.number), _equal(bound.number)
+    if bound.number > 0 or (bound.number == 0 and bound.is_exclusive):
+        magnitudes = above if bound.is_exclusive else f"{above}|{equal}"
+        return terminals.name(f"/{own_sign}({magnitudes})/")
+    if bound.number == 0:
+        return terminals.name(f"/{own_sign}({above})|{equal}/")
+    beyond = f"{above}|{equal}" if bound.is_exclusive else above
+    return "~" + terminals.name(f"/{other_sign}({beyond})/")
 
 
-def _is_empty(low: Bound, high: Bound, step: Fraction | None) -> bool:
-    if math.isinf(low[0]) or math.isinf(high[0]):
-        return False
-    least, most = Fraction(str(low[0])), Fraction(str(high[0]))
-    if step is None:
-        return least > most or (least == most and (low[1] or high[1]))
-    first = (least // step + (low[1] or least % step != 0)) * step
-    return first > most or (first == most and high[1])
+def _fractions(step: Fraction | None) -> str:
+    """Return a regex of what may follow the whole part of a multiple of `step`."""
+    if step is None or step.denominator > _MOST_MULTIPLES:
+        return _FRACTION
+    each = (_digits(Fraction(i, step.denominator))[1] or "0" for i in range(step.denominator))
+    return rf"(\.({'|'.join(each)})0*)?"
 
 
-def number(nodes: Sequence[Json], whole: bool) -> tuple[str, str] | None:
-    """Return the rule of the numbers that all of `nodes` allow, and of an exponent after them.
+def _whole_multiples(step: int, low: _Bound | None, high: _Bound | None) -> str:
+    """Return llguidance's own rule, since only that can count modulo a step."""
+    schema = {"type": "integer", "multipleOf": step, "x-guidance": {"whitespace_flexible": False}}
+    for name, sign, bound in (("minimum", 1, low), ("maximum", -1, high)):
+        if bound and abs(edge := bound.first_multiple(Fraction(step))) < 2**53:
+            schema[name] = sign * int(edge)
+    return f"%json {json.dumps(schema)}"
 
-    Return None if there is no such number.
-    """
-    low, (high, open_high) = _bound(nodes, "minimum", 1), _bound(nodes, "maximum", -1)
-    high, step = -high, _step(nodes)
-    spacing = Fraction(str(step)) if step else None
-    if whole:  # the whole multiples of 3/2 are those of 3
-        spacing = Fraction(spacing.numerator if spacing else 1)
-    if _is_empty(low, (high, open_high), spacing):
-        return None
-    schema: Json = {"type": "integer" if whole else "number"}
-    if math.isfinite(low[0]):
-        schema["exclusiveMinimum" if low[1] else "minimum"] = low[0]
-    if math.isfinite(high):
-        schema["exclusiveMaximum" if open_high else "maximum"] = high
-    if step:
-        schema["multipleOf"] = step
-    # With bounds, llguidance allows no exponent. One may follow where it can't break a bound.
-    signs = ["-"] * (low[0] <= 0 <= high) + [r"\+?"] * (high == math.inf and low[0] >= 0)
-    may_follow = signs and not whole and not step and len(schema) > 1
-    exponent = f"/[eE]({'|'.join(signs)})[0-9]{{1,3}}/" if may_follow else ""
-    return "%json " + json.dumps(schema | {"x-guidance": {"whitespace_flexible": False}}), exponent
+
+def number(terminals: Terminals, merged: Merged) -> str | None:
+    """Return the expression of the numbers that `merged` allows, or None if there are none."""
+    low, high = _bound(merged, "minimum", 1), _bound(merged, "maximum", -1)
+    is_whole = "number" not in merged.types
+    step = next((Fraction(str(x)) for x in merged.values("multipleOf")), None)
+    if is_whole:  # the whole multiples of 3/2 are those of 3
+        step = Fraction(step.numerator if step else 1)
+    if low and high:
+        first = _Bound(low.first_multiple(step), False) if step else low
+        room = -high.number - first.number
+        if room < 0 or (room == 0 and (first.is_exclusive or high.is_exclusive)):
+            return None
+    if step and step.denominator == 1 and 1 < step <= _MOST_MULTIPLES:
+        return f"({_whole_multiples(int(step), low, high)})" + r" /\.0+/?" * (not is_whole)
+
+    conditions = [terminals.name(f"/-?{_WHOLE}{'' if is_whole else _fractions(step)}/")]
+    conditions += [_within(terminals, low, "", "-")] if low else []
+    conditions += [_within(terminals, high, "-", "")] if high else []
+    digits = terminals.name(" & ".join(conditions))
+    # If an exponent were barred, 1e-3 would end as 1. So one may follow wherever the number may be
+    # that small or that large, and the validator checks the result.
+    least, most = low.number if low else -math.inf, -high.number if high else math.inf
+    signs = ["-"] * (least < 1 and most > -1) + [r"\+?"] * (max(most, -least) >= 1000)
+    if is_whole or not signs or (step and step.denominator <= _MOST_MULTIPLES):
+        return digits
+    return terminals.name(f"{digits} /([eE]({'|'.join(signs)})[0-9]{{1,3}})?/")

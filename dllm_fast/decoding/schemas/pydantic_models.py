@@ -8,7 +8,7 @@ takes.
 import json
 from typing import Any
 
-from pydantic import ValidationError
+from pydantic import PydanticUserError, ValidationError
 from pydantic.json_schema import GenerateJsonSchema
 
 from dllm_fast.decoding.schemas.formats import DATE, HEX, MINUTE, SCHEME, SECOND, ZONE
@@ -49,6 +49,12 @@ class _AsValidated(GenerateJsonSchema):
                 form["pattern"] = _DECIMAL
         return forms
 
+    def dict_schema(self, schema: Any) -> Json:
+        node = super().dict_schema(schema)
+        if schema.get("keys_schema", {}).get("type") == "int":
+            node["propertyNames"] = {"pattern": "^-?[0-9]+$"}
+        return node
+
     def tagged_union_schema(self, schema: Any) -> Json:
         """Require the tag, which a union needs even where the tag has a default."""
         union = super().tagged_union_schema(schema)
@@ -65,7 +71,10 @@ class _AsValidated(GenerateJsonSchema):
 
 
 def schema_of(model: Any) -> Json:
-    schema = model.model_json_schema(schema_generator=_AsValidated)
+    try:
+        schema = model.model_json_schema(schema_generator=_AsValidated)
+    except PydanticUserError as error:
+        raise ValueError(f"schema {model.__name__} has no JSON schema: {error.message}") from None
     return json.loads(json.dumps(schema), parse_constant=str)  # a default may be infinite
 
 

@@ -90,7 +90,8 @@ class Validator:
         if error is None:
             return value
         error = require("jsonschema.exceptions", "schema").best_match([error])
-        raise ValueError(f"at {error.json_path:.200}: {error.message:.300}")
+        message = error.message.removesuffix(": ")  # it can't list the hidden `patternProperties`
+        raise ValueError(f"at {error.json_path:.200}: {message:.300}")
 
     def _with_keys_listed(self, value: Any) -> Json:
         """Return a copy of the schema that lists the value's keys in place of `patternProperties`.

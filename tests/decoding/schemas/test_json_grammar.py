@@ -65,6 +65,9 @@ MANY = {"properties": {f"k{i}": WHOLE for i in range(400)}}
         ({"items": [WHOLE, TEXT], "additionalItems": False}, '[1, "a"]', '[1, "a", 2]'),
         ({"enum": [2**64 + 1]}, "18446744073709551617", "18446744073709551616"),
         ({"type": "number", "minimum": 0}, "1e-07", "-1e-07"),
+        ({"minimum": 1e-6, "maximum": 1}, "1e-3", "1e3"),
+        ({"exclusiveMinimum": 0}, "2.5E+16", "0.0"),
+        (WHOLE | {"maximum": 2**63 - 1}, str(2**63 - 1), str(2**63)),
         ({"const": "\x01\x7f"}, r'"\u0001\u007f"', r'"\u0001"'),
         (TEXT | {"maxLength": 1}, r'"\ud83d\ude00"', r'"\ud83d"'),
         ({"pattern": r"^\d[\w/]\p{Lu}{$"}, '"1/É{"', '"٣/É{"'),
@@ -86,20 +89,21 @@ def test_what_a_schema_allows(schema, good, bad):
 
 
 @pytest.mark.parametrize("kind", ["integer", "number"])
-def test_bounds_are_exact_at_their_edges(kind):
+@pytest.mark.parametrize("step", [None, 3, 0.25])
+def test_bounds_and_steps_are_exact_at_their_edges(kind, step):
     edges = [-100, -10.5, -1, -0.25, 0, 0.001, 0.5, 1, 9.99, 10, 1234.5]
-    near = {Fraction(str(x)) + Fraction(step, 1000) for x in edges for step in range(-2, 3)}
-    near |= {Fraction(int(x) + step) for x in edges for step in (-1, 0, 1)}
+    near = {Fraction(str(x)) + Fraction(i, 1000) for x in edges for i in range(-2, 3)}
+    near |= {Fraction(int(x) + i) for x in edges for i in range(-2, 3)}
     rng = random.Random(0)
-    for low, high in rng.sample([*itertools.combinations(edges, 2)], 25):
-        names = (
-            rng.choice(["minimum", "exclusiveMinimum"]),
-            rng.choice(["maximum", "exclusiveMaximum"]),
-        )
-        schema = {"anyOf": [{"type": "null"}, {"type": kind, names[0]: low, names[1]: high}]}
+    for low, high in rng.sample([*itertools.combinations_with_replacement(edges, 2)], 20):
+        own = {"type": kind} | ({"multipleOf": step} if step else {})
+        own[rng.choice(["minimum", "exclusiveMinimum"])] = low
+        own[rng.choice(["maximum", "exclusiveMaximum"])] = high
+        schema = {"anyOf": [{"type": "null"}, own]}
         matches = grammar(schema).matches
         for value in (int(x) if x.denominator == 1 else float(x) for x in near):
-            assert matches(repr(value)) == is_valid(schema, value), (schema, value)
+            texts = {repr(value), f"{value:.4f}"} if kind == "number" else {repr(value)}
+            assert set(map(matches, texts)) == {is_valid(schema, value)}, (schema, value)
 
 
 @pytest.mark.parametrize(

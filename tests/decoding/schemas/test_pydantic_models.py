@@ -130,5 +130,5 @@ def test_a_model_that_has_no_json_schema_is_refused():
     class Opaque(BaseModel, arbitrary_types_allowed=True):
         cell: range
 
-    with pytest.raises(ValueError, match="schema Opaque has no JSON schema: .*range"):
+    with pytest.raises(ValueError, match=r"schema Opaque has no JSON schema: .*range"):
         grammar(Opaque)

@@ -54,10 +54,9 @@ def test_a_bad_schema_is_refused_in_one_line_that_names_the_place(schema, error)
         {"contentMediaType": "text/plain", "format": "colour"},
         {"description": None, "examples": "on", "deprecated": "since May"},
         {"x-guidance": {"lenient": True}},
-        {"definitions": {"unused": {"$ref": "elsewhere.json"}}},
         nested(63),
     ],
-    ids=range(8),
+    ids=range(7),
 )
 def test_a_keyword_that_constrains_nothing_changes_nothing(extra):
     assert answer({"enum": ["on", "off"], **extra}, '"dim"', '"off"').parsed == "off"

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import warnings
 
 import pytest
@@ -68,5 +69,5 @@ def test_an_example_that_does_not_match_draws_a_warning_that_says_why():
     with warnings.catch_warnings(record=True, action="always", category=Mismatch) as caught:
         route(tiny(), "q", examples, 1, schema=record(a=WHOLE))
     second, third = (str(warning.message) for warning in caught)
-    assert second.startswith("example 1") and "at $.a: 'one' is not of type" in second
-    assert third.startswith("example 2") and "only the listed keys" in third
+    assert re.match(r"example 1.* \(at \$\.a: 'one' is not of type", second)
+    assert re.match(r"example 2.* only the listed keys", third)

@@ -40,7 +40,7 @@ KEY_PATTERNS = {"patternProperties": {"^(?!x)": WHOLE}, "additionalProperties": 
         (TEXT | {"pattern": "^(?!-)[a-z-]+$"}, '"a-"', '"-a"', "does not match"),
         (TEXT | {"pattern": r"^(.)\1$"}, '"aa"', '"ab"', "does not match"),
         (TEXT | {"pattern": r"^\p{Lu}$"}, '"É"', '"é"', "does not match"),
-        (KEY_PATTERNS, '{"a": 1}', '{"x": 1}', "'x' was unexpected"),
+        (KEY_PATTERNS, '{"a": 1}', '{"x": 1}', "'x' does not match any of the regexes"),
         ({"multipleOf": 0.00001}, "19.99", "0.000015", "is not a multiple of"),
         ({"type": "number"}, "1e300", "1e999", "no finite number"),
     ],
@@ -65,6 +65,7 @@ def doubling(levels):
     return {"$ref": "#/$defs/0", "$defs": steps | {levels: {"not": TEXT}}}
 
 
+DRAFT_7 = {"$schema": "http://json-schema.org/draft-07/schema#"}
 RUNAWAY, ALMOST = "^(a|aa)+$", "a" * 80 + "!"
 
 
@@ -75,7 +76,7 @@ RUNAWAY, ALMOST = "^(a|aa)+$", "a" * 80 + "!"
         ({"patternProperties": {RUNAWAY: {}}, "additionalProperties": False}, {ALMOST: 1}),
         ({"patternProperties": {RUNAWAY: {}}, "unevaluatedProperties": False}, {ALMOST: 1}),
         (
-            {"items": {"$schema": "http://json-schema.org/draft-07/schema#", "pattern": RUNAWAY}},
+            {"items": DRAFT_7 | {"pattern": RUNAWAY}},
             [ALMOST],
         ),
         (doubling(60), "a"),
@@ -92,8 +93,8 @@ def test_a_grammar_that_meets_a_limit_midway_leaves_the_rest_to_the_validator(mo
     wide = {"properties": {f"k{i}": WHOLE for i in range(200)}}
     schema = record(midway=TEXT, b=wide)
     assert answer(schema, "?", '{"midway": "", "b": {"k7": 1}}').parsed["b"] == {"k7": 1}
-    failed = answer(schema, '{"midway": "", "b": {"k7": "x"}}')
-    assert "at $.b.k7: 'x' is not of type" in failed.parse_error
+    failed = answer(schema, '{"midway": "", "b": {"k7": 1, "k8": "x"}}')
+    assert "at $.b.k8: 'x' is not of type" in failed.parse_error
 
 
 EXAMPLES = [("a", "[5]"), ("b", "[6]"), ("c", "[7]")]
@@ -102,12 +103,15 @@ SEARCHES = ["exhaustive", "best_first", Beam(1, 1 / 4), Beam(2, 1 / 2), Race(1e-
 
 def valid_only_in_first_place():
     """With the query first it says [1,2], and is less sure than it is of [1,1] elsewhere."""
-    wish = wishing(tiny(), lambda row: ["[1,2]" if row.index("?") < row.index("[5]") else "[1,1]"])
+
+    def is_first(row):
+        return "[5]" in row.partition("?")[2]
+
+    wish = wishing(tiny(), lambda row: ["[1,2]" if is_first(row) else "[1,1]"])
 
     def forward(ids, positions):
-        is_first = ["?" in tiny().tokenizer.decode(row).partition("[5]")[0] for row in ids]
         logits = wish.forward(ids, positions)
-        logits[is_first] /= 2
+        logits[[is_first(tiny().tokenizer.decode(row)) for row in ids]] /= 2
         return logits
 
     return dataclasses.replace(wish, forward=forward)
