@@ -46,6 +46,16 @@ def _sentencepiece():
     return trained
 
 
+def _unigram():
+    """XLM-RoBERTa's: it rewrites text and spaces, and has no bytes to fall back on."""
+    pieces = dict.fromkeys([*SPECIAL, "▁", *map(chr, range(33, 127)), "é", "世", "▁the", "cat"])
+    tokenizer = Tokenizer(models.Unigram([(x, -1.0) for x in pieces], SPECIAL.index("<unk>")))
+    tokenizer.normalizer = normalizers.NFKC()
+    tokenizer.pre_tokenizer = pre.Sequence([pre.WhitespaceSplit(), pre.Metaspace()])
+    tokenizer.decoder = decoders.Metaspace()
+    return tokenizer
+
+
 def _wordpiece():
     letters = [*map(chr, range(33, 127)), "é", "世"]
     pieces = [*SPECIAL, *letters, *(f"##{x}" for x in letters), "##ing", "Question", "Answer"]
@@ -64,6 +74,7 @@ def model_of(kind):
         "byte-level": lambda: _of_bytes(pre.Sequence(list(by_word))),
         "gpt2": lambda: _of_bytes(pre.ByteLevel(add_prefix_space=False)),
         "sentencepiece": _sentencepiece,
+        "unigram": _unigram,
         "wordpiece": _wordpiece,
     }[kind]()
     backend.add_special_tokens(SPECIAL)

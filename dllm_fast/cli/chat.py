@@ -155,6 +155,8 @@ def _show(result: "dllm_fast.RouteResult") -> None:
             _note(f"Answered after {result.position} of the {shots} examples.")
     if result.winner.finish_reason == "length":
         _note(f"The reply filled its {result.gen_length:,} positions, so it may be cut short.")
+    elif mismatch := result.winner._mismatch:
+        _note(f"The reply doesn't match the schema: {mismatch}")
     if sys.stdout.isatty():
         print()
 

@@ -38,7 +38,7 @@ if TYPE_CHECKING:
 
     Outcome = RouteResult | Exception
 
-_OUR_KEYS = ("query", "error", "text", "position", "forward_passes", "placements")
+_OUR_KEYS = ("query", "error", "text", "finish_reason", "position", "forward_passes", "placements")
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,8 @@ class QueryFile:
         first, records = self._read()
         options = self.options
         optional = {"fields": bool(options.blanks), "gen_length": _finds_lengths(options)}
-        optional |= {"settings": options.fast, "parsed": options.schema is not None}
+        optional |= dict.fromkeys(("parsed", "parse_error"), options.schema is not None)
+        optional["settings"] = options.fast
         failures = 0
         answers = self._routed(self._checked_model(first), records)
         with progress_bar("Answered", live=False) as progress:
@@ -93,11 +94,14 @@ class QueryFile:
                 print(f"Resuming after {len(failed):,} row(s).", file=sys.stderr)
             with progress_bar("Answered") as progress:
                 for record, outcome in self._routed(model, records):
-                    failed.append(isinstance(outcome, Exception))
                     if isinstance(outcome, Exception):
-                        file.write(record, {"error": str(outcome)})
+                        cells = {"error": str(outcome)}
                     else:
-                        file.write(record, {n: of(outcome) for n, of in columns.items() if of})
+                        cells = {name: of(outcome) for name, of in columns.items() if of}
+                        if mismatch := outcome.winner._mismatch:
+                            cells["error"] = f"the answer doesn't match the schema: {mismatch}"
+                    failed.append("error" in cells)
+                    file.write(record, cells)
                     progress(total and len(failed) / total, f" ({len(failed):,} rows)")
         return sum(failed)
 

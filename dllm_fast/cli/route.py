@@ -111,6 +111,8 @@ def _print_answer(
         cure = "; lengthen the --blank" if result.fields else "; raise --gen-length"
         cure = cure if adjustable and not automatic else ""
         print(f"The answer ran out of masks, so it may be cut short{cure}.")
+    elif mismatch := result.winner._mismatch:
+        print(printable(f"The answer doesn't match the schema: {mismatch}"))
 
 
 def _placements(result: "dllm_fast.RouteResult", score: str, automatic: bool) -> Table:
@@ -125,6 +127,8 @@ def _placements(result: "dllm_fast.RouteResult", score: str, automatic: bool) ->
             text = placement.text if len(placement.text) <= 80 else placement.text[:77] + "..."
             if placement.finish_reason == "length":
                 text += " [out of masks]"
+            elif placement._mismatch:
+                text += " [invalid]"
             rows.append((label, f"{value:.4f} {bar}", text))
         elif placement.forward_passes or result.winner.probabilities is None:
             rows.append((label, "unfinished", ""))

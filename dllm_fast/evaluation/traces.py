@@ -143,7 +143,8 @@ def restore(stored: StoredPlacement, trace: Trace, settings: Json) -> Placement:
     values: Json = {name: stored.get(name) for name in _COPIED}
     values["fields"] = values["fields"] or {}
     values["scores"] = {n: x for n in SCORES if (x := confidence(stored, n)) is not None}
-    if settings["schema"] is not None and flaw_of(stored, settings) is None:
+    values["_flaw"] = flaw_of(stored, settings)
+    if settings["schema"] is not None and values["_flaw"] is None:
         values["_parsed"] = (json.loads(stored["text"]),)
     # A choice's steps are stored padded to the length of the longest choice.
     length = stored["answer_length"] if values["probabilities"] else None

@@ -75,6 +75,11 @@ class Placement:
         return self._parsed[0] if self._parsed else None
 
     @property
+    def _mismatch(self) -> str | None:
+        """Why the answer fails the schema, if it ended and does."""
+        return self.parse_error if self._flaw == "invalid" else None
+
+    @property
     def gen_length(self) -> int:
         """G, the answer positions that were used."""
         return len(self.unmask_step)

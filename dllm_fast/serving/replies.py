@@ -55,12 +55,12 @@ class Outcome(NamedTuple):
         winner, extras = result.winner, Json()
         if winner.probabilities:
             extras["probabilities"] = winner.probabilities
-        cut_short = winner.finish_reason == "length"
-        if winner.parse_error and not cut_short:
-            extras["parse_error"] = winner.parse_error
+        if winner._mismatch:
+            extras["parse_error"] = winner._mismatch
         if score is not None:
             confidences = [placement.scores.get(str(score)) for placement in result.placements]
             extras["routing"] = {"position": result.position, "confidences": confidences}
+        cut_short = winner.finish_reason == "length"
         return cls(cut_short, winner.answer_length, result._cached_tokens, extras)
 
 

@@ -38,7 +38,7 @@ def test_a_rows_own_column_does_not_hide_the_parsed_value(cli, tmp_path):
     [
         ("{'type': 1}", "schema.json is not JSON"),
         ("null", "must be a JSON object"),
-        ('{"not": {}}', "'not' can't be enforced"),
+        ('{"type": "str"}', "schema at #/type is not valid"),
         (None, "schema.json"),
     ],
 )
@@ -46,6 +46,22 @@ def test_a_bad_schema_is_refused_before_the_model_is_loaded(cli, tmp_path, conte
     if content:
         (tmp_path / "schema.json").write_text(content)
     cli("route", "q", "--model", tmp_path, "--schema", tmp_path / "schema.json", error=error)
+
+
+def test_route_tells_of_an_answer_that_fails_the_schema(cli, tmp_path):
+    """The grammar forces 7, which only the validator knows to be wrong."""
+    schema = {"const": 7, "not": {"type": "integer"}}
+    flags = [*MODEL, "--schema", jsonl(tmp_path / "schema.json", [schema])]
+    cause = "doesn't match the schema: at $: 7 should not be valid under {'type': 'integer'}"
+    printed = cli("route", "q", *flags)
+    assert ("[invalid]" in printed, cause in printed) == (True, True)
+
+    flags += ["--queries", jsonl(tmp_path / "queries.jsonl", [{"input": "q", "parse_error": 0}])]
+    line = json.loads(cli("route", *flags))
+    assert (line["parse_error"] in cause, "parsed" in line) == (True, False)
+    cli("route", *flags, "--out", tmp_path / "out.jsonl", error="1 of the queries failed")
+    row = json.loads((tmp_path / "out.jsonl").read_text())
+    assert (row["answer"], cause in row["error"]) == ("7", True)
 
 
 def test_each_reply_of_a_chat_matches(cli, monkeypatch):

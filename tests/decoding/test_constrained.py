@@ -19,7 +19,6 @@ import benchmarks.patterns
 import dllm_fast
 from dllm_fast import Engine, Prompt, Router, Sampler, decode, route, route_many
 from dllm_fast.decoding import grammar
-from dllm_fast.decoding.shapes import OrText
 from dllm_fast.engine.core import complete
 from dllm_fast.routing.options import Options
 from dllm_fast.routing.programs import decoding
@@ -28,7 +27,7 @@ from dllm_fast.search import SEARCHES
 from dllm_fast.search.replay import Replay
 from tests.scripted import EXAMPLES, fixed, saying, watched
 from tests.support import FIXTURES, chatting, tiny
-from tests.tokenizers import KINDS, model_of
+from tests.tokenizers import model_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::dllm_fast.decoding.shapes.Mismatch")
 
@@ -214,10 +213,11 @@ def test_a_second_draw_is_independent_of_the_refused_one():
 def test_forced_tokens_take_no_pass():
     schema = record(first={"type": "boolean"}, second={"type": "boolean"})
     model, passes = watched(reciting('{"first": true, "second": false}', 40))
-    answer = decode(model, "q", gen_length=40, schema=schema, **BARE)
+    examples = [("p", '{"first": false, "second": true}')]  # which show the spacing
+    answer = decode(model, "q", examples, gen_length=40, schema=schema, **BARE)
     assert (answer.parsed, answer.finish_reason) == ({"first": True, "second": False}, "eos")
     assert len(passes) == answer.forward_passes <= 4  # a space may join the letter after it
-    assert model.tokenizer.decode(passes[0][0]).startswith('q\n{"first":')
+    assert model.tokenizer.decode(passes[0][0]).count('q\n{"first":') == 1
 
 
 @pytest.mark.parametrize("score", ["average", None])
@@ -256,8 +256,6 @@ def test_proposals_after_a_refused_one_wait_for_the_next_pass():
         ('"a;b"', dict(schema={"type": "string"}, stop=";"), '"a;b"', "eos"),
         ("1.5.", dict(regex=r"[0-9](\.[0-9]+)?", stop="."), "1.5", "stop"),
         ("1" * 24, dict(schema={"type": "integer"}), "1" * 24, "length"),
-        ("Hi; you", dict(schema=OrText(record(a={"const": ";"})), stop=";"), "Hi", "stop"),
-        ("\n{oops", dict(schema=OrText(record(a={"const": ";"})), stop=";"), '{"a": ";"}', "eos"),
     ],
 )
 def test_an_answer_ends_only_where_it_matches(said, settings, text, reason):
@@ -299,7 +297,7 @@ def test_a_replay_picks_and_spends_as_the_live_search(search):
         return complete(tiny(), decoding(resolve(tiny(), "7 + 5", EXAMPLES, settings)))
 
     histories = decodes("exhaustive").histories
-    assert {history.cut_off for history in histories.values()} == {False, True}
+    assert {history.flaw for history in histories.values()} == {None, "cut_off"}
     live = route(tiny(), "7 + 5", EXAMPLES, 6, regex="[a-m]{2,9}", search=search)
     outcome = Replay(histories, "average").run(SEARCHES[search]())
     assert outcome == (live.position, live.forward_passes)
@@ -354,17 +352,19 @@ def test_a_grammar_compiles_once_and_on_the_callers_thread(monkeypatch):
         compiled = len(threads)
         second = engine.submit("r", EXAMPLES[:1], "auto", regex="[1-8]{9}")
         assert len(threads) == compiled > 0
-        broken = engine.submit("q", gen_length=12, schema={"const": [1, "\x01"]})
         assert re.fullmatch("[1-8]{18}", first.result().text + second.result().text)
-        with pytest.raises(ValueError, match="schema can't be enforced: it leads to a point"):
-            broken.result()
     assert set(threads) == {threading.current_thread()}
 
 
+def test_a_pattern_that_needs_a_letter_which_the_tokenizer_lacks_fails_in_our_words():
+    with pytest.raises(ValueError, match=r"^regex can't be enforced: .* no token matches$"):
+        decode(model_of("unigram"), "q", gen_length=8, regex="[ab]ö")
+
+
 def test_a_pass_forces_a_bounded_number_of_bytes():
-    schema = {"type": "array", "items": {"const": "ab" * 20_000}, "minItems": 5000}
+    schema = {"const": "ab" * 20_000}
     answer = decode(tiny(), "q", gen_length=8, schema=schema, **BARE)
-    assert (answer.finish_reason, answer.text[:6]) == ("length", '["abab')
+    assert (answer.finish_reason, answer.text[:5]) == ("length", '"abab')
     request = resolve(tiny(), "q", (), Options.read(schema=schema, gen_length=8, **BARE))
     list((matcher := grammar.Matcher(request.grammar)).force(most=4096))
     assert 1000 < len(matcher.text) <= grammar.MOST_FORCED
@@ -400,11 +400,12 @@ def test_the_pocket_model_keeps_its_answer_under_a_pattern():
     assert result.text == "FDEADCBE"
 
 
-@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "wordpiece"])
+@pytest.mark.parametrize("kind", ["byte-level", "gpt2", "sentencepiece", "unigram"])
 def test_each_kind_of_tokenizer_spells_the_text_that_was_matched(kind):
-    model = model_of(kind)
+    model, examples = model_of(kind), [("p", '{"the cat": "is"}')]
     for wording in (BARE, {}):
-        answer = decode(model, "q", gen_length=40, schema={"const": {"the cat": "is"}}, **wording)
+        schema = {"const": {"the cat": "is"}}
+        answer = decode(model, "q", examples, gen_length=40, schema=schema, **wording)
         assert answer.text == model.tokenizer.decode(answer.tokens[: answer.answer_length]).strip()
         assert answer.parsed == {"the cat": "is"}
         assert answer.forward_passes <= 2

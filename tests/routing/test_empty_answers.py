@@ -87,4 +87,4 @@ def test_every_row_of_a_report_passes_over_an_empty_answer(tmp_path):
     run = evaluate(model, data=[("3 + 4", "7")], examples=EXAMPLES[:1], gen_length=2, out=tmp_path)
     accuracy = run.summary()["accuracy"]
     assert (accuracy["Vanilla"], accuracy["Auto-ICL"], accuracy["Least confidence"]) == (0, 1, 1)
-    assert run.histories(run.records[0])[1].empty
+    assert run.histories(run.records[0])[1].flaw == "empty"

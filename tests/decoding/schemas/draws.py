@@ -43,7 +43,7 @@ def number(rng):
             gap = rng.choice([0, 1, 7, 250]) * unit
             name = f"exclusive{name.title()}" if gap and rng.random() < 0.5 else name
             schema[name] = plain(exact + sign * gap)
-    if whole and exact and rng.random() < 0.3:
+    if whole and 0 < abs(exact) <= 1000 and rng.random() < 0.3:
         schema["multipleOf"] = abs(int(exact))
     return schema, plain(exact)
 
@@ -93,7 +93,7 @@ def mapping(rng, inner):
 
 
 def schema_and_value(rng):
-    """The grammar can enforce all of the schema."""
+    """The grammar can enforce all of the schema, unless a number is spelled with an exponent."""
     definitions = {}
 
     def draw(depth):

@@ -75,10 +75,7 @@ RUNAWAY, ALMOST = "^(a|aa)+$", "a" * 80 + "!"
         ({"pattern": RUNAWAY}, ALMOST),
         ({"patternProperties": {RUNAWAY: {}}, "additionalProperties": False}, {ALMOST: 1}),
         ({"patternProperties": {RUNAWAY: {}}, "unevaluatedProperties": False}, {ALMOST: 1}),
-        (
-            {"items": DRAFT_7 | {"pattern": RUNAWAY}},
-            [ALMOST],
-        ),
+        ({"items": DRAFT_7 | {"pattern": RUNAWAY}}, [ALMOST]),
         (doubling(60), "a"),
     ],
     ids=range(5),
@@ -92,8 +89,9 @@ def test_a_grammar_that_meets_a_limit_midway_leaves_the_rest_to_the_validator(mo
     monkeypatch.setitem(grammar_module.LIMITS, "step_max_items", 60)
     wide = {"properties": {f"k{i}": WHOLE for i in range(200)}}
     schema = record(midway=TEXT, b=wide)
-    assert answer(schema, "?", '{"midway": "", "b": {"k7": 1}}').parsed["b"] == {"k7": 1}
-    failed = answer(schema, '{"midway": "", "b": {"k7": 1, "k8": "x"}}')
+    begun = '{"midway": "", "b": {'  # the ? is refused, and the mask of 200 keys is too much
+    assert answer(schema, begun + "?", begun + '"k7": 1}}').parsed["b"] == {"k7": 1}
+    failed = answer(schema, begun + "?", begun + '"k8": "x"}}')
     assert "at $.b.k8: 'x' is not of type" in failed.parse_error
 
 
