@@ -16,7 +16,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer
 
-from dllm_fast import Model, Prompt, Sampler, environment, ops, route
+from dllm_fast import Model, Sampler, environment, ops, route
 from dllm_fast.formats.tables import Table, show
 
 VALUE = {
@@ -79,8 +79,13 @@ class Cost(NamedTuple):
     text: str
 
 
-def timed(model: Model, prompt: Prompt, length: int, **settings: Any) -> Cost:
-    """The step's one read of all the logits is left out: it is the same for every side."""
+def timed(model: Model, placements: int, length: int, shown: str, **settings: Any) -> Cost:
+    """Time a route whose examples all have the output `shown`.
+
+    The step's one read of all the logits is left out: it is the same for every side.
+    """
+    examples, positions = [("a", shown)] * max(1, placements - 1), range(placements)
+    settings |= {"template": "{input}\n{output}", "positions": list(positions)}
     scans, step = [], ops.unmask_step
 
     def watched(logits: torch.Tensor, *arguments: Any, **keywords: Any) -> torch.Tensor:
@@ -92,7 +97,7 @@ def timed(model: Model, prompt: Prompt, length: int, **settings: Any) -> Cost:
 
     with mock.patch.object(ops, "unmask_step", watched):
         began = time.thread_time()
-        result = route(model, prompt, gen_length=length, **settings)
+        result = route(model, "q", examples, gen_length=length, **settings)
         seconds = time.thread_time() - began - sum(scans)
     return Cost(1e3 * seconds / result.forward_passes, result.winner.forward_passes, result.text)
 
@@ -111,17 +116,18 @@ def main(arguments: list[str] | None = None) -> None:
 
     answer = [*encode(text), *[tokenizer.eos_token_id] * 2]
     agrees, differs = (reciter(tokenizer, answer, refused) for refused in (False, True))
+    left = Sampler(order="left", stop_early=True)
     sides = {
-        "Free": (agrees, {}),
-        "Free, left, stop_early": (agrees, {"sampler": Sampler(order="left", stop_early=True)}),
-        "Schema": (agrees, {"schema": SCHEMA}),
-        "Schema, every proposal refused": (differs, {"schema": SCHEMA}),
+        "Free": (agrees, text, {}),
+        "Free, left, stop_early": (agrees, text, {"sampler": left}),
+        "Schema": (agrees, text, {"schema": SCHEMA}),
+        "Schema, every proposal refused": (differs, text, {"schema": SCHEMA}),
+        "Schema, no example of JSON": (agrees, "", {"schema": SCHEMA}),
     }
     rows = []
     for placements in options.placements:
-        prompt = Prompt(encode("\n"), [encode("a\n")] * (placements - 1))
         rounds = [
-            [timed(model, prompt, len(answer), **own) for model, own in sides.values()]
+            [timed(x, placements, len(answer), shown, **own) for x, shown, own in sides.values()]
             for _ in range(1 + options.rounds)  # the first compiles
         ]
         assert {cost.text for costs in rounds for cost in costs} == {text}
@@ -136,7 +142,7 @@ def main(arguments: list[str] | None = None) -> None:
     keys = sum(len(encode(f' "{key}":')) for key in VALUE)
     notes = [
         f"The keys, with their quotes and colons, are {keys} of the {len(encode(text))} tokens.",
-        "Targets: at most 0.3 ms more, and at most 0.6 of the passes.",
+        "Targets: at most 0.3 ms more, and with examples at most 0.55 of the passes.",
     ]
     columns = "Decode", "Placements", "Host ms a placement's pass", "More", "Passes", "Ratio"
     title = f"{environment.device_name('cpu')}, {len(tokenizer):,} tokens"

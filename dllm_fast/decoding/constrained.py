@@ -160,7 +160,7 @@ class ConstrainedSequence(DecodeSequence):
         check_softmax(trace)
         proposals, threshold = proposed.astype(int).tolist(), proposer.unmasking.threshold
         if not self._take(proposals[0]):
-            allowed = self._matcher.allowed(logits.shape[-1])
+            allowed = self._matcher.substitutes(proposals[0], logits.shape[-1])
             own = logits[:, step.columns.start]
             moved = self._take(proposer.among(allowed, own, step, self._pool.mask_id))
             assert moved

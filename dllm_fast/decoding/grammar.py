@@ -41,6 +41,13 @@ def _allowed(matcher: Any, vocab: int | None = None) -> NDArray[np.bool_]:
     return np.unpackbits(bits, count=vocab, bitorder="little").view(bool)
 
 
+@functools.lru_cache(maxsize=4)
+def _blank_tokens(vocabulary: Any) -> dict[int, bytes]:
+    """Return the bytes of each token that is all whitespace."""
+    blanks = np.flatnonzero(_allowed(_matcher(vocabulary, r"start: /[ \t\r\n]+/")))
+    return {token: vocabulary.decode_bytes([token]) for token in blanks.tolist()}
+
+
 class Grammar:
     """A schema or a pattern that has been compiled for a tokenizer. Get one from `compiled`.
 
@@ -60,6 +67,7 @@ class Grammar:
         self.shape, self.vocabulary = shape, token_vocabulary(tokenizer, end_ids[0])
         self.barred = {mask_id, *end_ids}  # the tokenizer may not mark these as special
         self.spelling, self._lead = spelling, lead
+        self.blanks = _blank_tokens(self.vocabulary)
         self.by_token, self.by_byte = self._compile(shape)
         if self.by_token.is_error():
             self.by_token, self.by_byte = self.after_error(self.by_token)
@@ -282,12 +290,26 @@ class Matcher:
             return False
         return len(self._vocabulary.tokenize_bytes(self._ahead)) >= enough
 
-    def allowed(self, vocab: int) -> NDArray[np.bool_]:
+    def substitutes(self, refused: int, vocab: int) -> NDArray[np.bool_]:
+        """Return a mask [vocab] of the tokens that may be picked in place of a refused token.
+
+        Whitespace fits in every gap of JSON and says nothing, so a model that can't have its wish
+        would fill its masks with it. A substitute therefore brings only the usual whitespace.
+        """
+        grammar, allowed = self._grammar, self._allowed(vocab)
+        usual = self._ahead or self._speller.usual_spaces(grammar.bytes_of(refused))
+        if self._json_start is None or usual is None:
+            return allowed
+        fewer, blanks = allowed.copy(), grammar.blanks.items()
+        fewer[[i for i, text in blanks if i < vocab and not usual.startswith(text)]] = False
+        return fewer if fewer.any() else allowed
+
+    def _allowed(self, vocab: int) -> NDArray[np.bool_]:
         """Return a mask [vocab] of the tokens that `take` or `ends_at` would accept."""
         grammar, allowed = self._grammar, _allowed(self._by_token, vocab)
         if self._by_token.is_error():
             self._loosen()
-            return self.allowed(vocab)
+            return self._allowed(vocab)
         allowed[[token for token in grammar.barred if token < vocab]] = False
         if self._by_token.is_accepting():
             allowed[[token for token in grammar.enders if token < vocab]] = True

@@ -97,6 +97,16 @@ class Speller:
                 self._before, self._spaces = byte if byte in _OPENING else kind, b""
                 self._in_string = byte == _QUOTE
 
+    def usual_spaces(self, wish: bytes) -> bytes | None:
+        """Return the whitespace that `json.dumps` would add here, if this JSON is on one line.
+
+        Return None outside a gap, and if the known spelling or the model's `wish` breaks a line.
+        """
+        seen = (wish, *self.gaps.values())
+        if self._in_string or not self._depth or any(x is None or b"\n" in x for x in seen):
+            return None
+        return b" " if self._before in b",:" and not self._spaces else b""
+
     def next_bytes(self, allowed: int, matcher: Any) -> bytes:
         """Return the bytes that follow in the known spelling, if any, given the `allowed` ones."""
         if self._in_string:

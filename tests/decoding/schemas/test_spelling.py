@@ -1,16 +1,19 @@
 """The model's own spelling is kept, and a spelling that the examples show costs no passes."""
 
+import dataclasses
 import json
 import random
 import re
 import warnings
 
 import pytest
+import torch
 
 from dllm_fast import route
 from dllm_fast.decoding.shapes import Mismatch
 from tests.decoding.schemas import draws
 from tests.decoding.schemas.support import TEXT, WHOLE, answer, record
+from tests.scripted import fixed
 from tests.support import tiny
 
 PEOPLE = record(people={"type": "array", "items": TEXT})
@@ -44,6 +47,22 @@ def test_where_the_examples_disagree_the_model_decides():
     examples = [("a", '{"n": 1}'), ("b", '{"n":1}')]
     for wish in ('{"n": 2}', '{"n":2}'):
         assert answer(record(n=WHOLE), wish, examples=examples).text == wish
+
+
+def test_whitespace_does_not_take_the_place_of_a_refused_token():
+    """This model would like to write x, or else whitespace, and a single space least."""
+    logits = torch.zeros(32, 448)
+    for rank, letter in enumerate("x\n\t 1"):
+        logits[:, tiny().tokenizer.encode(letter, add_special_tokens=False)] = 9.0 - rank
+    model = dataclasses.replace(tiny(), forward=fixed(logits).forward)
+    schema = record(a={"enum": [1, 2]}, b={"enum": [1, 2]})
+    assert route(model, "q", gen_length=32, schema=schema).text == '{"a": 1, "b": 1}'
+
+
+def test_in_indented_json_a_new_line_may_take_the_place_of_a_refused_token():
+    indented = shown([{"people": ["Ann"]}], indent=1)
+    wishes = '{\n "people": [x', '{\n "people": [\n  "Tom"\n ]\n}', '{\n "people": []\n}'
+    assert answer(PEOPLE, *wishes, examples=indented).text == wishes[1]
 
 
 def test_required_keys_come_in_the_examples_order_and_optional_ones_in_any():
