@@ -64,7 +64,9 @@ class Body:
     @property
     def logprobs_field(self) -> str:
         """The name of the field that asked for log probabilities."""
-        return next(name for name in ("logprobs", "include", "top_logprobs") if name in self.fields)
+        if self.api == "completions" or self.fields.get("logprobs"):
+            return "logprobs"
+        return "top_logprobs" if self.logprobs else "include"
 
     def field_of(self, setting: str) -> str | None:
         """Return the field of this request that a setting came from, or None if none did."""

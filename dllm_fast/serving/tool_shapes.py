@@ -73,7 +73,7 @@ def calls_shape(tools: Sequence[OfferedTool], reply: str | None, or_text: bool) 
     finder = CallFinder(list(arguments), wraps=wrapped is not None)
     parse = _ReplyParser(finder, validators, wrapped and Validator(wrapped))
     shape = functools.partial(
-        AnswerShape, "schema", identity=(tools, reply), calls=finder, or_text=or_text
+        AnswerShape, "schema", identity=(*tools, reply), calls=finder, or_text=or_text
     )
     any_arguments = call_rules(dict.fromkeys(arguments, "object"), reply_rule and "any", or_text)
     looser = shape(any_arguments, json=JsonGrammar())

@@ -73,7 +73,7 @@ def test_a_requests_prompts_do_not_count_each_others_examples(pocket, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "slow", [{"regex": SLOW_REGEX}, {"schema": {"type": "integer", "multipleOf": 99999989}}]
+    "slow", [{"regex": SLOW_REGEX}, {"schema": {"anyOf": [{"not": {"not": {}}}] * 4000}}]
 )
 def test_a_grammar_that_is_slow_to_compile_never_is_in_the_server(served, monkeypatch, slow):
     monkeypatch.setattr(trial, "COMPILE_SECONDS", 0.05)

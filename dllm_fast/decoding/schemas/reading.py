@@ -16,6 +16,8 @@ MAX_DEPTH = 64  # levels of JSON
 Json = dict[str, Any]
 
 IN_EVERY_DRAFT = ("const", "dependencies")  # people write these whichever draft they name
+# Draft 4's exclusive bounds are switches on the others, so it has no validators for them.
+_ALWAYS_READ = (*IN_EVERY_DRAFT, "exclusiveMinimum", "exclusiveMaximum")
 
 _REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
 # The keywords that hold subschemas. Those of the first group apply them to the same value.
@@ -57,9 +59,7 @@ class Schema:
         known = self.draft.VALIDATORS
         if "$ref" in node and "dependentSchemas" not in known:  # up to draft 7 it hid its siblings
             return {"$ref": node["$ref"]}
-        # Draft 4's exclusive bounds are switches on the others, so it has no validators for them.
-        also = (*IN_EVERY_DRAFT, "exclusiveMinimum", "exclusiveMaximum")
-        return {name: value for name, value in node.items() if name in known or name in also}
+        return {name: x for name, x in node.items() if name in known or name in _ALWAYS_READ}
 
 
 def as_text(schema: Json | bool) -> str:
@@ -120,23 +120,24 @@ def _fault(draft: Any, schema: Any, place: str) -> InvalidSchema | None:
     return InvalidSchema(f"schema at {place:.200} is not valid: {error.message:.200}")
 
 
-def _draft_of(root: Json | bool) -> Any:
+def _draft_of(root: Json | bool) -> tuple[Any, dict[str, InvalidSchema]]:
     """Return the draft that the schema names if it fits, and else the newest draft that fits.
 
-    Many schemas name no draft, or use a form from another draft than the one that they name.
+    Many schemas name no draft, or use a form from another draft than the one that they name. The
+    other draft must not drop a keyword in silence, so each such keyword comes with the first fault.
     """
     jsonschema = require("jsonschema", "schema")
     drafts = [getattr(jsonschema, f"Draft{n}Validator") for n in (202012, 201909, 7, 6, 4)]
     if isinstance(root, dict) and isinstance(name := root.get("$schema"), str):
         address = name.partition("://")[2].rstrip("#")
         drafts.sort(key=lambda draft: address not in draft.META_SCHEMA["$schema"])
-    first = None
-    for draft in drafts:
-        if (fault := _fault(draft, root, "#")) is None:
-            return draft
-        first = first or fault
-    assert first is not None
-    raise first
+    if (fault := _fault(drafts[0], root, "#")) is None:
+        return drafts[0], {}
+    for draft in drafts[1:]:
+        if _fault(draft, root, "#") is None:
+            dropped = drafts[0].VALIDATORS.keys() - draft.VALIDATORS.keys() - {*_ALWAYS_READ}
+            return draft, dict.fromkeys(dropped, fault)
+    raise fault
 
 
 def _subschemas(node: Json) -> Iterator[tuple[str, str, Json]]:
@@ -155,7 +156,7 @@ class _Reader:
     """Visits every subschema that a validator may reach, and prepares it in place."""
 
     def __init__(self, root: Json | bool, size: int) -> None:
-        self.draft, self.size = _draft_of(root), size
+        (self.draft, self._dropped), self.size = _draft_of(root), size
         self.patterns: dict[str, Any] = {}
         self.nodes: list[Json] = []
         self.targets: dict[int, Json | bool] = {}
@@ -181,6 +182,8 @@ class _Reader:
     def _visit(self, node: Json, place: str, resolver: Any) -> None:
         if id(node) in self._places:
             return
+        if dropped := node.keys() & self._dropped:  # the schema is valid, but not as it was meant
+            raise ValueError(str(self._dropped[dropped.pop()]))
         self.nodes.append(node)
         self._places[id(node)] = place
         node.pop("$schema", None)  # jsonschema would change to a validator that has no bounds
@@ -231,6 +234,7 @@ class _Reader:
         contents = target.contents
         if not isinstance(contents, bool):
             if id(contents) not in self._places:
+                _drop_bad_annotations(contents)
                 if fault := _fault(self.draft, contents, reference):
                     raise fault
                 self._visit(contents, reference, target.resolver)

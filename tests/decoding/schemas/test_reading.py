@@ -22,6 +22,7 @@ def nested(depth):
         ({"type": "strin"}, "at #/type is not valid: 'strin'"),
         ({"properties": {"a/b": {"minLength": -1}}}, "at #/properties/a~1b/minLength is not valid"),
         ({"anyOf": [{}, {"required": "a"}]}, "at #/anyOf/1/required is not valid"),
+        ({"prefixItems": [{"type": "str"}]}, "at #/prefixItems/0/type is not valid"),
         ({"items": {"pattern": "(a"}}, r"at #/items: the pattern '\(a' can't be read"),
         ({"patternProperties": {"[": {}}}, r"at #: the pattern '\[' can't be read"),
         ({"items": {"$ref": "other.json#/a"}}, "at #/items: .* must point to a part of this"),
