@@ -9,6 +9,7 @@ import pytest
 from openai.types.chat import ChatCompletion
 
 from dllm_fast import Prompt
+from dllm_fast.decoding import grammar
 from dllm_fast.decoding.schemas.tool_calls import CallFinder
 from dllm_fast.engine.core import complete
 from dllm_fast.routing.options import Options
@@ -93,6 +94,7 @@ WRITTEN = {
     f"```json\n{CALL}\n```": None,
     f"[{CALL}]": None,
     f"I will {{look}}.\n{CALL}": "I will {look}.",
+    f'{{"name": "Al"}} {{"name": "{CALL}': '{"name": "Al"} {"name": "',
     f"Né. <tool_call>{CALL}": "Né.",
     CALL.replace("arguments", "parameters"): None,
     json.dumps(json.loads(CALL), indent=1): None,
@@ -104,6 +106,7 @@ NO_CALLS = [
     '```json\n{"name": "paint", "age": 3}\n```',
     '{"arguments": {}, "name": "other"}',
     "A <tool_call> tag, or a [",
+    'It ends with {"name": "',
 ]
 
 
@@ -137,6 +140,17 @@ def test_whatever_a_stream_has_sent_begins_the_reply_wherever_the_text_is_cut():
 def test_the_grammar_holds_a_call_that_follows_a_sentence(wishing):
     wishes = ["Well. " + CALL.replace('"}"', x) for x in ('"blue"', '"red"')]
     assert reply_of(wishing(*wishes))[:2] == ("Well.", [("paint", '{"x": "red"}')])
+
+
+def test_the_lexers_work_on_free_text_does_not_grow_with_the_number_of_tools(pocket, monkeypatch):
+    """The limit is cut to fit this small vocabulary."""
+    monkeypatch.setitem(grammar.LIMITS, "step_lexer_fuel", 5000)
+    tools = [OfferedTool(f"tool_{i}", "{}", False) for i in range(128)]
+    shape = calls_shape(tools, None, or_text=True)
+    matcher = grammar.Matcher(resolve(pocket, "?", (), Options.read(schema=shape)).grammar)
+    for token in pocket.tokenizer.encode('So, é.\n{ "name"', add_special_tokens=False):
+        assert matcher.substitutes(pocket.mask_id, 385)[token]
+        assert matcher.take(token)
 
 
 def test_a_stop_string_ends_free_text_and_never_a_call(wishing):

@@ -19,25 +19,31 @@ _WRAPPING = rf"(?:<tool_call>{_WS})?(?:```\w{{0,12}}{_WS})?(?:\[{_WS})?"
 _EITHER_KEY = "(?:arguments|parameters)"  # models of Llama's kind write the second
 # If a reply that calls no tool must be JSON too, it is wrapped, so that it can't pass for a call.
 _REPLY_OPENING = _WS.join([r"\{", '"reply"', ":"])
+_BEFORE_NAME = _WS.join([r"\{", '"name"', ":", '"'])
 
 
-def _opening(names: Sequence[str], key: str = _EITHER_KEY) -> str:
-    """Return a regex of a call up to its arguments."""
+def _from_name(names: Sequence[str], key: str = _EITHER_KEY) -> str:
+    """Return a regex of a call from its name up to its arguments."""
     name = "|".join(name.replace(".", r"\.") for name in names)
-    return _WS.join([r"\{", '"name"', ":", f'"(?P<name>{name})"', ",", f'"{key}"', ":"])
+    return _WS.join([f'(?P<name>{name})"', ",", f'"{key}"', ":"])
 
 
 def call_rules(arguments: Mapping[str, str], reply: str | None, or_text: bool) -> str:
-    """Return a reply's Lark, given the rules of each tool's arguments and of a wrapped value."""
-    forms, lines = ["/(?s:.*)/"] if or_text else [], []
+    """Return a reply's Lark, given the rules of each tool's arguments and of a wrapped value.
+
+    A lazy lexeme ends at its first match, and wins over free text that could go on. All tools share
+    the one that reads free text, since the lexer's work would otherwise grow with their number.
+    """
+    key, calls, lines = _EITHER_KEY if or_text else "arguments", [], ['SPACES: WS & ~""']
     for i, (name, rule) in enumerate(arguments.items()):
-        # A lazy lexeme ends at its first match, and wins over free text that could go on.
-        opening = f"(?s:.*){_opening([name])}" if or_text else _opening([name], "arguments")
-        lines.append(f"opening{i}[lazy]: /{opening}/")
-        forms.append(f"opening{i} SPACES? {rule} RBRACE")
-    if reply is not None:
-        forms.append(f"/{_REPLY_OPENING}/ SPACES? {reply} RBRACE")
-    return "\n".join([f"value: {' | '.join(forms)}", *lines, 'SPACES: WS & ~""'])
+        lines.append(f"name{i}[lazy]: /{_from_name([name], key)}/")
+        calls.append(f"name{i} SPACES? {rule} RBRACE")
+    if or_text:
+        lines += ["value: /(?s:.*)/ | head (call | value)", f"head[lazy]: /(?s:.*){_BEFORE_NAME}/"]
+    else:
+        wrapped = "" if reply is None else f" | /{_REPLY_OPENING}/ SPACES? {reply} RBRACE"
+        lines.append(f"value: /{_BEFORE_NAME}/ call{wrapped}")
+    return "\n".join([*lines, f"call: {' | '.join(calls)}"])
 
 
 class Parts(NamedTuple):
@@ -53,8 +59,9 @@ class CallFinder:
 
     def __init__(self, names: Sequence[str], wraps: bool = False) -> None:
         compiled = require("regex", "schema").compile  # which can find the start of a match
-        self._names, self._opening = names, compiled(_opening(names))
-        self._call = compiled(_WRAPPING + _opening(names))
+        opening = _BEFORE_NAME + _from_name(names)
+        self._names, self._opening = names, compiled(opening)
+        self._call = compiled(_WRAPPING + opening)
         self._reply = compiled(_REPLY_OPENING) if wraps else None
         # Where the arguments come first, only the whole object shows whether it is a call.
         self._reversed = compiled(rf'{_WRAPPING}(?P<object>\{{){_WS}"arguments"')
