@@ -87,7 +87,7 @@ class Grammar:
 
     @functools.cached_property
     def _looser(self) -> tuple[Any, Any] | None:
-        return self.shape.looser and self._compile(self.shape.looser)
+        return self._compile(self.shape.looser) if self.shape.looser else None
 
     def after_error(self, matcher: Any) -> tuple[Any, Any]:
         """Return the matchers of a looser grammar, or if there is none raise for `matcher`."""

@@ -103,7 +103,7 @@ def _checked_pattern(pattern: str) -> AnswerShape:
         raise ValueError(f"regex has {len(pattern):,} characters, and the limit is {MAX_PATTERN:,}")
     check_unicode("regex", pattern)
     try:  # compiling it takes up to a minute, to fold the case of wide classes
-        re._parser.parse(pattern)  # type: ignore[attr-defined]
+        re._parser.parse(pattern)
     except (re.error, OverflowError, RecursionError) as error:
         raise ValueError(f"regex {pattern!r:.80} is not valid: {error}") from None
     try:

@@ -47,9 +47,9 @@ class Run(Results):
             that failed has an "error". The others have "position" (the winner), "forward_passes",
             "seconds", "shared" (true if the seconds are a share of passes that served other
             queries too) and "placements". A placement is a dict with "position", "finished",
-            "text", "answer_length", "finish_reason" and "probabilities" as in `Placement`,
-            "NAME_confidence" for each score, "answer" (what a vote counts) and "correct". A value
-            that the run is too old to hold is None.
+            "text", "answer_length", "finish_reason", "parse_error" and "probabilities" as in
+            `Placement`, "NAME_confidence" for each score, "answer" (what a vote counts) and
+            "correct". A value that the run is too old to hold is None.
 
     >>> record = read_run("tests/stored/run-v1").records[0]
     >>> record["input"], record["placements"][record["position"]]["correct"]

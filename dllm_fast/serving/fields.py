@@ -18,7 +18,8 @@ MOST_CHOICES = 128
 MOST_GUIDANCE = 1000  # far more overflows the logits, which would look like the model's fault
 
 LOGPROBS = "message.output_text.logprobs"  # in `include`, this asks for log probabilities
-_INCLUDABLE = LOGPROBS, "reasoning.encrypted_content"  # a reply has no reasoning to include
+# A reply has no reasoning, so the second asks for nothing.
+_Includable = Literal["message.output_text.logprobs", "reasoning.encrypted_content"]
 
 Api = Literal["chat", "completions", "responses"]
 
@@ -100,7 +101,7 @@ _TYPES: dict[Api, dict[str, Any]] = {
         **_SHARED,
         **_TOOLS,
         "input": str | Annotated[list[InputItem], _MESSAGE_COUNT],
-        "include": list[Literal[*_INCLUDABLE]],
+        "include": list[_Includable],
         "instructions": str,
         "max_output_tokens": _Cap,
         "metadata": dict[str, Any],

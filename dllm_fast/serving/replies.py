@@ -91,7 +91,7 @@ class Choice:
     def read(self) -> tuple[Parts, Outcome | None]:
         """Return the content and the call that may be sent so far, and the outcome once it ends."""
         outcome, text = self.outcome, self.text  # the engine's thread sets the outcome last
-        if (calls := self.plan.grammar and self.plan.grammar.shape.calls) is None:
+        if self.plan.grammar is None or (calls := self.plan.grammar.shape.calls) is None:
             return Parts(text), outcome
         cut_short = outcome is not None and outcome.cut_short
         return calls.parts(text, final=outcome is not None, cut_short=cut_short), outcome

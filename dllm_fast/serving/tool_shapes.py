@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from dllm_fast.checks import blaming
@@ -29,7 +30,8 @@ def _reading(tool: OfferedTool) -> Iterator[None]:
             raise ValueError(f"the tool {tool.name}: {error}") from None
 
 
-class _ReplyParser(NamedTuple):
+@dataclass(frozen=True)
+class _ReplyParser:
     """Returns the value of a reply's call or of its wrapped content, or raises if it is invalid."""
 
     finder: CallFinder
@@ -58,7 +60,7 @@ def calls_shape(tools: Sequence[OfferedTool], reply: str | None, or_text: bool) 
     grammar, room = JsonGrammar(), MAX_SCHEMA
     try:
         wrapped = None if reply is None else read(reply)
-        reply_rule = wrapped and grammar.add(wrapped)
+        reply_rule = grammar.add(wrapped) if wrapped else None
     except ValueError as error:
         raise ValueError(f"the reply's format: {error}") from None
     arguments, validators = {tool.name: "object" for tool in tools}, {}
@@ -71,7 +73,7 @@ def calls_shape(tools: Sequence[OfferedTool], reply: str | None, or_text: bool) 
             arguments[tool.name] = grammar.add(schema, as_object=True)
 
     finder = CallFinder(list(arguments), wraps=wrapped is not None)
-    parse = _ReplyParser(finder, validators, wrapped and Validator(wrapped))
+    parse = _ReplyParser(finder, validators, Validator(wrapped) if wrapped else None)
     shape = functools.partial(
         AnswerShape, "schema", identity=(*tools, reply), calls=finder, or_text=or_text
     )

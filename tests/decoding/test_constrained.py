@@ -16,6 +16,7 @@ from scipy.stats import chisquare
 
 import benchmarks.grammar
 import benchmarks.patterns
+import benchmarks.schemas
 import dllm_fast
 from dllm_fast import Engine, Prompt, Router, Sampler, decode, route, route_many
 from dllm_fast.decoding import grammar
@@ -418,3 +419,12 @@ def test_the_benchmarks_run_at_a_toy_size(capsys):
     assert re.search(r"^Schema  .* 0\.\d\d *$", capsys.readouterr().out, re.MULTILINE)
     benchmarks.patterns.main(["--queries=1", "--tasks=cipher"])
     assert re.search(r"^cipher +pattern +100.0", capsys.readouterr().out, re.MULTILINE)
+
+
+@pytest.mark.slow
+def test_the_benchmark_of_real_schemas_counts_what_is_taken_and_valid(capsys, tmp_path):
+    for i, schema in enumerate([{"const": 1}, {"const": 1, "not": {"const": 1}}, {"$ref": "a"}]):
+        (tmp_path / f"{i}.json").write_text(json.dumps(schema))
+    benchmarks.schemas.main([str(tmp_path), "--answers=2", "--length=4"])
+    assert re.search(r"^All +3 +2 +4 +4 +2 +0 +0", capsys.readouterr().out, re.MULTILINE)
+    assert benchmarks.schemas.verdict({"const": 1}, 2) == "Invalid"

@@ -6,7 +6,7 @@ set of characters becomes a regex of its spellings: é becomes (é|\\u00[eE]9).
 
 import functools
 import re
-import re._parser as parser  # type: ignore[import-not-found]
+import re._parser as parser
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -191,7 +191,10 @@ class _Translator:
         if not items:
             return self._anything if before or after else '""'
         last = len(items) - 1
-        parts = (self._item(*x, before and not i, after and i == last) for i, x in enumerate(items))
+        parts = (
+            self._item(kind, value, before and not i, after and i == last)
+            for i, (kind, value) in enumerate(items)
+        )
         return self._terminals.name(" ".join(parts))
 
     def _item(self, kind: Any, value: Any, before: bool, after: bool) -> str:
@@ -216,7 +219,7 @@ class _Translator:
             return _others(_of("\n"))
         members = value if kind is parser.IN else [(parser.LITERAL, value)]
         negated = kind is parser.NOT_LITERAL or members[0][0] is parser.NEGATE
-        ranges = _merged(pair for member in members for pair in self._member(*member, negated))
+        ranges = _merged(pair for kind, x in members for pair in self._member(kind, x, negated))
         return _others(ranges) if negated else ranges
 
     def _member(self, kind: Any, value: Any, negated: bool) -> Ranges:

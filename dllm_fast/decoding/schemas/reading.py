@@ -190,8 +190,10 @@ class _Reader:
         if self._may_be_openapi and node.get("nullable") is True and "type" in node:
             types = node["type"]
             node["type"] = [*(types if isinstance(types, list) else [types]), "null"]
-        for pattern in {*node.get("patternProperties", ()), node.get("pattern")} - {None}:
+        for pattern in node.get("patternProperties", ()):
             self._compile(pattern, place)
+        if "pattern" in node:
+            self._compile(node["pattern"], place)
         references = (x for x in _REFERENCES if x in node and x in self.draft.VALIDATORS)
         self._references += [(node, keyword, resolver) for keyword in references]
 

@@ -54,10 +54,11 @@ def test_a_bad_schema_is_refused_in_one_line_that_names_the_place(schema, error)
         {"self": {"vendor": "example", "version": "1-0-0"}},
         {"contentMediaType": "text/plain", "format": "colour"},
         {"description": None, "examples": "on", "deprecated": "since May"},
+        {"$ref": "#/more/a", "more": {"a": {"examples": "on"}}},
         {"x-guidance": {"lenient": True}},
         nested(63),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_keyword_that_constrains_nothing_changes_nothing(extra):
     assert answer({"enum": ["on", "off"], **extra}, '"dim"', '"off"').parsed == "off"
