@@ -106,7 +106,11 @@ def test_an_early_stop_keeps_the_text_and_best_first_exact(family, others):
     for score, search in (("average", BestFirst()), ("masked", BestFirst()), ("answer", Race(0))):
         options = values_of(settings, Options) | dict(score=score, search=search)
         result = route(model, "3 + 4", EXAMPLES, **options)
-        assert (result.position, result.forward_passes) == Replay(histories, score).run(search)
+        replay = Replay(histories, score)
+        assert result.position == replay.run(search).position
+        # A race that goes back to a dropped placement rebuilds its cache, which no replay counts.
+        more = {p.forward_passes - replay.passes[p.position] for p in result.placements}
+        assert more <= ({0, 1} if sampler.cache and search == Race(0) else {0})
         if search == BestFirst():
             assert (
                 result.position
