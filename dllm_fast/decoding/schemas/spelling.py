@@ -98,14 +98,18 @@ class Speller:
                 self._in_string = byte == _QUOTE
 
     def usual_spaces(self, wish: bytes) -> bytes | None:
-        """Return the whitespace that `json.dumps` would add here, if this JSON is on one line.
+        """Return the whitespace that is still wanted in this gap, or None if there is no telling.
 
-        Return None outside a gap, and if the known spelling or the model's `wish` breaks a line.
+        JSON on one line is spaced as by `json.dumps`. If the known spelling or the model's `wish`
+        breaks a line, then a gap may begin with any whitespace.
         """
-        seen = (wish, *self.gaps.values())
-        if self._in_string or not self._depth or any(x is None or b"\n" in x for x in seen):
+        if self._in_string or not self._depth:
             return None
-        return b" " if self._before in b",:" and not self._spaces else b""
+        if self._spaces:
+            return b""
+        if any(x is None or b"\n" in x for x in (wish, *self.gaps.values())):
+            return None
+        return b" " if self._before in b",:" else b""
 
     def next_bytes(self, allowed: int, matcher: Any) -> bytes:
         """Return the bytes that follow in the known spelling, if any, given the `allowed` ones."""

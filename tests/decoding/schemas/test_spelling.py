@@ -49,14 +49,20 @@ def test_where_the_examples_disagree_the_model_decides():
         assert answer(record(n=WHOLE), wish, examples=examples).text == wish
 
 
-def test_whitespace_does_not_take_the_place_of_a_refused_token():
+@pytest.mark.parametrize(
+    ("examples", "wanted"),
+    [([], '{"a": 1, "b": 1}'), (shown([[0]], indent=0), '{\n"a"\n:\n1\n,\n"b"\n:\n1\n}')],
+    ids=["on one line", "on several"],
+)
+@pytest.mark.filterwarnings("ignore::dllm_fast.decoding.shapes.Mismatch")
+def test_whitespace_in_the_place_of_refused_tokens_does_not_fill_the_masks(examples, wanted):
     """This model would like to write x, or else whitespace, and a single space least."""
     logits = torch.zeros(32, 448)
     for rank, letter in enumerate("x\n\t 1"):
         logits[:, tiny().tokenizer.encode(letter, add_special_tokens=False)] = 9.0 - rank
     model = dataclasses.replace(tiny(), forward=fixed(logits).forward)
     schema = record(a={"enum": [1, 2]}, b={"enum": [1, 2]})
-    assert route(model, "q", gen_length=32, schema=schema).text == '{"a": 1, "b": 1}'
+    assert route(model, "q", examples, 32, schema=schema).text == wanted
 
 
 def test_in_indented_json_a_new_line_may_take_the_place_of_a_refused_token():
