@@ -130,7 +130,9 @@ class ServedModel:
         if "chat" not in own and own.keys() & AS_SENT:
             values["chat"] = False
         elif values.get("chat") is None and not values.keys() & AS_SENT:
-            values["chat"] = bool(self.model.tokenizer.chat_template)
+            # Messages are a chat whatever the model. A prompt follows the model, as in `route`.
+            has_template = bool(self.model.tokenizer.chat_template)
+            values["chat"] = self.model.chat if body.api == "completions" else has_template
 
         fixed: dict[str, Any] = {}
         if not self.is_routed(body.model):

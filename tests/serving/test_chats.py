@@ -5,8 +5,11 @@ import random
 
 import pytest
 
+from dllm_fast import Prompt
 from dllm_fast.models.tokens import decode, encode
+from dllm_fast.serving.bodies import read_body
 from dllm_fast.serving.errors import ApiError
+from dllm_fast.serving.served_model import ServedModel
 from tests.serving.running import CHAT, TEXT, before_the_masks, request_of, turns
 from tests.support import chatting
 from tests.tokenizers import KINDS, model_of
@@ -131,3 +134,12 @@ def test_a_refusal_that_a_client_sends_back_is_the_text_of_its_message(pocket):
         return before_the_masks(request_of(pocket, messages=messages))
 
     assert ids([{"type": "refusal", "refusal": "No."}]) == ids("No.")
+
+
+@pytest.mark.parametrize("is_chat_model", [True, False])
+def test_a_routed_prompt_gets_the_chat_template_only_on_a_chat_model(pocket, is_chat_model):
+    model = dataclasses.replace(pocket, chat=is_chat_model)
+    body = read_body(b'{"model": "m:routed", "prompt": "BADCAFED"}', "completions")
+    plan = ServedModel(model, "m", {}, EXAMPLES).plan(body, body.queries[0])
+    assert plan.prompt == Prompt.from_text(model, "BADCAFED", EXAMPLES)
+    assert request_of(model, "m:routed", messages=MESSAGES).chat
