@@ -44,6 +44,7 @@ test: install
 
 docs: install
 	$(BIN)/python -m tools.reference > docs/api.md
+	$(BIN)/python -m tools.commands > docs/commands.md
 
 lint: install
 	$(BIN)/ruff check .
@@ -59,15 +60,13 @@ lint: install
 clients: install .venv/clients/installed
 	PYTHONDONTWRITEBYTECODE= .venv/clients/bin/python tools/clients.py $(BIN)/python
 
+# `ONLY="rivals overhead"` picks benchmarks, and `OUT=PATH` stores the figures.
 bench: install
-	$(BIN)/python -m pytest benchmarks/test_cpu.py --benchmark-columns=median,iqr
-	$(BIN)/python -m benchmarks.step
-	$(BIN)/python -m benchmarks.launch
-	$(BIN)/python -m benchmarks.instructions
+	$(BIN)/python -m benchmarks $(if $(ONLY),--only $(ONLY)) $(if $(OUT),--out "$(OUT)")
 
 # No network. With no .venv, this builds for the Python and torch that the machine has.
-# `make gpu-suite ONLY="smoke sweep" OUT=PATH` picks the stages, and the results' file or folder.
-GPU_SUITE := -m benchmarks.gpu_suite $(if $(ONLY),--only $(ONLY)) $(if $(OUT),--out "$(OUT)")
+GPU_SUITE := -m benchmarks --device cuda --only $(or $(ONLY),gpu-suite) \
+	--out "$(or $(OUT),benchmarks/results/benchmarks.json)"
 ifneq ($(wildcard .venv/installed),)
 gpu-suite: install
 	$(BIN)/python $(GPU_SUITE)

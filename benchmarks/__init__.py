@@ -1,1 +1,1 @@
-"""Benchmarks. Every figure is a ratio to a baseline that is timed in the same run."""
+"""The benchmarks, which `python -m benchmarks` runs. `catalog` lists them all."""

@@ -2,15 +2,26 @@
 
 import time
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from statistics import median
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 Work = Callable[[], object]
+T = TypeVar("T")
+
+
+def finished(outcomes: Iterable[T | Exception]) -> list[T]:
+    """Return all of `route_many`'s results, and raise the first error that it yields."""
+    results = []
+    for outcome in outcomes:
+        if isinstance(outcome, Exception):
+            raise outcome
+        results.append(outcome)
+    return results
 
 
 class Stopwatch:
@@ -45,7 +56,7 @@ def medians(
     before: Work = lambda: None,
     warm: bool = True,
 ) -> dict[str, float]:
-    """Seconds for each work. They take turns, so that a drifting machine favours none."""
+    """Return each work's median seconds. They take turns, so that drift favours none of them."""
     watches = {name: Stopwatch(device) for name in works}
     for _ in range(warm + rounds):  # the first round warms up
         for name, work in works.items():
@@ -77,7 +88,7 @@ class _LiveTensors(TorchDispatchMode):
 
 
 def peak_bytes(work: Work, device: torch.device | str) -> int:
-    """The most memory that `work`'s own tensors hold at once; the weights aren't among them."""
+    """Return the most memory that `work`'s own tensors hold at once, without the weights."""
     if torch.device(device).type != "cuda":
         with _LiveTensors() as tensors:
             work()

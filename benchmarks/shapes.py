@@ -12,22 +12,31 @@ from dllm_fast.models.forward.preparing import prepare
 from dllm_fast.models.forward.quantizing import quantize_block
 from dllm_fast.models.forward.transformer import Shape, Transformer
 
+MODERNBERT = "answerdotai/ModernBERT-base"  # the real weights that a CPU can run
 LLADA_8B = Shape(4096, 32, 32, 32, 12288, 126464, 1e-5, 5e5, False, True, False)
 DREAM_7B = Shape(3584, 28, 28, 4, 18944, 152064, 1e-6, 1e6, True, False, True)
 QWEN3_06B = Shape(
     1024, 28, 16, 8, 3072, 151936, 1e-6, 1e6, False, False, head_dim=128, qk_norm=True, tied=True
 )
 TOY = dataclasses.replace(LLADA_8B, width=64, layers=2, heads=2, kv_heads=2, mlp=192, vocab=512)
-TWO_LAYERS = dataclasses.replace(LLADA_8B, layers=2, vocab=512)  # and next to no head
 SHAPES = {
     "llada-8b": LLADA_8B,
     "dream-7b": DREAM_7B,
     "qwen3-0.6b": QWEN3_06B,
-    # A sixteenth of LLaDA's width and vocabulary, for a CPU.
-    "small": dataclasses.replace(TOY, width=256, layers=32, mlp=768, vocab=7904),
+    # An eighth of LLaDA's width, depth and vocabulary, for work that would take a CPU hours.
+    "llada-eighth": dataclasses.replace(
+        LLADA_8B, width=512, layers=4, heads=4, kv_heads=4, mlp=1536, vocab=LLADA_8B.vocab // 8
+    ),
     "toy": TOY,
+    "toy-qwen3": dataclasses.replace(QWEN3_06B, width=64, layers=2, mlp=192, vocab=512),
 }
 TASKS = {"gsm8k": (950, 256), "sudoku": (250, 24), "toy": (40, 4)}  # tokens in all, and G
+
+
+def fastest_dtype(device: str) -> torch.dtype:
+    """Return bfloat16, except on a CPU that would have to emulate it."""
+    emulated = device == "cpu" and not torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return torch.float32 if emulated else torch.bfloat16
 
 
 def random_model(
@@ -68,8 +77,14 @@ def plain_twin(net: Transformer) -> PlainTransformer:
 
 
 def random_prompt(tokens: int, gen_length: int, shots: int = 4) -> Prompt:
-    """A prompt whose rows are `tokens` long with their answer."""
+    """Return a prompt whose rows are `tokens` long with their answer."""
     generator = torch.Generator().manual_seed(0)
     ids = torch.randint(400, (tokens - gen_length,), generator=generator)
     query, *examples = (piece.tolist() for piece in ids.tensor_split(shots + 1))
     return Prompt(query, examples)
+
+
+def few_shot_prompt(tokens: int, gen_length: int, query: int) -> Prompt:
+    """Return a prompt like `random_prompt`'s, with four examples and a query of `query` tokens."""
+    ids = random_prompt(tokens, gen_length, shots=0).query
+    return Prompt(ids[:query], [ids[query + k :: 4] for k in range(4)])

@@ -1,6 +1,6 @@
-"""Collect each stage of the GPU suite, with every package blocked that it doesn't name.
+"""Collect each benchmark for a GPU, with every package blocked that it doesn't name.
 
-`python -m tests.bare_machine`. A package can't be unloaded, so they are let in as stages need them.
+`python -m tests.bare_machine`. A package can't be unloaded, so each is let in once it is needed.
 """
 
 import pkgutil
@@ -16,19 +16,20 @@ def main():
     sys.modules.update(dict.fromkeys(ABSENT))
     import pytest
 
-    from benchmarks.gpu_suite import DEFAULT, STAGES, toy
+    from benchmarks.catalog import BENCHMARKS, SETS
 
+    waiting = [x for x in BENCHMARKS.values() if x.gpu_seconds]
     for admitted in (None, "transformers", "msgspec", "torchao", "diffusers"):
         sys.modules.pop(admitted, None)
-        for stage in [x for x in STAGES if all(sys.modules.get(n, 1) for n in x.needs)]:
-            STAGES.remove(stage)
-            pkgutil.resolve_name(stage.figures.keywords["function"])
-            if selection := stage.figures.keywords.get("selection"):
+        for benchmark in [x for x in waiting if all(sys.modules.get(n, 1) for n in x.needs)]:
+            waiting.remove(benchmark)
+            function = pkgutil.resolve_name(f"benchmarks.{benchmark.function}")
+            if selection := getattr(function, "keywords", {}).get("selection"):
                 options = ["--collect-only", "-qq", "--disable-plugin-autoload", "--assert=plain"]
                 assert pytest.main([*options, "-p", "no:cacheprovider", *selection]) == 0
-            if stage in DEFAULT:  # a call can import more
-                assert list(toy(stage).figures("cpu"))
-            print(stage.name, "collects")
+            if benchmark.name in SETS["gpu-suite"]:  # a call can import more
+                assert list(benchmark.measure("cpu", **benchmark.toy))
+            print(benchmark.name, "collects")
 
 
 if __name__ == "__main__":

@@ -1,51 +1,65 @@
 """The baselines are the official computation, and every benchmark runs at a toy size."""
 
-import dataclasses
+import contextlib
 import json
-import re
 from functools import partial
-from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import torch
-import transformers
 from safetensors.torch import load_file
 
-from benchmarks import (
-    accuracy,
-    attention,
-    beds,
-    caches,
-    checkouts,
-    classifier,
-    fast,
-    host,
-    labels,
-    laptop,
-    likelihood,
-    many,
-    memory,
-    onnx_runtime,
-    overhead,
-    real_weights,
-    routes,
-    sharing,
-)
-from benchmarks import test_cpu as cpu
-from benchmarks.floors import best_products
+from benchmarks import toy_data
+from benchmarks.__main__ import plan
+from benchmarks.accuracy import beds, classifier, rounding, schemas
+from benchmarks.catalog import BENCHMARKS, GROUPS, SETS
 from benchmarks.measure import peak_bytes
+from benchmarks.passes import onnx_runtime
 from benchmarks.plain import PlainTransformer, plain_decode, plain_route
+from benchmarks.routing import likelihood, overhead
+from benchmarks.routing.workload import on_real_weights
+from benchmarks.serving import load
 from benchmarks.shapes import plain_twin
-from dllm_fast import Prompt, log_likelihood, route
+from dllm_fast import Beam, Prompt, log_likelihood, route
 from dllm_fast.decoding.schedule import commit_counts
+from dllm_fast.evaluation.metrics import outcomes
 from dllm_fast.models.checkpoints.layouts import DREAM, LLADA
-from dllm_fast.tasks import get_task
-from tests.ranks import spawn
 from tests.scripted import watched
-from tests.support import FIXTURES, MODERNBERT, ROOT, expected, jsonl, prompt_of, tiny
+from tests.serving.running import serving
+from tests.support import FIXTURES, expected, jsonl, prompt_of, tiny
 
-TINY = ["--model", str(FIXTURES / "tiny-llada"), "--device", "cpu", "--gen-length", "4"]
+# The GPU suite's own tests run its benchmarks. The sweep has no toy size, ONNX Runtime is in no
+# extra, and the toys of the last two are that of "conformance".
+ELSEWHERE = {*SETS["gpu-suite"], "sweep", "onnx", "decoding", "models"}
+SERVING = [benchmark.name for benchmark in GROUPS["serving"]]
+
+
+def toy_figures(name, scratch):
+    _, (job,) = plan([BENCHMARKS[name]], "cpu", True, {}, scratch)
+    assert not job.skipped
+    figures = list(job.measure())
+    assert figures
+    json.dumps([figure.to_dict() for figure in figures], allow_nan=False)
+    assert all(figure.cells()[1] for figure in figures)
+    return figures
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [x for x in BENCHMARKS if x not in {*ELSEWHERE, *SERVING}])
+def test_a_toy_gives_figures_that_can_be_shown_and_saved(name, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))  # a rival's
+    values = {(x.name, x.baseline): x.value for x in toy_figures(name, tmp_path)}
+    if name == "profile":
+        shares = [value for (_, baseline), value in values.items() if baseline == "the whole route"]
+        assert sum(shares) == pytest.approx(200)
+
+
+@pytest.mark.slow
+def test_the_servers_toys_get_their_answers(tmp_path, monkeypatch):
+    with serving("--model=pocket", "--device=cpu") as served:
+        monkeypatch.setattr(load, "server", lambda _: contextlib.nullcontext(served.port))
+        assert [len(toy_figures(name, tmp_path)) for name in SERVING] == [3, 4, 2]
+        assert served.metric("requests_total", status="200") >= 16 + 12 + 36
 
 
 @pytest.fixture
@@ -95,120 +109,59 @@ def test_the_memory_gauge_reads_a_model_with_packed_weights(modernbert):
 
 
 @pytest.mark.slow
-def test_the_overhead_table(capsys, monkeypatch):
-    monkeypatch.setattr(torch.multiprocessing, "spawn", spawn)
-    overhead.main([*TINY, "--queries", "2", "--ranks", "2"])
-    out = capsys.readouterr().out
-    exact = re.findall(r"^(plain Auto-ICL|exhaustive|best_first)  .*100% +100%", out, re.MULTILINE)
-    assert len(exact) == 3
-    assert out.count(", threshold") == 6
-    assert "on 2 ranks" in out
+def test_the_overheads_exact_methods_give_the_same_answers_as_their_baselines():
+    work = on_real_weights("pocket", "cipher", None, "cpu", queries=1, gen_length=9)
+    found = {name: method(0, 9) for name, method in overhead.methods(work).items()}
+    winner, decodes = found[overhead.PRINTED]
+    text = partial(work.model.tokenizer.decode, skip_special_tokens=True)
+    assert (
+        found[overhead.EXACT] == found[overhead.BEST_FIRST] == text(decodes[winner].tokens).strip()
+    )
+    assert found[overhead.STATIC] == text(found[overhead.OFFICIAL].tokens).strip()
 
 
 @pytest.mark.slow
-def test_the_smaller_benchmarks(capsys):
-    memory.main(["--model", "toy", "--task", "toy", "--fake"])
-    assert re.search(r"^40 +335 +40 +1 ", capsys.readouterr().out, re.MULTILINE)
-    host.main(["--steps", "2", "4"])
-    assert re.search(r"^best_first +\d+ +\d+ ", capsys.readouterr().out, re.MULTILINE)
-    caches.main(["--toy", "--rounds=1"])
-    assert re.search(r"^fast +one +\d+\.\d\d +1\.00", capsys.readouterr().out, re.MULTILINE)
-    likelihood.main(["--toy", "--device", "cpu"])
-    assert re.search(r"^\(1, 1, 1, 1\) +35 +4 +1 ", capsys.readouterr().out, re.MULTILINE)
-
-
-def test_attention_is_timed_against_the_product_rate_and_sdpa(capsys, monkeypatch):
-    monkeypatch.setattr(attention, "best_products", partial(best_products, n=64))
-    attention.main(["--models=Dream-7B", "--dtypes=float32", "--keys=50", "--rounds=1"])
-    assert len(re.findall(r" x 50 +\d+ +\d+% +\d+\.\d\dx", capsys.readouterr().out)) == 2
-
-
-def test_a_routes_parts_add_up_and_stand_beside_its_floor(capsys, monkeypatch):
-    monkeypatch.setattr(routes, "best_products", partial(best_products, n=64))
-    routes.main(["--model=toy", "--steps=4", "--weights", "float32", "w8a8"])
-    rows = re.findall(r"\dx +(\d+)% +(\d+)% +(\d+)% +(\d+)%", capsys.readouterr().out)
-    assert [sum(map(int, row)) for row in rows] == pytest.approx([100, 100], abs=2)
-
-
-@pytest.mark.slow
-def test_two_checkouts_are_compared_in_time_and_memory(capsys):
-    checkouts.main([str(ROOT), "--works=qwen3:w8a8", "--toy"])
-    assert re.search(r"^qwen3:w8a8 +\d+\.\d\dx", capsys.readouterr().out, re.MULTILINE)
+def test_the_overhead_is_timed_on_a_users_model_and_file_or_on_random_weights(tmp_path):
+    file = jsonl(tmp_path / "own.jsonl", [{"input": f"{i}", "output": "7"} for i in range(6)])
+    own = dict(model=str(FIXTURES / "tiny-dream"), task="custom", task_file=file, gen_length=3)
+    for options, compared in ((own, True), (dict(shape="toy", task="toy"), False)):
+        figures = list(overhead.measure("cpu", queries=2, **options))
+        against_static = {x.name for x in figures if x.baseline == overhead.STATIC}
+        assert {overhead.EXACT, overhead.FAST} < against_static
+        assert any("equal answers" in x.name for x in figures) == compared
 
 
 def test_the_other_runtime_is_timed_on_one_placement_of_each_text(tmp_path):
     rows = [{"input": f"{y} {i}", "output": y} for y in "12" for i in range(4)]
     theirs, passes = watched(tiny())
-    table = onnx_runtime.times(tiny(), theirs, jsonl(tmp_path / "texts.jsonl", rows), 20, 3, 1)
-    assert len(table.rows) == 2
-    assert sum(len(ids) for ids in passes if len(ids[0]) > 20) == 3
-
-
-def test_the_laptop_benchmark_times_the_same_model_twice(capsys, monkeypatch):
-    monkeypatch.setattr(laptop, "QWEN3_06B", tiny("qwen3").forward.shape)
-    laptop.main(["--dtype=float32", "--tokens=20", "--gen-length=4", "--rounds=1"])
-    assert float(capsys.readouterr().out.partition("logit_error: ")[2]) < 1e-5
+    onnx_runtime.labelling(tiny(), theirs, jsonl(tmp_path / "texts.jsonl", rows), 3)
+    assert sum(map(len, passes)) == 3
+    assert onnx_runtime.one_pass(tiny(), theirs, 20, 1).value > 0
 
 
 @pytest.mark.slow
-def test_many_queries_are_timed_against_a_loop_and_a_padded_batch(tmp_path, capsys, monkeypatch):
-    transformers.AutoTokenizer.from_pretrained(MODERNBERT).save_pretrained(tmp_path)
-    sizes = dict(hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=1)
-    torch.manual_seed(0)
-    config = transformers.ModernBertConfig(**sizes)
-    transformers.ModernBertForMaskedLM(config).save_pretrained(tmp_path)
-    short = dataclasses.replace(get_task("cipher"), gen_length=1)
-    monkeypatch.setattr(many, "get_task", lambda _: short)
-    many.main(["--queries=2", "--rounds=1", f"--labeller={tmp_path}"])
-    assert len(re.findall(r"(route\(\)|batch) +\d+\.\d\d", capsys.readouterr().out)) == 4
-    assert min(many.resident(3, warm=1)) > 100  # MB: torch alone takes more
+def test_stored_and_replayed_grades_are_those_of_live_routes(tmp_path, monkeypatch):
+    monkeypatch.setattr(beds, "SEARCHES", {"beam": Beam(1, 1 / 16)})
+    bed = beds.Bed.of("constructed", 6, "cpu", tmp_path)
+    run = bed.exact_run()
+    assert outcomes(run)["Vote"] == bed.grades("vote", vote="cipher")
+    assert outcomes(run)["Vanilla"] == bed.grades("last", positions=[-1])
+    assert outcomes(run)["Vanilla"] != outcomes(run)["Vote"]
+    replayed = beds.searches(run, 0.5)["beam"]
+    assert replayed.grades == bed.grades("beam", search=beds.SEARCHES["beam"])
 
 
-@pytest.mark.parametrize("method", ["ours", "eager", "compiled"])
-def test_the_cpu_benchmarks_kernels_agree_with_float64(method, monkeypatch):
-    monkeypatch.setattr(torch, "compile", lambda work, dynamic: work)
-    timer, logits = Mock(), torch.randn(8, 100, generator=torch.Generator().manual_seed(0))
-    cpu.test_confidence(timer, logits, method)  # which asserts that
-    timer.assert_called_once()
+def test_no_pocket_query_is_asked_twice(tmp_path):
+    sets = beds.Bed.of("cipher", 10, "cpu", tmp_path).sets
+    assert [len(queries) for _, queries in sets] == [4, 3, 3]
+    assert len({row["input"] for _, queries in sets for row in queries}) == 10
 
 
-def test_the_cpu_benchmarks_two_routes_agree():
-    ours, plain = (route() for route in cpu.routes_on("toy").values())
-    assert ours == plain
-
-
-@pytest.mark.slow
-def test_the_accuracy_tables(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(accuracy, "TASKS", {"cipher": {}, "sudoku": {}})
-    monkeypatch.setattr(accuracy, "SHOTS", 1)
-    two = {"exact": beds.Shortcut(), "fast": beds.Shortcut(cache="examples", threshold=0.9)}
-    monkeypatch.setattr(accuracy, "SHORTCUTS", two)
-    monkeypatch.setattr(beds, "COVERAGE", 0.5)
-    sizes = ["--queries=6", "--shortcut-queries=3", "--timed-queries=1", "--confirm", "fast"]
-    accuracy.main([str(tmp_path), *sizes])
-    out = capsys.readouterr().out
-    assert "| Queries | 6 | 6 |" in out
-    assert "Shortcuts on sudoku, 3 queries" in out
-    assert "Shortcuts on sudoku, 6 queries" in out
-
-
-def test_fast_is_graded_and_timed_on_both_small_models(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(fast, "TASKS", ["cipher"])
-    fast.main([str(tmp_path), "--settings=fast", "--queries=2", "--timed-queries=1"])
-    rows = re.findall(r"^\| (\w+) \| fast( \| \d+\.\d+){3}", capsys.readouterr().out, re.MULTILINE)
-    assert [task for task, _ in rows] == ["cipher", "constructed"]
-
-
-def test_shared_examples_are_timed_and_graded_on_labelled_texts(tmp_path, capsys):
-    (tmp_path / "labels").mkdir()
-    rows = [{"input": f"{y} {i}", "output": y} for y in "12" for i in range(8)]
-    path = jsonl(tmp_path / "labels/ag_news.jsonl", rows)
-    sizes = ["--queries=2", "--shots=1", "--many", "1", "2", "--questions=1", "--toy"]
-    sharing.main([str(path), *TINY[:2], *sizes])
-    assert len(re.findall(r"\dx (the time|as fast|at the peak)", capsys.readouterr().out)) == 6
-    options = [str(tmp_path), str(tmp_path / "out"), "--tasks=labels/ag_news.jsonl", "--sets=1"]
-    real_weights.main([*options, *TINY[:2]])
-    assert "| All | 8 |" in capsys.readouterr().out
+def test_fewer_bits_move_the_predictions_further():
+    text, kinds = "Question: 7 + 5? " * 30, ["int8", "w8a8", "fp8"]
+    figures = rounding.errors(FIXTURES / "tiny-llada", text, 32, 2, kinds)
+    int8, w8a8, fp8 = (figure.value for figure in figures if "KL" in figure.name)
+    assert 0 < int8 < w8a8 < fp8
 
 
 def test_the_plain_bound_estimates_the_exact_one():
@@ -223,26 +176,18 @@ def test_the_calibration_error_weighs_each_bin_by_its_rows():
     assert classifier.calibration_error(confidence, right) == pytest.approx((0.35 + 1) / 4)
 
 
-@pytest.mark.slow
-def test_the_classifier_and_its_baseline_get_the_same_pools(tmp_path, capsys):
-    rows = [{"input": f"{y * 8} {i}", "output": y} for y in "AB" for i in range(20)]
-    for stem in (*classifier.SETS.values(), classifier.MANY_CLASSES):
-        jsonl(tmp_path / f"{stem}.jsonl", rows)
-    for _, pools, test in classifier.cases(tmp_path, [16], 4, 2):
+def test_the_classifiers_pools_differ_and_hold_no_test_row(tmp_path):
+    for _, pools, test in classifier.cases(toy_data.write(tmp_path), [16], 4, 2):
         assert pools[0] != pools[1]
         assert not {*test} & {*pools[0], *pools[1]}
-    sizes = ["--sizes=16", "--tests=4", "--draws=2", "--rounds=1", "--only", "accuracy", "time"]
-    classifier.main([str(tmp_path), str(tmp_path / "out"), "--model=pocket", *sizes])
-    printed = capsys.readouterr().out
-    assert len(re.findall(r"\d ± .* \d+\.\d ± ", printed)) == 4
-    assert "| Predict 4 rows |" in printed
 
 
-def test_the_label_tables_count_every_query(tmp_path, capsys, monkeypatch):
-    monkeypatch.setitem(labels.RENAMINGS, "sentiment", [{"p": "so"}, {"n": "no"}])
-    rows = [{"input": f"{y} {i}", "output": y} for y in "pn" for i in range(27)]
-    path = tmp_path / "sentiment.jsonl"
-    path.write_text("\n".join(map(json.dumps, rows)))
-    labels.main([str(path), *TINY[:2], "--draws=2", "--queries=2"])
-    counted = re.findall(r"^(\w+) +(\d) +\d+%", capsys.readouterr().out, re.MULTILINE)
-    assert counted == [("so", "4"), ("no", "4"), ("All", "8")]
+@pytest.mark.slow
+def test_real_schemas_are_counted_as_taken_and_their_answers_as_valid(tmp_path):
+    (folder := tmp_path / "schemas/mine").mkdir(parents=True)
+    for i, schema in enumerate([{"const": 1}, {"const": 1, "not": {"const": 1}}, {"$ref": "a"}]):
+        (folder / f"{i}.json").write_text(json.dumps(schema))
+    mine, _, invalid = schemas.measure("cpu", tmp_path, length=4)
+    assert (mine.value, mine.baseline) == (2, "3 schemas")
+    assert (invalid.value, invalid.baseline) == (0, "2 parsed, of 4 that ended; 0 unjudged")
+    assert schemas.verdict({"const": 1}, 2) == "Invalid"

@@ -14,9 +14,6 @@ import pytest
 import torch
 from scipy.stats import chisquare
 
-import benchmarks.grammar
-import benchmarks.patterns
-import benchmarks.schemas
 import dllm_fast
 from dllm_fast import Engine, Prompt, Router, Sampler, decode, route, route_many
 from dllm_fast.decoding import grammar
@@ -27,7 +24,7 @@ from dllm_fast.routing.resolve import resolve
 from dllm_fast.search import SEARCHES
 from dllm_fast.search.replay import Replay
 from tests.scripted import EXAMPLES, fixed, saying, watched
-from tests.support import FIXTURES, chatting, tiny
+from tests.support import chatting, tiny
 from tests.tokenizers import model_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::dllm_fast.decoding.shapes.Mismatch")
@@ -410,21 +407,3 @@ def test_each_kind_of_tokenizer_spells_the_text_that_was_matched(kind):
         assert answer.text == model.tokenizer.decode(answer.tokens[: answer.answer_length]).strip()
         assert answer.parsed == {"the cat": "is"}
         assert answer.forward_passes <= 2
-
-
-@pytest.mark.slow
-def test_the_benchmarks_run_at_a_toy_size(capsys):
-    sizes = ["--vocab=600", "--rounds=1", "--placements=1"]
-    benchmarks.grammar.main(["--tokenizer", str(FIXTURES / "tiny-llada"), *sizes])
-    assert re.search(r"^Schema  .* 0\.\d\d *$", capsys.readouterr().out, re.MULTILINE)
-    benchmarks.patterns.main(["--queries=1", "--tasks=cipher"])
-    assert re.search(r"^cipher +pattern +100.0", capsys.readouterr().out, re.MULTILINE)
-
-
-@pytest.mark.slow
-def test_the_benchmark_of_real_schemas_counts_what_is_taken_and_valid(capsys, tmp_path):
-    for i, schema in enumerate([{"const": 1}, {"const": 1, "not": {"const": 1}}, {"$ref": "a"}]):
-        (tmp_path / f"{i}.json").write_text(json.dumps(schema))
-    benchmarks.schemas.main([str(tmp_path), "--answers=2", "--length=4"])
-    assert re.search(r"^All +3 +2 +4 +4 +2 +0 +0", capsys.readouterr().out, re.MULTILINE)
-    assert benchmarks.schemas.verdict({"const": 1}, 2) == "Invalid"

@@ -9,7 +9,6 @@ import torch
 from safetensors.torch import load_file
 
 import dllm_fast
-from benchmarks import beds, placement
 from tests.support import ROOT
 from training import drift, train, validate
 
@@ -61,30 +60,3 @@ def test_its_training_starts_from_the_pocket_model(tmp_path, monkeypatch, reques
     start = load_file(ROOT / "dllm_fast/models/pocket/model.safetensors")
     ours = load_file(tmp_path / "constructed/model.safetensors")
     torch.testing.assert_close(ours, start, atol=1e-3, rtol=0.01, check_dtype=False)
-
-
-def test_a_share_is_the_gain_over_the_oracles():
-    lead = placement.Lead(static=[1, 1, 0, 0, 0, 0, 0] * 20, oracle=[1, 1, 1, 1, 1, 1, 0] * 20)
-    assert lead.share([0, 1, 1, 1, 1, 1, 0] * 20).startswith("75% ")  # wins 4, loses 1, of 4
-    assert lead.share(lead.oracle) == "100% (100 to 100)"
-    assert lead.share(lead.static) == "0% (0 to 0)"
-    assert placement.Lead([1, 0], [1, 0]).share([0, 0]) == "too few queries"
-
-
-@pytest.mark.slow
-def test_the_benchmarks_rows_are_what_route_answers(tmp_path, monkeypatch):
-    monkeypatch.setattr(placement, "SHORTCUTS", {"exact": beds.Shortcut(threshold=0.9)})
-    monkeypatch.setattr(beds, "SEARCHES", {"beam": dllm_fast.Beam(1, 1 / 16)})
-    monkeypatch.setattr(beds, "COVERAGE", 0.5)
-    bed = placement.constructed_bed(tmp_path, sets=2, queries=3)
-    methods, searches, _ = placement.tables(bed, timed_queries=1)
-    cells = {row[0]: row[1] for row in (*methods.rows, *searches.rows)}
-    for name, how in {
-        "Vote": {"vote": "cipher"},
-        "beam": {"search": beds.SEARCHES["beam"]},
-    }.items():
-        route = bed.call(dllm_fast.route, placement.SHORTCUTS["exact"], **how)
-        live = [
-            route(q["input"], examples).text == q["output"] for examples, qs in bed.sets for q in qs
-        ]
-        assert cells[name] == beds.with_interval(live)

@@ -15,7 +15,7 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import dllm_fast
-from benchmarks.floors import weight_bytes
+from benchmarks.passes.floors import weight_bytes
 from benchmarks.shapes import SHAPES, TOY, random_model
 from dllm_fast.diagnostics.model_check import check_up
 from dllm_fast.models.checkpoints import loading, tensors

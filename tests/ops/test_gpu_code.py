@@ -9,8 +9,8 @@ import subprocess
 import pytest
 import torch
 
-from benchmarks import instructions
-from benchmarks.gpu_code import WIDE_LOAD, disassemble, dry_triton, dump
+from benchmarks.kernels import instructions
+from benchmarks.kernels.gpu_code import WIDE_LOAD, disassemble, dry_triton, dump
 from dllm_fast import ops
 from dllm_fast.ops.step import DTYPES, ORDERS
 from tests.support import ROOT
@@ -137,6 +137,6 @@ def test_instructions_are_counted_along_the_path_of_a_plain_tile():
 
 @pytest.mark.slow
 def test_the_scan_has_few_enough_instructions_to_keep_up_with_memory():
-    for counts in instructions.measure().values():
+    for counts in instructions.all_counts().values():
         assert list(counts) == ["confidence", "margin", "entropy"]
         assert 8 < min(counts.values()) <= max(counts.values()) <= instructions.TARGET

@@ -1,6 +1,5 @@
 """Real clients get from a real server what `route` and `decode` give."""
 
-import contextlib
 import dataclasses
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +8,6 @@ import openai
 import pytest
 import torch
 
-from benchmarks import serving as benchmark
 from dllm_fast import Sampler, decode, route
 from dllm_fast.evaluation import read_run
 from dllm_fast.routing.options import Options
@@ -338,13 +336,3 @@ def test_lm_evals_two_clients_generate_and_its_likelihoods_name_our_harness(serv
     with pytest.raises(OSError, match="400") as api_error:
         lm.loglikelihood([Instance("loglikelihood", {}, ("Q:", " A"), 0)])
     assert "dllm_fast.harness" in api_error.value.response.text
-
-
-@pytest.mark.slow
-def test_the_benchmark_runs_at_a_toy_size(monkeypatch, capsys):
-    monkeypatch.setattr(benchmark, "TASK", dataclasses.replace(benchmark.TASK, gen_length=2))
-    with serving("--model=pocket", "--device=cpu") as served:
-        monkeypatch.setattr(benchmark, "server", lambda *_: contextlib.nullcontext(served.port))
-        benchmark.main(["--queries=4", "--rounds=1", "--requests=20", "--masks=2"])
-        assert served.metric("requests_total", status="200") >= 8 + 3 + 8 + 2 + 16
-    assert capsys.readouterr().out.count("32 clients") == 2

@@ -1,0 +1,1 @@
+"""Benchmarks of the answers: what routing gains, and what each shortcut costs."""

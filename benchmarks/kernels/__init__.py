@@ -1,0 +1,1 @@
+"""Benchmarks of single kernels, on logits and keys of real models' sizes."""

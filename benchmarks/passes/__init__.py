@@ -1,0 +1,1 @@
+"""Benchmarks of the model's forward passes: their time, their memory and their logits."""

@@ -1,0 +1,1 @@
+"""Benchmarks of whole calls, such as a route against one static decode."""

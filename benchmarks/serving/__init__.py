@@ -1,0 +1,1 @@
+"""Benchmarks of `dllm-fast serve`, from its clients' side."""
