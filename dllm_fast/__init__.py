@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from dllm_fast.routing.router import Router
     from dllm_fast.search import Beam, BestFirst, Calibration, Race
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 __all__ = [
     "Beam",
     "BestFirst",

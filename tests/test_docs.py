@@ -14,6 +14,7 @@ import pytest
 
 from tests.serving.running import serving
 from tests.support import FIXTURES, ROOT
+from tools import commands as commands_page
 from tools import reference
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -97,8 +98,23 @@ def test_links_lead_somewhere(page):
         assert target.exists()
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w ]", "", h).replace(" ", "-") for h in headings]
+            assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
 
 
-def test_the_api_reference_is_up_to_date():
-    assert (ROOT / "docs/api.md").read_text() == reference.page(), "run make docs"
+def test_the_index_lists_every_page():
+    listed = set(re.findall(r"\]\(([\w-]+\.md)\)", (ROOT / "docs/index.md").read_text()))
+    assert listed == {page.name for page in ROOT.glob("docs/*.md")} - {"index.md"}
+
+
+def test_messages_and_help_name_only_pages_that_exist():
+    sources = [
+        file for folder in ("dllm_fast", "benchmarks") for file in (ROOT / folder).rglob("*.py")
+    ]
+    named = {page for file in sources for page in re.findall(r"docs/[\w-]+\.md", file.read_text())}
+    assert "docs/index.md" in named
+    assert [page for page in named if not (ROOT / page).exists()] == []
+
+
+@pytest.mark.parametrize(("name", "tool"), [("api.md", reference), ("commands.md", commands_page)])
+def test_a_generated_page_is_up_to_date(name, tool):
+    assert (ROOT / "docs" / name).read_text() == tool.page(), "run make docs"

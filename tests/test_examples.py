@@ -61,7 +61,7 @@ def test_the_readmes_loop_fills_the_masks_and_keeps_the_fixed_tokens_among_them(
 def recipe(monkeypatch, module, base, **others):
     """Run a recipe of the manual, with a bare namespace in place of the class that it extends."""
     monkeypatch.setitem(sys.modules, module, SimpleNamespace(**{base: SimpleNamespace}, **others))
-    return run_block("docs/embedding.md", f"from {module} import {base}")
+    return run_block("docs/stacks.md", f"from {module} import {base}")
 
 
 def logits_for_token_1(probabilities):

@@ -22,14 +22,24 @@ from dllm_fast.notices import announce_imports, hush_torchao
 
 app = typer.Typer(
     help="Auto-ICL for masked-diffusion language models: put the query where the model is surest.",
+    epilog="The manual begins at docs/index.md in the repository.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for module in (route, chat, serve, calibrate, evaluate, report, reproduce, doctor):
-    name = "eval" if module is evaluate else module.__name__.rpartition(".")[2]
-    app.command(name, cls=CommandWithHeadings)(with_groups(module.command))
+for name, module, pages in (
+    ("route", route, "docs/routing.md, docs/labels.md and docs/files.md"),
+    ("chat", chat, "docs/models.md"),
+    ("serve", serve, "docs/serving.md"),
+    ("calibrate", calibrate, "docs/routing.md and docs/speed.md"),
+    ("eval", evaluate, "docs/evaluation.md"),
+    ("report", report, "docs/evaluation.md"),
+    ("reproduce", reproduce, "docs/evaluation.md"),
+    ("doctor", doctor, "docs/troubleshooting.md"),
+):
+    epilog = f"For more, read {pages} in the repository."
+    app.command(name, cls=CommandWithHeadings, epilog=epilog)(with_groups(module.command))
 
 
 def _print_version(asked: bool) -> None:

@@ -1,4 +1,4 @@
-"""The rule by which `fast=True` picks shortcuts. docs/caches.md has the same table."""
+"""The rule by which `fast=True` picks shortcuts. docs/speed.md has the same table."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple

@@ -55,6 +55,16 @@ def test_version_4_routes_under_the_choices_that_fast_made():
         dllm_fast.route(model, "BADCAFED", **settings | {"regex": "[A-N]+"})
 
 
+def test_version_5_keeps_why_an_answer_lost():
+    run = read_run(RUN.with_name("run-v5"))
+    for record in run.records:
+        first, winner = record["placements"][0], record["placements"][record["position"]]
+        assert (first["text"], first["flaw"], winner["flaw"]) == ("[1,4]", "invalid", None)
+        assert first["parse_error"]
+    result = dllm_fast.route(dllm_fast.load("pocket", "cpu"), "7", **run.like())
+    assert len(result.parsed) == 2
+
+
 def test_every_version_is_read_as_one_shape_of_plain_dicts():
     runs = [read_run(folder) for folder in sorted(ROOT.glob("tests/stored/run-*"))]
     keys = {frozenset(p) for run in runs for record in run.records for p in record["placements"]}
