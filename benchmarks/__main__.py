@@ -136,6 +136,8 @@ def plan(
 def _chosen(names: Sequence[str], given: Mapping[str, Any]) -> list[Benchmark]:
     if unknown := [name for name in names if name not in NAMES]:
         raise ValueError(f"there is no benchmark named {unknown[0]!r}; --list names them")
+    if "model" in given and "shape" in given:
+        raise ValueError("--model has real weights and --shape has random ones; give only one")
     chosen = [BENCHMARKS[x] for x in dict.fromkeys(x for name in names for x in NAMES[name])]
     for flag in given:
         if not any(flag in benchmark.flags for benchmark in chosen):

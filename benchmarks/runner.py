@@ -72,6 +72,8 @@ def _work(job: Job, pipe: Connection) -> None:
         for figure in job.measure():
             pipe.send(figure)
         pipe.send(None)
+    except (ValueError, OSError) as error:  # a bad flag or file, which needs no traceback
+        pipe.send(" ".join(str(error).split()))
     except Exception:
         pipe.send(traceback.format_exc())
 

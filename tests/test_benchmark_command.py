@@ -54,6 +54,7 @@ def test_the_command_prints_one_table_and_stores_it(tmp_path, capsys):
     [
         (["--only", "rival"], "no benchmark named 'rival'"),
         (["--only", "rivals", "--model", "mine"], "--model is only for overhead, "),
+        (["--model", "mine", "--shape", "dream-7b"], "give only one"),
         (["--queries", "0"], "must be a positive whole number"),
         (["--only", "sharing", "--data", "nowhere"], "nowhere is not a folder"),
         (["--toy", "--device", "cuda"], "--toy runs on the CPU"),

@@ -53,7 +53,7 @@ def test_the_readmes_loop_fills_the_masks_and_keeps_the_fixed_tokens_among_them(
     def model(x):
         return SimpleNamespace(logits=logits)
 
-    given = dict(x=x, answer=slice(1, 6), mask_id=mask_id, model=model, steps=3, k=1)
+    given = dict(x=x, span=slice(1, 6), mask_id=mask_id, net=model, steps=3, k=1)
     run_block("README.md", "ops.unmask_step", torch=torch, dllm_fast=dllm_fast, **given)
     assert x.tolist() == [[5, 1, 6, 1, 1, 7, 8], [5, 6, 1, 1, 7, 1, 8]]
 

@@ -55,7 +55,7 @@ def measure(device: str, shape: str = "llada-8b", task: str = "gsm8k") -> Iterat
                 settings = Options.read(gen_length=length, sampler=sampler, max_rows=rows)
                 plan = resolve(model, prompts[shots], (), settings)
                 name = (
-                    f"{shots} shots, {prompts[shots].length + length} tokens, G = {length}, "
+                    f"{shots} shots, {prompts[shots].length + length} tokens, {length} masks, "
                     f"max_rows = {rows}, {'cached' if cache else 'exact'}"
                 )
                 peaks[name] = peak_bytes(partial(first_passes, plan, rows), device)

@@ -98,5 +98,5 @@ def measure(
         work = on_real_weights(model or "pocket", task, task_file, device, queries, gen_length)
     name = model or (f"random weights of {shape}" if shape else "pocket")
     tokens = work.prompts[0].length + work.gen_length
-    yield Figure(f"{name} on {task}, 4 shots, G = {work.gen_length}", tokens, " tokens a row")
+    yield Figure(f"{name} on {task}, 4 shots, {work.gen_length} masks", tokens, " tokens a row")
     yield from figures(work)

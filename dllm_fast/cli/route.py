@@ -131,7 +131,7 @@ def _placements(result: "dllm_fast.RouteResult", score: str, automatic: bool) ->
                 text += " [invalid]"
             rows.append((label, f"{value:.4f} {bar}", text))
         elif placement.forward_passes or result.winner.probabilities is None:
-            rows.append((label, "unfinished", ""))
+            rows.append((label, "unfinished" if placement.forward_passes else "not tried", ""))
     notes = [f"* chosen; {result.forward_passes} forward passes"]
     if automatic or "gen_length" in result.settings:
         notes[0] += f"; length {result.gen_length}"

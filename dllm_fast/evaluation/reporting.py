@@ -116,7 +116,7 @@ def _notes(summary: Json) -> Iterator[str]:
         yield f"A query: {alone}{cost['forward_passes']:.1f} passes, {speed}."
         if shared := cost["shared_queries"]:
             each = cost["shared_seconds"]
-            yield f"{shared:,} could share passes, and took {each:.3g} s each (the median share)."
+            yield f"Batched queries: {shared:,}, which each took {each:.3g} s of a batch (median)."
         if cost["static_queries"] and summary["shots"]:
             yield (
                 "A static decode: {static_seconds:.3g} s (median of {static_queries} timed); "

@@ -265,7 +265,10 @@ class Header:
         if not is_header(names, keys):
             lacking = next(key for key in keys if fold_key(key) not in self._folded)
             named = dict.fromkeys(filter(None, self._folded))
-            raise ValueError(f"{where}: {missing(lacking, named)}, and no later row is the header")
+            cause = f"{where}: {missing(lacking, named)}, and no later row is the header"
+            if lacking in ("input", "output"):
+                cause += f"; name yours with --{lacking}-key"
+            raise ValueError(cause)
         for key in keys:
             if self._folded.count(fold_key(key)) > 1:
                 raise ValueError(f"{where}: the key {key!r} {_REPEATED}")

@@ -43,6 +43,7 @@ def test_the_table_marks_the_winner_and_the_dropped(cli, examples):
     (line,) = (line for line in out.splitlines() if line.startswith(f"{result.position} *"))
     assert f"{result.placements[result.position].average_confidence:.4f} █" in line
     assert out.count("unfinished") == 3
+    assert cli("route", "q", *MODEL, *examples, "--positions=-1").count("not tried") == 4
 
 
 def test_a_models_text_is_no_markup_or_escape_code(cli, monkeypatch):

@@ -144,7 +144,12 @@ def test_rows_arrive_before_a_later_line_is_parsed(write, name, content):
         ("a.jsonl", '{"input": 1, "output": 2, "output": 3}', 1, "'output' appears twice"),
         ("a.csv", "input,Input,output\n1,2,3\n", 1, "'input' appears twice"),
         ("a.csv", "q,a\n1,2\n", 1, "no 'input' key; the keys here are 'q', 'a'"),
-        ("a.csv", "Capitals\nq,a\n1,2\n", 1, "no 'input' key.* no later row is the header"),
+        (
+            "a.csv",
+            "Capitals\nq,a\n1,2\n",
+            1,
+            "no 'input' key.* no later row is the header.*--input-key",
+        ),
         ("a.csv", "```csv\ninput,output\n1,2\n```\n", 4, "'```' has 1 cell"),
         ("a.csv", "input,output\n1,2\nKorea, South,Seoul\n", 3, "3 cell.* header of 2"),
         ("a.csv", "input,output\nFrance\n", 2, "1 cell.* header of 2"),
