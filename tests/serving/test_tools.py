@@ -164,6 +164,15 @@ def test_optional_arguments_come_in_the_models_order(wishing):
     assert reply_of(wishing(*calls), tools=tools)[1] == [("f", '{"start": 3, "end": 9}')]
 
 
+def test_an_argument_that_lists_no_properties_takes_any_though_such_a_tool_takes_none(wishing):
+    """Go's MCP servers write `"properties": {}` for both."""
+    empty = {"type": "object", "properties": {}}
+    calls = [f'{{"name": "f", "arguments": {x}}}' for x in ('{"env": {"a": "b"}}', "{}")]
+    tools = tool(parameters={"properties": {"env": empty}})
+    assert reply_of(wishing(*calls), tools=tools)[1] == [("f", '{"env": {"a": "b"}}')]
+    assert reply_of(wishing(*calls), tools=tool(parameters=empty))[1] == [("f", "{}")]
+
+
 def test_a_response_has_the_sentence_and_then_the_call(wishing):
     asked = dict(model="m", input="?", tools=FLAT, extra_body={"gen_length": 80})
     served = wishing(f"I will look.\n<tool_call>\n{CALL}")

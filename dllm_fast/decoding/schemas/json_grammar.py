@@ -52,7 +52,7 @@ class JsonGrammar:
 
         With `any_letter`, \w in a pattern is not only ASCII.
         """
-        compiler = _Compiler(self, schema, any_letter)
+        compiler = _Compiler(self, schema, any_letter, as_object)
         try:
             rule = compiler.rule([schema.root, *[_OBJECT] * as_object])
         except TimeoutError:
@@ -114,9 +114,11 @@ COLON: WS ":" WS
 class _Compiler:
     """Adds one schema to a `JsonGrammar`. A method returns None where no value is allowed."""
 
-    def __init__(self, grammar: JsonGrammar, schema: Schema, any_letter: bool) -> None:
+    def __init__(
+        self, grammar: JsonGrammar, schema: Schema, any_letter: bool, of_a_tool: bool
+    ) -> None:
         self._grammar, self._terminals = grammar, grammar.terminals
-        self._merger, self._any_letter = Merger(schema), any_letter
+        self._merger, self._any_letter, self._of_a_tool = Merger(schema), any_letter, of_a_tool
         self._allowance = Allowance(_MATCHING_SECONDS, schema.patterns)
         self._rules: dict[frozenset[int], str | None] = {}  # by the ids of the subschemas
         self._made: list[Json] = []  # subschemas of our own, kept so that their ids stay theirs
@@ -280,11 +282,13 @@ class _Compiler:
         """Return whether the object gets only its listed keys, although it bars no others.
 
         Keys that nobody asked for only use up masks. But where several subschemas describe an
-        object, one that the grammar doesn't see may ask for more keys.
+        object, one that the grammar doesn't see may ask for more keys. And an empty list stands for
+        any keys, except at the top of a tool's parameters, where it means that the tool has none.
         """
         opening = ("additionalProperties", "patternProperties", "unevaluatedProperties")
         return (
             len(merged.values("properties")) == 1
+            and (bool(listed) or (self._of_a_tool and self._level == 1))
             and not (merged.ignores_a_union or required.keys() - listed.keys())
             and not any(merged.values(name) for name in _MAY_ADD_KEYS)
             and all(x is False for name in opening for x in merged.values(name))

@@ -51,6 +51,8 @@ MANY = {"properties": {f"k{i}": WHOLE for i in range(400)}}
         (A, '{"a": 1}', '{"a": 1, "b": 2}'),
         (A | {"additionalProperties": True}, '{"b": 2, "a": 1}', r'{"\u0061": "x"}'),
         (A | {"required": ["b"]}, '{"b": 2}', "{}"),
+        ({"type": "object", "properties": {}}, '{"b": 2}', "[]"),
+        ({"properties": {}, "additionalProperties": False}, "{}", '{"b": 2}'),
         (AB, '{"b": 1, "a": 2}', '{"a": 1, "a": 2}'),
         (AB | {"minProperties": 2}, '{"b": 1, "a": 2}', '{"a": 1}'),
         (AB | {"maxProperties": 1}, '{"b": 1}', '{"b": 1, "a": 2}'),
