@@ -66,7 +66,8 @@ def calls_shape(tools: Sequence[OfferedTool], reply: str | None, or_text: bool) 
     arguments, validators = {tool.name: "object" for tool in tools}, {}
     for tool in sorted(tools, key=lambda tool: not tool.strict):
         with _reading(tool):
-            if len(tool.parameters) > room or (schema := read(tool.parameters)).size > room:
+            fits = len(tool.parameters) <= room
+            if not fits or (schema := read(tool.parameters, of_a_tool=True)).size > room:
                 raise ValueError(f"the tools' schemas may have {MAX_SCHEMA:,} characters in all")
             room -= schema.size
             validators[tool.name] = Validator(schema)

@@ -212,6 +212,14 @@ def test_generated_schemas_are_taken_and_keep_the_models_values(wishing):
     assert json.loads(call["function"]["arguments"]) == values
 
 
+def test_a_nullable_argument_may_be_null_in_a_schema_that_names_its_draft(wishing):
+    limit = {"type": "integer", "format": "uint", "minimum": 0, "nullable": True}
+    schema = {"$schema": "http://json-schema.org/draft-07/schema#", "properties": {"limit": limit}}
+    served = wishing(*(f'{{"name": "f", "arguments": {{"limit": {x}}}}}' for x in ("null", "0")))
+    tools = tool(parameters=schema, strict=True)
+    assert reply_of(served, tools=tools)[1] == [("f", '{"limit": null}')]
+
+
 @pytest.mark.parametrize("name", NOT_ENFORCEABLE)
 def test_only_a_strict_tool_is_refused_for_a_schema_that_cannot_be_used(name):
     def shape(strict):

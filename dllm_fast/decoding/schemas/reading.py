@@ -83,8 +83,12 @@ def levels(value: Any) -> Iterator[list[Any]]:
         level = [inner for values in nested for inner in values]
 
 
-def read(text: str) -> Schema:
-    """Return the schema in this JSON text, or raise an error that names the place of a fault."""
+def read(text: str, *, of_a_tool: bool = False) -> Schema:
+    """Return the schema in this JSON text, or raise an error that names the place of a fault.
+
+    OpenAPI's `nullable` counts in a schema that names no draft. In the schema `of_a_tool` it always
+    counts, since Rust's MCP servers write it beside a draft's name.
+    """
     if len(text) > MAX_SCHEMA:
         raise ValueError(f"schema has {len(text):,} characters, and the limit is {MAX_SCHEMA:,}")
     check_unicode("schema", text)
@@ -92,7 +96,7 @@ def read(text: str) -> Schema:
     if sum(1 for _ in levels(root)) > MAX_DEPTH:
         raise ValueError(f"schema is nested more than {MAX_DEPTH} levels deep")
     _drop_bad_annotations(root)
-    reader = _Reader(root, len(text))
+    reader = _Reader(root, len(text), of_a_tool)
     return Schema(root, reader.size, reader.draft, reader.nodes, reader.targets, reader.patterns)
 
 
@@ -155,7 +159,7 @@ def _subschemas(node: Json) -> Iterator[tuple[str, str, Json]]:
 class _Reader:
     """Visits every subschema that a validator may reach, and prepares it in place."""
 
-    def __init__(self, root: Json | bool, size: int) -> None:
+    def __init__(self, root: Json | bool, size: int, of_a_tool: bool) -> None:
         (self.draft, self._dropped), self.size = _draft_of(root), size
         self.patterns: dict[str, Any] = {}
         self.nodes: list[Json] = []
@@ -167,7 +171,7 @@ class _Reader:
             return
         referencing = require("referencing.jsonschema", "schema")
         self._rules = referencing.specification_with(self.draft.META_SCHEMA["$schema"])
-        self._may_be_openapi = "$schema" not in root
+        self._reads_nullable = of_a_tool or "$schema" not in root
         resource = self._rules.create_resource(root)
         # This registry has no way to fetch anything.
         self._visit(root, "#", referencing.EMPTY_REGISTRY.resolver_with_root(resource))
@@ -187,7 +191,7 @@ class _Reader:
         self.nodes.append(node)
         self._places[id(node)] = place
         node.pop("$schema", None)  # jsonschema would change to a validator that has no bounds
-        if self._may_be_openapi and node.get("nullable") is True and "type" in node:
+        if self._reads_nullable and node.get("nullable") is True and "type" in node:
             types = node["type"]
             node["type"] = [*(types if isinstance(types, list) else [types]), "null"]
         for pattern in node.get("patternProperties", ()):
