@@ -149,7 +149,7 @@ class _Compiler:
     def _forms(self, merged: Merged, alone: bool) -> Iterator[str | None]:
         """Yield an expression for each type of value. `alone` says no other branch has objects."""
         if (constants := merged.constants) is not None:
-            yield from self._constants(constants)
+            yield from self._constants(constants, merged)
             return
         types = merged.types
         if "null" in types:
@@ -168,11 +168,15 @@ class _Compiler:
                 else:
                     yield self._array(merged) if kind == "array" else self._object(merged, alone)
 
-    def _constants(self, values: list[Any]) -> Iterator[str | None]:
+    def _constants(self, values: list[Any], merged: Merged) -> Iterator[str | None]:
         if texts := [x for x in values if isinstance(x, str)]:
             yield self._terminals.quoted(self._terminals.constants(texts))
         if numbers := [x for x in values if type(x) in (int, float)]:
-            yield self._terminals.name(f"/{'|'.join(map(json_numbers.constant, numbers))}/")
+            # If 1.0 were barred where 1.5 is allowed, it would end as 1.5.
+            named = bool(merged.values("type")) and "number" in merged.types
+            is_real = named or any(x % 1 for x in numbers)
+            spellings = (json_numbers.constant(x, is_real) for x in numbers)
+            yield self._terminals.name(f"/{'|'.join(spellings)}/")
         for value in values:
             if value is None or isinstance(value, bool):
                 yield f'"{json.dumps(value)}"'

@@ -55,10 +55,10 @@ def _above(number: Fraction) -> str:
     return "|".join(forms)
 
 
-def constant(number: float) -> str:
-    """Return a regex of the usual spellings of a number."""
+def constant(number: float, is_real: bool) -> str:
+    """Return a regex of the usual spellings of a number. If it `is_real`, 1 may be 1.0 too."""
     if isinstance(number, int):
-        return str(number)
+        return str(number) + r"(\.0+)?" * is_real
     short = repr(abs(number)).replace(".", r"\.")
     short = short.replace("e+", r"[eE]\+?").replace("e-0", "[eE]-0?")
     return f"{'-' * (number < 0)}({_equal(Fraction(repr(number)))}|{short})"

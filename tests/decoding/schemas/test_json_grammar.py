@@ -125,6 +125,20 @@ def test_a_pattern_speaks_of_characters_and_not_of_their_escapes(pattern):
         assert {matches(json.dumps(text, ensure_ascii=x)) for x in (True, False)} == {wanted}, text
 
 
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"enum": [0.5, 1, 1.5]},
+        {"type": "number", "enum": [1, 10]},
+        {"anyOf": [{"type": "number", "const": x} for x in (1, 1.5)]},
+    ],
+    ids=range(3),
+)
+def test_a_whole_constant_among_real_numbers_may_have_a_point(schema):
+    for text in ('{"speed": 1}', '{"speed": 1.0}'):
+        assert answer(record(speed=schema), text, gen_length=24).text == text
+
+
 def test_a_date_is_one_of_the_calendar():
     def exists(text):
         with contextlib.suppress(ValueError):
