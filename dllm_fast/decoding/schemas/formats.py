@@ -37,6 +37,8 @@ _FORMATS = {
     "date": DATE,
     "time": f"{MINUTE}{SECOND}{ZONE}",
     "date-time": f"{DATE}[Tt]{MINUTE}{SECOND}{ZONE}",
+    "local time": f"{MINUTE}({SECOND})?{ZONE}?",
+    "local date-time": f"{DATE}[Tt ]{MINUTE}({SECOND})?{ZONE}?",
     "duration": f"P({_CALENDAR_TIME}({_CLOCK_TIME})?|{_CLOCK_TIME}|[0-9]+W)",
     "email": rf"{_ATOM}(\.{_ATOM})*@({_HOST}|\[{_IPV4}\])",
     "hostname": _HOST,
@@ -46,3 +48,13 @@ _FORMATS = {
     "uuid": f"{HEX}{{8}}(-{HEX}{{4}}){{3}}-{HEX}{{12}}",
 }
 FORMATS = {name: rf"^({pattern})\Z" for name, pattern in _FORMATS.items()}
+
+
+def beside_pattern(name: str, pattern: str) -> str:
+    """Return the format to enforce on a string that has both this format and this pattern.
+
+    zod names "time" or "date-time" beside a pattern that bars the zone or the seconds, which those
+    formats need. So a pattern of the whole string decides about these two parts.
+    """
+    is_whole = pattern.startswith("^") and pattern.endswith("$")
+    return f"local {name}" if is_whole and name in ("time", "date-time") else name

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from dllm_fast.checks import check_unicode
+from dllm_fast.decoding.schemas.formats import beside_pattern
 from dllm_fast.decoding.schemas.patterns import compile_pattern, unrolled_size
 from dllm_fast.extras import require
 
@@ -198,6 +199,8 @@ class _Reader:
             self._compile(pattern, place)
         if "pattern" in node:
             self._compile(node["pattern"], place)
+            if "format" in node:
+                node["format"] = beside_pattern(node["format"], node["pattern"])
         references = (x for x in _REFERENCES if x in node and x in self.draft.VALIDATORS)
         self._references += [(node, keyword, resolver) for keyword in references]
 

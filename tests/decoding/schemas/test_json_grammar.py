@@ -139,6 +139,23 @@ def test_a_whole_constant_among_real_numbers_may_have_a_point(schema):
         assert answer(record(speed=schema), text, gen_length=24).text == text
 
 
+@pytest.mark.parametrize(
+    ("name", "pattern", "good", "bad"),
+    [
+        ("time", r"^\d\d:\d\d(?::\d\d)?$", "09:30", "29:30"),
+        ("date-time", r"^[\d-]+T\d\d:\d\dZ$", "2031-05-06T09:30Z", "2031-02-30T09:30Z"),
+        ("date-time", "^2031", "2031-05-06T09:30:00Z", "2031-05-06T09:30:00"),
+    ],
+    ids=range(3),
+)
+def test_a_pattern_of_a_whole_time_decides_about_its_zone_and_seconds(name, pattern, good, bad):
+    compiled = grammar(TEXT | {"format": name, "pattern": pattern})
+    assert (compiled.matches(f'"{good}"'), compiled.matches(f'"{bad}"')) == (True, False)
+    assert compiled.shape.parse(f'"{good}"') == good
+    with pytest.raises(ValueError, match="is not a"):
+        compiled.shape.parse(f'"{bad}"')
+
+
 def test_a_date_is_one_of_the_calendar():
     def exists(text):
         with contextlib.suppress(ValueError):
