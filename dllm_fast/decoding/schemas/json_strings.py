@@ -227,10 +227,11 @@ class _Translator:
             return (value,)
         if kind is parser.CATEGORY:
             ranges = _CATEGORIES[value.name.rpartition("_")[2]]
-            if "NOT" in value.name:
-                return _others(ranges)
-            if ranges is not _WORD or not self._any_letter:
+            beyond_ascii = ranges is _WORD and self._any_letter
+            ranges = _others(ranges) if "NOT" in value.name else ranges
+            if not beyond_ascii:
                 return ranges
+            ranges = _common(ranges, _others(_BEYOND_ASCII))
         elif kind is parser.LITERAL and 0 <= value - _FIRST_MARK < len(self._properties):
             matches = compile_pattern(self._properties[value - _FIRST_MARK]).match
             ranges = _of(filter(matches, map(chr, range(128))))

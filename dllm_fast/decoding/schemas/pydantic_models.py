@@ -6,6 +6,7 @@ takes.
 """
 
 import json
+import re
 from typing import Any
 
 from pydantic import PydanticUserError, ValidationError
@@ -49,10 +50,20 @@ class _AsValidated(GenerateJsonSchema):
                 form["pattern"] = _DECIMAL
         return forms
 
+    def str_schema(self, schema: Any) -> Json:
+        node = super().str_schema(schema)
+        if getattr(schema.get("pattern"), "flags", 0) & ~(re.UNICODE | re.ASCII):
+            node.pop("pattern", None)  # it has lost its flags, so the model alone checks it
+        return node
+
     def dict_schema(self, schema: Any) -> Json:
         node = super().dict_schema(schema)
         if schema.get("keys_schema", {}).get("type") == "int":
             node["propertyNames"] = {"pattern": "^-?[0-9]+$"}
+        elif reference := node.get("propertyNames", {}).get("$ref"):
+            keys = self.get_schema_from_definitions(reference) or {}
+            if "enum" in keys:  # a key is text, even if it stands for a member of an `IntEnum`
+                node["propertyNames"] = {"enum": [*map(str, keys["enum"])]}
         return node
 
     def tagged_union_schema(self, schema: Any) -> Json:

@@ -4,6 +4,7 @@ import datetime
 import enum
 import ipaddress
 import json
+import re
 from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Any, Literal, Union
@@ -22,6 +23,11 @@ ID = "3f2b8c1e-5a47-4d09-9b6e-0c1d2e3f4a5b"
 class Colour(enum.Enum):
     RED = "rød"
     BLUE = "blå"
+
+
+class Level(enum.IntEnum):
+    LOW = 1
+    HIGH = 2
 
 
 class Parcel(BaseModel):
@@ -76,6 +82,10 @@ BEYOND_ITS_SCHEMA = [
     (datetime.timedelta, "-PT1.5S"),
     (pydantic.HttpUrl, "https://example.org/Köln"),
     (Annotated[str, Field(pattern=r"^\w+$")], "Köln"),
+    (Annotated[str, Field(pattern=r"^[^\W\d_]+$")], "Köln"),
+    (Annotated[str, Field(pattern=r"^\W$")], "€"),
+    (Annotated[str, Field(pattern=re.compile("^[a-z]+$", re.IGNORECASE))], "Bonn"),
+    (dict[Level, str], {"2": "a"}),
 ]
 
 
