@@ -97,11 +97,14 @@ WRITTEN = {
     f'{{"name": "Al"}} {{"name": "{CALL}': '{"name": "Al"} {"name": "',
     f"Né. <tool_call>{CALL}": "Né.",
     CALL.replace("arguments", "parameters"): None,
+    '{"type": "function", ' + CALL[1:].replace("arguments", "parameters"): None,
+    f'{{"type": "function", "function": {CALL}': None,
     json.dumps(json.loads(CALL), indent=1): None,
     'So: {"arguments": {"x": "}"}, "name": "paint"}': "So:",
 }
 NO_CALLS = [
     '{"high": "06:10"}',
+    '{"type": "function", "name": "other", "parameters": {}}',
     CALL.replace("paint", "painter"),
     '```json\n{"name": "paint", "age": 3}\n```',
     '{"arguments": {}, "name": "other"}',

@@ -15,11 +15,15 @@ from dllm_fast.extras import require
 
 _WS = WHITESPACE.replace("(", "(?:")
 # What models write before a call, and what is therefore no part of the reply's content.
-_WRAPPING = rf"(?:<tool_call>{_WS})?(?:```\w{{0,12}}{_WS})?(?:\[{_WS})?"
+_TYPE = _WS.join(['"type"', ":", '"function"', ",", ""])
+_OUTER = _WS.join([r"\{", f'{_TYPE}"function"', ":", ""])  # as templates list the tools
+_WRAPPING = rf"(?:<tool_call>{_WS})?(?:```\w{{0,12}}{_WS})?(?:\[{_WS})?(?:{_OUTER})?"
 _EITHER_KEY = "(?:arguments|parameters)"  # models of Llama's kind write the second
 # If a reply that calls no tool must be JSON too, it is wrapped, so that it can't pass for a call.
 _REPLY_OPENING = _WS.join([r"\{", '"reply"', ":"])
 _BEFORE_NAME = _WS.join([r"\{", '"name"', ":", '"'])
+# In free text, a call may give its type first, as Llama's do.
+_BEFORE_NAME_IN_TEXT = _WS.join([r"\{", f'(?:{_TYPE})?"name"', ":", '"'])
 
 
 def _from_name(names: Sequence[str], key: str = _EITHER_KEY) -> str:
@@ -39,7 +43,8 @@ def call_rules(arguments: Mapping[str, str], reply: str | None, or_text: bool) -
         lines.append(f"name{i}[lazy]: /{_from_name([name], key)}/")
         calls.append(f"name{i} SPACES? {rule} RBRACE")
     if or_text:
-        lines += ["value: /(?s:.*)/ | head (call | value)", f"head[lazy]: /(?s:.*){_BEFORE_NAME}/"]
+        lines.append("value: /(?s:.*)/ | head (call | value)")
+        lines.append(f"head[lazy]: /(?s:.*){_BEFORE_NAME_IN_TEXT}/")
     else:
         wrapped = "" if reply is None else f" | /{_REPLY_OPENING}/ SPACES? {reply} RBRACE"
         lines.append(f"value: /{_BEFORE_NAME}/ call{wrapped}")
@@ -59,7 +64,7 @@ class CallFinder:
 
     def __init__(self, names: Sequence[str], wraps: bool = False) -> None:
         compiled = require("regex", "schema").compile  # which can find the start of a match
-        opening = _BEFORE_NAME + _from_name(names)
+        opening = _BEFORE_NAME_IN_TEXT + _from_name(names)
         self._names, self._opening = names, compiled(opening)
         self._call = compiled(_WRAPPING + opening)
         self._reply = compiled(_REPLY_OPENING) if wraps else None
