@@ -6,6 +6,7 @@ wrong at the edges: they let 0 through an exclusive minimum of 0, and bar 2.0 fr
 
 import json
 import math
+from collections.abc import Callable
 from decimal import Decimal
 from fractions import Fraction
 from typing import NamedTuple
@@ -18,6 +19,8 @@ _SMALLEST, _LARGEST = 1e-20, 1e20
 _MOST_MULTIPLES = 1000  # of a step within 1, or of 1 within a step
 
 _WHOLE, _FRACTION = "(0|[1-9][0-9]*)", r"(\.[0-9]+)?"
+_MANTISSA = f"[1-9]{_FRACTION}"
+_Notation = Callable[[Fraction], tuple[str, str]]
 
 
 class _Bound(NamedTuple):
@@ -55,6 +58,26 @@ def _above(number: Fraction) -> str:
     return "|".join(forms)
 
 
+def _plainly(number: Fraction) -> tuple[str, str]:
+    """Return regexes of the greater magnitudes and of the equal ones, with no exponent."""
+    return _above(number), _equal(number)
+
+
+def _scientifically(number: Fraction) -> tuple[str, str]:
+    """Return the same two regexes for magnitudes that have one digit before the point, as 5e-05."""
+    if not number:
+        return f"{_MANTISSA}[eE][-+]?[0-9]+", "0e0"
+
+    def power(n: int) -> str:
+        return f"-0*{-n}" if n < 0 else rf"\+?0*{n}" if n else "[-+]?0+"
+
+    exponent = (Decimal(abs(number.numerator)) / number.denominator).adjusted()
+    above, equal = _plainly(abs(number) / Fraction(10) ** exponent)
+    greater = [*map(power, range(exponent + 1, 30)), r"\+?0*([3-9][0-9]|[1-9][0-9]{2})"]
+    own = f"[eE]{power(exponent)}"
+    return f"({above}){own}|{_MANTISSA}[eE]({'|'.join(greater)})", f"({equal}){own}"
+
+
 def constant(number: float, is_real: bool) -> str:
     """Return a regex of the usual spellings of a number. If it `is_real`, 1 may be 1.0 too."""
     if isinstance(number, int):
@@ -76,9 +99,11 @@ def _bound(merged: Merged, name: str, sign: int) -> _Bound | None:
     return max((_Bound(sign * Fraction(str(x)), is_open) for x, is_open in usable), default=None)
 
 
-def _within(terminals: Terminals, bound: _Bound, own_sign: str, other_sign: str) -> str:
+def _within(
+    terminals: Terminals, bound: _Bound, notation: _Notation, own_sign: str, other_sign: str
+) -> str:
     """Return the terminal of the numbers that meet a bound, whose positive side has `own_sign`."""
-    above, equal = _above(bound.number), _equal(bound.number)
+    above, equal = notation(bound.number)
     if bound.number > 0 or (bound.number == 0 and bound.is_exclusive):
         magnitudes = above if bound.is_exclusive else f"{above}|{equal}"
         return terminals.name(f"/{own_sign}({magnitudes})/")
@@ -120,14 +145,22 @@ def number(terminals: Terminals, merged: Merged) -> str | None:
     if step and step.denominator == 1 and 1 < step <= _MOST_MULTIPLES:
         return f"({_whole_multiples(int(step), low, high)})" + r" /\.0+/?" * (not is_whole)
 
-    conditions = [terminals.name(f"/-?{_WHOLE}{'' if is_whole else _fractions(step)}/")]
-    conditions += [_within(terminals, low, "", "-")] if low else []
-    conditions += [_within(terminals, high, "-", "")] if high else []
-    digits = terminals.name(" & ".join(conditions))
+    def bounded(spellings: str, notation: _Notation) -> str:
+        conditions = [terminals.name(f"/-?{spellings}/")]
+        conditions += [_within(terminals, low, notation, "", "-")] if low else []
+        conditions += [_within(terminals, high, notation, "-", "")] if high else []
+        return terminals.name(" & ".join(conditions))
+
+    digits = bounded(f"{_WHOLE}{'' if is_whole else _fractions(step)}", _plainly)
     # If an exponent were barred, 1e-3 would end as 1. So one may follow wherever the number may be
     # that small or that large, and the validator checks the result.
     least, most = low.number if low else -math.inf, -high.number if high else math.inf
     signs = ["-"] * (least < 1 and most > -1) + [r"\+?"] * (max(most, -least) >= 1000)
     if is_whole or not signs or (step and step.denominator <= _MOST_MULTIPLES):
         return digits
-    return terminals.name(f"{digits} /([eE]({'|'.join(signs)})[0-9]{{1,3}})?/")
+    exponent = f"[eE]({'|'.join(signs)})[0-9]{{1,3}}"
+    plain = f"{digits} /({exponent})?/"
+    if not (low or high):
+        return terminals.name(plain)
+    # The digits of 5e-05 are outside of (0, 1], though its value is inside.
+    return terminals.name(f"{plain} | {bounded(_MANTISSA + exponent, _scientifically)}")

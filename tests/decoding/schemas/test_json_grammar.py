@@ -110,6 +110,38 @@ def test_bounds_and_steps_are_exact_at_their_edges(kind, step):
             assert set(map(matches, texts)) == {is_valid(schema, value)}, (schema, value)
 
 
+def test_a_number_with_an_exponent_is_allowed_wherever_its_value_is_within_the_bounds():
+    edges = [-2.5e16, -0.5, -5e-05, 0, 2.5e-07, 5e-05, 0.5, 20, 1e16, 2.5e16]
+    sizes = [
+        2.4e-07,
+        2.5e-07,
+        2.51e-07,
+        4.9e-05,
+        5e-05,
+        5.1e-05,
+        1e-300,
+        1e16,
+        2.5e16,
+        2.6e16,
+        3e99,
+    ]
+    rng = random.Random(0)
+    for low, high in rng.sample([*itertools.combinations(edges, 2)], 20):
+        schema = {"type": "number"}
+        schema[rng.choice(["minimum", "exclusiveMinimum"])] = low
+        schema[rng.choice(["maximum", "exclusiveMaximum"])] = high
+        matches = grammar(schema).matches
+        for value in (sign * size for size in sizes for sign in (1, -1)):
+            # Digits that are within the bounds by themselves leave the exponent to the validator.
+            if not is_valid(schema, float(repr(value).partition("e")[0])) or is_valid(
+                schema, value
+            ):
+                spellings = repr(value), repr(value).replace("e-0", "E-").replace("+", "")
+                assert set(map(matches, spellings)) == {is_valid(schema, value)}, (schema, value)
+    rate = record(lr={"type": "number", "exclusiveMinimum": 0, "maximum": 1})
+    assert answer(rate, '{"lr": 5e-05}', '{"lr": 0.5}').parsed == {"lr": 5e-05}
+
+
 @pytest.mark.parametrize(
     "pattern",
     [
