@@ -20,7 +20,7 @@ from dllm_fast.decoding.schemas.patterns import compile_pattern
 from dllm_fast.decoding.schemas.reading import IN_EVERY_DRAFT, Json, Schema, levels
 from dllm_fast.extras import require
 
-# The allowance of processor time. Ordinary schemas use less than a tenth of it.
+# The allowance of processor time for one check.
 SECONDS, SECONDS_A_CHARACTER = 0.1, 2e-5
 _LONGEST_STEP = 0.02  # a step that takes longer was interrupted by the garbage collector
 
@@ -157,6 +157,13 @@ def _unique_items(wanted: bool, value: Any) -> str | None:
     return "has an item twice" if fails else None
 
 
+def _is_other_text(branch: Any, value: Any) -> bool:
+    """Return whether a subschema allows only one text, which `value` is not."""
+    if not isinstance(branch, dict) or "$ref" in branch:  # older drafts ignore what is beside it
+        return False
+    return isinstance(branch.get("const"), str) and branch["const"] != value
+
+
 _OURS: dict[str, Callable[[Any, Any], str | None]] = {
     "pattern": _pattern,
     "format": _format,
@@ -184,8 +191,18 @@ def _bounded(draft: Any) -> Any:
 
         return run
 
+    def without_other_texts(union: Callable[..., Any]) -> Callable[..., Any]:
+        """Spare a union the branches that are another text, as most of a titled enum's are."""
+
+        def keyword(validator: Any, branches: list[Any], value: Any, node: Json) -> Any:
+            kept = [branch for branch in branches if not _is_other_text(branch, value)]
+            return union(validator, kept, value, node)
+
+        return keyword
+
     keywords = {name: jsonschema.Draft7Validator.VALIDATORS[name] for name in IN_EVERY_DRAFT}
     keywords |= draft.VALIDATORS | {name: as_keyword(check) for name, check in _OURS.items()}
+    keywords |= {name: without_other_texts(keywords[name]) for name in ("anyOf", "oneOf")}
     bounded = jsonschema.validators.extend(draft, {k: charged(v) for k, v in keywords.items()})
     bounded.evolve = charged(bounded.evolve)  # the `unevaluated` keywords follow references alone
     return bounded

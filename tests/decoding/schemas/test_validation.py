@@ -85,6 +85,18 @@ def test_a_check_that_would_take_years_is_stopped(schema, value):
         grammar(schema).shape.parse(json.dumps(value))
 
 
+@pytest.mark.parametrize("union", ["anyOf", "oneOf"])
+def test_a_titled_enum_is_checked_without_a_step_for_each_of_its_texts(union, monkeypatch):
+    titled = [{"const": f"c{i}", "title": f"Country {i}"} for i in range(250)]
+    parse = grammar({"type": "array", "items": {union: titled}}).shape.parse
+    steps = []
+    monkeypatch.setattr(validation.Allowance, "spend", lambda *_: steps.append(1))
+    assert parse(json.dumps(["c249"] * 80)) == ["c249"] * 80
+    assert len(steps) < 80 * 10
+    with pytest.raises(ValueError, match=r"at \$\[1\]: 'c250' is not valid"):
+        parse('["c1", "c250"]')
+
+
 def test_a_grammar_that_meets_a_limit_midway_leaves_the_rest_to_the_validator(monkeypatch):
     monkeypatch.setitem(grammar_module.LIMITS, "step_max_items", 60)
     wide = {"properties": {f"k{i}": WHOLE for i in range(200)}}
