@@ -101,6 +101,7 @@ WRITTEN = {
     f'{{"type": "function", "function": {CALL}': None,
     json.dumps(json.loads(CALL), indent=1): None,
     'So: {"arguments": {"x": "}"}, "name": "paint"}': "So:",
+    'So: {"parameters": {"x": "}"}, "name": "paint"}': "So:",
 }
 NO_CALLS = [
     '{"high": "06:10"}',
@@ -118,6 +119,14 @@ def test_a_call_is_recognised_as_models_write_it(wishing, wish):
     content, ((name, arguments),), reason = reply_of(wishing(wish))
     assert (content, reason) == (WRITTEN[wish], "tool_calls")
     assert (name, json.loads(arguments)) == ("paint", {"x": "}"})
+
+
+def test_a_tools_name_alone_is_a_call_with_no_arguments(wishing):
+    assert reply_of(wishing('<tool_call>{"name": "paint"}')) == (
+        None,
+        [("paint", "{}")],
+        "tool_calls",
+    )
 
 
 @pytest.mark.parametrize("wish", NO_CALLS, ids=range(len(NO_CALLS)))

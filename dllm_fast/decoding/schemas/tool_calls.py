@@ -26,10 +26,13 @@ _BEFORE_NAME = _WS.join([r"\{", '"name"', ":", '"'])
 _BEFORE_NAME_IN_TEXT = _WS.join([r"\{", f'(?:{_TYPE})?"name"', ":", '"'])
 
 
+def _any_of(names: Sequence[str]) -> str:
+    return "|".join(name.replace(".", r"\.") for name in names)
+
+
 def _from_name(names: Sequence[str], key: str = _EITHER_KEY) -> str:
     """Return a regex of a call from its name up to its arguments."""
-    name = "|".join(name.replace(".", r"\.") for name in names)
-    return _WS.join([f'(?P<name>{name})"', ",", f'"{key}"', ":"])
+    return _WS.join([f'(?P<name>{_any_of(names)})"', ",", f'"{key}"', ":"])
 
 
 def call_rules(arguments: Mapping[str, str], reply: str | None, or_text: bool) -> str:
@@ -68,8 +71,9 @@ class CallFinder:
         self._names, self._opening = names, compiled(opening)
         self._call = compiled(_WRAPPING + opening)
         self._reply = compiled(_REPLY_OPENING) if wraps else None
-        # Where the arguments come first, only the whole object shows whether it is a call.
-        self._reversed = compiled(rf'{_WRAPPING}(?P<object>\{{){_WS}"arguments"')
+        # Where the arguments come first or are left out, only the whole object shows a call.
+        name_alone = _WS.join(['"name"', ":", f'"(?:{_any_of(names)})"', r"\}"])
+        self._whole = compiled(rf'{_WRAPPING}(?P<object>\{{){_WS}(?:"{_EITHER_KEY}"|{name_alone})')
 
     def start(self, text: str) -> int | None:
         """Return the index of the brace from which the grammar holds `text` to a call."""
@@ -78,7 +82,7 @@ class CallFinder:
 
     def before_call(self, text: str) -> str:
         """Return the part of an unfinished reply that can't turn out to belong to a call."""
-        found = (x.search(text, partial=True) for x in (self._call, self._reversed))
+        found = (x.search(text, partial=True) for x in (self._call, self._whole))
         return text[: min((x.start() for x in found if x), default=None)]
 
     def parts(self, text: str, *, final: bool = True, cut_short: bool = False) -> Parts:
@@ -95,10 +99,10 @@ class CallFinder:
             return Parts(text[: found.start()].rstrip(), found["name"], value_after(found))
         if not final:
             return Parts(self.before_call(text).rstrip())
-        if found := self._reversed.search(text):
+        if found := self._whole.search(text):
             with contextlib.suppress(ValueError, RecursionError):
                 call, _ = json.JSONDecoder().raw_decode(text, found.start("object"))
-                if call.get("name") in self._names and isinstance(call["arguments"], dict):
-                    arguments = json.dumps(call["arguments"])
-                    return Parts(text[: found.start()].rstrip(), call["name"], arguments)
+                given = call.get("arguments", call.get("parameters", {}))
+                if call.get("name") in self._names and isinstance(given, dict):
+                    return Parts(text[: found.start()].rstrip(), call["name"], json.dumps(given))
         return Parts(text)
