@@ -51,7 +51,8 @@ def _choices(model: Model, queries: Queries) -> Iterator[Figure]:
 def _sixteen(model: Model, queries: Queries) -> Iterator[Figure]:
     prompts, sampler = queries.prompts, Sampler(cache="block", block_length=queries.block)
     static = dict(gen_length=queries.length, steps=queries.steps, positions=[-1], score=None)
-    some, tokens = prompts[:4], sum(prompt.length + queries.length for prompt in prompts)
+    some = prompts[1:4]  # whose mean length is that of all sixteen
+    tokens = sum(prompt.length + queries.length for prompt in prompts)
 
     def together() -> None:
         finished(route_many(model, prompts, sampler=sampler, token_budget=tokens, **static))

@@ -17,7 +17,7 @@ from dllm_fast.decoding.schedule import commit_counts
 OFFICIAL = "one static decode by the official sampler"
 PRINTED = "Auto-ICL as the paper prints it"
 STATIC, EXACT = "one exact static decode", "exact routing"
-FAST_STATIC, FAST = "one static decode with fast", "routing with fast"
+FAST_STATIC, FAST = "one static decode with fast", "routing with fast, examples already prefilled"
 BEAM, BEST_FIRST = "exact passes, Beam(keep=1, after=1/16)", "exact routing by best_first"
 
 Method = Callable[[int, int], object]  # answers the query of that index, in that many steps
@@ -55,8 +55,10 @@ def methods(work: Workload) -> dict[str, Method]:
 
 def figures(work: Workload) -> Iterator[Figure]:
     device, chosen = work.model.device, methods(work)
-    brief = min(2, work.gen_length)  # steps that rehearse every shape, and prefill the examples
+    brief = min(2, work.gen_length)  # steps, which rehearse every shape of an exact decode
     peaks = {name: peak_bytes(partial(run, 0, brief), device) for name, run in chosen.items()}
+    for name in (FAST_STATIC, FAST):  # their windows have other shapes under a threshold
+        chosen[name](0, work.gen_length)
     watches = {name: Stopwatch(device) for name in chosen}
     answers = defaultdict(list)
     for query in range(len(work.queries)):  # the methods take turns, so that drift favours none
