@@ -313,11 +313,13 @@ _ACCURACY = [
     ),
     Benchmark(
         "choices",
-        "Two ways to weigh choices, on labels that differ in length",
+        "Two ways to weigh choices, on choices of several tokens",
         "accuracy.choices:measure",
-        toy=dict(model="pocket", draws={"sentiment": (1, 2)}),
+        toy=dict(
+            model="pocket",
+            draws=dict.fromkeys(["sentiment", "banking77", "country-capital"], (1, 1)),
+        ),
         flags=["data", "model"],
-        needs=["scipy"],
     ),
     Benchmark(
         "rounding",

@@ -23,7 +23,8 @@ def write(folder: Path) -> Path:
         for name, classes in _CLASSES.items()
     }
     pairs = map(str.split, _OPPOSITES.split(","))
-    lines["words/antonym.json"] = [[{"input": x, "output": y} for x, y in pairs]]
+    words = [[{"input": x, "output": y} for x, y in pairs]]
+    lines |= dict.fromkeys(["words/antonym.json", "words/country-capital.json"], words)
     lines["gsm8k/test.jsonl"] = [{"question": "What is 7 and 5?", "answer": "12"}] * 8
     lines["schemas/toy/flag.json"] = [{"type": "boolean"}]
     for name, values in lines.items():

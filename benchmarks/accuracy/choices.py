@@ -1,27 +1,23 @@
-"""The ways of `weigh=`, on labels that are renamed to differ in length. The query stands last.
+"""Two ways of `weigh=`, on choices of several tokens. The query stands last.
 
-Each draw has one example of each class, and as many queries of each. No text is used twice, and
-the examples are short ones.
+A draw of a label task has one short example of each class, and as many queries of each.
 """
 
 import random
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from statistics import fmean, stdev
 from typing import NamedTuple
 
-from scipy.stats import t as student
-
 import dllm_fast
+from benchmarks.accuracy.grades import accuracy
 from benchmarks.figures import Figure
 from benchmarks.measure import finished
 from benchmarks.shapes import MODERNBERT
 from dllm_fast import Model, Sampler
 from dllm_fast.formats.records import read_pairs
-from dllm_fast.models.tokens import encode
 
-WAYS = ("contrast", "chain")
+# Each renaming leaves some labels of one token beside longer ones.
 RENAMINGS = {
     "ag_news": [
         {"Science": "sci/tech"},
@@ -34,76 +30,82 @@ RENAMINGS = {
         {"positive": "favourable", "negative": "unfavourable"},
     ],
 }
-DRAWS = {"ag_news": (5, 12), "sentiment": (14, 20)}  # for each renaming, and the queries of each
+# For each task, the number of draws, and the queries of each class in a draw.
+DRAWS = {"ag_news": (5, 3), "sentiment": (14, 10), "banking77": (12, 3), "country-capital": (10, 4)}
 _SHORTEST = 0.15  # of a class's texts are kept for examples, which every row repeats
+Pairs = Sequence[tuple[str, str]]
 
 
-class Pick(NamedTuple):
-    renaming: str
-    draw: int
-    way: str
-    right: bool
-    long: bool  # it picked a label of several tokens
-    due: bool  # the right label is one
+class Trial(NamedTuple):
+    examples: Pairs
+    queries: Pairs
+    choices: list[list[str]]  # of each query
 
 
-def picks(model: Model, path: Path, draws: int, queries: int) -> Iterator[Pick]:
-    rng, texts = random.Random(0), defaultdict(list)
-    for text, label in dict.fromkeys(read_pairs(path)):
+def _by_class(rows: Pairs) -> dict[str, list[str]]:
+    texts = defaultdict(list)
+    for text, label in dict.fromkeys(rows):
         texts[label].append(text)
-    pools = {}  # of examples and of queries, for each class
-    for label, own in sorted(texts.items()):
-        own, cut = sorted(own, key=len), round(_SHORTEST * len(own))
+    return {label: sorted(own, key=len) for label, own in sorted(texts.items())}
+
+
+def renamed(rows: Pairs, renamings: list[dict[str, str]], draws: int, each: int) -> Iterator[Trial]:
+    """Yield `draws` trials for each renaming. No text is used twice."""
+    rng, pools = random.Random(0), {}  # of examples and of queries, for each class
+    for label, own in _by_class(rows).items():
+        cut = round(_SHORTEST * len(own))
         pools[label] = [rng.sample(part, len(part)) for part in (own[:cut], own[cut:])]
-        shown, left = (len(part) // len(RENAMINGS[path.stem]) for part in pools[label])
-        if draws > min(shown, left // (queries // len(texts))):
-            raise ValueError(f"{path} has too few texts of {label} for {draws} draws of {queries}")
+    for renaming in renamings * draws:
+        named = {renaming.get(label, label): pool for label, pool in pools.items()}
+        examples = rng.sample([(x[0].pop(), y) for y, x in named.items()], len(named))
+        queries = [(x[1].pop(), y) for y, x in named.items() for _ in range(each)]
+        yield Trial(examples, queries, [[*named]] * len(queries))
+
+
+def five_classes(rows: Pairs, draws: int, each: int) -> Iterator[Trial]:
+    """Yield trials on five classes each, under their own names. No class is used twice."""
+    rng, texts = random.Random(0), _by_class(rows)
+    classes = rng.sample(list(texts), len(texts))
     for draw in range(draws):
-        for renaming in RENAMINGS[path.stem]:
-            named = {renaming.get(label, label): pool for label, pool in pools.items()}
-            long = {label: len(encode(model.tokenizer, f" {label}")) > 1 for label in named}
-            examples = rng.sample([(x[0].pop(), y) for y, x in named.items()], len(named))
-            asked = {x[1].pop(): y for y, x in named.items() for _ in range(queries // len(named))}
-            title = ", ".join(renaming.values())
-            options = dict(choices=[*named], positions=[-1], sampler=Sampler(share_examples=True))
-            for way in WAYS:
-                results = dllm_fast.route_many(model, [*asked], examples, weigh=way, **options)
-                for gold, result in zip(asked.values(), finished(results), strict=True):
-                    yield Pick(title, draw, way, result.text == gold, long[result.text], long[gold])
+        labels = classes[5 * draw : 5 * draw + 5]
+        queries = [(text, y) for y in labels for text in rng.sample(texts[y][1:], each)]
+        yield Trial([(texts[y][0], y) for y in labels], queries, [labels] * len(queries))
 
 
-def _percent(found: list[Pick], way: str, field: str) -> float:
-    return 100 * fmean(getattr(pick, field) for pick in found if pick.way == way)
+def four_answers(rows: Pairs, draws: int, each: int) -> Iterator[Trial]:
+    """Yield trials of multiple choice, whose three examples show none of the right answers."""
+    rng, answers, size = random.Random(0), sorted({y for _, y in rows}), 3 + 4 * each
+    rows = rng.sample(rows, draws * size)
+    for start in range(0, len(rows), size):
+        examples, queries = rows[start : start + 3], rows[start + 3 : start + size]
+        choices = [[y, *rng.sample([x for x in answers if x != y], 3)] for _, y in queries]
+        yield Trial(examples, queries, [sorted(own) for own in choices])
 
 
-def _margin(found: list[Pick]) -> float:
-    """Return half of the 95% interval of the two ways' difference in accuracy, in points.
+def _trials(data: Path, task: str, draws: int, each: int) -> Iterator[Trial]:
+    if task == "country-capital":
+        return four_answers(read_pairs(data / f"words/{task}.json"), draws, each)
+    rows = read_pairs(data / f"labels/{task}.jsonl")
+    if task in RENAMINGS:
+        return renamed(rows, RENAMINGS[task], draws, each)
+    return five_classes(rows, draws, each)
 
-    A draw's queries share their examples, so the interval is over the draws.
-    """
-    gains, sizes = defaultdict[object, int](int), defaultdict[object, float](float)
-    for pick in found:
-        gains[pick.renaming, pick.draw] += pick.right * (1 if pick.way == WAYS[0] else -1)
-        sizes[pick.renaming, pick.draw] += 1 / len(WAYS)
-    mean, draws = sum(gains.values()) / sum(sizes.values()), len(gains)
-    spread = stdev(gains[draw] - mean * sizes[draw] for draw in gains) / fmean(sizes.values())
-    return float(100 * student.ppf(0.975, draws - 1) * spread / draws**0.5)
+
+def _grades(model: Model, trials: Iterable[Trial], weigh: str) -> list[bool]:
+    options = dict(weigh=weigh, positions=[-1], sampler=Sampler(share_examples=True))
+    right = []
+    for examples, queries, choices in trials:
+        asked = [dict(input=x, choices=own) for (x, _), own in zip(queries, choices, strict=True)]
+        results = finished(dllm_fast.route_many(model, asked, examples, **options))
+        right += [result.text == gold for result, (_, gold) in zip(results, queries, strict=True)]
+    return right
 
 
 def measure(
     device: str, data: Path, model: str = MODERNBERT, draws: Mapping[str, tuple[int, int]] = DRAWS
 ) -> Iterator[Figure]:
-    loaded, (ours, other) = dllm_fast.load(model, device), WAYS
-    found = [
-        pick
-        for stem, sizes in draws.items()
-        for pick in picks(loaded, data / "labels" / f"{stem}.jsonl", *sizes)
-    ]
-    baseline = (
-        f"{other}, {_percent(found, other, 'right'):.1f}%; ± {_margin(found):.1f} between them"
-    )
-    name = f"{ours}, right of {len(found) // len(WAYS):,}"
-    yield Figure(name, _percent(found, ours, "right"), "%", baseline)
-    due = f"the share that is due, {_percent(found, ours, 'due'):.1f}%"
-    for way in WAYS:
-        yield Figure(f"{way}, picks of longer labels", _percent(found, way, "long"), "%", due)
+    loaded = dllm_fast.load(model, device)
+    for task, sizes in draws.items():
+        trials = list(_trials(data, task, *sizes))
+        contrast, chain = (_grades(loaded, trials, weigh) for weigh in ("contrast", "chain"))
+        yield accuracy(f"{task}, contrast", contrast, "chain", chain)
