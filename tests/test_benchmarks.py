@@ -14,12 +14,12 @@ from benchmarks.__main__ import plan
 from benchmarks.accuracy import beds, classifier, rounding, schemas
 from benchmarks.catalog import BENCHMARKS, GROUPS, SETS
 from benchmarks.measure import peak_bytes
-from benchmarks.passes import onnx_runtime
+from benchmarks.passes import memory, onnx_runtime
 from benchmarks.plain import PlainTransformer, plain_decode, plain_route
 from benchmarks.routing import likelihood, overhead
 from benchmarks.routing.workload import on_real_weights
 from benchmarks.serving import load
-from benchmarks.shapes import plain_twin
+from benchmarks.shapes import SHAPES, plain_twin
 from dllm_fast import Beam, Prompt, log_likelihood, route
 from dllm_fast.decoding.schedule import commit_counts
 from dllm_fast.evaluation.metrics import outcomes
@@ -129,6 +129,14 @@ def test_the_overhead_is_timed_on_a_users_model_and_file_or_on_random_weights(tm
         against_static = {x.name for x in figures if x.baseline == overhead.STATIC}
         assert {overhead.EXACT, overhead.FAST} < against_static
         assert any("equal answers" in x.name for x in figures) == compared
+
+
+@pytest.mark.slow
+def test_a_routes_memory_counts_all_of_its_placements_at_once():
+    figures = memory.measure("cpu", "llada-eighth", "gsm8k")
+    exact = next(figure for figure in figures if "max_rows = 5, exact" in figure.name)
+    logits = 5 * 256 * SHAPES["llada-eighth"].vocab * 2
+    assert logits < exact.value * 2**20 < 3 * logits
 
 
 def test_the_other_runtime_is_timed_on_one_placement_of_each_text(tmp_path):

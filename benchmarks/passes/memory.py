@@ -6,6 +6,7 @@ With no GPU the tensors have sizes but no data, so that a true shape is counted 
 import contextlib
 from collections.abc import Iterator
 from functools import partial
+from unittest import mock
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -15,7 +16,7 @@ from benchmarks.measure import peak_bytes
 from benchmarks.passes.floors import weight_bytes
 from benchmarks.shapes import SHAPES, TASKS, random_model, random_prompt
 from dllm_fast import Sampler
-from dllm_fast.engine.budget import GPU_PASS, Budget
+from dllm_fast.engine.budget import GPU_PASS
 from dllm_fast.engine.core import EngineCore
 from dllm_fast.routing.options import Options
 from dllm_fast.routing.plan import Plan
@@ -26,10 +27,12 @@ from dllm_fast.routing.resolve import resolve
 _CASES = (4, 1, 5), (8, 1, 9), (8, 1, 4), (40, 1, 4), (4, 10, 4)
 
 
-def first_passes(plan: Plan, rows: int) -> None:
-    """Run a route's first two passes. Later ones need no more memory."""
-    tokens = rows * (plan.prompt.length + plan.gen_length)
-    with contextlib.closing(EngineCore(plan.model, Budget(tokens, GPU_PASS))) as core:
+def first_passes(plan: Plan) -> None:
+    """Run a lone route's first two passes, at a GPU's size. Later ones need no more memory."""
+    with (
+        mock.patch("dllm_fast.engine.core.CPU_PASS", GPU_PASS),
+        contextlib.closing(EngineCore(plan.model, None)) as core,
+    ):
         job = core.add(routing(plan))
         for _ in range(2):
             core.step()
@@ -58,6 +61,6 @@ def measure(device: str, shape: str = "llada-8b", task: str = "gsm8k") -> Iterat
                     f"{shots} shots, {prompts[shots].length + length} tokens, {length} masks, "
                     f"max_rows = {rows}, {'cached' if cache else 'exact'}"
                 )
-                peaks[name] = peak_bytes(partial(first_passes, plan, rows), device)
+                peaks[name] = peak_bytes(partial(first_passes, plan), device)
     for name, peak in peaks.items():
         yield Figure(name, peak / 2**20, " MiB more", baseline)
