@@ -132,11 +132,12 @@ def test_the_overhead_is_timed_on_a_users_model_and_file_or_on_random_weights(tm
 
 
 @pytest.mark.slow
-def test_a_routes_memory_counts_all_of_its_placements_at_once():
-    figures = memory.measure("cpu", "llada-eighth", "gsm8k")
-    exact = next(figure for figure in figures if "max_rows = 5, exact" in figure.name)
+def test_a_routes_memory_counts_all_of_its_placements_and_its_own_kv_cache():
+    _, *figures = memory.measure("cpu", "llada-eighth", "gsm8k")
+    peaks = [figure.value * 2**20 for figure in figures]
     logits = 5 * 256 * SHAPES["llada-eighth"].vocab * 2
-    assert logits < exact.value * 2**20 < 3 * logits
+    assert logits < peaks[0] < 3 * logits
+    assert all(cached > 1.2 * exact for exact, cached in zip(peaks[::2], peaks[1::2], strict=True))
 
 
 def test_the_other_runtime_is_timed_on_one_placement_of_each_text(tmp_path):

@@ -37,6 +37,7 @@ def first_passes(plan: Plan) -> None:
         for _ in range(2):
             core.step()
         job.result()  # which raises if it failed
+    plan.model.forward.idle_kv_caches.clear()  # or the next case would not count its KV cache
 
 
 def measure(device: str, shape: str = "llada-8b", task: str = "gsm8k") -> Iterator[Figure]:
