@@ -32,6 +32,7 @@ VALUE = {
     "height": 1.65,
     "summary": "A pioneer",
 }
+_FROM_THE_LEFT = Sampler(order="left", stop_early=True)
 _TYPES = {str: "string", int: "integer", float: "number", bool: "boolean"}
 SCHEMA = {
     "type": "object",
@@ -107,8 +108,10 @@ def measure(device: str, vocab: int = 126_000, rounds: int = 5) -> Iterator[Figu
     filled, text = filled_up(vocab), json.dumps(VALUE)
     answer = [*filled.encode(text, add_special_tokens=False), *[filled.eos_token_id] * 2]
     agrees, differs = (reciter(filled, answer, refused) for refused in (False, True))
-    free, schema, _, unseen = sides = {
-        "a free decode": (agrees, text, {"sampler": Sampler(stop_early=True)}),
+    # The first takes the least time in a pass, and the second takes the fewest passes.
+    free, stopping, schema, refused, unseen = sides = {
+        "a free decode": (agrees, text, {}),
+        "a free decode that stops early": (agrees, text, {"sampler": _FROM_THE_LEFT}),
         "a schema": (agrees, text, {"schema": SCHEMA}),
         "a schema, every proposal refused": (differs, text, {"schema": SCHEMA}),
         "a schema, with no example of JSON": (agrees, "", {"schema": SCHEMA}),
@@ -121,12 +124,9 @@ def measure(device: str, vocab: int = 126_000, rounds: int = 5) -> Iterator[Figu
                 raise RuntimeError(f"{name} changed the answer to {cost.text!r}")
     passes = {name: own[0].passes for name, own in costs.items()}
     for name, target in ((schema, 0.55), (unseen, None)):
-        ratio, baseline = passes[name] / passes[free], f"{free}, {passes[free]} passes"
+        ratio, baseline = passes[name] / passes[stopping], f"{stopping}, {passes[stopping]} passes"
         yield Figure(name, ratio, "x the passes", baseline, at_most=target)
-    hosts = {
-        f"the host's part of a pass, {name}": median(cost.host for cost in own[1:])
-        for name, own in costs.items()
-    }
-    baseline, *others, _ = hosts
-    for name in others:
-        yield time_ratio(hosts, name, baseline)
+    hosts = {name: median(cost.host for cost in own[1:]) for name, own in costs.items()}
+    for name in (schema, refused):
+        label = f"the host's part of a pass, {name}"
+        yield time_ratio({label: hosts[name], free: hosts[free]}, label, free)
