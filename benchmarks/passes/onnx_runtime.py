@@ -5,7 +5,6 @@ the masked position alone, on the same threads.
 """
 
 import dataclasses
-import random
 import warnings
 from collections.abc import Iterator
 from functools import partial
@@ -18,13 +17,11 @@ from torch import Tensor, nn
 
 import dllm_fast
 from benchmarks.figures import Figure, time_ratio
-from benchmarks.measure import Stopwatch, finished, medians
+from benchmarks.labelling import LabelledTexts, Way
+from benchmarks.measure import medians
 from benchmarks.shapes import MODERNBERT
 from dllm_fast import Model
-from dllm_fast.formats.records import read_pairs
 from dllm_fast.models.forward.w8a8 import TOP, activation_top
-
-_TURNS = 8  # in which each side gets through the file, so that drift favours neither
 
 
 class _AnswerRows(nn.Module):
@@ -102,19 +99,12 @@ def one_pass(ours: Model, theirs: Model, tokens: int, rounds: int) -> Figure:
 
 def labelling(ours: Model, theirs: Model, file: Path, queries: int) -> Figure:
     """Time a text at five placements, prefill included, against ONNX Runtime's one placement."""
-    pairs = random.Random(0).sample(rows := list(read_pairs(file)), len(rows))
-    labels, texts = sorted({y for _, y in pairs}), [x for x, _ in pairs[::-1][:queries]]
-    sides = {
-        "a text at five placements, with fast": (ours, dict(fast=True)),
-        "ONNX Runtime's int8 at one placement": (theirs, dict(positions=[-1])),
+    news = LabelledTexts.read(file, queries)
+    ways = {
+        "a text at five placements, with fast": Way(ours, news.texts, dict(fast=True)),
+        "ONNX Runtime's int8 at one placement": Way(theirs, news.texts, dict(positions=[-1])),
     }
-    watches = {name: Stopwatch("cpu") for name in sides}
-    for turn in range(min(_TURNS, len(texts))):
-        for name, (model, options) in sides.items():
-            with watches[name]:
-                some = texts[turn::_TURNS]
-                finished(dllm_fast.route_many(model, some, pairs[:4], choices=labels, **options))
-    return time_ratio({name: sum(x.spans) / len(texts) for name, x in watches.items()}, *sides)
+    return time_ratio(news.seconds_a_text(4, ways), *ways)
 
 
 def measure(
