@@ -53,10 +53,10 @@ def _timed(owner: object, name: str, watch: Stopwatch, running: list[Stopwatch])
         yield
 
 
-def parts_of(work: Work, net: Any, *others: tuple[str, object, str]) -> dict[str, float]:
+def _parts(work: Work, net: Any, floor: "_Floor") -> dict[str, float]:
     """Return the seconds that one run spends in the layers' products, attention, head and rest.
 
-    Each of `others` is one more part: its name, and the owner and the name of its function.
+    The time that `floor` takes to sample its rates is left out.
     """
     parts = [
         ("products", onednn, "onednn_product"),
@@ -64,7 +64,7 @@ def parts_of(work: Work, net: Any, *others: tuple[str, object, str]) -> dict[str
         ("products", onednn.PaddedLinear, "forward"),
         ("attention", Attention, "__call__"),
         ("head", net.head, "forward"),
-        *others,
+        ("sampling", floor, "add"),
     ]
     whole = Stopwatch("cpu")
     watches = {part: Stopwatch("cpu") for part, _, _ in parts}
@@ -74,7 +74,9 @@ def parts_of(work: Work, net: Any, *others: tuple[str, object, str]) -> dict[str
             stack.enter_context(_timed(owner, name, watches[part], running))
         work()
     seconds = {part: sum(watch.spans) for part, watch in watches.items()}
-    return seconds | {"the rest": whole.spans[0] - sum(seconds.values())}
+    seconds["the rest"] = whole.spans[0] - sum(seconds.values())
+    del seconds["sampling"]
+    return seconds
 
 
 class _Floor:
@@ -114,8 +116,7 @@ def against_floor(model: Model, work: Work, product_size: int) -> tuple[dict[str
         return packed(batch, *arguments)
 
     with mock.patch.object(net, "packed", counted):
-        parts = parts_of(work, net, ("sampling", floor, "add"))
-    del parts["sampling"]
+        parts = _parts(work, net, floor)
     return parts, floor.seconds
 
 

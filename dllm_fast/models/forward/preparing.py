@@ -33,13 +33,13 @@ def _round_head(net: Transformer) -> None:
     net.set_submodule(name, W8A8Linear(last.weight, last.bias))
 
 
-def pack_for_cpu(net: nn.Module, even_for_amx: bool = False) -> None:
+def pack_for_cpu(net: nn.Module) -> None:
     """Pack each linear layer that oneDNN can run, and switch each block to its fused form.
 
     This works in place, one layer at a time. A head that shares the embedding's weight gets a
     packed copy. bfloat16 stays unpacked on a CPU with AMX, where packing slows a wide product.
     """
-    amx = torch.cpu._is_amx_tile_supported() and not even_for_amx
+    amx = torch.cpu._is_amx_tile_supported()
     for name in [name for name, x in net.named_modules() if type(x) in (nn.Linear, W8A8Linear)]:
         layer: Any = net.get_submodule(name)
         if not onednn.can_pack(layer.weight):
