@@ -65,9 +65,8 @@ class AnswerFile:
             self._queries.update(_digest(record).encode())
             if self._suffix == ".xlsx":
                 cells = (part for cell in record.cells for part in cell)
-                check_sheet_holds(
-                    record.where, count + 1, len(self._columns), cells
-                )  # and a header
+                rows = count + 1  # with the header
+                check_sheet_holds(record.where, rows, len(self._columns), cells)
         return count
 
     @contextmanager

@@ -17,13 +17,11 @@ def code_digests(settings: Settings, *names: str) -> dict[str, str]:
     numbers and texts that they read. Comments, and the place in the file, don't count.
     """
     values = vars(settings.sampler) | vars(settings)
-    return {
-        f"{name} function": hashlib.sha256(repr([*_parts(values[name], [])]).encode()).hexdigest()[
-            :12
-        ]
-        for name in names
-        if callable(values[name])
-    }
+    return {f"{name} function": _digest(values[name]) for name in names if callable(values[name])}
+
+
+def _digest(function: object) -> str:
+    return hashlib.sha256(repr([*_parts(function, [])]).encode()).hexdigest()[:12]
 
 
 def _parts(value: Any, seen: list[Any]) -> Iterator[object]:
